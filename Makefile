@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OTHER := .venvs/torch$(TORCH)-$(notdir $(PYTHON))
 
-.PHONY: demo test lint test-on bench docs notebooks
+.PHONY: demo test lint test-on bench docs messages notebooks
 
 # torch goes in first and pinned, or a dependency would pull the newest build.
 .venv/.demo: setup.cfg
@@ -44,6 +44,10 @@ docs: .venv/.demo
 		$(BIN)/graphscope explain $$kind > docs/kinds/$$kind.md; \
 	done
 	cd docs && ../$(BIN)/python ../examples/frozen_encoder.py
+
+messages: .venv/.dev
+	rm -f tests/checks/messages/*.txt
+	$(BIN)/python -m pytest --quiet --update-messages tests/checks tests/test_docs.py
 
 # Keeps local paths (in tqdm's warning) and timestamps out of the committed outputs.
 notebooks: .venv/.dev

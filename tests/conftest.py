@@ -7,6 +7,7 @@ import types
 from dataclasses import dataclass
 from pathlib import Path
 
+import messages
 import pytest
 import torch
 
@@ -52,6 +53,10 @@ class Run:
         return self.alarms[0]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-messages", action="store_true", help="add to the snapshots")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -75,7 +80,7 @@ def script(tmp_path):
 
 
 @pytest.fixture
-def run(script, monkeypatch):
+def run(script, monkeypatch, request):
     """Run a program under a trace. `before` is run first, outside it."""
 
     def run_(*parts, before=None, traced=True, **options):
@@ -94,6 +99,9 @@ def run(script, monkeypatch):
                 exec(code, vars(module))
         except Exception as raised:
             error = raised
+        if request.path.parent.name == "checks" or request.path.name == "test_docs.py":
+            for finding in trace.findings:
+                messages.compare(finding, update=request.config.getoption("update_messages"))
         return Run(trace, error, vars(module), path)
 
     return run_
