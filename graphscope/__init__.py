@@ -12,19 +12,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphscope._diagnosis import load
-    from graphscope._make_dot import make_dot
+    from graphscope._api.diagnosis import load
+    from graphscope._api.make_dot import make_dot
+    from graphscope._api.trace import trace
     from graphscope._report.finding import Finding
-    from graphscope._trace import trace
 
 __all__ = ["Finding", "load", "make_dot", "trace"]
 
 # Imported on first use: the pytest plugin and `--help` cost nothing, and `load` needs no torch.
 _HOMES = {
     "Finding": "_report.finding",
-    "load": "_diagnosis",
-    "make_dot": "_make_dot",
-    "trace": "_trace",
+    "load": "_api.diagnosis",
+    "make_dot": "_api.make_dot",
+    "trace": "_api.trace",
 }
 
 

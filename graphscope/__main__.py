@@ -1,6 +1,6 @@
 import sys
 
-from graphscope.integrations.cli import main
+from graphscope._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,8 +9,8 @@ import pytest
 
 from graphscope import _checks
 from graphscope._checks import rank_mismatch
-from graphscope._report.finding import KINDS
 
+KINDS = _checks.kinds()
 ROOT = Path(__file__).parent.parent
 
 
@@ -18,7 +18,7 @@ def examples(kind):
     return re.findall(r"```python\n(.*?)```", _checks.page(kind), re.DOTALL)
 
 
-@pytest.mark.parametrize("kind", _checks.WITHIN_ONE_TRACE)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "rank-mismatch"])
 def test_the_broken_example_is_found_and_the_fixed_one_is_quiet(run, kind):
     broken, fixed = examples(kind)
     run(broken).assert_blames(kind)

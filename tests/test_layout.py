@@ -13,50 +13,47 @@ BASE = {"_facts", "_source"}
 MAY_IMPORT = {
     "_facts": set(),
     "_source": {"_facts"},
-    "_record": {*BASE, "torch"},
+    "_record": BASE,
+    "_probe": {*BASE, "_record"},
     "_report": BASE,
     "_analysis": {*BASE, "_report"},
     "_checks": {*BASE, "_analysis", "_report"},
     "_render": {*BASE, "_report"},
-    "_fixes": {*BASE, "_report", "_program"},
+    "_fixes": {*BASE, "_report"},
+}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
 }
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(module):
+    """Wherever they stand: in a function or under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES else node.module
 
 
-def parts(path):
-    names = (name.split(".") for name in imports(path))
-    return {
-        n[1] if n[0] == "graphscope" else n[0]
-        for n in names
-        if n[0] in ("graphscope", "torch") and n[1:]
-    }
+def inside(package):
+    return [name for name in MODULES if f"{name}.".startswith(f"graphscope.{package}.")]
 
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_a_layer_imports_only_what_is_below_it(layer):
-    for path in (PACKAGE / layer).glob("*.py"):
-        assert parts(path) <= {layer, *MAY_IMPORT[layer]}, path.name
+    allowed = {name for each in (layer, *MAY_IMPORT[layer]) for name in inside(each)}
+    for module in inside(layer):
+        assert set(imports(module)) & set(MODULES) <= allowed, module
 
 
-def test_only_the_recorder_and_make_dot_import_torch():
-    users = {
-        p for p in PACKAGE.rglob("*.py") if any(n.split(".")[0] == "torch" for n in imports(p))
-    }
-    assert {p.name for p in users if p.parent.name != "_record"} == {"_make_dot.py"}
+def test_only_the_recorder_and_what_runs_beside_it_import_torch():
+    users = {m for m in MODULES if any(name.split(".")[0] == "torch" for name in imports(m))}
+    assert users - {*inside("_record"), *inside("_probe")} == {"graphscope._api.make_dot"}
 
 
 def test_torchs_private_names_stand_in_compat():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\b(tensor|node|module|output)\._[a-z]")
     users = {p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text(encoding="utf-8"))}
     assert users == {"compat.py"}
-
-
-def test_the_public_names():
-    assert dir(graphscope) == ["Finding", "load", "make_dot", "trace"]

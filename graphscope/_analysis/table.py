@@ -10,8 +10,7 @@ from graphscope._analysis.starvation import Fate, cover
 from graphscope._facts.flow import Cut, Module
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import locate
-from graphscope._report.finding import ParameterRow
-from graphscope._report.report import FROZEN
+from graphscope._report.rows import FROZEN, ParameterRow
 
 
 def rows(analysis: Analysis) -> Iterator[ParameterRow]:

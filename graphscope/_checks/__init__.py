@@ -1,27 +1,28 @@
-"""One kind of finding a file. Each `check` is a pure function, and each docstring a manual page."""
+"""One kind of finding a file: its `KIND`, its `check`, and as its docstring its manual page.
+
+The files are found by looking, so a new kind needs no entry anywhere else.
+"""
+
+from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator
+import pkgutil
 from types import ModuleType
 
-from graphscope._analysis.analysis import Analysis
-from graphscope._report.claims import Claim
-from graphscope._report.finding import KINDS
+from graphscope._report.kinds import Kind
 
 
-def _module(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{kind.replace('-', '_')}")
+def modules() -> dict[str, ModuleType]:
+    """Each kind's module, in the order of their ranks."""
+    names = (each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_")
+    found = [importlib.import_module(f"{__name__}.{name}") for name in names]
+    return {each.KIND.name: each for each in sorted(found, key=lambda each: each.KIND.rank)}
 
 
-def run(kind: str, analysis: Analysis) -> Iterator[Claim]:
-    claims: Iterator[Claim] = _module(kind).check(analysis)
-    return claims
+def kinds() -> dict[str, Kind]:
+    return {name: module.KIND for name, module in modules().items()}
 
 
 def page(kind: str) -> str:
     """The kind's page of the manual, in Markdown."""
-    return f"# {kind}\n\n{_module(kind).__doc__}"
-
-
-# Ranks are compared across reports, once each has been saved.
-WITHIN_ONE_TRACE = tuple(kind for kind in KINDS if kind != "rank-mismatch")
+    return f"# {kind}\n\n{modules()[kind].__doc__}"

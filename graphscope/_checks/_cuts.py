@@ -6,7 +6,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_phrase, cut_site
 from graphscope._facts.flow import Cut, How, Mask
 from graphscope._facts.places import Site
-from graphscope._report.claims import Lead
+from graphscope._report import leads
 from graphscope._source import lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
@@ -33,6 +33,11 @@ _ADVICE_BY_HOW = {
     How.FUNCTION: "pass each tensor that needs a gradient to apply() as an argument",
     How.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
     How.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
+}
+_LEADS: dict[How, type[leads.Lead]] = {
+    How.SAMPLE: leads.PlainSample,
+    How.FIRST_ORDER: leads.FirstOrderGradient,
+    How.FUNCTION: leads.FunctionCall,
 }
 
 
@@ -96,10 +101,8 @@ def rewrap_after(analysis: Analysis, cut: Cut, mask: Mask) -> Cut | None:
     return None
 
 
-def lead(cut: Cut, rewrap: Cut | None) -> Lead | None:
+def lead(cut: Cut, rewrap: Cut | None) -> leads.Lead | None:
     site = cut_site(cut)
-    if site is None:
-        return None
-    return Lead(
-        cut.how.name.lower(), (site.place, rewrap.site.place if rewrap and rewrap.site else None)
-    )
+    if site and cut.how is How.EXPLICIT:
+        return leads.ExplicitCut(site.place, rewrap.site.place if rewrap and rewrap.site else None)
+    return _LEADS[cut.how](site.place) if site and cut.how in _LEADS else None

@@ -56,8 +56,11 @@ from graphscope._facts.flow import How, ancestors, union
 from graphscope._facts.incidents import DeadTerm, Transplant
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "constant-loss-term"
+KIND = Kind(
+    "constant-loss-term", rank=90, sign="≡", symptom_of=("detached-leaf", "graph-cut"), severs=True
+)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -46,9 +46,10 @@ from dataclasses import replace
 from graphscope._analysis.analysis import Analysis
 from graphscope._checks import _cuts, graph_cut
 from graphscope._report.claims import Claim
+from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = "detached-leaf"
+KIND = Kind("detached-leaf", rank=30, sign="♣", severs=True)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

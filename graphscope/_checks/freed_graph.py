@@ -47,10 +47,12 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "freed-graph"
+KIND = Kind("freed-graph", rank=70, sign="†", symptom_of=("non-leaf-parameter",))
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -89,5 +91,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             count,
             certain=True,
             marks=[(carried, "its graph is already freed")],
-            lead=Lead("carried", (failure.site.place,)) if is_state and failure.site else None,
+            lead=leads.CarriedState(failure.site.place, made and made.place, used and used.place)
+            if is_state and failure.site
+            else None,
         )

@@ -57,8 +57,9 @@ from graphscope._facts.flow import How
 from graphscope._facts.incidents import NoGraph, Refusal, Refused
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "graph-cut"
+KIND = Kind("graph-cut", rank=20, sign="//", symptom_of=("detached-leaf",), severs=True)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -49,11 +49,18 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.incidents import Leak, Pile
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = "graph-leak"
+KIND = Kind(
+    "graph-leak",
+    rank=150,
+    sign="∑",
+    symptom_of=("freed-graph", "inplace-conflict", "non-leaf-parameter"),
+)
 _STORED = (Pile.KEPT, Pile.KEPT_UNUSED)
 _UNUSED = (Pile.SUMMED, Pile.KEPT_UNUSED)
 
@@ -83,7 +90,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         else:
             message = f"{name} holds on to the graph of every step so far"
             fix = "add .detach() or .item() of the value, not the tensor with its graph"
-        lead = Lead(leak.pile.name.lower(), (site.place, leak.site.place))
+        lead = (leads.StoredWithGraph if leak.pile in _STORED else leads.SummedWithGraph)(
+            site.place
+        )
         marks = [(leak.value, "keeps old graphs alive")]
         yield Claim(
             KIND,

@@ -45,10 +45,12 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._checks._writes import subject
 from graphscope._facts.incidents import HiddenWrite, Route
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "hidden-write"
+KIND = Kind("hidden-write", rank=80, sign="∆", symptom_of=("inplace-conflict",))
 _ROUTES = {
     Route.DATA: (
         "through `.data`",
@@ -92,5 +94,5 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             analysis.parameter_names(write.saver.reach if write.saver else 0),
             count,
             marks=[(write.saver, "what it saved was changed")],
-            lead=Lead("write", (seen.place, None, None)) if seen and write.leaf is None else None,
+            lead=leads.InPlaceWrite(seen.place) if seen and write.leaf is None else None,
         )

@@ -44,12 +44,14 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._checks._writes import subject
 from graphscope._facts.incidents import Conflict, Refusal, Refused, Write
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 from graphscope._report.names import shape_text
 from graphscope._source import files, lookup
 
-KIND = "inplace-conflict"
+KIND = Kind("inplace-conflict", rank=60, sign="▲", symptom_of=("non-leaf-parameter",))
 _OPERATORS = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/", "pow_": "**"}
 
 
@@ -79,10 +81,11 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
         label = f"{saved}; a write that was not seen made it version {conflict.version}"
     by_step = bool(writes) and _is_update(conflict, writes[0])
     site = conflict.first_write or conflict.site or conflict.needed
-    places = (site.place, conflict.site and conflict.site.place, site.library)
-    lead = Lead("write", places) if writes and not by_step else None
-    if by_step and carried and analysis.is_remade(carried):
-        lead = Lead("carried", (conflict.needed.place,))
+    lead: leads.Lead | None = None
+    if writes and not by_step:
+        lead = leads.InPlaceWrite(site.place, conflict.site and conflict.site.place, site.library)
+    elif by_step and carried and analysis.is_remade(carried):
+        lead = leads.CarriedState(conflict.needed.place, carried.site and carried.site.place)
     return Claim(
         KIND,
         Severity.ERROR,

@@ -47,8 +47,9 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts.incidents import NonFinite, Poison
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "non-finite-gradient"
+KIND = Kind("non-finite-gradient", rank=100, sign="∞")
 _WORDS = {
     Poison.BACKWARD: (
         "the backward of {actor} makes a NaN or an infinity",

@@ -57,11 +57,13 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import NoneRead, Refusal, Refused, StandIn
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = "non-leaf-parameter"
+KIND = Kind("non-leaf-parameter", rank=10, sign="◊")
 _FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
 
 
@@ -133,5 +135,5 @@ def _claim(
         (name,) if name else (),
         certain=bool(spans),
         marks=[(op, "held in place of the leaf")],
-        lead=Lead("non_leaf", (site.place,)) if site else None,
+        lead=leads.NonLeaf(site.place) if site else None,
     )

@@ -50,9 +50,10 @@ from graphscope._facts.incidents import NoneRead, NotInGraph
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = "none-gradient"
+KIND = Kind("none-gradient", rank=140, sign="○")
 _SKIP = "skip parameters whose .grad is None, as torch.nn.utils.clip_grad_norm_ does"
 
 

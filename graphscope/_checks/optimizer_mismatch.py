@@ -45,10 +45,14 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.mismatch import Why
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "optimizer-mismatch"
+KIND = Kind(
+    "optimizer-mismatch", rank=40, sign="≠", symptom_of=("detached-leaf", "non-leaf-parameter")
+)
 _BUILD_LATER = "build the optimizer after this line, or call optimizer.add_param_group"
 _WORDS = {
     Why.COPY: (
@@ -120,5 +124,5 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             [(other, text) for other, text in others if other != site],
             analysis.parameter_names(unheld),
             max(optimizer.steps, 1),
-            lead=Lead("unregistered", (site.place,)) if site and why is Why.UNREGISTERED else None,
+            lead=leads.Unregistered(site.place) if site and why is Why.UNREGISTERED else None,
         )

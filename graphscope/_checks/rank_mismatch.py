@@ -52,10 +52,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from graphscope._report.finding import Finding, Location, Severity
+from graphscope._report.kinds import Kind
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
 
-KIND = "rank-mismatch"
+KIND = Kind("rank-mismatch", rank=130, sign="≈", always_listed=True)
 
 
 def compare(reports: Sequence[Report]) -> Iterator[Finding]:
@@ -74,7 +75,7 @@ def compare(reports: Sequence[Report]) -> Iterator[Finding]:
     for behind, names in groups.items():
         others = [report for number, report in ranks.items() if number not in behind]
         yield Finding(
-            KIND,
+            KIND.name,
             Severity.NOTE if allowed else Severity.ERROR,
             f"on {ranks_text(behind)}, backward skipped parameters that it reached on other ranks",
             _first_use(others[0], names),

@@ -56,10 +56,12 @@ from graphscope._facts.flow import Mask, union
 from graphscope._facts.incidents import Misstep, Order
 from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer
-from graphscope._report.claims import Claim, Lead
+from graphscope._report import leads
+from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "step-order"
+KIND = Kind("step-order", rank=120, sign="↔")
 _ORDER = "the order is zero_grad(), backward(), step()"
 
 
@@ -154,7 +156,7 @@ def _misstep(analysis: Analysis, misstep: Misstep, count: int) -> Iterator[Claim
             [(misstep.site, "applied here")],
             names,
             count,
-            lead=Lead("never_cleared", (step.place,)) if step else None,
+            lead=leads.NeverCleared(step.place) if step else None,
         )
         return
     clips = misstep.order is Order.CLIPPED_SCALED
@@ -168,7 +170,7 @@ def _misstep(analysis: Analysis, misstep: Misstep, count: int) -> Iterator[Claim
         [(misstep.backward, "scaled here")],
         names,
         count,
-        lead=Lead("scaled", (misstep.site.place, step.place))
+        lead=leads.ClippedWhileScaled(misstep.site.place, step.place)
         if clips and step and misstep.site
         else None,
     )

@@ -67,8 +67,9 @@ from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "unreachable-parameter"
+KIND = Kind("unreachable-parameter", rank=50, sign="Ø")
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
 

@@ -51,8 +51,9 @@ from graphscope._facts.flow import How, Mask, union
 from graphscope._facts.incidents import Zeroed
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
 
-KIND = "zero-gradient"
+KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True)
 _ENOUGH = 16  # elements
 _FLAT = ("is flat", "pass the gradient straight through: x + (f(x) - x).detach()")
 _ONE = ("gives a constant here", "check its dim: over a single element the result never changes")

@@ -7,25 +7,23 @@ from collections.abc import Callable, Iterator, Mapping
 from graphscope._facts.places import Place
 from graphscope._fixes import cuts, definitions, edits, loops, writes
 from graphscope._fixes.edits import Editor, Patch
-from graphscope._report.claims import Lead
+from graphscope._report import leads
+from graphscope._report.leads import Lead
 from graphscope._source import files
 from graphscope._source.files import Positioned
 
 Rewrite = Callable[[Editor, Positioned], Iterator[Patch]]
 
-# A cause that is not here, such as no_grad or argmax, may be meant: it gets advice and no patch.
-_REWRITES: dict[str, Rewrite] = {
-    "sample": cuts.rsample,
-    "first_order": cuts.create_graph,
-    "function": cuts.non_reentrant,
-    "carried": loops.detach_state,
-    "chained": loops.detach_addend,
-    "summed": loops.detach_addend,
-    "kept": loops.detach_stored,
-    "kept_unused": loops.detach_stored,
-    "never_cleared": loops.zero_grad,
-    "non_leaf": definitions.parameter_last,
-    "unregistered": definitions.registered,
+_REWRITES: dict[type[Lead], Rewrite] = {
+    leads.PlainSample: cuts.rsample,
+    leads.FirstOrderGradient: cuts.create_graph,
+    leads.FunctionCall: cuts.non_reentrant,
+    leads.CarriedState: loops.detach_state,
+    leads.SummedWithGraph: loops.detach_addend,
+    leads.StoredWithGraph: loops.detach_stored,
+    leads.NeverCleared: loops.zero_grad,
+    leads.NonLeaf: definitions.parameter_last,
+    leads.Unregistered: definitions.registered,
 }
 
 
@@ -35,10 +33,10 @@ def patches(lead: Lead) -> Iterator[Patch]:
             yield patch
 
 
-def previews(leads: Mapping[int, Lead]) -> dict[int, str]:
+def previews(by_finding: Mapping[int, Lead]) -> dict[int, str]:
     """Each finding's first patch as a short diff. A cut and its re-wrap share one, shown once."""
     shown: dict[int, str] = {}
-    for number, lead in leads.items():
+    for number, lead in by_finding.items():
         patch = next(patches(lead), None)
         diff = "\n".join(edits.changed_lines(*pair) for pair in _results(patch)) if patch else ""
         if diff and diff not in shown.values():
@@ -47,25 +45,22 @@ def previews(leads: Mapping[int, Lead]) -> dict[int, str]:
 
 
 def _candidates(lead: Lead) -> Iterator[Patch]:
-    first, *others = lead.places
-    if lead.cause in _REWRITES:
-        yield from _at(first, _REWRITES[lead.cause])
-    elif lead.cause == "explicit":
-        for cut in _at(first, cuts.unwrap):
-            rewraps = list(_at(others[0], cuts.unwrap))
-            apart = [r for r in rewraps if not _overlap(r, cut)]
-            yield from (cut + rewrap for rewrap in apart or [[]])
-    elif lead.cause == "write":
-        save, library = others
-        layer, _, method = library.function.partition(".") if library else ("", "", "")
-        if method == "forward":
-            yield from _at(first, lambda editor, _: writes.layer_out_of_place(editor, layer))
-        yield from _at(first, writes.out_of_place)
-        yield from _at(save, writes.cloned_for_the_save)
-    elif lead.cause == "scaled":
-        step = files.find(others[0]) if others[0] else None
-        if step and first and step[0].file == first.file:
-            yield from _at(first, lambda editor, clip: loops.unscale(editor, clip, step[1]))
+    match lead:
+        case leads.ExplicitCut(place, rewrap):
+            for cut in _at(place, cuts.unwrap):
+                apart = [each for each in _at(rewrap, cuts.unwrap) if not _overlap(each, cut)]
+                yield from (cut + each for each in apart or [[]])
+        case leads.InPlaceWrite(place, save, library):
+            layer, _, method = library.function.partition(".") if library else ("", "", "")
+            if method == "forward":
+                yield from _at(place, lambda editor, _: writes.layer_out_of_place(editor, layer))
+            yield from _at(place, writes.out_of_place)
+            yield from _at(save, writes.cloned_for_the_save)
+        case leads.ClippedWhileScaled(place, step):
+            if step.file == place.file and (found := files.find(step)):
+                yield from _at(place, lambda editor, clip: loops.unscale(editor, clip, found[1]))
+        case _:
+            yield from _at(lead.place, _REWRITES[type(lead)])
 
 
 def _at(place: Place | None, rewrite: Rewrite) -> Iterator[Patch]:

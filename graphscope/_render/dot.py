@@ -19,7 +19,6 @@ VIEWS = ("focus", "full")
 _MOST_BOXES = 40
 _MAX_CALL_OUTS = 5
 _MAX_POINTERS = 3
-_CUT_KINDS = ("graph-cut", "detached-leaf", "constant-loss-term", "zero-gradient")
 _GREY = "#9aa3ad"
 
 
@@ -118,7 +117,9 @@ class _Drawing:
         path = self._graph.on_gradient_path
         cuts = (child for parent, child in pairs if child.cut and (parent.live or child.marks))
         cut = next(cuts, None)
-        if cut and any(self._report.findings[m.finding].kind in _CUT_KINDS for m in cut.marks):
+        if cut and any(
+            self._report.kind_of(self._report.findings[m.finding]).severs for m in cut.marks
+        ):
             colour = labels.colour_of(self._report.findings[cut.marks[0].finding])
             place = self._graph.location(cut)
             words = [
@@ -146,7 +147,7 @@ class _Drawing:
         for number, finding in unplaced[:_MAX_CALL_OUTS]:
             name, colour = f"finding{number + 1}", labels.colour_of(finding)
             look = {"color": colour, "class": name}
-            label = labels.call_out(number, finding)
+            label = labels.call_out(self._report, number)
             self._dot.node(name, label, style="filled", fillcolor="#fff5f2", penwidth="2.5", **look)
             self._count += 1
             for box in (self._marked(number) or self._named(number))[:_MAX_POINTERS]:
@@ -184,7 +185,9 @@ class _Drawing:
         yield row(self._report.headline, size=11, bold=True)
         for number, finding in self._alarms[:8]:
             where = f" at {finding.location}" if finding.location else ""
-            yield row(f"{labels.tag(number, finding)}{where}", labels.colour_of(finding), bold=True)
+            yield row(
+                f"{labels.tag(self._report, number)}{where}", labels.colour_of(finding), bold=True
+            )
         if len(self._alarms) > 8:
             yield row(f"and {len(self._alarms) - 8} more", MUTED)
         yield row("Arrows carry data to the loss, which has a double border.", MUTED, 9)

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator
 
 from graphscope._render import wording
 from graphscope._render.wording import Excerpt
-from graphscope._report.finding import Finding, ParameterRow, Severity, is_alarm
+from graphscope._report.finding import Finding, Severity, is_alarm
 from graphscope._report.names import counted, shape_text
 from graphscope._report.report import Report
+from graphscope._report.rows import ParameterRow
 
 _BADGES = {Severity.ERROR: "#c62828", Severity.WARNING: "#9a5b00", Severity.NOTE: "#45637a"}
 _RED, _GREEN, _GREY = "rgba(229,57,53,0.25)", "rgba(67,160,71,0.25)", "rgba(128,128,128,0.13)"

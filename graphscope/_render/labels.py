@@ -12,27 +12,10 @@ from graphscope._render.folding import Box, Picture, Sort
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import counted, shape_text
-from graphscope._report.report import FROZEN, Report
+from graphscope._report.report import Report
+from graphscope._report.rows import FROZEN
 
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
-# All of these are in Arial, and in the fonts that stand in for it.
-SIGNS = {
-    "graph-cut": "//",
-    "detached-leaf": "♣",
-    "unreachable-parameter": "Ø",
-    "inplace-conflict": "▲",
-    "hidden-write": "∆",
-    "constant-loss-term": "≡",
-    "freed-graph": "†",
-    "graph-leak": "∑",
-    "non-leaf-parameter": "◊",
-    "optimizer-mismatch": "≠",
-    "step-order": "↔",
-    "none-gradient": "○",
-    "zero-gradient": "▼",
-    "non-finite-gradient": "∞",
-    "rank-mismatch": "≈",
-}
 _WIDEST = 60
 _MAX_SAVED = 4
 
@@ -60,12 +43,14 @@ def colour_of(finding: Finding) -> str:
     return RED if finding.severity is Severity.ERROR else AMBER
 
 
-def tag(number: int, finding: Finding) -> str:
-    return f"{number + 1} {SIGNS.get(finding.kind, '!')} {finding.kind}"
+def tag(report: Report, number: int) -> str:
+    finding = report.findings[number]
+    return f"{number + 1} {report.kind_of(finding).sign} {finding.kind}"
 
 
-def banner(number: int, finding: Finding) -> str:
-    words = f'<FONT COLOR="white" POINT-SIZE="12"><B>{escape(tag(number, finding))}</B></FONT>'
+def banner(report: Report, number: int) -> str:
+    finding = report.findings[number]
+    words = f'<FONT COLOR="white" POINT-SIZE="12"><B>{escape(tag(report, number))}</B></FONT>'
     return f'<TR><TD BGCOLOR="{colour_of(finding)}" CELLPADDING="3">{words}</TD></TR>'
 
 
@@ -75,8 +60,9 @@ def _source(place: Location) -> Iterator[str]:
         yield row(code, code=True, bold=True)
 
 
-def call_out(number: int, finding: Finding) -> str:
-    rows = [banner(number, finding)]
+def call_out(report: Report, number: int) -> str:
+    finding = report.findings[number]
+    rows = [banner(report, number)]
     if finding.location:
         rows += [*_source(finding.location), row(str(finding.location), MUTED)]
     lines = textwrap.wrap(finding.message.replace("`", ""), _WIDEST - 6, max_lines=3)
@@ -105,7 +91,7 @@ class Labeller:
 
     def _marked(self, box: Box) -> Iterator[str]:
         node, findings = box.nodes[-1], self._report.findings
-        yield from (banner(n, findings[n]) for n in dict.fromkeys(m.finding for m in node.marks))
+        yield from (banner(self._report, n) for n in dict.fromkeys(m.finding for m in node.marks))
         place = self._graph.location(node)
         yield from _source(place) if place and place.source else [row(node.name, bold=True)]
         layer = self._layer(box, node.module) if node.module else ""

@@ -15,9 +15,10 @@ from rich.text import Text
 
 from graphscope._render import wording
 from graphscope._render.wording import Excerpt, printable
-from graphscope._report.finding import Finding, ParameterRow, Severity
+from graphscope._report.finding import Finding, Severity
 from graphscope._report.names import counted, shape_text
 from graphscope._report.report import Report
+from graphscope._report.rows import ParameterRow
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _PLAIN_WIDTH = 100

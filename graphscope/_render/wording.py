@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphscope._report.finding import Finding, Location, ParameterRow, is_alarm
+from graphscope._report.finding import Finding, Location, is_alarm
 from graphscope._report.names import counted, summarise
 from graphscope._report.report import Report
+from graphscope._report.rows import ParameterRow
 
 UNTRIED = "suggested edit (not yet tried; `graphscope fix` tries it)"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -21,9 +22,9 @@ def printable(text: str) -> str:
 
 
 def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:
-    """The findings to show, with their numbers. A disagreement of ranks is always one of them."""
+    """The findings to show, with their numbers."""
     numbered = enumerate(report.findings, 1)
-    return [(n, f) for n, f in numbered if notes or is_alarm(f) or f.kind == "rank-mismatch"]
+    return [(n, f) for n, f in numbered if notes or is_alarm(f) or report.kind_of(f).always_listed]
 
 
 def suffering(report: Report, finding: Finding, limit: int = 4) -> str:

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from graphscope._facts.flow import Cut, Op
 from graphscope._facts.places import Place, Site
-from graphscope._report.finding import KINDS, Finding, Location, Severity
+from graphscope._report.finding import Finding, Location, Severity
+from graphscope._report.kinds import Kind
+from graphscope._report.leads import Lead
 from graphscope._source import files, lookup
 
 _MAX_SPANS = 8
-
-
-class Lead(NamedTuple):
-    """What a fix would start from: the sort of slip, and the expressions that take part."""
-
-    cause: str
-    places: tuple[Place | None, ...]
 
 
 @dataclass
 class Claim:
     """A finding, still tied to the facts."""
 
-    kind: str
+    kind: Kind
     severity: Severity
     message: str
     site: Site | None
@@ -44,18 +38,6 @@ class Claim:
         return self.site.place[:2] if self.site else None
 
 
-# A finding of the first kind is a symptom of one of the others on the same line.
-_CAUSES = {
-    "constant-loss-term": {"graph-cut", "detached-leaf"},
-    "freed-graph": {"non-leaf-parameter"},
-    "inplace-conflict": {"non-leaf-parameter"},
-    "graph-leak": {"freed-graph", "inplace-conflict", "non-leaf-parameter"},
-    "hidden-write": {"inplace-conflict"},
-    "optimizer-mismatch": {"detached-leaf", "non-leaf-parameter"},
-    "graph-cut": {"detached-leaf"},
-}
-
-
 def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     """One claim for each cause, the likeliest root first."""
     merged: dict[object, Claim] = {}
@@ -68,22 +50,22 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
             first.marks += claim.marks
             first.count = max(first.count, claim.count)
     alarms = {
-        (c.kind, c.line) for c in merged.values() if c.severity is not Severity.NOTE and c.line
+        (c.kind.name, c.line) for c in merged.values() if c.severity is not Severity.NOTE and c.line
     }
     return [
         claim
         for claim in merged.values()
-        if not any((cause, claim.line) in alarms for cause in _CAUSES.get(claim.kind, ()))
+        if not any((cause, claim.line) in alarms for cause in claim.kind.symptom_of)
     ]
 
 
 def _rank(claim: Claim) -> tuple[int, int, int]:
     severity = list(Severity).index(claim.severity)
-    return severity, KINDS.index(claim.kind), -len(claim.parameters)
+    return severity, claim.kind.rank, -len(claim.parameters)
 
 
 def without_ignored(
-    claims: Iterable[Claim], ignore: Sequence[str], names: Mapping[str, str]
+    claims: Iterable[Claim], ignore: Sequence[str], names: Mapping[str, str], kinds: Container[str]
 ) -> tuple[list[Claim], list[str]]:
     """The claims that remain, and a remark on each pattern that matches nothing.
 
@@ -95,15 +77,15 @@ def without_ignored(
     for pattern in ignore:
         matches = {name for name, full in names.items() if _matches(pattern, name, full)}
         muted |= matches
-        if pattern in KINDS and not any(claim.kind == pattern for claim in claims):
+        if pattern in kinds and not any(claim.kind.name == pattern for claim in claims):
             remarks.append(f"ignore={pattern!r} matched nothing: there is no such finding.")
-        elif pattern not in KINDS and not matches:
+        elif pattern not in kinds and not matches:
             remarks.append(f"ignore={pattern!r} matched nothing: it is no kind and no parameter.")
     kept = []
     for claim in claims:
         left = tuple(name for name in claim.parameters if name not in muted)
-        commented = claim.site is not None and lookup.is_ignored(claim.site.place, claim.kind)
-        if claim.kind not in ignore and not commented and (left or not claim.parameters):
+        commented = claim.site is not None and lookup.is_ignored(claim.site.place, claim.kind.name)
+        if claim.kind.name not in ignore and not commented and (left or not claim.parameters):
             kept.append(replace(claim, parameters=left))
     return kept, remarks
 
@@ -121,7 +103,7 @@ def publish(claim: Claim) -> Finding:
     for place, label in spans:  # one "saved here" for a line is enough
         distinct.setdefault((place[:2], label.partition(" ")[0]), locate(place, label))
     return Finding(
-        claim.kind,
+        claim.kind.name,
         claim.severity,
         claim.message,
         locate(site.place, claim.label) if site else None,

@@ -1,29 +1,10 @@
-"""What a user gets to hold: findings, their locations, and the rows of the parameter table."""
+"""What a user gets to hold: findings, and their locations."""
 
 from __future__ import annotations
 
 import enum
 import os
 from dataclasses import dataclass
-
-# In the order in which they tend to cause one another.
-KINDS = (
-    "non-leaf-parameter",
-    "graph-cut",
-    "detached-leaf",
-    "optimizer-mismatch",
-    "unreachable-parameter",
-    "inplace-conflict",
-    "freed-graph",
-    "hidden-write",
-    "constant-loss-term",
-    "non-finite-gradient",
-    "zero-gradient",
-    "step-order",
-    "rank-mismatch",
-    "none-gradient",
-    "graph-leak",
-)
 
 
 class Severity(enum.StrEnum):
@@ -70,17 +51,6 @@ class Finding:
     def __str__(self) -> str:
         where = f"{self.location}: " if self.location else ""
         return f"{where}{self.severity}[{self.kind}] {self.message}"
-
-
-@dataclass(frozen=True)
-class ParameterRow:
-    """`reason` says why a parameter got no gradient, and is None if it got one."""
-
-    name: str
-    shape: tuple[int, ...]
-    steps: int
-    norm: float | None
-    reason: str | None
 
 
 def is_alarm(finding: Finding) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from graphscope._report.finding import Finding, ParameterRow, Severity
+from graphscope._report.finding import Finding, Severity
 from graphscope._report.graph import Graph, Mark
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
+from graphscope._report.rows import ParameterRow
 
 
 def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report:

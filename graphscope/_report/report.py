@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from graphscope._report.claims import Lead
-from graphscope._report.finding import Finding, ParameterRow, Severity, is_alarm
+from graphscope._report.finding import Finding, Severity, is_alarm
 from graphscope._report.graph import Graph
+from graphscope._report.kinds import Kind
+from graphscope._report.leads import Lead
 from graphscope._report.names import counted
+from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, ParameterRow, TermRow
+
+
+class Verdict(enum.StrEnum):
+    """What a trace comes to."""
+
+    PROBLEMS = "problems"
+    CLEAN = "clean"
+    INCONCLUSIVE = "inconclusive"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Report:
+    """All that one trace found. `diagnose` or `storage` builds it, and the renderers read it."""
+
     findings: tuple[Finding, ...]
     parameters: tuple[ParameterRow, ...]
     gaps: tuple[str, ...]
@@ -34,14 +50,40 @@ class Report:
     leads: dict[int, Lead] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # "model.fc.bias" for "fc.bias"
     rank: Rank | None = None
+    kinds: dict[str, Kind] = field(default_factory=dict)  # by name; handed in, and never saved
+    layers: tuple[LayerRow, ...] = ()
+    terms: tuple[TermRow, ...] = ()
+    memory: tuple[MemoryRow, ...] = ()
+    losses: History = ()
+    onsets: dict[int, int] = field(default_factory=dict)  # the step at which a finding begins
+    program: str = ""  # the name of the script or notebook
+    doubt: str = ""  # why nothing can be concluded, should there be no alarm
+    faulty: bool = False  # graphscope's own fault may have hidden or lowered findings
+    out_of_memory: bool = False  # that is what ended the block
 
     @functools.cached_property
     def graph(self) -> Graph:
         return self.draw()
 
+    def kind_of(self, finding: Finding) -> Kind:
+        """A saved report may hold a kind that this release does not know."""
+        return self.kinds.get(finding.kind) or Kind(finding.kind, rank=0, sign="!")
+
     @property
     def alarms(self) -> list[Finding]:
         return list(filter(is_alarm, self.findings))
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.alarms:
+            return Verdict.PROBLEMS
+        known = self.steps and not (self.doubt or self.faulty)
+        return Verdict.CLEAN if known else Verdict.INCONCLUSIVE
+
+    @property
+    def exit_status(self) -> int:
+        """What every gate goes by: 1 for problems, 3 for graphscope's own fault, and else 0."""
+        return 1 if self.alarms else 3 if self.faulty else 0
 
     @property
     def unit(self) -> str:
@@ -67,6 +109,3 @@ class Report:
         if not self.steps:
             return "Nothing to check: no backward finished in the block"
         return f"No problems{' in what could be seen' if self.gaps else ''}: {self.coverage}"
-
-
-FROZEN = "frozen"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import inspect
 import json
 import math
 import os
@@ -15,9 +16,10 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from graphscope._report.finding import Finding, ParameterRow
+from graphscope._report.finding import Finding
 from graphscope._report.graph import Graph
 from graphscope._report.report import Rank, Report
+from graphscope._report.rows import ParameterRow
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
@@ -132,6 +134,13 @@ def _fields(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)
 
 
+@functools.cache
+def _required(kind: type) -> list[str]:
+    """A field with a default may be missing, so that a report can gain one."""
+    parameters = inspect.signature(kind).parameters.values()
+    return [each.name for each in parameters if each.default is each.empty]
+
+
 def _is_record(kind: object) -> bool:
     return dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
 
@@ -157,10 +166,11 @@ def _decode(kind: Any, value: Any, path: str) -> Any:
         return {key: _decode(arguments[1], item, f"{path}[{key!r}]") for key, item in value.items()}
     if origin is None and _is_record(kind) and isinstance(value, dict):
         fields = _fields(kind)
-        if missing := [name for name in fields if name not in value]:
+        if missing := [name for name in _required(kind) if name not in value]:
             raise _MalformedError(f"is damaged: {path[1:] or 'the report'} has no {missing[0]!r}")
+        given = (name for name in fields if name in value)
         return kind(
-            *(_decode(each, value[name], f"{path}.{name}") for name, each in fields.items())
+            **{name: _decode(fields[name], value[name], f"{path}.{name}") for name in given}
         )
     if origin is None and issubclass(kind, enum.Enum) and value in list(kind):
         return kind(value)

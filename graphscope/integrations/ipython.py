@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 import graphscope
+from graphscope._api.options import add_flags, keywords
 
 _USAGE = "%%graphscope [name] [--steps N] [--svg F] [--ignore X]"
 
@@ -22,14 +23,13 @@ class _Parser(argparse.ArgumentParser):
 def register(shell: Any) -> None:
     parser = _Parser(add_help=False)
     parser.add_argument("name", nargs="?", help="a variable to keep the trace in")
-    parser.add_argument("--steps", type=int)
     parser.add_argument("--svg")
-    parser.add_argument("--ignore", action="append", default=[])
+    add_flags(parser)
 
     def magic(line: str, cell: str) -> Any:
         """Trace the cell: `%%graphscope [name] [--steps N] [--svg F] [--ignore X]`."""
         options = parser.parse_args(shlex.split(line))
-        trace = graphscope.trace(steps=options.steps, svg=options.svg, ignore=options.ignore)
+        trace = graphscope.trace(**keywords(options))
         if options.name:
             shell.user_ns[options.name] = trace
         # The comment takes the magic's line, so that the numbers are those that the user sees.

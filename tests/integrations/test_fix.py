@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from graphscope._cli.mending import objection
+from graphscope._cli.trial import Outcome
 from graphscope._fixes import edits, suggest
 from graphscope._fixes.edits import Edit
-from graphscope._fixes.mending import objection
-from graphscope._fixes.trial import Outcome
 from graphscope._fixes.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding, Location, Severity
 

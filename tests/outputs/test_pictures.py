@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from graphscope._render import labels, layout
-from graphscope._report.finding import KINDS
+from graphscope import _checks
+from graphscope._render import layout
 
 CUT = """
     first, last = nn.Linear(2, 2), nn.Linear(2, 1)
@@ -100,7 +100,8 @@ def test_parallel_branches_meet_in_one_box(run):
 
 
 def test_each_kind_has_a_sign_of_its_own():
-    assert len({labels.SIGNS[kind] for kind in KINDS}) == len(KINDS)
+    kinds = _checks.kinds().values()
+    assert len({kind.sign for kind in kinds}) == len(kinds)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ def test_the_sample_of_format_1_opens_whole(tmp_path):
     assert [(f.kind, f.location.line) for f in loaded.findings] == [("graph-cut", 19)]
     assert "cut by .detach()" in loaded.to_dot().source
     again = json.loads(loaded.save(tmp_path / "again.json").read_bytes())
+    for row in again["parameters"]:  # fields that the sample lacks have their defaults
+        assert (row.pop("update"), row.pop("history")) == (None, [])
     assert again == json.loads(SAMPLE.read_bytes())
 
 

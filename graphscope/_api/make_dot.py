@@ -6,10 +6,10 @@ that look like the nodes, end before its stack does, and never raise.
 
 from __future__ import annotations
 
+import graphlib
 import inspect
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._analysis.starvation import cover
+from graphscope._api.trace import Trace
 from graphscope._facts.flow import Op
 from graphscope._facts.places import Site
 from graphscope._record import autopsy, compat, nodes
@@ -27,7 +28,6 @@ from graphscope._record.recorder import Recorder
 from graphscope._render.wording import printable
 from graphscope._report.claims import locate
 from graphscope._report.names import counted
-from graphscope._trace import Trace
 
 _MAX_DEPTH = 800
 _ALARM = {
@@ -187,13 +187,8 @@ def _depths(roots: list[Node]) -> dict[Node, int]:
         if node not in edges:
             edges[node] = [edge for edge, _ in nodes.pin(node) if edge is not None]
             todo += edges[node]
-    waiting = Counter(edge for feeding in edges.values() for edge in feeding)
     depths = dict.fromkeys(edges, 0)
-    ready = [node for node in edges if not waiting[node]]
-    for node in ready:
+    for node in reversed(list(graphlib.TopologicalSorter(edges).static_order())):
         for edge in edges[node]:
             depths[edge] = max(depths[edge], depths[node] + 1)
-            waiting[edge] -= 1
-            if not waiting[edge]:
-                ready.append(edge)
     return depths

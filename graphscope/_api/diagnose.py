@@ -22,9 +22,10 @@ def diagnose(
     analysis = Analysis(facts)
     holes = facts.faulty
     found: list[Claim] = []
-    for kind in _checks.WITHIN_ONE_TRACE:
+    kinds = _checks.kinds()
+    for kind, module in _checks.modules().items():
         try:
-            found += _checks.run(kind, analysis)
+            found += module.check(analysis) if hasattr(module, "check") else ()
         except Exception as error:
             fault(f"checking for {kind}", error)
     for claim in found:
@@ -33,7 +34,9 @@ def diagnose(
 
     leaves = analysis.leaves(analysis.parameters)
     qualified = {analysis.names.leaf(leaf.index): analysis.names.qualified(leaf) for leaf in leaves}
-    claims, remarks = claiming.without_ignored(claiming.consolidate(found), ignore, qualified)
+    claims, remarks = claiming.without_ignored(
+        claiming.consolidate(found), ignore, qualified, kinds
+    )
     leads = {n: c.lead for n, c in enumerate(claims) if c.lead and c.severity is not Severity.NOTE}
     try:
         edits = suggest.previews(leads)
@@ -59,4 +62,5 @@ def diagnose(
         leads=leads,
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
+        kinds=kinds,
     )

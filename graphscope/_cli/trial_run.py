@@ -12,12 +12,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from graphscope._api.trace import trace
+from graphscope._cli.trial import Outcome, Trial
 from graphscope._fixes import suggest
 from graphscope._fixes.edits import lines_of
-from graphscope._fixes.trial import Outcome, Trial
 from graphscope._record.recorder import seed
 from graphscope._report.finding import is_alarm
-from graphscope._trace import trace
 
 _MAX_CANDIDATES = 6
 

@@ -5,16 +5,20 @@ from __future__ import annotations
 import _thread
 import builtins
 import importlib.machinery
+import importlib.util
 import os
 import runpy
 import sys
 import threading
 import types
+from argparse import Namespace
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from graphscope._cli.misuse import MisuseError
+
 if TYPE_CHECKING:
-    from graphscope._trace import Trace
+    from graphscope._api.trace import Trace
 
 
 class _StepLimit(SystemExit):
@@ -83,3 +87,18 @@ def _without_our_frames(error: BaseException) -> BaseException:
     while traceback and traceback.tb_frame.f_code.co_filename.startswith((__file__, "<frozen ")):
         traceback = traceback.tb_next
     return error.with_traceback(traceback)
+
+
+def program_of(options: Namespace) -> Program:
+    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not words:
+        raise MisuseError(f"{options.command} needs a script, or -m and a module")
+    target, *arguments = words
+    if options.is_module:
+        top = target.partition(".")[0]
+        here = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) if top else None
+        if not top or (here is None and importlib.util.find_spec(top) is None):
+            raise MisuseError(f"there is no module named {target!r}")
+    elif not os.path.exists(target):
+        raise MisuseError(f"cannot open {target!r}: no such file")
+    return Program(target, tuple(arguments), options.is_module)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from graphscope._fixes import trial
+from graphscope._cli import trial
+from graphscope._cli.trial import Outcome, Trial, TrialError
 from graphscope._fixes.edits import Patch
-from graphscope._fixes.trial import Outcome, Trial, TrialError
 from graphscope._fixes.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding
 

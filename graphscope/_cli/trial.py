@@ -1,4 +1,4 @@
-"""One trial run, in a child process. `graphscope._trial_run` is the child's side."""
+"""One trial run, in a child process. `graphscope._cli.trial_run` is the child's side."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphscope._cli.program import Program
 from graphscope._fixes.edits import Patch
-from graphscope._program import Program
 from graphscope._report.finding import Finding
 
 _HOME = str(Path(__file__).parents[2])
@@ -45,7 +45,7 @@ def run(trial: Trial) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "trial"
         exchange.write_bytes(pickle.dumps(trial))
-        start = "from graphscope._trial_run import serve; serve()"
+        start = "from graphscope._cli.trial_run import serve; serve()"
         child = subprocess.Popen(
             [sys.executable, "-B", "-c", f"import sys; sys.path[0] = {_HOME!r}; {start}", exchange],
             stdin=subprocess.DEVNULL,

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from graphscope import _checks
 from graphscope._render import dot, formats, html, notebook, terminal
 from graphscope._report import storage, why
-from graphscope._report.finding import Finding, ParameterRow
+from graphscope._report.finding import Finding
 from graphscope._report.report import Report
+from graphscope._report.rows import ParameterRow
 
 if TYPE_CHECKING:
     import graphviz
@@ -110,7 +113,7 @@ class Loaded(Diagnosis):
 
 def load(path: StrPath) -> Diagnosis:
     """Open a report that `save` wrote. A file that is not one raises `ValueError`."""
-    return Loaded(storage.read(Path(path)))
+    return Loaded(replace(storage.read(Path(path)), kinds=_checks.kinds()))
 
 
 def _for_this_rank(path: StrPath, report: Report) -> Path:

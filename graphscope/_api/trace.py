@@ -12,8 +12,9 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from graphscope._diagnose import diagnose
-from graphscope._diagnosis import Diagnosis, StrPath
+from graphscope._api.diagnose import diagnose
+from graphscope._api.diagnosis import Diagnosis, StrPath
+from graphscope._api.options import Options
 from graphscope._record.recorder import Listener, Recorder, check_watchable
 from graphscope._render import formats
 from graphscope._report import why
@@ -36,6 +37,9 @@ def trace(
     ignore: Iterable[str] = (),
     steps: int | None = None,
     threads: bool = True,
+    probe: bool = False,
+    eager: bool = False,
+    every: int | None = None,
 ) -> Trace:
     """Watch autograd in a `with` block or a decorated function, and diagnose it on leaving.
 
@@ -46,37 +50,24 @@ def trace(
         ignore: Kinds of finding, or globs of parameter names, to leave out.
         steps: Stop recording after so many optimizer steps.
         threads: Whether to follow threads that are started inside the block.
+        probe: Whether to test the model's own structure, with a few extra backward passes.
+        eager: Whether to run `torch.compile`d code eagerly, to see inside it.
+        every: For a long run: record in full only the first steps, every Nth, and odd ones.
     """
     for thing in watch:
         check_watchable(thing)
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError("ignore= takes kinds of finding and globs of parameter names, as strings")
-    if steps is not None and (type(steps) is not int or steps < 1):
-        raise ValueError(f"steps= must be a positive whole number or None, not {steps!r}")
     if svg is not None:
         formats.suffix_of(svg)
-    return Trace(watch, show, svg, patterns, steps, threads)
+    return Trace(watch, Options(show, svg, patterns, steps, threads, probe, eager, every))
 
 
 class Trace(Diagnosis):
     """What `trace()` returns. Inside the block it tells what has been found so far."""
 
-    def __init__(
-        self,
-        watch: tuple[object, ...],
-        show: bool,
-        svg: StrPath | None,
-        ignore: tuple[str, ...],
-        steps: int | None,
-        threads: bool,
-    ) -> None:
+    def __init__(self, watch: tuple[object, ...], options: Options) -> None:
         self._watch = watch
-        self._shows = show
-        self._svg = svg
-        self._ignore = ignore
-        self._steps = steps
-        self._threads = threads
+        self._options = options
         self._recorder: Recorder | None = None
         self._final: Report | None = None
         self._remarks: list[str] = []
@@ -99,7 +90,9 @@ class Trace(Diagnosis):
             outer.watch(watch)
             return self
         linecache.checkcache()
-        self._recorder = Recorder(steps=self._steps, threads=self._threads, listener=self._listener)
+        self._recorder = Recorder(
+            steps=self._options.steps, threads=self._options.threads, listener=self._listener
+        )
         _outermost = self
         try:
             self._recorder.start(watch)
@@ -112,12 +105,10 @@ class Trace(Diagnosis):
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._close(error)
-        if self._shows:
+        if self._options.show:
             self._attempt("show the diagnosis", self.show)
-        if self._svg is not None:
-            self._attempt(
-                f"write {os.fspath(self._svg)}", functools.partial(self.render, self._svg)
-            )
+        if (svg := self._options.svg) is not None:
+            self._attempt(f"write {os.fspath(svg)}", functools.partial(self.render, svg))
 
     def start(self) -> Self:
         """The same as entering the block. A trace that an earlier `start()` left running ends."""
@@ -147,14 +138,18 @@ class Trace(Diagnosis):
                 f"{function.__name__} returns before its body runs, so decorating it would trace "
                 "nothing. Put `with graphscope.trace():` inside it, or around its use."
             )
-        options = (self._watch, self._shows, self._svg, self._ignore, self._steps, self._threads)
+        watch = self._watch
 
         @functools.wraps(function)
         def traced(*args: P.args, **kwargs: P.kwargs) -> R:
-            with Trace(*options):
+            with Trace(watch, self._options):
                 return function(*args, **kwargs)
 
         return traced
+
+    @property
+    def _steps_so_far(self) -> int:
+        return self._recorder.facts.steps if self._recorder else 0
 
     def _close(self, error: BaseException | None) -> None:
         global _outermost
@@ -192,7 +187,7 @@ class Trace(Diagnosis):
     def _diagnose(self, recorder: Recorder) -> Report:
         with recorder.backwards.lock:
             try:
-                report = diagnose(recorder.facts, self._ignore, recorder.faults.note)
+                report = diagnose(recorder.facts, self._options.ignore, recorder.faults.note)
             except Exception as error:
                 recorder.faults.note("making the diagnosis", error)
                 report = Report((), (), tuple(recorder.facts.gaps), 0, False)

@@ -1,0 +1,1 @@
+"""What `graphscope` exports, and the options that every way in shares."""

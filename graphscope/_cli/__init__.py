@@ -1,0 +1,1 @@
+"""The `graphscope` command: one module a command, and running programs under a trace."""

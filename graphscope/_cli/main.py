@@ -1,0 +1,91 @@
+"""The `graphscope` command. Imports wait until a command needs them, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from graphscope._api.options import add_flags, positive
+from graphscope._cli.misuse import MISUSE, MisuseError
+
+
+def _add_program(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
+    )
+    command.add_argument(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="script.py args...",
+        help="the program and its own arguments",
+    )
+
+
+def _add_outputs(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--svg", metavar="F", help="write the picture (.svg, .png, .pdf or .dot)")
+    command.add_argument("--html", metavar="F", help="write a self-contained page")
+    command.add_argument("--json", metavar="F", help="save the report")
+    command.add_argument("--view", choices=("focus", "full"), default="focus", help="what to draw")
+    command.add_argument("--notes", action="store_true", help="list the notes too")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="graphscope", description="Name the line that broke a PyTorch gradient."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="trace a program",
+        usage="%(prog)s [options] (script.py | -m module) [args...]",
+        epilog="Exit status: the program's own if it failed, else 1 for an error or a warning, "
+        "else 0; 2 for misuse. {rank} in an output path is filled in.",
+    )
+    add_flags(run)
+    _add_outputs(run)
+    _add_program(run)
+
+    show = commands.add_parser(
+        "show", help="show or draw saved reports, merging those of several ranks"
+    )
+    show.add_argument("reports", nargs="+", metavar="REPORT")
+    _add_outputs(show)
+
+    explain = commands.add_parser("explain", help="print the page on a kind of finding")
+    explain.add_argument("kind", nargs="?", metavar="KIND", help="without it, list the kinds")
+
+    fix = commands.add_parser(
+        "fix",
+        help="try edits by running the program, and print those that work",
+        usage="%(prog)s [options] (script.py | -m module) [args...]",
+        epilog="Exit status: 0 if the diff leaves no finding, else 1; 2 for misuse.",
+    )
+    fix.add_argument("--write", action="store_true", help="apply the edits to your files")
+    fix.add_argument(
+        "--steps", type=positive, default=10, metavar="N", help="optimizer steps in each run (10)"
+    )
+    fix.add_argument(
+        "--timeout", type=positive, default=300, metavar="S", help="seconds for each run (300)"
+    )
+    _add_program(fix)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    command = importlib.import_module(f"{__package__}.{options.command}")
+    try:
+        status: int = command.main(options)
+    except MisuseError as error:
+        print(f"graphscope: {error}", file=sys.stderr)
+        return MISUSE
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

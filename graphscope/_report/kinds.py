@@ -1,0 +1,17 @@
+"""What a report is told about a kind of finding. It knows none by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of finding. Each check declares its own, as `KIND`."""
+
+    name: str
+    rank: int  # of two findings that are as severe, the lower is likelier to be the cause
+    sign: str  # its mark in the picture: a glyph that Arial and its stand-ins have
+    symptom_of: tuple[str, ...] = ()  # the kinds that it folds under, where they explain it
+    severs: bool = False  # the picture draws the edge that it marks as broken
+    always_listed: bool = False  # even as a note

@@ -1,0 +1,77 @@
+"""What a check hands to `_fixes`: the sort of slip, and the expressions that take part in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from graphscope._facts.places import Place
+
+
+@dataclass(frozen=True)
+class Lead:
+    """Where an edit would start. A cut that may be meant, such as `no_grad`, gets none."""
+
+    place: Place
+    inferred: bool = field(default=False, kw_only=True)  # the link to the symptom was not observed
+
+
+@dataclass(frozen=True)
+class ExplicitCut(Lead):
+    """`.detach()`, `.item()` or their like, and the new leaf that was made of it."""
+
+    rewrap: Place | None = None
+
+
+class PlainSample(Lead):
+    """`.sample()` of a distribution that has `.rsample()`."""
+
+
+class FirstOrderGradient(Lead):
+    """`autograd.grad` without `create_graph=True`."""
+
+
+class FunctionCall(Lead):
+    """A custom Function, such as a reentrant checkpoint, that hides what its forward uses."""
+
+
+@dataclass(frozen=True)
+class CarriedState(Lead):
+    """The backward at `place` entered an earlier step's graph, through a state."""
+
+    made: Place | None = None
+    used: Place | None = None
+
+
+class SummedWithGraph(Lead):
+    """An addition to a running total."""
+
+
+class StoredWithGraph(Lead):
+    """A call that stores each step's value."""
+
+
+class NeverCleared(Lead):
+    """The optimizer's step, whose gradients no `zero_grad` clears."""
+
+
+@dataclass(frozen=True)
+class ClippedWhileScaled(Lead):
+    """A clip ahead of `unscale_`, and the step that follows it."""
+
+    step: Place
+
+
+class NonLeaf(Lead):
+    """An expression that was computed from a parameter, and is kept in its place."""
+
+
+class Unregistered(Lead):
+    """A plain list or dict of modules."""
+
+
+@dataclass(frozen=True)
+class InPlaceWrite(Lead):
+    """A write to a saved tensor, the operation that saved it, and torch's line if torch wrote."""
+
+    save: Place | None = None
+    library: Place | None = None
