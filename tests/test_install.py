@@ -11,9 +11,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-def call(*command, **options):
+def call(*command, status=0, **options):
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False, **options)
-    assert done.returncode in (0, 1), done.stderr
+    assert done.returncode == status, done.stderr
     return done
 
 
@@ -52,9 +52,8 @@ def test_an_installed_copy_works(route, tmp_path):
     where = call(sys.executable, "-c", "import graphscope; print(graphscope.__file__)", **options)
     assert where.stdout.startswith(str(site))
     assert (site / "graphscope" / "py.typed").exists()
-    done = call(
-        site / "bin" / "graphscope", "run", "--html", "page.html", "frozen_encoder.py", **options
-    )
+    words = ["run", "--html", "page.html", "frozen_encoder.py"]
+    done = call(site / "bin" / "graphscope", *words, status=1, **options)
     assert "frozen_encoder.py:19 in Classifier.forward" in done.stdout
     for name in ("graph.svg", "page.html"):
         assert "cut by .detach()" in (tmp_path / name).read_text(encoding="utf-8")

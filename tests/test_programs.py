@@ -17,8 +17,12 @@ def programs(folder):
     return pytest.mark.parametrize("path", paths, ids=[path.stem for path in paths])
 
 
-def lines_of(path):
-    return path.read_text(encoding="utf-8").partition("# --- proof")[0].splitlines()
+def header(path, name):
+    return re.search(rf"^# {name}: (.*)$", path.read_text(encoding="utf-8"), re.MULTILINE)[1]
+
+
+def mended(text):
+    return "\n".join(FIX.sub(r"\1\2", line) for line in text.splitlines())
 
 
 def outcome(result):
@@ -29,25 +33,40 @@ def outcome(result):
     return repr(result.error), [repr(t.detach().to_dense().tolist()) for t in tensors]
 
 
-def run_unchanged(run, lines):
-    source = "\n".join(lines).replace('__name__ == "__main__"', "True")
-    bare = outcome(run(source, traced=False))
+def symptom(bare, proof):
+    """How an untraced program went wrong, in the words of its `# symptom:` line."""
+    if bare.error:
+        return f"raises {type(bare.error).__name__}"
+    try:
+        exec(proof, bare.names)
+    except AssertionError:
+        return "silent"
+    return "none"
+
+
+def run_unchanged(run, text, expected):
+    """Check the symptom without a trace, then that a trace changes nothing."""
+    source, _, proof = text.replace('__name__ == "__main__"', "True").partition("# --- proof")
+    bare = run(source, traced=False)
+    untraced = outcome(bare)
+    assert symptom(bare, proof) == expected
     torch.set_grad_enabled(True)
     traced = run(source)
     torch.set_grad_enabled(True)
-    assert outcome(traced) == bare
+    assert outcome(traced) == untraced
     return traced
 
 
 @programs("broken")
 def test_a_broken_program_is_pinpointed_and_its_twin_is_quiet(run, path):
-    lines = lines_of(path)
-    alarms = run_unchanged(run, lines).alarms
+    text = path.read_text(encoding="utf-8")
+    alarms = run_unchanged(run, text, header(path, "symptom")).alarms
     assert 1 <= len(alarms) <= 2
+    assert alarms[0].kind == header(path, "kind")
     assert re.search(r"# (FIX: |ALSO$)", alarms[0].location.source)
-    run_unchanged(run, [FIX.sub(r"\1\2", line) for line in lines]).assert_quiet()
+    run_unchanged(run, mended(text), "none").assert_quiet()
 
 
 @programs("correct")
 def test_a_correct_program_is_quiet(run, path):
-    run_unchanged(run, lines_of(path)).assert_quiet()
+    run_unchanged(run, path.read_text(encoding="utf-8"), "none").assert_quiet()

@@ -2,6 +2,7 @@
 copied into a new tensor, so the lengths adapt and the offsets stay at zero."""
 # source: https://discuss.pytorch.org/t/gradient-is-lost-when-use-torch-tensor-t1-t2/23261
 # symptom: silent
+# kind: graph-cut
 import torch
 
 

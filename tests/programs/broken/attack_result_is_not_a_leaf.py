@@ -2,6 +2,7 @@
 which keeps no .grad."""
 # source: https://github.com/BorealisAI/advertorch/issues/49
 # symptom: raises AttributeError
+# kind: none-gradient
 import torch
 import torch.nn.functional as F
 from torch import nn

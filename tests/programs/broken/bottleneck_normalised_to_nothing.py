@@ -2,6 +2,7 @@
 that gives a constant, so the layer before it gets only zeros."""
 # source: https://github.com/ZiyaoLi/fast-kan/issues/7
 # symptom: silent
+# kind: zero-gradient
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 covers the camera embedding and the projection, which therefore never learn."""
 # source: https://github.com/hancyran/LiDAR-Diffusion/issues/25
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """Grad-CAM after training reads .grad of a feature map, which autograd does not keep."""
 # symptom: raises AttributeError
+# kind: none-gradient
 import torch
 from torch import nn
 

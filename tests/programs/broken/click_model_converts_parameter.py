@@ -2,6 +2,7 @@
 copy, absent from the optimizer and from checkpoints."""
 # source: https://github.com/shenweichen/DeepCTR-Torch/issues/87
 # symptom: silent
+# kind: non-leaf-parameter
 import numpy as np
 import torch
 from torch import nn

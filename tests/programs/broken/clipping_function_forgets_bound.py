@@ -1,5 +1,6 @@
 """A hand-written clipped activation with a learnt upper bound. The bound never moves."""
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 

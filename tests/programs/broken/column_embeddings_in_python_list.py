@@ -1,5 +1,6 @@
 """A tabular model keeps one embedding per categorical column in a plain list. They stay random."""
 # symptom: silent
+# kind: optimizer-mismatch
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 that the actor's loss still needs."""
 # source: https://github.com/rail-berkeley/rlkit/pull/109
 # symptom: raises RuntimeError
+# kind: inplace-conflict
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """A drug-concentration model with a learnt elimination rate. The half-life printed never changes."""
 # symptom: silent
+# kind: graph-cut
 import math
 
 import torch

@@ -1,5 +1,6 @@
 """A transformer block copied and pasted: the first norm is used twice, the second never."""
 # symptom: silent
+# kind: unreachable-parameter
 import torch
 from torch import nn
 

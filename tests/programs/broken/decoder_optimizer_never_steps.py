@@ -1,5 +1,6 @@
 """A sequence-to-sequence model with one optimizer for each half steps the encoder's twice."""
 # symptom: silent
+# kind: step-order
 import torch
 from torch import nn
 

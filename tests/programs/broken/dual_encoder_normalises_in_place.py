@@ -2,6 +2,7 @@
 divides by the norm in place."""
 # source: https://github.com/modelscope/modelscope/issues/481
 # symptom: raises RuntimeError
+# kind: inplace-conflict
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -2,6 +2,7 @@
 weights, so fitting the clone changes nothing."""
 # source: https://github.com/skorch-dev/skorch/issues/317
 # symptom: silent
+# kind: optimizer-mismatch
 import copy
 
 import torch

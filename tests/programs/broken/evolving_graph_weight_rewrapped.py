@@ -2,6 +2,7 @@
 is wrapped as a new parameter, which takes the gradient meant for the cell."""
 # source: https://github.com/benedekrozemberczki/pytorch_geometric_temporal/issues/80
 # symptom: silent
+# kind: detached-leaf
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 .data, so the clean loss has no path back to the example weights."""
 # source: https://github.com/danieltan07/learning-to-reweight-examples/issues/2
 # symptom: raises RuntimeError
+# kind: graph-cut
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -1,5 +1,6 @@
 """Non-negative matrix factorisation: the projection after each step writes to a leaf with grad mode on."""
 # symptom: raises RuntimeError
+# kind: inplace-conflict
 import torch
 
 torch.manual_seed(114)

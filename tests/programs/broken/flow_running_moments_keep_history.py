@@ -2,6 +2,7 @@
 then hold on to the graph of every step."""
 # source: https://github.com/bayesiains/nflows/issues/10
 # symptom: silent
+# kind: graph-leak
 import torch
 from torch import nn
 

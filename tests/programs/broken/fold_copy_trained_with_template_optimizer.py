@@ -1,5 +1,6 @@
 """Each fold trains a deep copy of a template, with an optimizer built over the template."""
 # symptom: silent
+# kind: optimizer-mismatch
 import copy
 
 import torch

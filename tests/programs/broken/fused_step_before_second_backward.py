@@ -1,6 +1,7 @@
 """An encoder is stepped on its own loss before a second loss, built earlier, is differentiated through it.
 With the fused optimizer there is no error, and the second gradient is computed with the new weights."""
 # symptom: silent
+# kind: hidden-write
 import copy
 
 import torch

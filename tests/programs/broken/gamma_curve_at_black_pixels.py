@@ -1,5 +1,6 @@
 """An exposure network is compared with its target after gamma encoding. The loss is finite, then the weights are NaN."""
 # symptom: silent
+# kind: non-finite-gradient
 import torch
 from torch import nn
 

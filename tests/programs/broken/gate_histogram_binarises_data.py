@@ -2,6 +2,7 @@
 and ones where it saved probabilities, and nothing is raised."""
 # source: https://github.com/pytorch/pytorch/issues/6990
 # symptom: silent
+# kind: hidden-write
 import torch
 from torch import nn
 

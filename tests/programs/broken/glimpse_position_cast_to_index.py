@@ -1,5 +1,6 @@
 """A locator says where to look in a signal and a classifier reads that window. The locator never learns."""
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 is NaN; torch.where hides that in the loss and not in the gradient."""
 # source: https://github.com/Ciela-Institute/caustics/pull/83
 # symptom: silent
+# kind: non-finite-gradient
 import torch
 from torch import nn
 

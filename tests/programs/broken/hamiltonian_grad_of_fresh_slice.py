@@ -1,5 +1,6 @@
 """A Hamiltonian network differentiates its energy with respect to a slice taken after the forward pass."""
 # symptom: raises RuntimeError
+# kind: none-gradient
 import torch
 from torch import nn
 

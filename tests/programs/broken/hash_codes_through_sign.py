@@ -1,5 +1,6 @@
 """Deep hashing: the codes are binarised with sign before the similarity loss. The encoder never moves."""
 # symptom: silent
+# kind: zero-gradient
 import torch
 from torch import nn
 

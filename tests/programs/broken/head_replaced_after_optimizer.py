@@ -1,5 +1,6 @@
 """Fine-tuning: the classifier is swapped for one with the right number of classes after the optimizer is built."""
 # symptom: silent
+# kind: optimizer-mismatch
 from collections import OrderedDict
 
 import torch

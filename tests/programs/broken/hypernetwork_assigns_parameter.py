@@ -1,5 +1,6 @@
 """A hypernetwork writes the kernel of a convolution for each style. The hypernetwork learns nothing."""
 # symptom: silent
+# kind: detached-leaf
 import torch
 from torch import nn
 

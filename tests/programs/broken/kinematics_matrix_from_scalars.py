@@ -1,5 +1,6 @@
 """A network predicts the joint angle and the reach of a planar arm. The reach is learnt, the angle never."""
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """Inverting a frozen generator: the latent code is scaled after it was made trainable."""
 # symptom: raises ValueError
+# kind: non-leaf-parameter
 import torch
 from torch import nn
 

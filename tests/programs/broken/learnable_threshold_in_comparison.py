@@ -1,5 +1,6 @@
 """A spectral noise gate whose per-band thresholds are meant to be learnt. They stay where they started."""
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 

@@ -1,6 +1,7 @@
 """A heteroscedastic regressor clamps its log-variance, with the bounds the wrong way round.
 The variance head only ever gets zeros."""
 # symptom: silent
+# kind: zero-gradient
 import torch
 from torch import nn
 

@@ -1,6 +1,7 @@
 """Learnt task uncertainties are in the optimizer, but model.zero_grad() does not know them.
 Their gradients add up for ever."""
 # symptom: silent
+# kind: step-order
 import torch
 from torch import nn
 

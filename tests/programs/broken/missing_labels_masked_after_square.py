@@ -1,5 +1,6 @@
 """Assay results that were not measured are NaN and are left out with nanmean. The loss is fine; the gradient is not."""
 # symptom: silent
+# kind: non-finite-gradient
 import numpy as np
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 """An orthogonality penalty is computed from state_dict(). It shows in the loss and changes nothing."""
 # symptom: silent
+# kind: constant-loss-term
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 added to the pixel loss and has no effect on the autoencoder."""
 # source: https://github.com/myscience/open-genie/issues/6
 # symptom: silent
+# kind: constant-loss-term
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -1,6 +1,7 @@
 """A point decoder defines one normalisation for each stage and calls the first one twice."""
 # source: https://github.com/ethz-asl/3dsnet/issues/2
 # symptom: silent
+# kind: unreachable-parameter
 import torch
 from torch import nn
 

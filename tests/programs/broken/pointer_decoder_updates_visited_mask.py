@@ -1,5 +1,6 @@
 """A pointer network builds a tour and marks each city as visited. Backward complains about a mask."""
 # symptom: raises RuntimeError
+# kind: inplace-conflict
 import torch
 from torch import nn
 

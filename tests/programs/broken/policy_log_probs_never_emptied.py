@@ -1,5 +1,6 @@
 """REINFORCE on a corridor. The list of log-probabilities is never emptied, so the second episode fails."""
 # symptom: raises RuntimeError
+# kind: freed-graph
 import torch
 from torch import nn
 

@@ -1,6 +1,7 @@
 """A policy draws portfolio weights from a Dirichlet and maximises the wealth they earn directly.
 Only the leverage head trains."""
 # symptom: silent
+# kind: graph-cut
 import torch
 from torch import nn
 from torch.distributions import Dirichlet, Normal

@@ -1,5 +1,6 @@
 """A preview helper turns the reconstruction into 0..255 pixels before backward, through a numpy view."""
 # symptom: silent
+# kind: hidden-write
 import numpy as np
 import torch
 from torch import nn

@@ -2,6 +2,7 @@
 the reported loss and does not hold the client near the server's weights."""
 # source: https://github.com/yjlee22/FedShare/pull/2
 # symptom: silent
+# kind: constant-loss-term
 import copy
 
 import torch

@@ -1,5 +1,6 @@
 """A ranking loss ported from old code wraps its result in a Variable. Training runs; nothing improves."""
 # symptom: silent
+# kind: detached-leaf
 import torch
 from torch import nn
 from torch.autograd import Variable

@@ -2,6 +2,7 @@
 parameters() does not find them."""
 # source: https://github.com/pytorch/pytorch/issues/632
 # symptom: silent
+# kind: optimizer-mismatch
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """The table of relative position biases is looked up once, in the constructor. The second step fails."""
 # symptom: raises RuntimeError
+# kind: freed-graph
 import torch
 from torch import nn
 

@@ -2,6 +2,7 @@
 last layer's result survives and the convolution before it is never trained."""
 # source: https://github.com/cyclomon/UNSB/issues/29
 # symptom: silent
+# kind: unreachable-parameter
 import torch
 from torch import nn
 

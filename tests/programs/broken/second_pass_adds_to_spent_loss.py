@@ -2,6 +2,7 @@
 whose graph has already been freed."""
 # source: https://github.com/davda54/sam/issues/10
 # symptom: raises RuntimeError
+# kind: freed-graph
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -1,5 +1,6 @@
 """Weather features are meant to be added to a demand forecast, but `add` returns its result."""
 # symptom: silent
+# kind: unreachable-parameter
 import torch
 from torch import nn
 

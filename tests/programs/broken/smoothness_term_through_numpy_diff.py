@@ -1,5 +1,6 @@
 """A depth network has a smoothness term written with numpy. Changing its weight makes no difference."""
 # symptom: silent
+# kind: constant-loss-term
 import numpy as np
 import torch
 from torch import nn

@@ -1,5 +1,6 @@
 """A two-layer recurrent net keeps its layers' states in one tensor and assigns to its slices."""
 # symptom: raises RuntimeError
+# kind: inplace-conflict
 import torch
 from torch import nn
 

@@ -1,6 +1,7 @@
 """A slogan generator is trained to please a frozen scorer.
 The word head never improves."""
 # symptom: silent
+# kind: graph-cut
 import torch
 import torch.nn.functional as F
 from torch import nn

@@ -2,6 +2,7 @@
 update uses the sum of all gradients so far."""
 # source: https://github.com/tenstorrent/tt-blacksmith/pull/711
 # symptom: silent
+# kind: step-order
 import torch
 from torch import nn
 

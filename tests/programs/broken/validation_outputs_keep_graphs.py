@@ -1,5 +1,6 @@
 """Validation runs with grad mode on and keeps every output for a final ensemble. Memory grows each step."""
 # symptom: silent
+# kind: graph-leak
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """Mixed-precision training clips each gradient to [-1, 1] while it is still multiplied by the loss scale."""
 # symptom: silent
+# kind: step-order
 import torch
 from torch import nn
 

@@ -1,5 +1,6 @@
 """A tagger whose loop clears the gradients just before the step. The loss is flat."""
 # symptom: silent
+# kind: step-order
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
