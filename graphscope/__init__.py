@@ -14,14 +14,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphscope._api.diagnosis import load
     from graphscope._api.make_dot import make_dot
-    from graphscope._api.trace import trace
-    from graphscope._report.finding import Finding
+    from graphscope._api.trace import Trace, trace
+    from graphscope._report.finding import Finding, Location, Severity
 
-__all__ = ["Finding", "load", "make_dot", "trace"]
+__version__ = "0.1.0"
+__all__ = ["Finding", "Location", "Severity", "Trace", "__version__", "load", "make_dot", "trace"]
 
 # Imported on first use: the pytest plugin and `--help` cost nothing, and `load` needs no torch.
 _HOMES = {
     "Finding": "_report.finding",
+    "Location": "_report.finding",
+    "Severity": "_report.finding",
+    "Trace": "_api.trace",
     "load": "_api.diagnosis",
     "make_dot": "_api.make_dot",
     "trace": "_api.trace",
