@@ -11,8 +11,8 @@ from graphscope import _checks
 from graphscope._render import dot, formats, html, notebook, terminal
 from graphscope._report import storage, why
 from graphscope._report.finding import Finding
-from graphscope._report.report import Report
-from graphscope._report.rows import ParameterRow
+from graphscope._report.report import Report, Verdict
+from graphscope._report.rows import LayerRow, MemoryRow, ParameterRow, TermRow
 
 if TYPE_CHECKING:
     import graphviz
@@ -36,6 +36,11 @@ class Diagnosis:
         raise NotImplementedError
 
     @property
+    def verdict(self) -> Verdict:
+        """`"problems"`, `"clean"` or `"inconclusive"`."""
+        return self._report.verdict
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         """The likeliest root cause first, and notes last."""
         return self._report.findings
@@ -44,6 +49,21 @@ class Diagnosis:
     def parameters(self) -> Parameters:
         """Each parameter's name, shape, steps with a gradient and last norm; or why it got none."""
         return Parameters(self._report.parameters)
+
+    @property
+    def layers(self) -> tuple[LayerRow, ...]:
+        """Each module's gradient norm, update size and saved bytes, in forward order."""
+        return self._report.layers
+
+    @property
+    def terms(self) -> tuple[TermRow, ...]:
+        """Each addend of the loss, with its value and the parameters that it trains."""
+        return self._report.terms
+
+    @property
+    def memory(self) -> tuple[MemoryRow, ...]:
+        """The bytes that each line keeps for backward, largest first."""
+        return self._report.memory
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -76,10 +96,10 @@ class Diagnosis:
         return dot.draw(self._report, view)
 
     def assert_clean(self) -> None:
-        """Raise `AssertionError`, with the diagnosis, on any error or warning."""
+        """Raise `AssertionError`, with the diagnosis, on an error, a warning or our own fault."""
         __tracebackhide__ = True
         report = self._report
-        if report.alarms:
+        if report.exit_status:
             raise AssertionError(terminal.plain(terminal.diagnosis(report)))
 
     def save(self, path: StrPath) -> Path:

@@ -1,16 +1,21 @@
 """Saving and loading."""
 
+import gc
 import json
 import math
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+import reports
 
 import graphscope
-from graphscope._report import storage
+from graphscope._report import schema, storage
+from graphscope._report.finding import Severity
 
-SAMPLE = Path(__file__).parent / "formats" / "1.json"
+FORMATS = Path(__file__).parent / "formats"
+SAMPLE = FORMATS / "1.json"
 PROGRAM = """
     first, last = nn.Linear(2, 2), nn.Linear(2, 1)
     secret = torch.full((2,), 12345.678)
@@ -35,19 +40,94 @@ def test_a_loaded_report_is_the_same_report(run, tmp_path):
 def test_the_file_is_strict_json_with_no_tensor_values(run, tmp_path):
     text = run(PROGRAM).trace.save(tmp_path / "report.json").read_text(encoding="utf-8")
     data = json.loads(text, parse_constant=pytest.fail)
-    assert data["format"] == 1
+    assert (data["format"], data["verdict"]) == (2, "problems")
     assert list(data["findings"][0]) == list(graphscope.Finding.__dataclass_fields__)
     assert "12345" not in text
 
 
-def test_the_sample_of_format_1_opens_whole(tmp_path):
-    loaded = graphscope.load(SAMPLE)
+def holds(new, old):
+    """Whether all of `old` is in `new`, whose objects may have gained keys."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("number", range(1, storage.FORMAT + 1))
+def test_the_sample_of_each_format_opens_whole(tmp_path, number):
+    path = FORMATS / f"{number}.json"
+    sample, loaded = json.loads(path.read_bytes()), graphscope.load(path)
+    assert sample.pop("format") == number
     assert [(f.kind, f.location.line) for f in loaded.findings] == [("graph-cut", 19)]
+    assert loaded.verdict == "problems"
     assert "cut by .detach()" in loaded.to_dot().source
-    again = json.loads(loaded.save(tmp_path / "again.json").read_bytes())
-    for row in again["parameters"]:  # fields that the sample lacks have their defaults
-        assert (row.pop("update"), row.pop("history")) == (None, [])
-    assert again == json.loads(SAMPLE.read_bytes())
+    assert "- features = features.detach()" in str(loaded)
+    if number == 1:
+        sample["edits"] = {"0": sample["edits"][0]}
+    assert holds(json.loads(loaded.save(tmp_path / "again.json").read_bytes()), sample)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "verdict"),
+    [([], "clean"), (["graphscope itself failed while recording (KeyError: 3)."], "inconclusive")],
+)
+def test_format_1_gets_a_verdict(tmp_path, gaps, verdict):
+    path = tmp_path / "report.json"
+    path.write_bytes(changed(findings=[], edits=[], graph={}, gaps=gaps))
+    loaded = graphscope.load(path)
+    assert loaded.verdict == verdict
+    if gaps:
+        with pytest.raises(AssertionError, match="itself failed"):
+            loaded.assert_clean()
+    else:
+        loaded.assert_clean()
+
+
+def test_every_field_comes_back(tmp_path):
+    saved = reports.stack(
+        [1.0, math.inf],
+        findings=(reports.finding(),),
+        losses=((1, -math.inf), (2, 0.5)),
+        onsets={0: 2},
+        edits={0: "-a\n+b"},
+        gaps=('\\"' + "[" * 40 + "\\",),
+        out_of_memory=True,
+    )
+    loaded = graphscope.load(saved.save(tmp_path / "report.json"))._report
+    assert replace(loaded, draw=saved._report.draw, kinds={}) == saved._report
+
+
+@dataclass(frozen=True)
+class Inner:
+    level: Severity
+    names: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Outer:
+    inner: Inner | None = None
+    by_step: dict[int, tuple[Inner, float | None]] | None = None
+
+
+@pytest.mark.parametrize(
+    "value",
+    [Outer(), Outer(Inner(Severity.NOTE, frozenset("ab")), {3: (Inner(Severity.ERROR), math.inf)})],
+)
+def test_a_new_field_needs_only_its_annotation(value):
+    data = json.loads(json.dumps(schema.encode(value), allow_nan=False))
+    schema.check(Outer, [data], str)
+    assert schema.decode(Outer, data) == value
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
+    pipe = tmp_path / "report.json"
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        reports.diagnosis().save(pipe)
+        assert json.loads(reader.read())["steps"] == 30
+    assert pipe.is_fifo()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -69,7 +149,13 @@ def changed(**fields):
         (lambda: b"\x89PNG\r\n\x1a\n", "not a graphscope report"),
         (lambda: b'{"name": "package"}', "no format number"),
         (lambda: b'{"format": 1}', "no findings"),
-        (lambda: changed(format=2), "format 2, newer"),
+        (lambda: changed(edits=7), "edits cannot be 7"),
+        (lambda: changed(format=2, edits={"first": ""}), "edits cannot be"),
+        (lambda: changed(losses=[[1, 0.5], [2]]), r"losses\[1\] cannot be \[2\]"),
+        (lambda: changed(losses=[[1, 0.5], [2, "big"]]), r"losses\[1\]\[1\] cannot be"),
+        (lambda: changed(aliases={"a": "b", "c": 3}), r"aliases\['c'\] cannot be 3"),
+        (lambda: changed(steps=2**70), "steps cannot be"),
+        (lambda: changed(format=3), "format 3, newer"),
         (lambda: b"[" * 100_000, "nested more than 32"),
         (lambda: b"[" * 40 + b"]" * 40, "nested more than 32"),
         (lambda: b" " * (storage.MAX_BYTES + 1), "larger than 64 MiB"),
@@ -85,6 +171,7 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, content, cause)
         graphscope.load(path)
     assert str(raised.value).startswith(str(path))
     assert "\n" not in str(raised.value)
+    assert gc.isenabled()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
