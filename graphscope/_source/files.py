@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import io
 import linecache
+import re
 import sys
+import tokenize
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from graphscope._facts.places import Place
@@ -16,9 +20,11 @@ from graphscope._facts.places import Place
 Positioned: TypeAlias = ast.expr | ast.stmt
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
+MAX_KEPT = 256  # parsed files
+
 
 class Source:
-    """One parsed file."""
+    """One parsed file, with the indexes that spare a look-up a walk of its tree."""
 
     def __init__(self, file: str, text: str, tree: ast.Module) -> None:
         self.file = file
@@ -53,12 +59,29 @@ class Source:
         return next((n for n in self.ancestors(node) if isinstance(n, Function)), self.tree)
 
     def scope_at(self, line: int) -> ast.AST:
-        around = [f for f in self.functions if f.lineno <= line <= (f.end_lineno or 0)]
-        return around[-1] if around else self.tree
+        return self._scopes.get(line, self.tree)
+
+    @functools.cached_property
+    def _scopes(self) -> dict[int, Function]:
+        return {n: f for f in self.functions for n in range(f.lineno, (f.end_lineno or 0) + 1)}
 
     @functools.cached_property
     def functions(self) -> list[Function]:
         return [node for node in ast.walk(self.tree) if isinstance(node, Function)]
+
+    @functools.cached_property
+    def definitions(self) -> dict[str, list[Function | ast.ClassDef]]:
+        """The functions and classes, by name."""
+        found = defaultdict(list)
+        for node in self.parent:
+            if isinstance(node, Function | ast.ClassDef):
+                found[node.name].append(node)
+        return dict(found)
+
+    @functools.cached_property
+    def comments(self) -> dict[int, str]:
+        tokens = tokenize.generate_tokens(io.StringIO(self.text).readline)
+        return {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
 
     def place(self, node: Positioned) -> Place:
         owners = [n.name for n in self.ancestors(node) if isinstance(n, Function | ast.ClassDef)]
@@ -88,9 +111,27 @@ def line(file: str, number: int) -> str:
     return linecache.getline(file, number).rstrip("\r\n")
 
 
+@dataclass
+class _Reading:
+    """The lines that `linecache` last gave for a file, and what `read` made of them."""
+
+    lines: list[str] = field(default_factory=list)
+    source: Source | None = None
+
+
+@functools.lru_cache(maxsize=MAX_KEPT)
+def _last_reading(file: str) -> _Reading:
+    return _Reading()
+
+
 def read(file: str) -> Source | None:
-    text = "".join(linecache.getlines(file))
-    return _source(file, text) if text else None
+    lines, last = linecache.getlines(file), _last_reading(file)
+    if lines is not last.lines and lines != last.lines:  # it is one list until the file changes
+        text = "".join(lines)
+        tree = parse(text) if text else None
+        last.source = Source(file, text, tree) if tree else None
+    last.lines = lines
+    return last.source
 
 
 def find(place: Place) -> tuple[Source, Positioned] | None:
@@ -107,15 +148,21 @@ def parse(text: str) -> ast.Module | None:
         return None
 
 
-@functools.lru_cache(maxsize=64)
-def _source(file: str, text: str) -> Source | None:
-    tree = parse(text)
-    return Source(file, text, tree) if tree else None
-
-
 def cell_name(file: str) -> str | None:
     """`Cell In[3]`, if the file is a cell of the running IPython."""
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
-    label = shell.compile.format_code_name(file) if shell else None
-    return " ".join(label) if label else None
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        return " ".join(shell.compile.format_code_name(file) or ()) or None
+    # Colab's IPython 7 keeps a cell's lines. Its number is in its name, unless a kernel named it.
+    if file not in getattr(linecache, "_ipython_cache", ()):
+        return None
+    if named := re.match(r"<ipython-input-(\d+)-", file):
+        return f"Cell In[{named[1]}]"
+    text, inputs = "".join(linecache.getlines(file)).strip(), shell.history_manager
+    for number in reversed(range(len(inputs.input_hist_parsed))):
+        if inputs.input_hist_parsed[number].strip() == text:
+            return f"Cell In[{number}]"
+    return "Cell"

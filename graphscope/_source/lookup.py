@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphscope._facts.places import ClassSource, Place
@@ -69,16 +72,52 @@ def _short(node: ast.AST) -> str | None:
     return text if len(text) <= _LONGEST_NAME else None
 
 
+class _Index:
+    """Where the names of one file are assigned and kept, for each scope and class around them."""
+
+    def __init__(self, source: Source) -> None:
+        self.assignments: defaultdict[tuple[ast.AST, str], list[ast.stmt]] = defaultdict(list)
+        self.keepers: defaultdict[tuple[ast.AST, str], list[ast.Call]] = defaultdict(list)
+        self.headed: dict[int, Function] = {}  # by the lines of its `def` and its decorators
+        for node in source.parent:
+            match node:
+                case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+                    name, statement = ast.unparse(node), source.statement(node)
+                    for scope in _scopes(source, node):
+                        self.assignments[scope, name].append(statement)
+                case ast.Call() if files.called_name(node) == "append":
+                    for used in ast.walk(node):
+                        stored_as_it_is = not isinstance(source.parent[used], ast.Attribute)
+                        if isinstance(used, ast.Name) and stored_as_it_is:
+                            for scope in _scopes(source, node):
+                                self.keepers[scope, used.id].append(node)
+                case ast.FunctionDef() | ast.AsyncFunctionDef():
+                    for head in (node, *node.decorator_list):
+                        self.headed.setdefault(head.lineno, node)
+        for statements in self.assignments.values():
+            statements.sort(key=_line)
+
+
+_index = functools.lru_cache(maxsize=files.MAX_KEPT)(_Index)
+
+
+def _scopes(source: Source, node: ast.AST) -> list[ast.AST]:
+    return [
+        n for n in source.ancestors(node) if isinstance(n, Function | ast.ClassDef | ast.Module)
+    ]
+
+
+def _line(statement: ast.stmt) -> int:
+    return statement.lineno
+
+
 def attribute_definition(classes: Iterable[ClassSource], name: str) -> tuple[Place, bool] | None:
     """Where one of these classes sets `self.<name>`, and whether that is installed code."""
     for cls in classes:
-        source = files.read(cls.file)
-        if source is None:
-            continue
-        for node in ast.walk(source.tree):
-            if isinstance(node, ast.ClassDef) and node.name == cls.name:
-                for place in _assignments(source, node, f"self.{name}"):
-                    return place, cls.installed
+        if source := files.read(cls.file):
+            for node in source.definitions.get(cls.name, ()):
+                for statement in _index(source).assignments.get((node, f"self.{name}"), ()):
+                    return source.place(statement), cls.installed
     return None
 
 
@@ -88,19 +127,10 @@ def variable_definition(seen_at: Place, name: str) -> Place | None:
     if source is None:
         return None
     for scope in (source.scope_at(seen_at.line), source.tree):
-        places = [p for p in _assignments(source, scope, name) if p.line <= seen_at.line]
-        if places:
-            return places[-1]
+        statements = _index(source).assignments.get((scope, name), [])
+        if count := bisect.bisect_right(statements, seen_at.line, key=_line):
+            return source.place(statements[count - 1])
     return None
-
-
-def _assignments(source: Source, scope: ast.AST, name: str) -> list[Place]:
-    found = []
-    for node in ast.walk(scope):
-        stored = isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store)
-        if stored and ast.unparse(node) == name:
-            found.append(source.place(source.statement(node)))
-    return sorted(found, key=lambda place: place.line)
 
 
 def enclosing_mode(places: Iterable[Place], name: str) -> Place | None:
@@ -121,28 +151,25 @@ def enclosing_mode(places: Iterable[Place], name: str) -> Place | None:
 def last_return(function: Place) -> Place | None:
     """The last `return` of the function whose first line, or first decorator, is at this place."""
     source = files.read(function.file)
-    for node in source.functions if source else ():
-        if source and function.line in (node.lineno, *(d.lineno for d in node.decorator_list)):
-            returns = [each for each in ast.walk(node) if isinstance(each, ast.Return)]
-            return source.place(max(returns, key=lambda each: each.lineno, default=node))
-    return None
+    node = _index(source).headed.get(function.line) if source else None
+    if source is None or node is None:
+        return None
+    returns = [each for each in ast.walk(node) if isinstance(each, ast.Return)]
+    return source.place(max(returns, key=_line, default=node))
 
 
 def keepers(place: Place, name: str) -> Iterator[Place]:
     """The calls such as `history.append(name)` in the function around `place`."""
-    source = files.read(place.file)
-    for node in ast.walk(source.scope_at(place.line)) if source else ():
-        if source and isinstance(node, ast.Call) and files.called_name(node) == "append":
-            for used in ast.walk(node):
-                stored_as_it_is = not isinstance(source.parent[used], ast.Attribute)
-                if isinstance(used, ast.Name) and used.id == name and stored_as_it_is:
-                    yield source.place(node)
+    if source := files.read(place.file):
+        calls = _index(source).keepers.get((source.scope_at(place.line), name), ())
+        yield from map(source.place, calls)
 
 
 def is_ignored(place: Place, kind: str) -> bool:
     """Whether a `# graphscope: ignore[kind]` comment stands on the place's first or last line."""
     for number in {place.line, place.end_line or place.line}:
-        comment = _IGNORE.search(files.line(place.file, number))
+        source = files.read(place.file) if _IGNORE.search(files.line(place.file, number)) else None
+        comment = _IGNORE.search(source.comments.get(number, "")) if source else None
         if comment and (comment[1] is None or kind in re.split(r"[\s,]+", comment[1])):
             return True
     return False

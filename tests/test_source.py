@@ -1,0 +1,97 @@
+"""Questions about the source, asked without running it."""
+
+import ast
+import linecache
+import textwrap
+
+import pytest
+
+from graphscope._facts.places import Place
+from graphscope._source import dataflow, files, lookup
+
+CLASSES = """
+class Stats:
+    def log(self, x):
+        self.m = x.item()
+class Heir(Stats):
+    pass
+"""
+LAYER = "class Layer:\n    def forward(self, x):\n        self.m = x.item()\n"
+LINKED = {
+    "one variable": "a = Box(); a.m = x.item(); use(a.m)",
+    "an import": "import a\ndef f(): a.m = x.item()\ndef g(): use(a.m)",
+    "one path": "a = Box(); a.b.m = x.item(); use(a.b.m)",
+    "an alias": "a = Box(); b = a; b.m = x.item(); use(a.m)",
+    "an argument": "def f(b): b.m = x.item()\na = Box(); f(a); use(a.m)",
+    "a result": "def make():\n    b = Box(); b.m = x.item()\n    return b\nuse(make().m)",
+    "an element": "boxes = [Box()]\nfor b in boxes: b.m = x.item()\nuse(boxes[0].m)",
+    "an instance": f"{CLASSES}a = Stats().to(0); use(a.m)",
+    "an instance of a subclass": f"{CLASSES}use(Heir().m)",
+    "self in a subclass": f"{CLASSES}    def f(self): use(self.m)",
+    "an annotation": f"{CLASSES}def f(a: Stats): use(a.m)",
+    "a part": f"{CLASSES}class A:\n def __init__(self, s): self.s = s\nuse(A(Stats()).s.m)",
+    "a submodule": f"{LAYER}use(sum(each.m for each in model.modules()))",
+    "a wrapped module": f"{LAYER}net = nn.Sequential(Layer()); use(net[0].m)",
+    "an argument of forward": (
+        "class L:\n def forward(self, log): log.m = x.item()\nnet, a = L(), Box(); net(a); use(a.m)"
+    ),
+    "a hook's module": "def f(m, i): m.v = i.item()\na = L(); a.register_forward_hook(f); use(a.v)",
+    "a global": "def f():\n    global v\n    v = x.item()\nuse(v)",
+    "a closure": "def f():\n    v = []\n    def g(): v.append(x.item())\n    def h(): use(v)",
+    "the last round of a loop": "v = 0\nwhile True:\n    use(v)\n    v = x.item()",
+    "one branch": "v = x.item()\nif c:\n    v = 0\nuse(v)",
+}
+APART = {
+    "two objects": "a, b = Box(), Box(); b.m = x.item(); use(a.m)",
+    "two imports": "import a, b; b.m = x.item(); use(a.m)",
+    "two parts": "a = Box(); a.b.m = x.item(); use(a.c.m)",
+    "one spelling": "def f():\n a = Box(); a.m = x.item()\ndef g():\n a = Box(); use(a.m)",
+    "a setting": f"{CLASSES}args = parser.parse_args(); use(args.m)",
+    "a setting that the logger was given": "a = Box(); b = Log(a); b.m = x.item(); use(a.m)",
+    "self in another class": f"{CLASSES}class Loss:\n    def f(self): use(self.m)",
+    "self in another module": f"{LAYER}class Loss:\n    def forward(self): use(self.m)",
+    "another function's variable": "def f():\n    v = 0\n    v += x.item()\nv = 1\ndef g(): use(v)",
+    "a replaced value": "v = x.item(); v = 0; use(v)",
+    "the other branch": "if c:\n    v = x.item()\nelse:\n    use(v)",
+}
+
+
+@pytest.fixture
+def source(tmp_path):
+    def read(text):
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        linecache.checkcache(str(path))
+        return files.read(str(path))
+
+    return read
+
+
+@pytest.mark.parametrize("name", [*LINKED, *APART])
+def test_whether_a_value_flows_to_its_use(source, name):
+    read = source((LINKED | APART)[name])
+    calls = {files.called_name(n): read.place(n) for n in read.parent if isinstance(n, ast.Call)}
+    found = dataflow.Exits([calls["item"]]).origins(calls["use"], [], set())
+    assert found == ([calls["item"]] if name in LINKED else [])
+
+
+@pytest.mark.parametrize(
+    ("text", "ignored"),
+    [
+        ("x = 1  # graphscope: ignore[graph-cut, graph-leak]", True),
+        ("x = '#'  # why; graphscope: ignore", True),
+        ("x = '# graphscope: ignore[other]'  # graphscope: ignore[graph-cut]", True),
+        ("x = '# graphscope: ignore'", False),
+        ("x = '# graphscope: ignore'  # a comment", False),
+        ("x = '''# graphscope: ignore\n'''", False),
+    ],
+)
+def test_only_a_comment_silences(source, text, ignored):
+    assert lookup.is_ignored(Place(source(text).file, 1), "graph-cut") is ignored
+
+
+def test_a_file_is_parsed_again_only_when_it_changes(source):
+    first = source("x = 1")
+    linecache.clearcache()
+    assert files.read(first.file) is first
+    assert source("x = 22").text == "x = 22\n"
