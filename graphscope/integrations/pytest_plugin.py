@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from typing import Any
 
 import pytest
 
 import graphscope
+
+_FAILURE = "_graphscope_failure"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,20 +27,30 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+# The old style of wrapper: pluggy 1.0 refuses to load a plugin that has the new one.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     marker = item.get_closest_marker("graphscope")
     if marker is None and not item.config.getoption("graphscope"):
-        return (yield)
+        yield
+        return
     watch, options = (marker.args, marker.kwargs) if marker else ((), {})
-    trace = graphscope.trace(*watch, **{"show": False, **options})
-    try:
-        with trace:
-            yield
-    except Exception:
-        if any(finding.severity != "note" for finding in trace.findings):
-            item.add_report_section("call", "graphscope", str(trace))
-        raise
-    if any(finding.severity != "note" for finding in trace.findings):
-        pytest.fail(str(trace), pytrace=False)
-    return None
+    with graphscope.trace(*watch, **{"show": False, **options}) as trace:
+        outcome = yield
+        # A `unittest.TestCase` raises nothing: pytest keeps its failures on the item.
+        kept = [failure.value for failure in getattr(item, "_excinfo", None) or ()]
+        error = outcome.excinfo[1] if outcome.excinfo else next(iter(kept), None)
+        trace._close(error)
+    if trace._report.exit_status and error:
+        item.add_report_section("call", "graphscope", str(trace))
+    elif trace._report.exit_status:
+        vars(item)[_FAILURE] = str(trace)
+
+
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """Fail a test that passed, ahead of its report. An old-style wrapper cannot raise."""
+    if diagnosis := vars(item).pop(_FAILURE, None):
+        try:
+            pytest.fail(diagnosis, pytrace=False)
+        except pytest.fail.Exception:
+            call.excinfo = pytest.ExceptionInfo.from_current()

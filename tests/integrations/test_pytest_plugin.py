@@ -50,3 +50,34 @@ def test_the_flag(pytester):
     pytester.makepyfile(TESTS)
     result = pytester.runpytest_subprocess("--graphscope", "-k", "unmarked or healthy")
     result.assert_outcomes(passed=1, failed=1)
+
+
+def test_every_way_to_fail_keeps_the_diagnosis(pytester):
+    pytester.makepyfile(
+        """
+        import unittest, pytest, torch
+        def step():
+            torch.nn.Linear(2, 1)(torch.ones(2)).detach().requires_grad_().backward()
+        def test_fail():
+            step(), pytest.fail("mine")
+        def test_skip():
+            step(), pytest.skip()
+        @pytest.mark.xfail(strict=True)
+        def test_known():
+            step()
+        class Case(unittest.TestCase):
+            def test_failing(self):
+                step(), self.fail("mine")
+            def test_passing(self):
+                step()
+        """
+    )
+    result = pytester.runpytest("--graphscope", "-rN")
+    result.assert_outcomes(failed=3, skipped=1, xfailed=1)
+    assert result.stdout.str().count("error[detached-leaf]") == 3
+
+
+def test_graphscopes_own_fault_fails_the_test(pytester, monkeypatch):
+    monkeypatch.setattr("graphscope._report.report.Report.exit_status", 3)
+    pytester.makepyfile(TESTS)
+    pytester.runpytest("-k", "healthy").assert_outcomes(failed=1)
