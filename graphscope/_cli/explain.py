@@ -5,16 +5,12 @@ from __future__ import annotations
 import difflib
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING
 
 from rich.markdown import Markdown
 
 from graphscope import _checks
 from graphscope._cli.misuse import MisuseError
 from graphscope._render import terminal
-
-if TYPE_CHECKING:
-    pass
 
 
 def main(options: Namespace) -> int:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from graphscope._api.options import add_flags, positive
+from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 
 
@@ -30,6 +31,7 @@ def _add_outputs(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", metavar="F", help="save the report")
     command.add_argument("--view", choices=("focus", "full"), default="focus", help="what to draw")
     command.add_argument("--notes", action="store_true", help="list the notes too")
+    tables.add_flags(command)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,9 +45,11 @@ def _parser() -> argparse.ArgumentParser:
         help="trace a program",
         usage="%(prog)s [options] (script.py | -m module) [args...]",
         epilog="Exit status: the program's own if it failed, else 1 for an error or a warning, "
-        "else 0; 2 for misuse. {rank} in an output path is filled in.",
+        "3 if graphscope itself failed, else 0; 2 for misuse. "
+        "{rank} in an output path is filled in.",
     )
     add_flags(run)
+    run.add_argument("--until-error", action="store_true", help="end at the first error")
     _add_outputs(run)
     _add_program(run)
 
@@ -77,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    options.owns_process = arguments is None
     command = importlib.import_module(f"{__package__}.{options.command}")
     try:
         status: int = command.main(options)
@@ -84,7 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"graphscope: {error}", file=sys.stderr)
         return MISUSE
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from graphscope._api.diagnosis import Diagnosis
+from graphscope._api.diagnosis import Diagnosis, _for_this_rank
+from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 from graphscope._render import formats
 from graphscope._render.wording import printable
-from graphscope._report.finding import is_alarm
-
-if TYPE_CHECKING:
-    pass
-
+from graphscope._report.report import Report
 
 _SUFFIXES = {"svg": formats.SUFFIXES, "html": (".html",)}
+_SOURCE = (".py", ".pyw", ".ipynb")
+_NO_REPORT = Report((), (), (), 0, False)
 
 
 def say(words: str) -> None:
     print(printable(words), file=sys.stderr, flush=True)
 
 
-def output_paths(options: Namespace) -> dict[str, Path]:
+def output_paths(
+    options: Namespace, inputs: Iterable[str], report: Report = _NO_REPORT
+) -> dict[str, Path]:
     """Checked and made absolute now: the run may be long, and may change directory."""
     outputs = {}
+    taken = {_identity(name): f"the input {name}" for name in inputs if os.path.isfile(name)}
     for flag in ("svg", "html", "json"):
         if (given := getattr(options, flag)) is None:
             continue
@@ -37,11 +40,25 @@ def output_paths(options: Namespace) -> dict[str, Path]:
             raise MisuseError(
                 f"--{flag} needs a name that ends in {' or '.join(_SUFFIXES[flag])}, not {given!r}"
             )
+        target = _for_this_rank(path, report)
+        if target.is_file() and target.resolve().suffix in _SOURCE:
+            taken.setdefault(_identity(target), f"the source file {target.resolve().name}")
+        if other := taken.get(_identity(target)):
+            raise MisuseError(printable(f"--{flag} {given} would overwrite {other}"))
+        taken[_identity(target)] = f"what --{flag} writes"
     return outputs
 
 
+def _identity(path: str | Path) -> object:
+    """The same for every name of one file, links included."""
+    if not os.path.exists(path):
+        return os.path.realpath(path)
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
 def deliver(diagnosis: Diagnosis, outputs: dict[str, Path], options: Namespace) -> int:
-    status = int(any(map(is_alarm, diagnosis.findings)))
+    status = diagnosis._report.exit_status
     remarks = []
     for flag, path in outputs.items():
         try:
@@ -51,6 +68,8 @@ def deliver(diagnosis: Diagnosis, outputs: dict[str, Path], options: Namespace) 
             remarks.append(f"graphscope: cannot write {path}: {error.strerror}")
             status = MISUSE
     diagnosis.show(notes=options.notes)
+    if not tables.show(diagnosis, options):
+        status = status or MISUSE
     for remark in remarks:
         say(remark)
     return status

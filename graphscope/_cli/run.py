@@ -2,72 +2,140 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
+import shutil
 import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TextIO
 
 import graphscope
+from graphscope._api.diagnosis import Loaded
 from graphscope._api.options import keywords
+from graphscope._cli.children import Children, Plan, planned
+from graphscope._cli.last_words import LastWords, Terminated
 from graphscope._cli.outputs import deliver, output_paths
-from graphscope._cli.program import program_of
+from graphscope._cli.program import Limit, program_of
 from graphscope._report.names import counted
 
-if TYPE_CHECKING:
-    from graphscope._api.trace import Trace
-
 _QUIET_SECONDS = 3
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE")
 
 
 def main(options: Namespace) -> int:
-    program, outputs = program_of(options), output_paths(options)
-    trace = graphscope.trace(**keywords(options, show=False, svg=None))
-    with _progress(trace):
-        error = program.run(trace)
-    status = _failure_status(error)
-    ours = deliver(trace, outputs, options)
-    return status or ours
+    with (
+        _kept(sys.stderr) as errors,
+        _kept(sys.stdout) as output,
+        planned(keywords(options, show=False, svg=None), options.until_error) as plan,
+    ):
+        return _Run(options, plan, output or errors, errors).status()
+
+
+class _Run:
+    """One run of a program: its trace, its children, and where the diagnosis goes."""
+
+    def __init__(
+        self, options: Namespace, plan: Plan, output: TextIO | None, errors: TextIO | None
+    ) -> None:
+        self._options = options
+        self._program = replace(program_of(options), until_error=plan.until_error)
+        self._paths = output_paths(options, self._program.inputs())
+        self._output, self._errors = output, errors
+        self._unset = [name for name in _RANK_VARIABLES if name not in os.environ]
+        self._trace = graphscope.trace(**plan.options)
+        self._children = Children(plan)
+        self._done = threading.Event()
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+
+    def status(self) -> int:
+        if self._errors and self._errors.isatty():
+            self._ticker.start()
+        with (
+            LastWords(self._conclude) as words,
+            self._children.followed(at_limit=lambda: words.exit(None)),
+        ):
+            error = self._program.run_to_limit(self._trace)
+            # Past a child's limit, the program fails only because its children are being ended.
+            if isinstance(error, Limit) or self._children.plan.limit_mark.exists():
+                return words.say(None)
+            status = _failure_status(error)
+            if self._children.alive:
+                self._wait_for_children()
+            ours = words.say(error)
+        return status or ours
+
+    def _wait_for_children(self) -> None:
+        """As Python does on its way out: the last exit handler joins them, or terminates them."""
+        with contextlib.suppress(KeyboardInterrupt):
+            if self._program.owns_process:
+                self._program.wait_for_threads()
+                atexit._run_exitfuncs()
+            for process in self._children.alive:
+                process.terminate() if process.daemon else None
+                process.join()
+
+    def _conclude(self, ending: BaseException | None) -> int:
+        self._done.set()
+        if self._ticker.is_alive():
+            self._ticker.join()
+        self._trace._close(ending)
+        if ending is None or isinstance(ending, Terminated):
+            self._children.terminate()
+        report = self._children.merged_with(self._trace._report)
+        shutil.rmtree(self._children.plan.folder, ignore_errors=True)
+        if self._children.count:  # set for the children, they would put a rank in the files' names
+            for name in self._unset:
+                os.environ.pop(name, None)
+        if not isinstance(ending, Terminated):
+            _flush(sys.stdout, sys.stderr, sys.__stdout__)
+        with contextlib.redirect_stdout(self._output), contextlib.redirect_stderr(self._errors):
+            return deliver(Loaded(report), self._paths, self._options)
+
+    def _tick(self) -> None:
+        shown = False
+        while not self._done.wait(1 if shown else _QUIET_SECONDS):
+            steps, children = self._trace._steps_so_far, self._children.count
+            traced = counted(steps, "step")
+            if children and not steps:
+                traced = counted(children, "child process")
+            line = f"\x1b[Kgraphscope: {traced} traced; Ctrl-C reports\r"
+            print(line, end="", file=self._errors, flush=True)
+            shown = True
+        print("\x1b[K" if shown else "", end="", file=self._errors, flush=True)
+
+
+@contextlib.contextmanager
+def _kept(stream: TextIO | None) -> Iterator[TextIO | None]:
+    """A way to where the stream leads now: the program may close, replace or redirect its own."""
+    if stream is None or id(stream) not in map(id, (sys.__stdout__, sys.__stderr__)):
+        yield stream
+        return
+    with open(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors=stream.errors) as kept:
+        yield kept
+
+
+def _flush(*streams: TextIO | None) -> None:
+    """What the program printed goes ahead of the diagnosis."""
+    for stream in filter(None, streams):
+        with contextlib.suppress(Exception):  # it may be closed, or any object at all
+            stream.flush()
 
 
 def _failure_status(error: BaseException | None) -> int:
     """Report a program's failure as Python would, and return the status that Python would give."""
     if error is None:
         return 0
-    if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return error.code
-        print(error.code, file=sys.stderr)
-        return 1
-    sys.excepthook(type(error), error, error.__traceback__)
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    with contextlib.suppress(
+        Exception
+    ):  # standard error is closed, or the program's hook is broken
+        if isinstance(error, SystemExit):
+            print(error.code, file=sys.stderr)
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)
     return 130 if isinstance(error, KeyboardInterrupt) else 1
-
-
-@contextlib.contextmanager
-def _progress(trace: Trace) -> Iterator[None]:
-    done, stream = threading.Event(), sys.stderr
-
-    def tick() -> None:
-        shown = False
-        while not done.wait(1 if shown else _QUIET_SECONDS):
-            if trace._recorder:
-                steps = counted(trace._steps_so_far, "step")
-                print(
-                    f"\x1b[Kgraphscope: {steps} traced; Ctrl-C reports\r",
-                    end="",
-                    file=stream,
-                    flush=True,
-                )
-                shown = True
-        print("\x1b[K" if shown else "", end="", file=stream, flush=True)
-
-    ticker = threading.Thread(target=tick, daemon=True)
-    if stream.isatty():
-        ticker.start()
-    try:
-        yield
-    finally:
-        done.set()
-        if ticker.is_alive():
-            ticker.join()

@@ -1,0 +1,192 @@
+"""Following a program into the processes that it starts with `multiprocessing`.
+
+Each child traces itself, and leaves its report in a folder that `run` reads at the end. A child's
+file is `.running` at first, and then `.json`, or `.idle` if it had nothing to say.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NoReturn
+
+import graphscope
+from graphscope._cli.last_words import LastWords
+from graphscope._cli.program import listen
+from graphscope._cli.show import merged
+from graphscope._report import storage
+from graphscope._report.names import counted
+from graphscope._report.report import Report
+
+_DATA_LOADERS = ("torch.utils.data.", "torchdata.")
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.05
+
+_start = BaseProcess.start
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each process of a run is traced. It is pickled, to reach a spawned one."""
+
+    folder: Path
+    options: dict[str, Any]  # of `trace()`
+    until_error: bool
+
+    @property
+    def limit_mark(self) -> Path:
+        """This file says that a child has reached the end that was asked for."""
+        return self.folder / "limit"
+
+
+class Children:
+    """The traced processes that this one has started. `run` has one, and so has each child."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.count = 0
+        self._pids: set[int | None] = set()
+
+    @contextlib.contextmanager
+    def followed(self, at_limit: Callable[[], object] | None = None) -> Iterator[None]:
+        """Trace those that are started in the block. Another thread calls `at_limit`."""
+
+        def start(process: BaseProcess) -> None:
+            target = getattr(process, "_target", None)
+            if str(getattr(target, "__module__", "")).startswith(_DATA_LOADERS):
+                return _start(process)
+            self.count += 1
+            if self.count == 1 and at_limit:
+                _thread.start_new_thread(self._await_limit, (at_limit,))
+            own = vars(process).get("run")
+            vars(process)["run"] = _TracedRun(self.plan, process, own, time.time_ns())
+            try:
+                _start(process)
+            finally:
+                vars(process).update(run=own) if own else vars(process).pop("run")
+            return self._pids.add(process.pid)
+
+        before, BaseProcess.start = BaseProcess.start, start  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            BaseProcess.start = before  # type: ignore[method-assign]
+
+    @property
+    def alive(self) -> list[BaseProcess]:
+        return [each for each in multiprocessing.active_children() if each.pid in self._pids]
+
+    def terminate(self) -> None:
+        """End those that still run. SIGTERM makes each leave its report."""
+        if self.alive:
+            # Pools end their own workers: they would replace one that they saw die.
+            multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+        alive, deadline = self.alive, time.monotonic() + _GRACE_SECONDS
+        for process in alive:
+            process.terminate()
+        for process in alive:
+            process.join(max(0, deadline - time.monotonic()))
+
+    def _await_limit(self, at_limit: Callable[[], object]) -> None:
+        folder = self.plan.folder
+        while not self.plan.limit_mark.exists():
+            if not folder.exists():
+                return
+            time.sleep(_POLL_SECONDS)
+        deadline = time.monotonic() + _GRACE_SECONDS  # for the others to get as far
+        while time.monotonic() < deadline and self._are_busy():
+            time.sleep(_POLL_SECONDS)
+        at_limit()
+
+    def _are_busy(self) -> bool:
+        states = [path.suffix for path in self.plan.folder.glob("*.*")]
+        return len(states) < self.count or ".running" in states
+
+    def merged_with(self, own: Report) -> Report:
+        """One report on all the processes that trained, this one among them."""
+        reports = [own] if _says_something(own) else []
+        lost = max(0, self.count - len(list(self.plan.folder.glob("*.*"))))
+        lost += len(list(self.plan.folder.glob("*.running")))
+        for path in sorted(self.plan.folder.glob("*.json")):
+            try:
+                reports.append(graphscope.load(path)._report)
+            except ValueError:  # it is too large
+                lost += 1
+        report = replace(merged(reports or [own]), program=own.program)
+        gap = f"No report came from {counted(lost, 'child process')}: killed, or still running."
+        return replace(report, gaps=(*report.gaps, gap)) if lost else report
+
+
+@contextlib.contextmanager
+def planned(options: dict[str, Any], until_error: bool) -> Iterator[Plan]:
+    # No TemporaryDirectory: the exit handlers that end the children would remove it first.
+    folder, pid = Path(tempfile.mkdtemp(prefix="graphscope-")), os.getpid()
+    try:
+        yield Plan(folder, options, until_error)
+    finally:
+        if os.getpid() == pid:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _says_something(report: Report) -> bool:
+    return bool(report.steps or report.exit_status)
+
+
+@dataclass
+class _TracedRun:
+    """Stands in for a process's `run`, and is called in the child."""
+
+    plan: Plan
+    process: BaseProcess
+    own_run: Callable[[], None] | None
+    started: int
+
+    def __call__(self) -> None:
+        file = self.plan.folder / f"{self.started}-{os.getpid()}.running"
+        with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
+            file.touch()
+        trace, children = graphscope.trace(**self.plan.options), Children(self.plan)
+
+        def leave_report(ending: BaseException | None) -> int:
+            # torch's `spawn` answers an exception with `sys.exit(1)`.
+            failed = isinstance(ending, SystemExit) and ending.code and ending.__context__
+            trace._close(failed or ending)
+            if self.plan.limit_mark.exists():
+                children.terminate()
+            # Whatever goes wrong leaves the file `.running`, which the parent tells as a gap.
+            with contextlib.suppress(Exception):
+                if says := _says_something(trace._report):
+                    file.write_bytes(storage.dumps(trace._report).encode())
+                file.rename(file.with_suffix(".json" if says else ".idle"))
+            return 0
+
+        def halt() -> NoReturn:
+            """Wait to be terminated: a parent that saw this one end would carry on without it."""
+            words.say(None)
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                self.plan.limit_mark.touch()
+                sys.stdout.flush()
+            if parent := multiprocessing.parent_process():
+                parent.join()
+            words.exit(None)
+
+        listen(trace, halt, until_error=self.plan.until_error)
+        with LastWords(leave_report) as words, children.followed():
+            trace.start()
+            try:
+                self.own_run() if self.own_run else type(self.process).run(self.process)
+            except BaseException as error:
+                words.say(error)
+                raise
+            words.say(None)
