@@ -1,6 +1,7 @@
 """Data flows one way: record, facts, analysis, checks, report, render."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -46,6 +47,22 @@ def test_a_layer_imports_only_what_is_below_it(layer):
     allowed = {name for each in (layer, *MAY_IMPORT[layer]) for name in inside(each)}
     for module in inside(layer):
         assert set(imports(module)) & set(MODULES) <= allowed, module
+
+
+def test_there_is_no_import_circle():
+    # The package's own names are lazy, and so import nothing until they are used.
+    graph = {module: set(imports(module)) & set(MODULES) for module in MODULES}
+    graphlib.TopologicalSorter(graph | {"graphscope": set()}).prepare()
+
+
+def test_a_detector_sees_neither_the_recorder_nor_another_detector():
+    hidden = {
+        "graphscope._record.recorder",
+        *inside("_record.observers"),
+        *inside("_record.detectors"),
+    }
+    for module in inside("_record.detectors"):
+        assert hidden.isdisjoint(imports(module)), module
 
 
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():

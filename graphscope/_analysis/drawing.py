@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_site
-from graphscope._facts.flow import Cut, How, Op, Saved, Scene, ancestors
+from graphscope._facts.flow import Cut, CutKind, GraphSnapshot, Op, Saved, ancestors
 from graphscope._facts.places import Place, Site
 from graphscope._report.claims import Claim, locate
 from graphscope._report.finding import Severity
@@ -21,39 +21,44 @@ _MAX_LOSSES = 3
 
 def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
     facts = analysis.facts
-    scenes = {scene: scene.ops() for scene in facts.scenes}
-    upstream = functools.cache(lambda scene: ancestors(scenes[scene], scene.roots))
-    chosen: dict[Scene, None] = {}
+    snapshots = {snapshot: snapshot.ops() for snapshot in facts.snapshots}
+    upstream = functools.cache(lambda snapshot: ancestors(snapshots[snapshot], snapshot.roots))
+    chosen: dict[GraphSnapshot, None] = {}
     exits: dict[int, Cut] = {}
     marks: defaultdict[int, list[Mark]] = defaultdict(list)
     for number, claim in enumerate(claims):
         for target, text in claim.marks if claim.severity is not Severity.NOTE else ():
-            found = {scene: _matches(target, scenes[scene]) for scene in (*chosen, *scenes)}
-            # Best is a scene in which it leads to the loss.
+            found = {
+                snapshot: _matches(target, snapshots[snapshot])
+                for snapshot in (*chosen, *snapshots)
+            }
+            # Best is a snapshot in which it leads to the loss.
             leading = {
                 s: [op for op in ops if op.id in upstream(s)] for s, ops in found.items() if ops
             }
-            scene = next((s for s in leading if leading[s]), next(iter(leading), None))
-            if scene:
-                chosen[scene] = None
-                hits = leading[scene] or found[scene][-1:]
-                if isinstance(target, Cut) and target.how.is_region:
-                    hits = [_way_out(hits[-1], scenes[scene], upstream(scene))]
+            snapshot = next((s for s in leading if leading[s]), next(iter(leading), None))
+            if snapshot:
+                chosen[snapshot] = None
+                hits = leading[snapshot] or found[snapshot][-1:]
+                if isinstance(target, Cut) and target.kind.is_region:
+                    hits = [_way_out(hits[-1], snapshots[snapshot], upstream(snapshot))]
                     exits[hits[0].id] = target
                 for op in hits:
                     marks[op.id].append(Mark(number, text))
-    if not any(scene.roots for scene in chosen):
-        by_line = {_loss_line(scene, scenes[scene]): scene for scene in reversed(scenes)}
-        firsts = [scene for scene in scenes if scene in by_line.values()]
+    if not any(snapshot.roots for snapshot in chosen):
+        by_line = {
+            _loss_line(snapshot, snapshots[snapshot]): snapshot for snapshot in reversed(snapshots)
+        }
+        firsts = [snapshot for snapshot in snapshots if snapshot in by_line.values()]
         chosen |= dict.fromkeys(([s for s in firsts if s.roots] or firsts)[:_MAX_LOSSES])
 
-    ops = {op.id: op for op in facts.leaf_ops.values()}
+    ops = {op.id: op for op in facts.leaves.ops.values()}
     saved: dict[int, list[Saved]] = {}
-    for scene in chosen:
-        ops |= scenes[scene]
-        saved |= scene.saved
-    losses = {root for scene in chosen for root in scene.roots}
-    shown = {facts.leaf_ops[leaf.index].id for leaf in analysis.leaves(analysis.parameters)}
+    for snapshot in chosen:
+        ops |= snapshots[snapshot]
+        saved |= snapshot.saved
+    losses = {root for snapshot in chosen for root in snapshot.roots}
+    shown = {facts.leaves.ops[leaf.index].id for leaf in analysis.leaves(analysis.parameters)}
     ends = (
         [*losses, *marks]
         if losses
@@ -65,14 +70,14 @@ def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
     return _build(analysis, [ops[i] for i in sorted(kept)], losses, marks, saved)
 
 
-def _loss_line(scene: Scene, ops: dict[int, Op]) -> Site | None:
-    return ops[scene.roots[0]].site if scene.roots else None
+def _loss_line(snapshot: GraphSnapshot, ops: dict[int, Op]) -> Site | None:
+    return ops[snapshot.roots[0]].site if snapshot.roots else None
 
 
 def _matches(target: Op | Cut | Site | None, ops: dict[int, Op]) -> list[Op]:
     if isinstance(target, Op):
         return [target] if target.id in ops else []
-    if isinstance(target, Cut) and target.how is How.BACKWARD_NONE:
+    if isinstance(target, Cut) and target.kind is CutKind.BACKWARD_NONE:
         return [op for op in ops.values() if op.site == target.effect and op.reach]
     if isinstance(target, Cut):
         return [op for op in ops.values() if op.cut is target]
@@ -105,9 +110,9 @@ def _build(
         role, name, module = Role.OPERATION, op.name, op.module
         if op.leaf is not None:
             role = Role.PARAMETER if analysis.parameters >> op.leaf & 1 else Role.LEAF
-            name, module = names.leaf(op.leaf), analysis.facts.leaves[op.leaf].module
+            name, module = names.leaf(op.leaf), analysis.facts.leaves.all[op.leaf].module
         for each in module.lineage() if module else ():
-            modules[names.path(each)] = each.kind
+            modules[names.path(each)] = each.class_name
         site = op.site if role is not Role.PARAMETER else None
         named = site and op.leaf is None and op.id not in inner
         nodes.append(
@@ -121,7 +126,7 @@ def _build(
                 places.setdefault(site.place, len(places)) if site else None,
                 variable_at(site.place) if site and named else None,
                 live=bool(op.reach),
-                cut=cut_name(op.cut) if op.cut and op.cut.how.cuts else None,
+                cut=cut_name(op.cut) if op.cut and op.cut.kind.cuts else None,
                 is_loss=op.id in losses,
                 data=None if op.data is None else tuple(op.data),
                 saved=tuple(

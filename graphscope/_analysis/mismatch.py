@@ -5,19 +5,19 @@ from __future__ import annotations
 import enum
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import Mask, Module, union
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._source import lookup
 
-if TYPE_CHECKING:
-    from graphscope._analysis.analysis import Analysis
 
+class MismatchKind(enum.Enum):
+    """What kept an optimizer from holding the leaves that get gradients."""
 
-class Why(enum.Enum):
     COPY = enum.auto()
     REPLACED = enum.auto()
     UNREGISTERED = enum.auto()
@@ -29,21 +29,28 @@ class Why(enum.Enum):
 
 
 class Mismatch(NamedTuple):
-    why: Why
+    """Leaves that share a reason, and the line that gave it."""
+
+    why: MismatchKind
     site: Site | None
     unheld: Mask
     idle: Mask  # what the optimizer holds in their place
     optimizer: Optimizer
 
 
-def find(analysis: Analysis) -> Iterator[Mismatch]:
+@once
+def mismatches(analysis: Analysis) -> list[Mismatch]:
+    return list(_find(analysis))
+
+
+def _find(analysis: Analysis) -> Iterator[Mismatch]:
     facts = analysis.facts
     active = sorted((o for o in facts.optimizers if o.active), key=lambda o: -o.steps)
     if not active:
         return
-    fed = facts.got_gradient & ~analysis.held & ~facts.ledger.ever_stepped
-    unused = analysis.held & ~(analysis.reached | facts.used | facts.used_in_forward)
-    groups: defaultdict[tuple[Why, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
+    fed = facts.paths.got_gradient & ~analysis.held & ~facts.grads.ever_stepped
+    unused = analysis.held & ~(analysis.reached | facts.flow.used | facts.flow.used_in_forward)
+    groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
     for leaf in analysis.leaves(fed & analysis.parameters):
         family = analysis.under.get(root_of(leaf.module), 0) if leaf.module else 0
         kin = family | _counterpart(leaf)
@@ -54,7 +61,7 @@ def find(analysis: Analysis) -> Iterator[Mismatch]:
     explained = left_out = 0
     for (why, site, optimizer), leaves in groups.items():
         mask = union(leaf.bit for leaf in leaves)
-        if why is Why.LEFT_OUT:
+        if why is MismatchKind.LEFT_OUT:
             left_out |= mask
             continue
         idle = union(map(_counterpart, leaves)) & analysis.held & ~analysis.reached
@@ -67,16 +74,16 @@ def find(analysis: Analysis) -> Iterator[Mismatch]:
         orphans = union(each.bit for each in analysis.leaves(idle) if _is_orphan(analysis, each))
         if others and idle == optimizer.held and optimizer.steps:
             site = optimizer.created or optimizer.stepped_at
-            yield Mismatch(Why.OTHER_TENSORS, site, others, idle, optimizer)
+            yield Mismatch(MismatchKind.OTHER_TENSORS, site, others, idle, optimizer)
             others = left_out = 0
         elif orphans and others & left_out:  # replaced before the block, unseen
             first = analysis.leaves(others & left_out)[0]
             site = definition(first.module or first)[0] or optimizer.stepped_at
-            yield Mismatch(Why.REPLACED, site, others & left_out, orphans, optimizer)
+            yield Mismatch(MismatchKind.REPLACED, site, others & left_out, orphans, optimizer)
             left_out = 0
     if left_out:
         yield Mismatch(
-            Why.LEFT_OUT, active[0].created or active[0].stepped_at, left_out, 0, active[0]
+            MismatchKind.LEFT_OUT, active[0].created or active[0].stepped_at, left_out, 0, active[0]
         )
 
 
@@ -85,34 +92,34 @@ def _counterpart(leaf: Leaf) -> Mask:
 
 
 def _is_orphan(analysis: Analysis, leaf: Leaf) -> bool:
-    return leaf.is_parameter and not leaf.name and not analysis.facts.compiled
+    return leaf.is_parameter and not leaf.name and not analysis.ran_compiled
 
 
 def _explain(
     analysis: Analysis, leaf: Leaf, optimizer: Optimizer, family: Mask, unused: Mask
-) -> tuple[Why, Site | None] | None:
+) -> tuple[MismatchKind, Site | None] | None:
     facts = analysis.facts
     made = leaf.defined.plain if leaf.defined else None
     if leaf.copy_of is not None:
-        return (Why.COPY, made) if unused >> leaf.copy_of & 1 and optimizer.steps else None
-    if leaf.replaces is not None and (analysis.held & facts.retired) >> leaf.replaces & 1:
-        return Why.REPLACED, made
-    if leaf.module is None or (leaf.bit & facts.ledger.ever_read and not leaf.is_parameter):
+        return (MismatchKind.COPY, made) if unused >> leaf.copy_of & 1 and optimizer.steps else None
+    if leaf.replaces is not None and (analysis.held & facts.leaves.retired) >> leaf.replaces & 1:
+        return MismatchKind.REPLACED, made
+    if leaf.module is None or (leaf.bit & facts.grads.ever_read and not leaf.is_parameter):
         return None
     trains_a_model = any(each.is_parameter for each in analysis.leaves(optimizer.held))
     if trains_a_model and (hidden := _hiding_place(leaf)):
         holder, attribute = hidden
         written = lookup.attribute_definition(holder.classes, attribute.partition("[")[0])
-        return Why.UNREGISTERED, Site(written[0]) if written and not written[1] else made
+        return MismatchKind.UNREGISTERED, Site(written[0]) if written and not written[1] else made
     if leaf.made_in_forward and trains_a_model:
-        return Why.BUILT_IN_FORWARD, made
+        return MismatchKind.BUILT_IN_FORWARD, made
     if not family & analysis.held:
         return None
     if leaf.made > optimizer.made:
-        return Why.ADDED_LATE, made
+        return MismatchKind.ADDED_LATE, made
     if leaf.thawed and leaf.thawed[0] > optimizer.made:
-        return Why.THAWED_LATE, leaf.thawed[1].plain
-    return Why.LEFT_OUT, None
+        return MismatchKind.THAWED_LATE, leaf.thawed[1].plain
+    return MismatchKind.LEFT_OUT, None
 
 
 def _hiding_place(leaf: Leaf) -> tuple[Module, str] | None:

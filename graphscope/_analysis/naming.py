@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphscope._facts.flow import Cut, How, Mask, Module, Op, bits
+from graphscope._facts import operations
+from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op, bits
 from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
@@ -20,10 +21,11 @@ _CALLS = {
     "deepcopy": "copy.deepcopy(...)",
     "Parameter": "nn.Parameter(...)",
     "Variable": "Variable(...)",
+    "state_dict": "state_dict()",
+    "set_grad_enabled": "set_grad_enabled(False)",
+    "CheckpointFunction": "checkpoint(...)",
     "grad": "autograd.grad(...)",
 }
-_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
-_CASTS = {"to", "type", "type_as", "long", "int", "short", "byte", "bool", "char"}
 
 
 def root_of(module: Module) -> Module:
@@ -32,17 +34,19 @@ def root_of(module: Module) -> Module:
 
 
 class Names:
+    """What to call each leaf, module and value. No two leaves get the same name."""
+
     def __init__(self, facts: Facts, shown: Mask) -> None:
         self._facts = facts
-        listed = [facts.leaves[index] for index in bits(shown)]
+        listed = [facts.leaves.all[index] for index in bits(shown)]
         roots = dict.fromkeys(root_of(leaf.module) for leaf in listed if leaf.module)
         # With one model, names are those of named_parameters(); with more, they need its variable.
         self._sole_root = next(iter(roots)) if len(roots) == 1 else None
         self._root_names = dict(
-            zip(roots, _numbered([r.name or r.kind for r in roots]), strict=True)
+            zip(roots, _numbered([r.name or r.class_name for r in roots]), strict=True)
         )
         self._paths: dict[Module, str] = {}
-        ordered = [*listed, *(leaf for leaf in facts.leaves if not leaf.bit & shown)]
+        ordered = [*listed, *(leaf for leaf in facts.leaves.all if not leaf.bit & shown)]
         names = _numbered([self._plain_name(leaf) for leaf in ordered])
         self._leaves = {leaf.index: name for leaf, name in zip(ordered, names, strict=True)}
 
@@ -63,7 +67,7 @@ class Names:
             return ""
         if module not in self._paths:
             if module.parent is None:
-                path = self._root_names.get(module) or module.name or module.kind
+                path = self._root_names.get(module) or module.name or module.class_name
             else:
                 path = _joined(self.path(module.parent), module.name)
             self._paths[module] = path
@@ -74,11 +78,15 @@ class Names:
         path = self.path(module) or module.name
         if path[:1].isdigit() and self._sole_root and self._sole_root.name:
             path = f"{self._sole_root.name}.{path}"
-        return f"`{path}` ({module.kind})" if path and path != module.kind else module.kind
+        return (
+            f"`{path}` ({module.class_name})"
+            if path and path != module.class_name
+            else module.class_name
+        )
 
     def _plain_name(self, leaf: Leaf) -> str:
         if leaf.module:
-            suffix = " (replaced)" if leaf.bit & self._facts.retired else ""
+            suffix = " (replaced)" if leaf.bit & self._facts.leaves.retired else ""
             return _joined(self.path(leaf.module), leaf.name) + suffix
         made = lookup.result_name(leaf.defined.place) if leaf.defined and not leaf.name else None
         return leaf.name or made or ("unnamed parameter" if leaf.is_parameter else "unnamed tensor")
@@ -102,30 +110,35 @@ class Names:
         return f"`{op.name}`"
 
 
-def cut_name(cut: Cut) -> str:
-    """The cut as the user would have written it, such as `.item()`."""
+def cut_operation(cut: Cut) -> str:
+    """The operation that the user called, where torch did the cutting on its behalf."""
     via = cut.site.via if cut.site else ""
     if "state_dict" in via:
-        return "state_dict()"
+        return "state_dict"
     if via.endswith("__deepcopy__"):
-        return _CALLS["deepcopy"]
-    match cut.how:
-        case How.NO_GRAD:
-            switch = files.line(*cut.site.place[:2]) if cut.site else ""
-            return "set_grad_enabled(False)" if "set_grad_enabled" in switch else "no_grad"
-        case How.INFERENCE | How.FROZEN:
+        return "deepcopy"
+    if cut.kind is CutKind.NO_GRAD and cut.site:
+        switch = files.line(*cut.site.place[:2])
+        return "set_grad_enabled" if "set_grad_enabled" in switch else "no_grad"
+    return cut.name
+
+
+def cut_name(cut: Cut) -> str:
+    """The cut as the user would have written it, such as `.item()`."""
+    if (operation := cut_operation(cut)) != cut.name or operation == "CheckpointFunction":
+        return _CALLS[operation]
+    match cut.kind:
+        case CutKind.NO_GRAD | CutKind.INFERENCE | CutKind.FROZEN:
             return cut.name
-        case How.FUNCTION if cut.name == "CheckpointFunction":
-            return "checkpoint(...)"
-        case How.FUNCTION:
+        case CutKind.FUNCTION:
             return f"{cut.name}.apply"
-        case How.BACKWARD_NONE:
+        case CutKind.BACKWARD_NONE:
             return f"{cut.name}.backward"
-        case How.SAMPLER:
+        case CutKind.SAMPLER:
             return f"torch.{cut.name}(...)"
-        case How.DISCRETE if cut.name in _COMPARISONS:
+        case CutKind.DISCRETE if cut.name in operations.COMPARISONS:
             return "comparison"
-        case How.DISCRETE if cut.name in _CASTS:
+        case CutKind.DISCRETE if cut.name in operations.CASTS:
             return "integer cast"
     return _CALLS.get(cut.name, f".{cut.name}()")
 
@@ -140,9 +153,9 @@ def cut_site(cut: Cut) -> Site | None:
     if cut.site is None:
         return None
     found: Place | None = None
-    if cut.how is How.BACKWARD_NONE:
+    if cut.kind is CutKind.BACKWARD_NONE:
         found = lookup.last_return(cut.site.place)
-    elif cut.how is How.INFERENCE:
+    elif cut.kind is CutKind.INFERENCE:
         found = lookup.enclosing_mode(_own(cut), "inference_mode")
     return Site(found) if found else cut.site
 

@@ -1,4 +1,4 @@
-"""Why leaves got no gradient: behind which cut, never called, or called in vain."""
+"""MismatchKind leaves got no gradient: behind which cut, never called, or called in vain."""
 
 from __future__ import annotations
 
@@ -7,25 +7,31 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
-from graphscope._facts.flow import Cut, How, Mask, Module, Op, union
-from graphscope._facts.incidents import NoGraph, NotInGraph, VainStep
+from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op, union
+from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
-
-if TYPE_CHECKING:
-    from graphscope._analysis.analysis import Analysis
 
 
 @dataclass
 class Blame:
+    """A cut, and the leaves whose missing gradient it accounts for."""
+
     cut: Cut
     mask: Mask
     failed_at: Site | None = None  # the backward that raised because of it
     inferred: bool = False  # its value was not seen to reach the loss
     rivals: list[Cut] = field(default_factory=list)  # other cuts in the same leaves' way
+
+
+def is_estimator(cut: Cut) -> bool:
+    """Whether it is part of a straight-through or a score-function estimator, and so is meant."""
+    return cut.added_back or cut.scored
 
 
 def cover(lost: Mapping[Cut, Mask], wanted: Mask) -> Iterator[Blame]:
@@ -34,11 +40,11 @@ def cover(lost: Mapping[Cut, Mask], wanted: Mask) -> Iterator[Blame]:
     The one that strands the most comes first: a deliberate cut, as of a carried state, tends to
     lie upstream of the slip. Among equals, the most explicit, and then the nearest to the loss.
     """
-    cuts = [cut for cut in lost if cut.how.cuts and cut.how is not How.SAMPLER]
+    cuts = [cut for cut in lost if cut.kind.cuts and cut.kind is not CutKind.SAMPLER]
 
     def merit(cut: Cut) -> tuple[bool, int, int, int]:
         stranded = (lost[cut] & wanted).bit_count()
-        return cut.how is not How.FROZEN, stranded, -cut.how, cut.latest
+        return cut.kind is not CutKind.FROZEN, stranded, -cut.kind, cut.latest
 
     while candidates := [cut for cut in cuts if lost[cut] & wanted]:
         best = max(candidates, key=merit)
@@ -48,38 +54,39 @@ def cover(lost: Mapping[Cut, Mask], wanted: Mask) -> Iterator[Blame]:
         wanted &= ~mask
 
 
-def blame_cuts(analysis: Analysis) -> list[Blame]:
+@once
+def blames(analysis: Analysis) -> list[Blame]:
     facts = analysis.facts
-    blames: dict[Cut, Blame] = {}
+    found: dict[Cut, Blame] = {}
     for site, root, wanted in _failures(analysis):
         for rank, blame in enumerate(cover(root.lost, wanted)):
-            if rank == 0 or blame.cut.how < How.DISCRETE:
+            if rank == 0 or blame.cut.kind < CutKind.DISCRETE:
                 blame.failed_at = site
-                blames.setdefault(blame.cut, blame)
+                found.setdefault(blame.cut, blame)
 
-    starved = analysis.starved & ~union(each.idle for each in analysis.mismatches)
-    starved &= ~union(blame.mask for blame in blames.values())
-    for blame in cover({cut: cut.in_loss for cut in facts.cuts.values()}, starved):
-        blames.setdefault(blame.cut, blame).mask |= blame.mask
+    starved = analysis.starved & ~union(each.idle for each in mismatches(analysis))
+    starved &= ~union(blame.mask for blame in found.values())
+    for blame in cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, starved):
+        found.setdefault(blame.cut, blame).mask |= blame.mask
         starved &= ~blame.mask
 
     # Earlier steps may have gone well: a cut can begin in the middle of a run.
-    for step, count in analysis.incidents(VainStep):
+    for step, count in analysis.incidents(StepWithoutGradients):
         lost = dict(step.lost)
         behind = union(lost.values()) & analysis.reached
         if count > 1 or count * 2 >= analysis.steps_of(behind):
             for blame in itertools.islice(cover(lost, behind), 1):
-                blames.setdefault(blame.cut, blame)
+                found.setdefault(blame.cut, blame)
 
     # A loss with no path to any parameter came from somewhere, and these values went somewhere.
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
-    if not blames and (failed or not facts.had_any_path & analysis.parameters):
-        escapes = {cut: cut.mask for cut in facts.cuts.values() if cut.escapes}
+    if not found and (failed or not facts.paths.had_any_path & analysis.parameters):
+        escapes = {cut: cut.mask for cut in facts.flow.cuts.values() if cut.escapes}
         for blame in cover(escapes, (analysis.held or -1) if failed else starved):
             blame.inferred, blame.failed_at = True, failed[0] if failed else None
-            blames[blame.cut] = blame
+            found[blame.cut] = blame
             break
-    return list(blames.values())
+    return list(found.values())
 
 
 def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, Mask]]:
@@ -96,7 +103,9 @@ def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, Mask]]:
                 yield query.site, query.root, wanted
 
 
-class Fate(enum.Enum):
+class Unreached(enum.Enum):
+    """Why no gradient came, where no cut is to blame."""
+
     NEVER_CALLED = enum.auto()
     DROPPED = enum.auto()
     UNSEEN = enum.auto()
@@ -104,41 +113,52 @@ class Fate(enum.Enum):
 
 
 class Unreachable(NamedTuple):
-    fate: Fate
+    """A part of the model that no backward reached."""
+
+    fate: Unreached
     owner: Module | Leaf  # the largest part of the model that shares the fate
     mask: Mask
     dead_end: Op | None
 
 
-def unreachable(analysis: Analysis) -> Iterator[Unreachable]:
+@once
+def unreachable(analysis: Analysis) -> list[Unreachable]:
+    return list(_unreachable(analysis))
+
+
+def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     facts = analysis.facts
-    explained = union(each.idle for each in analysis.mismatches)
-    starved = analysis.starved & ~explained & ~facts.retired
-    starved &= ~union(blame.mask for blame in analysis.blames)
+    explained = union(each.idle for each in mismatches(analysis))
+    starved = analysis.starved & ~explained & ~facts.leaves.retired
+    starved &= ~union(blame.mask for blame in blames(analysis))
     groups: defaultdict[Module | Leaf, Mask] = defaultdict(int)
     for leaf in analysis.leaves(starved):
         groups[_owner(analysis, leaf, starved)] |= leaf.bit
 
     dropped = 0
     for owner, mask in groups.items():
-        if mask & facts.had_any_path:  # on the graph, and still no gradient came
-            yield Unreachable(Fate.UNSEEN, owner, mask, None)
-        elif mask & facts.used_in_forward or (mask & facts.used and _is_loose(analysis, owner)):
+        if mask & facts.paths.had_any_path:  # on the graph, and still no gradient came
+            yield Unreachable(Unreached.UNSEEN, owner, mask, None)
+        elif mask & facts.flow.used_in_forward or (
+            mask & facts.flow.used and _is_loose(analysis, owner)
+        ):
             dropped |= mask
         elif isinstance(owner, Module) and _has_busy_siblings(analysis, owner):
-            yield Unreachable(Fate.IDLE, owner, mask, None)
+            yield Unreachable(Unreached.IDLE, owner, mask, None)
         else:
-            yield Unreachable(Fate.UNSEEN if facts.blind else Fate.NEVER_CALLED, owner, mask, None)
+            yield Unreachable(
+                Unreached.UNSEEN if facts.blind else Unreached.NEVER_CALLED, owner, mask, None
+            )
 
     for end in dead_ends(analysis, dropped):
         if mask := end.reach & dropped:
             owners = [owner for owner, own in groups.items() if own & mask]
             around = [o for o in owners if end.module and o in set(end.module.lineage())]
-            yield Unreachable(Fate.DROPPED, (around or owners)[-1], mask, end)
+            yield Unreachable(Unreached.DROPPED, (around or owners)[-1], mask, end)
             dropped &= ~mask
     for owner, mask in groups.items():
         if mask & dropped:
-            yield Unreachable(Fate.DROPPED, owner, mask & dropped, None)
+            yield Unreachable(Unreached.DROPPED, owner, mask & dropped, None)
 
 
 def dead_ends(analysis: Analysis, mask: Mask) -> list[Op]:
@@ -153,11 +173,11 @@ def dead_ends(analysis: Analysis, mask: Mask) -> list[Op]:
 
 def _owner(analysis: Analysis, leaf: Leaf, starved: Mask) -> Module | Leaf:
     facts = analysis.facts
-    used = facts.used_in_forward
+    used = facts.flow.used_in_forward
     alike = starved & (used if leaf.bit & used else ~used)
     owner: Module | Leaf = leaf
     for module in leaf.module.lineage() if leaf.module else ():
-        if analysis.under.get(module, 0) & facts.trainable & ~alike:
+        if analysis.under.get(module, 0) & facts.leaves.trainable & ~alike:
             break
         owner = module
     return owner
@@ -168,7 +188,7 @@ def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
     facts = analysis.facts
     if isinstance(owner, Leaf):
         return True
-    return not facts.blind and not analysis.under[root_of(owner)] & facts.used_in_forward
+    return not facts.blind and not analysis.under[root_of(owner)] & facts.flow.used_in_forward
 
 
 def _has_busy_siblings(analysis: Analysis, module: Module) -> bool:

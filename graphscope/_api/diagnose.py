@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TypeAlias
 
 from graphscope import _checks
-from graphscope._analysis import drawing, table
+from graphscope._analysis import drawing, gaps, table
 from graphscope._analysis.analysis import Analysis
+from graphscope._facts.gaps import OwnFault
 from graphscope._facts.record import Facts
 from graphscope._fixes import suggest
 from graphscope._report import claims as claiming
@@ -15,22 +18,17 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
 
+# Told what graphscope was doing when it failed, and which facts that spoils.
+Fault: TypeAlias = Callable[[str, Exception, tuple[type, ...]], None]
 
-def diagnose(
-    facts: Facts, ignore: Sequence[str], fault: Callable[[str, Exception], None]
-) -> Report:
+
+def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
     analysis = Analysis(facts)
-    holes = facts.faulty
-    found: list[Claim] = []
     kinds = _checks.kinds()
-    for kind, module in _checks.modules().items():
-        try:
-            found += module.check(analysis) if hasattr(module, "check") else ()
-        except Exception as error:
-            fault(f"checking for {kind}", error)
-    for claim in found:
-        if holes and not claim.certain:
-            claim.severity = Severity.NOTE  # what looks missing may only have gone unrecorded
+    found = [
+        claim for module in _checks.modules().values() for claim in _run(module, analysis, fault)
+    ]
+    faulty = any(isinstance(gap, OwnFault) and gap.spoils != () for gap in facts.gaps)
 
     leaves = analysis.leaves(analysis.parameters)
     qualified = {analysis.names.leaf(leaf.index): analysis.names.qualified(leaf) for leaf in leaves}
@@ -42,20 +40,20 @@ def diagnose(
         edits = suggest.previews(leads)
     except Exception as error:
         edits = {}
-        fault("suggesting an edit", error)
+        fault("suggesting an edit", error, ())
 
     rank = None
-    if facts.rank:
+    if facts.ending.rank:
         counts = {analysis.names.leaf(leaf.index): leaf.backwards for leaf in leaves}
-        rank = Rank(*facts.rank, facts.allows_unused, counts)
-    unstepped = any(leaf.last_step == facts.steps for leaf in leaves)
-    finished = facts.backwards - facts.failed_backwards
-    stepped = bool(facts.steps and (finished or analysis.reached))
+        rank = Rank(*facts.ending.rank, analysis.allows_unused, counts)
+    unstepped = any(leaf.last_step == facts.clock.updates for leaf in leaves)
+    finished = facts.clock.backwards - facts.clock.failed_backwards
+    stepped = bool(facts.clock.updates and (finished or analysis.reached))
     return Report(
         tuple(map(claiming.publish, claims)),
         tuple(table.rows(analysis)),
-        (*table.gaps(analysis), *remarks),
-        steps=facts.steps + unstepped if stepped else finished,
+        (*gaps.sentences(analysis), *remarks),
+        steps=facts.clock.updates + unstepped if stepped else finished,
         stepped=stepped,
         draw=functools.partial(drawing.graph, analysis, claims),
         edits=edits,
@@ -63,4 +61,20 @@ def diagnose(
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
         kinds=kinds,
+        faulty=faulty,
     )
+
+
+def _run(check: ModuleType, analysis: Analysis, fault: Fault) -> list[Claim]:
+    try:
+        claims: list[Claim] = list(check.check(analysis)) if hasattr(check, "check") else []
+    except Exception as error:
+        fault(f"checking for {check.KIND.name}", error, (Claim,))
+        return []
+    rests_on = set(getattr(check, "RESTS_ON", ()))
+    faults = (gap for gap in analysis.facts.gaps if isinstance(gap, OwnFault))
+    if any(each.spoils is None or rests_on.intersection(each.spoils) for each in faults):
+        for claim in claims:
+            if not claim.certain:
+                claim.severity = Severity.NOTE  # what looks missing may only have gone unrecorded
+    return claims

@@ -21,10 +21,12 @@ from graphscope._analysis.starvation import cover
 from graphscope._api.trace import Trace
 from graphscope._facts.flow import Op
 from graphscope._facts.places import Site
-from graphscope._record import autopsy, compat, nodes
-from graphscope._record.compat import Node
-from graphscope._record.memory import Memories
-from graphscope._record.recorder import Recorder
+from graphscope._record.identify import identify
+from graphscope._record.intercept import compat, nodes
+from graphscope._record.intercept.compat import Node
+from graphscope._record.state import saved
+from graphscope._record.state.shared import State
+from graphscope._record.state.storages import Storages
 from graphscope._render.wording import printable
 from graphscope._report.claims import locate
 from graphscope._report.names import counted
@@ -60,13 +62,12 @@ def make_dot(
         )
     if trace is not None and (not isinstance(trace, Trace) or trace._recorder is None):
         raise TypeError("trace= takes the graphscope.trace() in which the tensor was computed")
+    state = trace._recorder.state if trace and trace._recorder else None
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of distutils
         import torchviz
 
         with compat.no_torch_function():
-            shadows = _Shadows(
-                outputs, trace._recorder if trace else None, attributes=show_attrs or show_saved
-            )
+            shadows = _Shadows(outputs, state, attributes=show_attrs or show_saved)
             dot: graphviz.Digraph = torchviz.make_dot(
                 tuple(map(shadows.tensor, outputs)),
                 {_literal(name): tensor for name, tensor in named.items()},
@@ -88,10 +89,10 @@ def _where(site: Site | None) -> str:
 
 class _Shadows:
     def __init__(
-        self, outputs: tuple[Tensor, ...], recorder: Recorder | None, *, attributes: bool
+        self, outputs: tuple[Tensor, ...], state: State | None, *, attributes: bool
     ) -> None:
         self._outputs = outputs
-        self._recorder = recorder
+        self._state = state
         self._attributes = attributes
         self._tensors: dict[int, Any] = {}
         bases = [base for each in outputs if (base := compat.base_of(each)) is not None]
@@ -108,7 +109,7 @@ class _Shadows:
         rest.next_functions = list(dict.fromkeys(rest.next_functions))
 
     def _op(self, node: Node) -> Op | None:
-        return node.metadata.get(self._recorder.flow.key) if self._recorder else None
+        return self._state.flow.op_of(node) if self._state else None
 
     def _node(self, node: Node) -> Any:
         op = self._op(node)
@@ -153,17 +154,17 @@ class _Shadows:
     def _reason(self, tensor: Tensor) -> str:
         if not tensor.requires_grad:
             return "does not require grad"
-        leaf = self._recorder.leaves.find(tensor) if self._recorder else None
-        for output in self._outputs if self._recorder and leaf else ():
-            root = self._recorder.identify(output)[0] if self._recorder else None
+        leaf = self._state.leaves.find(tensor) if self._state else None
+        for output in self._outputs if self._state and leaf else ():
+            root = identify(self._state, output)[0] if self._state else None
             for blame in cover(root.lost, leaf.bit) if root and leaf else ():
                 how = _literal(cut_phrase(blame.cut).replace("`", ""))
                 return f"not reached: cut by {how}\n{_where(cut_site(blame.cut))}"
         return "not reached by the loss"
 
     def _conflicts(self, node: Node) -> Iterator[str]:
-        memories = self._recorder.memories if self._recorder else Memories()
-        for memory, shape, was, now in autopsy.failing_slots(memories, node, self._op(node)):
+        storages = self._state.storages if self._state else Storages()
+        for memory, shape, was, now in saved.failing_slots(storages, node, self._op(node)):
             text = f"overwritten: {shape}\nsaved at version {was}, now {now}"
             lines = [_where(write.site) for write in memory.writes_since(was)] if memory else []
             yield text + "".join(f"\nwritten at {line}" for line in lines)

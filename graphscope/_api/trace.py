@@ -12,9 +12,11 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
+from graphscope import _probe
 from graphscope._api.diagnose import diagnose
 from graphscope._api.diagnosis import Diagnosis, StrPath
 from graphscope._api.options import Options
+from graphscope._record.identify import identify_all
 from graphscope._record.recorder import Listener, Recorder, check_watchable
 from graphscope._render import formats
 from graphscope._report import why
@@ -91,7 +93,10 @@ class Trace(Diagnosis):
             return self
         linecache.checkcache()
         self._recorder = Recorder(
-            steps=self._options.steps, threads=self._options.threads, listener=self._listener
+            steps=self._options.steps,
+            threads=self._options.threads,
+            listener=self._listener,
+            more=_probe.DETECTORS if self._options.probe else (),
         )
         _outermost = self
         try:
@@ -149,7 +154,7 @@ class Trace(Diagnosis):
 
     @property
     def _steps_so_far(self) -> int:
-        return self._recorder.facts.steps if self._recorder else 0
+        return self._recorder.facts.clock.updates if self._recorder else 0
 
     def _close(self, error: BaseException | None) -> None:
         global _outermost
@@ -185,17 +190,24 @@ class Trace(Diagnosis):
         return self._diagnose(self._recorder)
 
     def _diagnose(self, recorder: Recorder) -> Report:
-        with recorder.backwards.lock:
+        with recorder.state.clock.lock:
             try:
-                report = diagnose(recorder.facts, self._options.ignore, recorder.faults.note)
+                report = diagnose(recorder.facts, self._options.ignore, recorder.state.guard.note)
             except Exception as error:
-                recorder.faults.note("making the diagnosis", error)
-                report = Report((), (), tuple(recorder.facts.gaps), 0, False)
+                recorder.state.guard.note("making the diagnosis", error)
+                report = Report(
+                    (),
+                    (),
+                    tuple(g.sentence for g in recorder.facts.gaps if g.sentence),
+                    0,
+                    False,
+                    faulty=True,
+                )
         return replace(report, gaps=(*report.gaps, *self._remarks))
 
     def why(self, subject: Any) -> why.Explanation:
         """How the gradient reached a parameter, module or tensor, or where it stopped."""
-        found = self._recorder.identify_all(subject) if self._recorder else None
+        found = identify_all(self._recorder.state, subject) if self._recorder else None
         if found is None:
             return super().why(subject)
         report = self._report
@@ -208,6 +220,6 @@ class Trace(Diagnosis):
         return why.of_value(report, op.id, op.name, op.site and locate(op.site.place), retained)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        if self._recorder and self._final is None and not self._recorder.facts.backwards:
+        if self._recorder and self._final is None and not self._recorder.facts.clock.backwards:
             return {"text/plain": "graphscope is tracing. Call stop() for the diagnosis."}
         return super()._repr_mimebundle_()

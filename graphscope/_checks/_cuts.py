@@ -3,69 +3,72 @@
 from __future__ import annotations
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import cut_name, cut_phrase, cut_site
-from graphscope._facts.flow import Cut, How, Mask
+from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
+from graphscope._facts.flow import Cut, CutKind, Mask
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._source import lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
+# By the name of the operation that cuts.
 _ADVICE = {
-    ".item()": "keep the tensor on the way to the loss; call .item() only on what you log",
-    "float(...)": "keep the tensor on the way to the loss, and use torch's functions, not math's",
-    ".detach()": "remove .detach() here; detach a separate copy for logging or caching",
-    ".data": "use the tensor itself, not its .data",
-    "torch.tensor(...)": "use the tensor as it is, or torch.stack([...]) to combine several",
-    "nn.Parameter(...)": "keep the computed tensor as a plain attribute or variable",
-    "Variable(...)": "use the tensor as it is: Variable is not needed",
-    "state_dict()": "use named_parameters(); state_dict() holds detached tensors",
-    "set_grad_enabled(False)": "use `with torch.set_grad_enabled(...)`, which puts the mode back",
-    "checkpoint(...)": "pass use_reentrant=False to checkpoint",
+    "item": "keep the tensor on the way to the loss; call .item() only on what you log",
+    "float": "keep the tensor on the way to the loss, and use torch's functions, not math's",
+    "detach": "remove .detach() here; detach a separate copy for logging or caching",
+    "data": "use the tensor itself, not its .data",
+    "tensor": "use the tensor as it is, or torch.stack([...]) to combine several",
+    "Parameter": "keep the computed tensor as a plain attribute or variable",
+    "Variable": "use the tensor as it is: Variable is not needed",
+    "state_dict": "use named_parameters(); state_dict() holds detached tensors",
+    "set_grad_enabled": "use `with torch.set_grad_enabled(...)`, which puts the mode back",
+    "CheckpointFunction": "pass use_reentrant=False to checkpoint",
 }
-_ADVICE_BY_HOW = {
-    How.BACKWARD_NONE: "return a gradient for each input that requires one, in forward's order",
-    How.EXPLICIT: _OUTSIDE,
-    How.FIRST_ORDER: "pass create_graph=True, so that the result can be differentiated",
-    How.NO_GRAD: "compute this outside no_grad; if it is meant to stay fixed, freeze it instead",
-    How.INFERENCE: "compute this outside inference_mode",
-    How.SAMPLE: "use .rsample(), which keeps the path to the distribution's parameters",
-    How.SAMPLER: "draw the noise apart from the parameters: mean + std * torch.randn_like(std)",
-    How.FUNCTION: "pass each tensor that needs a gradient to apply() as an argument",
-    How.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
-    How.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
+_ADVICE_BY_KIND = {
+    CutKind.BACKWARD_NONE: "return a gradient for each input that requires one, in forward's order",
+    CutKind.EXPLICIT: _OUTSIDE,
+    CutKind.FIRST_ORDER: "pass create_graph=True, so that the result can be differentiated",
+    CutKind.NO_GRAD: (
+        "compute this outside no_grad; if it is meant to stay fixed, freeze it instead"
+    ),
+    CutKind.INFERENCE: "compute this outside inference_mode",
+    CutKind.SAMPLE: "use .rsample(), which keeps the path to the distribution's parameters",
+    CutKind.SAMPLER: "draw the noise apart from the parameters: mean + std * torch.randn_like(std)",
+    CutKind.FUNCTION: "pass each tensor that needs a gradient to apply() as an argument",
+    CutKind.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
+    CutKind.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
 }
-_LEADS: dict[How, type[leads.Lead]] = {
-    How.SAMPLE: leads.PlainSample,
-    How.FIRST_ORDER: leads.FirstOrderGradient,
-    How.FUNCTION: leads.FunctionCall,
+_LEADS: dict[CutKind, type[leads.Lead]] = {
+    CutKind.SAMPLE: leads.PlainSample,
+    CutKind.FIRST_ORDER: leads.FirstOrderGradient,
+    CutKind.FUNCTION: leads.FunctionCall,
 }
 
 
 def advice(cut: Cut) -> str:
-    if cut.escapes and cut.how is How.EXPLICIT and cut.name in ("detach", "data"):
+    if cut.escapes and cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data"):
         return f"keep this value inside torch: {_OUTSIDE}, without {cut_name(cut)}"
-    return _ADVICE.get(cut_name(cut)) or _ADVICE_BY_HOW[cut.how]
+    return _ADVICE.get(cut_operation(cut)) or _ADVICE_BY_KIND[cut.kind]
 
 
 def act(cut: Cut) -> str:
     """What the cut does, as a clause."""
     phrase = cut_phrase(cut)
-    match cut.how:
-        case How.BACKWARD_NONE:
+    match cut.kind:
+        case CutKind.BACKWARD_NONE:
             return f"{phrase} returns None for an input that needs a gradient"
-        case How.FIRST_ORDER:
+        case CutKind.FIRST_ORDER:
             return "`autograd.grad` without `create_graph=True` returns a constant"
-        case How.NO_GRAD | How.INFERENCE:
+        case CutKind.NO_GRAD | CutKind.INFERENCE:
             return f"{phrase} keeps the computation off the graph"
-        case How.FUNCTION if cut.name == "CheckpointFunction":
+        case CutKind.FUNCTION if cut.name == "CheckpointFunction":
             return "reentrant `checkpoint` passes no gradient to the layers inside it"
-        case How.FUNCTION:
+        case CutKind.FUNCTION:
             return f"{phrase} passes no gradient to what its forward uses"
-        case How.SAMPLER:
+        case CutKind.SAMPLER:
             return f"{phrase} has a derivative of zero"
-        case How.DISCRETE:
+        case CutKind.DISCRETE:
             return f"{phrase} has no derivative"
-        case How.FROZEN:
+        case CutKind.FROZEN:
             return "the parameters were frozen during the forward pass"
     subject = lookup.subject_name(cut.site.place) if cut.site and not cut.site.library else None
     return f"{phrase} takes {f'`{subject}`' if subject else 'a value'} off the graph"
@@ -73,12 +76,12 @@ def act(cut: Cut) -> str:
 
 def label(cut: Cut) -> str:
     labels = {
-        How.NO_GRAD: "gradients are switched off here",
-        How.INFERENCE: "gradients are switched off here",
-        How.BACKWARD_NONE: "None is returned here",
-        How.FROZEN: "frozen here",
+        CutKind.NO_GRAD: "gradients are switched off here",
+        CutKind.INFERENCE: "gradients are switched off here",
+        CutKind.BACKWARD_NONE: "None is returned here",
+        CutKind.FROZEN: "frozen here",
     }
-    return labels.get(cut.how, "the gradient stops here")
+    return labels.get(cut.kind, "the gradient stops here")
 
 
 def effect(cut: Cut) -> list[tuple[Site | None, str]]:
@@ -86,13 +89,16 @@ def effect(cut: Cut) -> list[tuple[Site | None, str]]:
     if cut.effect is None or site is None or cut.effect.place[:2] == site.place[:2]:
         return []
     return [
-        (cut.effect, "applied here" if cut.how is How.BACKWARD_NONE else "so this has no graph")
+        (
+            cut.effect,
+            "applied here" if cut.kind is CutKind.BACKWARD_NONE else "so this has no graph",
+        )
     ]
 
 
 def rewrap_after(analysis: Analysis, cut: Cut, mask: Mask) -> Cut | None:
     """The new leaf that took the gradient which this cut kept from these leaves."""
-    marks = [each for each in analysis.facts.cuts.values() if each.how is How.REWRAP]
+    marks = [each for each in analysis.facts.flow.cuts.values() if each.kind is CutKind.REWRAP]
     for op in analysis.ops.values():
         if op.leaf is not None and cut in op.lost and op.site:
             for mark in marks:
@@ -103,6 +109,6 @@ def rewrap_after(analysis: Analysis, cut: Cut, mask: Mask) -> Cut | None:
 
 def lead(cut: Cut, rewrap: Cut | None) -> leads.Lead | None:
     site = cut_site(cut)
-    if site and cut.how is How.EXPLICIT:
+    if site and cut.kind is CutKind.EXPLICIT:
         return leads.ExplicitCut(site.place, rewrap.site.place if rewrap and rewrap.site else None)
-    return _LEADS[cut.how](site.place) if site and cut.how in _LEADS else None
+    return _LEADS[cut.kind](site.place) if site and cut.kind in _LEADS else None

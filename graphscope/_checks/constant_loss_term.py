@@ -46,14 +46,15 @@ log-sum-exp. Terms that are added element by element, before the mean, are not e
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_site
-from graphscope._analysis.starvation import cover
+from graphscope._analysis.starvation import cover, is_estimator
 from graphscope._checks import _cuts
-from graphscope._facts.flow import How, ancestors, union
-from graphscope._facts.incidents import DeadTerm, Transplant
+from graphscope._facts.flow import CutKind, Term, ancestors, union
+from graphscope._facts.incidents import GraphCopiedIntoLeaf
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
@@ -61,6 +62,7 @@ from graphscope._report.kinds import Kind
 KIND = Kind(
     "constant-loss-term", rank=90, sign="≡", symptom_of=("detached-leaf", "graph-cut"), severs=True
 )
+RESTS_ON = (GraphCopiedIntoLeaf,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -69,17 +71,29 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _unused_sums(analysis)
 
 
+def _constant_terms(analysis: Analysis) -> Counter[Term]:
+    """The addends with no path to a gradient that was used, among leaves that were trained."""
+    found: Counter[Term] = Counter()
+    for outcome, count in analysis.facts.grads.outcomes().items():
+        # Before any step, all that a backward filled may yet be used.
+        useful = outcome.used | outcome.filled & ~outcome.gone & (outcome.held or -1)
+        trained = outcome.used or useful
+        for term in outcome.terms:
+            lost = tuple((cut, mask & trained) for cut, mask in term.lost if mask & trained)
+            if lost and not term.reach & useful:
+                found[term._replace(lost=lost)] += count
+    return found
+
+
 def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
-    for term, count in analysis.incidents(DeadTerm):
-        lost = {cut: mask for cut, mask in term.lost if cut.how is not How.FROZEN}
+    for term, count in _constant_terms(analysis).items():
+        lost = {cut: mask for cut, mask in term.lost if cut.kind is not CutKind.FROZEN}
         blame = next(cover(lost, union(lost.values()) & analysis.judged), None)
-        if blame is None or blame.cut.deliberate:
+        if blame is None or is_estimator(blame.cut):
             continue
         cut = blame.cut
         outcome = (
-            "trains none of the parameters that it depends on"
-            if term.has_other_path
-            else "is a constant"
+            "trains none of the parameters that it depends on" if term.reach else "is a constant"
         )
         yield Claim(
             KIND,
@@ -97,9 +111,9 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _transplants(analysis: Analysis) -> Iterator[Claim]:
-    for transplant, _ in analysis.incidents(Transplant):
+    for transplant, _ in analysis.incidents(GraphCopiedIntoLeaf):
         gradient = transplant.gradient
-        if not gradient.in_loss and analysis.facts.full_backwards:
+        if not gradient.in_loss and analysis.facts.clock.full_backwards:
             yield Claim(
                 KIND,
                 Severity.WARNING,
@@ -116,11 +130,11 @@ def _transplants(analysis: Analysis) -> Iterator[Claim]:
 
 def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
     """`total = fit + extra` next to `fit.backward()`: for the log, or the wrong one was picked."""
-    scenes = analysis.facts.scenes
-    lines = {op.site for scene in scenes for op in scene.extras if op.id in scene.roots}
-    for scene in scenes:
-        recent = {op.id: op for op in scene.stretches[-1]}
-        upstream = ancestors(recent, scene.roots)
+    snapshots = analysis.facts.snapshots
+    lines = {op.site for snapshot in snapshots for op in snapshot.extras if op.id in snapshot.roots}
+    for snapshot in snapshots:
+        recent = {op.id: op for op in snapshot.stretches[-1]}
+        upstream = ancestors(recent, snapshot.roots)
         for op in recent.values():
             if op.name != "add" or op.shape or op.id in upstream or not op.reach:
                 continue

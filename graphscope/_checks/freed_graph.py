@@ -53,6 +53,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("freed-graph", rank=70, sign="†", symptom_of=("non-leaf-parameter",))
+RESTS_ON = (FreedGraph,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -51,24 +51,25 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
-from graphscope._analysis.starvation import Blame
+from graphscope._analysis.starvation import Blame, blames, is_estimator
 from graphscope._checks import _cuts
-from graphscope._facts.flow import How
-from graphscope._facts.incidents import NoGraph, Refusal, Refused
+from graphscope._facts.flow import CutKind
+from graphscope._facts.incidents import NoGraph, NotInGraph, Refusal, Refused
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("graph-cut", rank=20, sign="//", symptom_of=("detached-leaf",), severs=True)
+RESTS_ON = (NoGraph, NotInGraph, Refusal)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for blame in analysis.blames:
+    for blame in blames(analysis):
         yield claim_for(analysis, blame)
     yield from _samples(analysis)
     yield from _refusals(analysis)
     for failure, count in analysis.incidents(NoGraph):
-        if not any(blame.failed_at == failure.site for blame in analysis.blames):
+        if not any(blame.failed_at == failure.site for blame in blames(analysis)):
             yield Claim(
                 KIND,
                 Severity.ERROR,
@@ -101,12 +102,12 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         KIND,
         _severity(analysis, blame),
         message,
-        cut_site(cut) or blame.failed_at or analysis.facts.ledger.last_backward,
+        cut_site(cut) or blame.failed_at or analysis.facts.grads.last_backward,
         _cuts.label(cut) if cut.site else "every parameter before this is frozen",
         _cuts.advice(cut),
         spans,
         analysis.parameter_names(blame.mask),
-        max(cut.losses if cut.how.is_region else cut.count, 1),
+        max(cut.losses if cut.kind.is_region else cut.count, 1),
         certain=bool(blame.failed_at),
         marks=[(cut, "the gradient stops here")],
         lead=_cuts.lead(cut, rewrap),
@@ -119,18 +120,18 @@ def _severity(analysis: Analysis, blame: Blame) -> Severity:
     others_learn = analysis.reached & analysis.parameters
     if blame.failed_at or blame.mask & (analysis.held | analysis.demanded) or not others_learn:
         return Severity.ERROR
-    if blame.cut.how in (How.NO_GRAD, How.INFERENCE):
+    if blame.cut.kind in (CutKind.NO_GRAD, CutKind.INFERENCE):
         roots = {root_of(leaf.module) for leaf in analysis.leaves(blame.mask) if leaf.module}
         whole_models = not any(analysis.under[root] & analysis.reached for root in roots)
-        if (roots and whole_models) or analysis.facts.steps:
+        if (roots and whole_models) or analysis.facts.clock.updates:
             return Severity.NOTE  # a teacher or a target network
     return Severity.WARNING
 
 
 def _samples(analysis: Analysis) -> Iterator[Claim]:
-    for cut in analysis.facts.cuts.values():
+    for cut in analysis.facts.flow.cuts.values():
         mask = cut.bypassed & analysis.judged
-        if cut.how is How.SAMPLE and mask and not cut.deliberate:
+        if cut.kind is CutKind.SAMPLE and mask and not is_estimator(cut):
             yield Claim(
                 KIND,
                 Severity.WARNING,
@@ -160,7 +161,7 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
             )
         elif refusal.what is Refused.INFERENCE_TENSOR:
             lost = refusal.subject.lost if refusal.subject else {}
-            cut = next((each for each in lost if each.how is How.INFERENCE), None)
+            cut = next((each for each in lost if each.kind is CutKind.INFERENCE), None)
             yield Claim(
                 KIND,
                 Severity.ERROR,

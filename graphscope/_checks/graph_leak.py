@@ -47,7 +47,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import Leak, Pile
+from graphscope._facts.incidents import Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._report.claims import Claim
@@ -61,36 +61,40 @@ KIND = Kind(
     sign="∑",
     symptom_of=("freed-graph", "inplace-conflict", "non-leaf-parameter"),
 )
-_STORED = (Pile.KEPT, Pile.KEPT_UNUSED)
-_UNUSED = (Pile.SUMMED, Pile.KEPT_UNUSED)
+RESTS_ON = (Leak,)
+_STORED = (LeakKind.KEPT, LeakKind.KEPT_UNUSED)
+_UNUSED = (LeakKind.SUMMED, LeakKind.KEPT_UNUSED)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
     if facts.unordered:
         return  # one thread's step says nothing of another's graph
-    leaks = list(analysis.incidents(Leak))
-    chained = [(leak, count) for leak, count in leaks if leak.pile not in _STORED]
+    used = {pile.site for pile, _ in analysis.incidents(PileUsed)}  # needed all along
+    leaks = [(leak, count) for leak, count in analysis.incidents(Leak) if leak.site not in used]
+    chained = [(leak, count) for leak, count in leaks if leak.kind not in _STORED]
     # A chain also keeps each step's loss alive, and feeds whatever is computed from it.
     for leak, count in _origins(analysis, chained) or leaks[:1]:
-        may_be_needed = leak.pile in _UNUSED and (facts.cut_short or not facts.full_backwards)
+        may_be_needed = leak.kind in _UNUSED and (
+            facts.ending.cut_short or not facts.clock.full_backwards
+        )
         if leak.site is None or may_be_needed:
             continue
         name = analysis.names.value(leak.value, "this value")
         site, label, spans = leak.site.plain, "each step's graph is added here", []
-        if leak.pile in _STORED:
+        if leak.kind in _STORED:
             message, label = f"{name} is stored in every step, with its graph", "made here"
             variable = lookup.result_name(site.place)
             for keeper in lookup.keepers(site.place, variable) if variable else ():
                 site, label, spans = Site(keeper), "stored here", [(leak.site, "made here")]
             fix = "store .detach() or .item() of it"
-        elif leak.pile is Pile.SUMMED:
+        elif leak.kind is LeakKind.SUMMED:
             message = f"{name} holds the graphs of forward passes that are never differentiated"
             fix = "run this loop under torch.no_grad(), or add .detach() of the value"
         else:
             message = f"{name} holds on to the graph of every step so far"
             fix = "add .detach() or .item() of the value, not the tensor with its graph"
-        lead = (leads.StoredWithGraph if leak.pile in _STORED else leads.SummedWithGraph)(
+        lead = (leads.StoredWithGraph if leak.kind in _STORED else leads.SummedWithGraph)(
             site.place
         )
         marks = [(leak.value, "keeps old graphs alive")]

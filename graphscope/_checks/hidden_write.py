@@ -43,7 +43,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._checks._writes import subject
-from graphscope._facts.incidents import HiddenWrite, Route
+from graphscope._facts.incidents import Bypass, HiddenWrite
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._report.claims import Claim
@@ -51,24 +51,25 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("hidden-write", rank=80, sign="∆", symptom_of=("inplace-conflict",))
+RESTS_ON = (HiddenWrite,)
 _ROUTES = {
-    Route.DATA: (
+    Bypass.DATA: (
         "through `.data`",
         "make a new tensor instead of writing through .data, or run the forward again afterwards",
     ),
-    Route.OUTSIDE: (
+    Bypass.OUTSIDE: (
         "through a numpy array that shares its memory",
         "give torch its own copy: torch.tensor(array), or array.copy()",
     ),
-    Route.OPTIMIZER: (
+    Bypass.OPTIMIZER: (
         "by an optimizer that does not bump versions",
         "run this backward before the step, or compute its loss again after the step",
     ),
-    Route.FUNCTION: (
+    Bypass.FUNCTION: (
         "inside a custom Function",
         "compute the result out of place, so that the input stays as backward expects it",
     ),
-    Route.HOOKS: (
+    Bypass.HOOKS: (
         "where checkpointing or offloading has switched torch's check off",
         "make a new tensor instead of writing in place",
     ),
@@ -77,7 +78,7 @@ _ROUTES = {
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for write, count in analysis.incidents(HiddenWrite):
-        how, fix = _ROUTES[write.route]
+        how, fix = _ROUTES[write.bypass]
         saver, seen = analysis.names.actor(write.saver), write.first_write
         spans: list[tuple[Site | None, str]] = (
             [(write.site, f"saved here by {saver}")] if seen else []

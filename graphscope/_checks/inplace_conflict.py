@@ -42,6 +42,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._checks._writes import subject
+from graphscope._facts import operations
 from graphscope._facts.incidents import Conflict, Refusal, Refused, Write
 from graphscope._facts.places import Site
 from graphscope._report import leads
@@ -52,7 +53,7 @@ from graphscope._report.names import shape_text
 from graphscope._source import files, lookup
 
 KIND = Kind("inplace-conflict", rank=60, sign="▲", symptom_of=("non-leaf-parameter",))
-_OPERATORS = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/", "pow_": "**"}
+RESTS_ON = (Conflict,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -134,14 +135,14 @@ def _stale_advice(analysis: Analysis, conflict: Conflict) -> str:
 def _advice(write: Write | None) -> str:
     if write is None or write.site is None:
         return "give this operation a .clone() of the tensor"
-    if write.name in ("embedding", "embedding_bag"):
+    if write.name in operations.RENORMALISES:
         return "max_norm rescales the weight in place: use weight.clone() where it is used directly"
     if (write.module and not write.module.classes) or "inplace" in files.line(
         *write.site.place[:2]
     ):
         return "set inplace=False"
-    if write.name in _OPERATORS:
-        sign = _OPERATORS[write.name]
+    if write.name in operations.AUGMENTED:
+        sign = operations.AUGMENTED[write.name]
         return f"make a new tensor, as in x = x {sign} y, or give the saving operation a .clone()"
     return "write to a .clone(), or give the saving operation one"
 

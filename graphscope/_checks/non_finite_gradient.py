@@ -44,30 +44,31 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import NonFinite, Poison
+from graphscope._facts.incidents import NonFinite, NonFiniteOrigin
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("non-finite-gradient", rank=100, sign="∞")
+RESTS_ON = (NonFinite,)
 _WORDS = {
-    Poison.BACKWARD: (
+    NonFiniteOrigin.BACKWARD: (
         "the backward of {actor} makes a NaN or an infinity",
         "its derivative is not finite here",
         "keep its input away from the singular point, before the operation: add an epsilon, clamp "
         "it, or leave one element of each row unmasked. Masking the result is too late",
     ),
-    Poison.FORWARD: (
+    NonFiniteOrigin.FORWARD: (
         "{actor} returns a NaN or an infinity for finite input",
         "first made here",
         "keep its input inside its domain: add an epsilon, clamp it, or use a fused stable form",
     ),
-    Poison.INPUT: (
+    NonFiniteOrigin.INPUT: (
         "{actor} is handed data that already holds a NaN or an infinity",
         "first used here",
         "clean the data first, for example with torch.nan_to_num",
     ),
-    Poison.UNKNOWN: (
+    NonFiniteOrigin.UNKNOWN: (
         "this loss gives gradients that are not finite, from none of the usual operations",
         "differentiated from here",
         "check the data and the learning rate; torch.autograd.detect_anomaly() watches every node",
@@ -80,12 +81,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     if not incidents:
         return
     first, count = min(incidents, key=lambda pair: pair[0].op.id)  # the rest follow from it
-    message, label, fix = _WORDS[first.poison]
+    message, label, fix = _WORDS[first.origin]
     yield Claim(
         KIND,
-        Severity.WARNING if first.poison is Poison.UNKNOWN else Severity.ERROR,
+        Severity.WARNING if first.origin is NonFiniteOrigin.UNKNOWN else Severity.ERROR,
         f"{message.format(actor=analysis.names.actor(first.op))}, first in step {first.step}",
-        first.site or analysis.facts.ledger.last_backward,
+        first.site or analysis.facts.grads.last_backward,
         label,
         fix,
         parameters=analysis.parameter_names(first.mask),

@@ -55,7 +55,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.flow import Op
-from graphscope._facts.incidents import NoneRead, Refusal, Refused, StandIn
+from graphscope._facts.incidents import NoneRead, NonLeafHeld, Refusal, Refused
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._report.claims import Claim
@@ -64,25 +64,26 @@ from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("non-leaf-parameter", rank=10, sign="◊")
+RESTS_ON = (NonLeafHeld,)
 _FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    for held, _ in analysis.incidents(StandIn):
+    for held, _ in analysis.incidents(NonLeafHeld):
         (leaf,) = analysis.leaves(held.value.reach)
-        unclaimed = leaf.bit & ~analysis.held & ~facts.asked_about & ~facts.ledger.ever_read
+        unclaimed = leaf.bit & ~analysis.held & ~facts.paths.asked_about & ~facts.grads.ever_read
         meant = leaf.is_parameter or (held.module and not leaf.incarnation and leaf.steps > 1)
         if (
             unclaimed
             and meant
             and not leaf.name
-            and leaf.bit & (facts.got_gradient | facts.had_path)
+            and leaf.bit & (facts.paths.got_gradient | facts.paths.had_path)
         ):
             written = (
                 lookup.attribute_definition(held.module.classes, held.name) if held.module else None
             )
-            site = held.site or (Site(written[0]) if written else facts.ledger.last_backward)
+            site = held.site or (Site(written[0]) if written else facts.grads.last_backward)
             name = ".".join(filter(None, (analysis.names.path(held.module), held.name)))
             yield _claim(held.value, site, name, "so no optimizer updates it", [])
     for refusal, _ in analysis.incidents(Refusal):
@@ -102,7 +103,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 "so its `.grad` stays None",
                 spans,
             )
-            if facts.backwards > 1:
+            if facts.clock.backwards > 1:
                 claim.fix = "update the leaf in place: `with torch.no_grad(): w -= lr * w.grad`"
             yield claim
 

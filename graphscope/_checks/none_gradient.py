@@ -54,6 +54,7 @@ from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("none-gradient", rank=140, sign="○")
+RESTS_ON = (NoneRead,)
 _SKIP = "skip parameters whose .grad is None, as torch.nn.utils.clip_grad_norm_ does"
 
 
@@ -112,14 +113,14 @@ def _reason(analysis: Analysis, read: NoneRead) -> _Reason:
     if op.leaf is None:
         fix = "call .retain_grad() on it first, or make it a leaf: .detach().requires_grad_()"
         return _Reason("it is computed, and only leaves keep theirs", fix, op.site, "computed here")
-    leaf = facts.leaves[op.leaf]
+    leaf = facts.leaves.all[op.leaf]
     if not op.reach:
         fix = f"if it is meant to stay fixed, {_SKIP}"
         return _Reason("it is frozen", fix, leaf.frozen_at, "frozen here")
     if read.cleared:
         fix = "read it between backward() and zero_grad()"
         return _Reason("it has been cleared", fix, read.cleared, "cleared here")
-    backward, missed = facts.ledger.last_backward, "this backward did not reach it"
+    backward, missed = facts.grads.last_backward, "this backward did not reach it"
     if backward is None:
         return _Reason("no backward has run yet", "call backward() first")
     if leaf.bit & analysis.reached:
@@ -137,7 +138,7 @@ def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
     if op is None or not op.reach:
         message = f"`autograd.grad` was asked about {name}, which does not require grad"
         fix = "call .requires_grad_() on it before the output is computed"
-        cut = next((each for each in op.lost if each.how.cuts), None) if op else None
+        cut = next((each for each in op.lost if each.kind.cuts), None) if op else None
         if cut and cut.site:
             site, label = cut_site(cut), f"{cut_phrase(cut)} takes it off the graph"
     elif op.leaf is None and op.site:

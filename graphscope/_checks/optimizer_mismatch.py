@@ -44,7 +44,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.mismatch import Why
+from graphscope._analysis.mismatch import MismatchKind, mismatches
 from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -55,49 +55,49 @@ KIND = Kind(
 )
 _BUILD_LATER = "build the optimizer after this line, or call optimizer.add_param_group"
 _WORDS = {
-    Why.COPY: (
+    MismatchKind.COPY: (
         Severity.ERROR,
         "the gradients go to this copy, and {optimizer} holds the original",
         "copied here",
         "train the original, or copy the gradients over to it before each step",
     ),
-    Why.REPLACED: (
+    MismatchKind.REPLACED: (
         Severity.ERROR,
         "this layer replaced one that {optimizer} still holds, so it is never updated",
         "the new layer",
         "build the optimizer after replacing the layer",
     ),
-    Why.UNREGISTERED: (
+    MismatchKind.UNREGISTERED: (
         Severity.ERROR,
         "`parameters()` does not look in here, so {optimizer} never updates what it holds",
         "not registered with the module",
         "use nn.ModuleList, nn.ModuleDict, nn.ParameterList or nn.Parameter",
     ),
-    Why.BUILT_IN_FORWARD: (
+    MismatchKind.BUILT_IN_FORWARD: (
         Severity.WARNING,
         "this layer is built inside `forward`, so {optimizer} does not hold it",
         "built here",
         "build it in __init__",
     ),
-    Why.ADDED_LATE: (
+    MismatchKind.ADDED_LATE: (
         Severity.WARNING,
         "this was added after {optimizer} was built, so it is never updated",
         "added here",
         _BUILD_LATER,
     ),
-    Why.THAWED_LATE: (
+    MismatchKind.THAWED_LATE: (
         Severity.WARNING,
         "these were unfrozen after {optimizer} was built without them, so they are never updated",
         "unfrozen here",
         _BUILD_LATER,
     ),
-    Why.OTHER_TENSORS: (
+    MismatchKind.OTHER_TENSORS: (
         Severity.ERROR,
         "{optimizer} holds tensors that the loss never uses, and none of those that get gradients",
         "this optimizer",
         "build the optimizer from the parameters of the model that computes the loss",
     ),
-    Why.LEFT_OUT: (
+    MismatchKind.LEFT_OUT: (
         Severity.NOTE,
         "some parameters of the model get gradients, and no optimizer holds them",
         "this optimizer",
@@ -107,7 +107,7 @@ _WORDS = {
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for why, site, unheld, _, optimizer in analysis.mismatches:
+    for why, site, unheld, _, optimizer in mismatches(analysis):
         severity, message, label, fix = _WORDS[why]
         others = (
             (optimizer.created, "the optimizer is built here"),
@@ -117,12 +117,14 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             severity,
-            message.format(optimizer=f"the {optimizer.kind} optimizer"),
+            message.format(optimizer=f"the {optimizer.class_name} optimizer"),
             site,
             label,
             fix,
             [(other, text) for other, text in others if other != site],
             analysis.parameter_names(unheld),
             max(optimizer.steps, 1),
-            lead=leads.Unregistered(site.place) if site and why is Why.UNREGISTERED else None,
+            lead=leads.Unregistered(site.place)
+            if site and why is MismatchKind.UNREGISTERED
+            else None,
         )

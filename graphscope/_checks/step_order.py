@@ -48,71 +48,87 @@ step from inside backward or in compiled code, order is not judged.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, once
 from graphscope._facts.flow import Mask, union
-from graphscope._facts.incidents import Misstep, Order
+from graphscope._facts.gradients import Tally, Use
 from graphscope._facts.places import Site
-from graphscope._facts.training import Optimizer
+from graphscope._facts.training import Optimizer, StepFacts
 from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("step-order", rank=120, sign="↔")
+RESTS_ON = (StepFacts,)
 _ORDER = "the order is zero_grad(), backward(), step()"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     if analysis.facts.unordered:
         return
-    early = [o for o in analysis.facts.optimizers if o.stepped_early and o.empty_steps == o.steps]
+    grads, steps = analysis.facts.grads, analysis.facts.section(StepFacts)
+    early = [o for o in analysis.facts.optimizers if o in steps.early and steps.empty[o] == o.steps]
     for optimizer in early:
         yield from _empty_steps(analysis, optimizer)
-    for misstep, count in _missteps(analysis):
-        if misstep.order is not Order.WIPED:
-            yield from _misstep(analysis, misstep, count)
-        elif not misstep.mask & union(optimizer.held for optimizer in early):
-            yield _wiped(analysis, misstep, count)
+    for use, tally in _by_line(grads.applied_again.items()):
+        yield _never_cleared(analysis, use, tally)
+    for clips, table in ((True, grads.clipped_scaled), (False, grads.applied_scaled)):
+        for use, tally in _by_line(table.items()):
+            yield _scaled(analysis, use, tally, clips=clips)
+    for use, tally in _wipes(analysis):
+        if not tally.mask & union(optimizer.held for optimizer in early):
+            yield _wiped(analysis, use, tally)
     yield from _idle_clips(analysis)
     for optimizer in analysis.facts.optimizers:
         yield from _never_steps(analysis, optimizer)
-        if optimizer.fresh_starts >= 2:
+        if steps.fresh_starts[optimizer] >= 2:
             yield Claim(
                 KIND,
                 Severity.WARNING,
-                f"{optimizer.kind} is rebuilt for the same parameters, and loses its state",
+                f"{optimizer.class_name} is rebuilt for the same parameters, and loses its state",
                 optimizer.created,
-                f"built {optimizer.fresh_starts + 1} times",
+                f"built {steps.fresh_starts[optimizer] + 1} times",
                 "build it once, before the loop; to change the rate, use a scheduler",
                 parameters=analysis.parameter_names(optimizer.held),
-                count=optimizer.fresh_starts + 1,
+                count=steps.fresh_starts[optimizer] + 1,
             )
 
 
-def _missteps(analysis: Analysis) -> Iterator[tuple[Misstep, int]]:
-    counts: Counter[tuple[Order, Site | None]] = Counter()
-    merged: dict[tuple[Order, Site | None], Misstep] = {}
-    for each, count in analysis.incidents(Misstep):
-        key = (each.order, each.site)
-        counts[key] += count
-        mask = each.mask | (merged[key].mask if key in merged else 0)
-        merged[key] = Misstep(each.site, each.order, each.backward, mask)
-    return ((merged[key], count) for key, count in counts.items())
+def _by_line(tallies: Iterable[tuple[Use, Tally]]) -> list[tuple[Use, Tally]]:
+    """One total for each line that used gradients, with the backward that it last followed."""
+    totals: dict[Site, tuple[Use, Tally]] = {}
+    for use, tally in tallies:
+        _, total = totals.get(use.site, (use, Tally()))
+        total.add(tally.mask, tally.count)
+        totals[use.site] = use, total
+    return list(totals.values())
+
+
+@once
+def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
+    """The lines that cleared what a backward had filled, before anything used any of it."""
+    return _by_line(
+        (Use(each.cleared_at, each.backward), Tally(count, each.filled & each.gone & each.held))
+        for each, count in analysis.facts.grads.outcomes().items()
+        if each.cleared_at and not each.used
+    )
 
 
 def _step_site(analysis: Analysis, mask: Mask) -> Site | None:
     return next((o.stepped_at for o in analysis.facts.optimizers if o.held & mask), None)
 
 
-def _wiped(analysis: Analysis, wipe: Misstep, count: int) -> Claim:
-    steps, names = analysis.steps_of(wipe.mask), analysis.parameter_names(wipe.mask)
+def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
+    count, empty = tally.count, analysis.facts.section(StepFacts).empty
+    steps, names = analysis.steps_of(tally.mask), analysis.parameter_names(tally.mask)
     if not steps:
         return Claim(
             KIND,
-            Severity.WARNING if count > 1 and not analysis.facts.cut_short else Severity.NOTE,
+            Severity.WARNING
+            if count > 1 and not analysis.facts.ending.cut_short
+            else Severity.NOTE,
             "these gradients are never applied: they are cleared with no step in between",
             wipe.backward and wipe.backward.plain,
             "computed here",
@@ -121,8 +137,8 @@ def _wiped(analysis: Analysis, wipe: Misstep, count: int) -> Claim:
             names,
             count,
         )
-    holders = [o for o in analysis.facts.optimizers if o.held & wipe.mask and o.steps]
-    total_loss = all(optimizer.empty_steps == optimizer.steps for optimizer in holders)
+    holders = [o for o in analysis.facts.optimizers if o.held & tally.mask and o.steps]
+    total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
     systematic = Severity.WARNING if count * 2 > steps and count > 1 else Severity.NOTE
     return Claim(
         KIND,
@@ -133,76 +149,79 @@ def _wiped(analysis: Analysis, wipe: Misstep, count: int) -> Claim:
         f"clear them once, right after the step: {_ORDER}",
         [
             (wipe.backward, "computed here"),
-            (_step_site(analysis, wipe.mask), "the step misses them"),
+            (_step_site(analysis, tally.mask), "the step misses them"),
         ],
         names,
         count,
     )
 
 
-def _misstep(analysis: Analysis, misstep: Misstep, count: int) -> Iterator[Claim]:
-    names, step = analysis.parameter_names(misstep.mask), _step_site(analysis, misstep.mask)
-    if misstep.order is Order.NEVER_CLEARED:
-        site = misstep.backward or misstep.site
-        yield Claim(
-            KIND,
-            Severity.WARNING if count * 2 >= analysis.steps_of(misstep.mask) else Severity.NOTE,
-            "gradients are never cleared, so each step also applies those of the steps before",
-            site and site.plain,
-            "adds to gradients that were already applied",
-            "call optimizer.zero_grad() after each step, or at the top of its closure"
-            if step
-            else "set .grad = None after each update",
-            [(misstep.site, "applied here")],
-            names,
-            count,
-            lead=leads.NeverCleared(step.place) if step else None,
-        )
-        return
-    clips = misstep.order is Order.CLIPPED_SCALED
-    yield Claim(
+def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
+    step = _step_site(analysis, tally.mask)
+    return Claim(
+        KIND,
+        Severity.WARNING if tally.count * 2 >= analysis.steps_of(tally.mask) else Severity.NOTE,
+        "gradients are never cleared, so each step also applies those of the steps before",
+        (use.backward or use.site).plain,
+        "adds to gradients that were already applied",
+        "call optimizer.zero_grad() after each step, or at the top of its closure"
+        if step
+        else "set .grad = None after each update",
+        [(use.site, "applied here")],
+        analysis.parameter_names(tally.mask),
+        tally.count,
+        lead=leads.NeverCleared(step.place) if step else None,
+    )
+
+
+def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim:
+    step = _step_site(analysis, tally.mask)
+    return Claim(
         KIND,
         Severity.WARNING,
         f"gradients are {'clipped' if clips else 'applied'} with the GradScaler's factor in them",
-        misstep.site,
+        use.site,
         "still scaled here",
         "call scaler.unscale_(optimizer) first" if clips else "call scaler.step(optimizer) instead",
-        [(misstep.backward, "scaled here")],
-        names,
-        count,
-        lead=leads.ClippedWhileScaled(misstep.site.place, step.place)
-        if clips and step and misstep.site
-        else None,
+        [(use.backward, "scaled here")],
+        analysis.parameter_names(tally.mask),
+        tally.count,
+        lead=leads.ClippedWhileScaled(use.site.place, step.place) if clips and step else None,
     )
 
 
 def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     facts = analysis.facts
-    mask = optimizer.held & facts.trainable
-    if mask & facts.ledger.ever_filled:
+    mask = optimizer.held & facts.leaves.trainable
+    if mask & facts.grads.ever_filled:
         message, fix = "the optimizer steps before backward, with no gradients to apply", _ORDER
-    elif mask & facts.used and not facts.full_backwards and not facts.failed_backwards:
+    elif (
+        mask & facts.flow.used
+        and not facts.clock.full_backwards
+        and not facts.clock.failed_backwards
+    ):
         message = "the optimizer steps, but no backward has filled `.grad`"
         fix = "call loss.backward() before the step"
     else:
         return  # starved: whatever starves them is the cause
-    spans = [(facts.ledger.last_backward, "the gradients only come here")]
+    spans = [(facts.grads.last_backward, "the gradients only come here")]
     names = analysis.parameter_names(mask)
     site, steps = optimizer.stepped_at, optimizer.steps
     yield Claim(KIND, Severity.ERROR, message, site, "nothing to apply", fix, spans, names, steps)
 
 
 def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
-    facts, ledger = analysis.facts, analysis.facts.ledger
-    unused = optimizer.held & ledger.ever_filled & ~ledger.ever_read & ~ledger.ever_stepped
+    facts, grads = analysis.facts, analysis.facts.grads
+    unused = optimizer.held & grads.ever_filled & ~grads.ever_read & ~grads.ever_stepped
     lasting = any(leaf.steps > 1 for leaf in analysis.leaves(unused))
-    wiped = any(m.order is Order.WIPED and m.mask & unused for m, _ in analysis.incidents(Misstep))
-    if optimizer.active and lasting and not (optimizer.steps or wiped or facts.cut_short):
+    wiped = any(tally.mask & unused for _, tally in _wipes(analysis))
+    if optimizer.active and lasting and not (optimizer.steps or wiped or facts.ending.cut_short):
         yield Claim(
             KIND,
             Severity.WARNING,
-            f"this {optimizer.kind} optimizer never steps, though its parameters get gradients",
-            optimizer.created or (ledger.last_backward and ledger.last_backward.plain),
+            f"this {optimizer.class_name} optimizer never steps, "
+            "though its parameters get gradients",
+            optimizer.created or (grads.last_backward and grads.last_backward.plain),
             "built here" if optimizer.created else "its gradients are computed here",
             "call its step() too",
             [(other.stepped_at, "another one steps here") for other in facts.optimizers],
@@ -211,9 +230,9 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
 
 
 def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
-    ledger = analysis.facts.ledger
-    for site, clip in ledger.clips.items():
-        if not clip.effective and clip.mask & ledger.ever_stepped:
+    grads = analysis.facts.grads
+    for site, clip in grads.clips.items():
+        if not clip.effective and clip.mask & grads.ever_stepped:
             when = (
                 "after the step has applied them"
                 if clip.after_step
@@ -227,7 +246,7 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 "has no effect here",
                 "clip between backward() and step()",
                 [
-                    (ledger.last_backward, "computed here"),
+                    (grads.last_backward, "computed here"),
                     (_step_site(analysis, clip.mask), "applied here"),
                 ],
                 analysis.parameter_names(clip.mask),

@@ -60,8 +60,8 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._analysis.starvation import Fate, Unreachable
-from graphscope._facts.flow import Mask, Module, Op, union
+from graphscope._analysis.starvation import Unreachable, Unreached, blames, unreachable
+from graphscope._facts.flow import Cut, Mask, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -70,11 +70,12 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("unreachable-parameter", rank=50, sign="Ø")
+RESTS_ON = (Cut,)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for each in analysis.unreachable:
+    for each in unreachable(analysis):
         yield _unreachable(analysis, each)
     yield from _skipped_under_ddp(analysis)
     yield from _frozen(analysis)
@@ -92,16 +93,16 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         defined = made.plain if made else defined
     site, label, spans = defined, "defined here", []
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
-    if fate is Fate.DROPPED:
+    if fate is Unreached.DROPPED:
         message, label = f"the result of {who} never reaches the loss", "this result is dropped"
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
         installed &= bool(last and last.third_party)
-    elif fate is Fate.UNSEEN:
+    elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
-    elif fate is Fate.IDLE:
+    elif fate is Unreached.IDLE:
         message = f"{who} was never called, though its siblings were"
         fix = "nothing, if it is an expert or a head that these batches do not need"
     else:
@@ -109,7 +110,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     if mask & analysis.demanded and any(analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
-    site = site or analysis.facts.ledger.last_backward
+    site = site or analysis.facts.grads.last_backward
     return Claim(
         KIND,
         _severity(analysis, case, installed),
@@ -136,11 +137,11 @@ def _severity(analysis: Analysis, case: Unreachable, installed: bool) -> Severit
     if case.mask & analysis.demanded:
         return Severity.ERROR
     others_learn = analysis.reached & analysis.parameters
-    if case.fate is Fate.IDLE or (installed and others_learn) or analysis.facts.allows_unused:
+    if case.fate is Unreached.IDLE or (installed and others_learn) or analysis.allows_unused:
         return Severity.NOTE
     return (
         Severity.ERROR
-        if case.mask & analysis.held and case.fate is not Fate.UNSEEN
+        if case.mask & analysis.held and case.fate is not Unreached.UNSEEN
         else Severity.WARNING
     )
 
@@ -166,7 +167,9 @@ def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:
 def _frozen(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
     by_site: defaultdict[Site | None, Mask] = defaultdict(int)
-    for leaf in analysis.leaves(analysis.held & ~facts.trainable & ~facts.trainable_now):
+    for leaf in analysis.leaves(
+        analysis.held & ~facts.leaves.trainable & ~facts.leaves.trainable_now
+    ):
         if leaf.is_parameter:
             by_site[leaf.frozen_at] |= leaf.bit
     for site, mask in by_site.items():
@@ -183,14 +186,16 @@ def _frozen(analysis: Analysis) -> Iterator[Claim]:
 
 def _waiting(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    blamed = union(blame.mask for blame in analysis.blames)
+    blamed = union(blame.mask for blame in blames(analysis))
     for optimizer in facts.optimizers:
-        mask = optimizer.held & facts.trainable & ~analysis.judged & ~analysis.reached & ~blamed
-        if mask and facts.full_backwards:
+        mask = (
+            optimizer.held & facts.leaves.trainable & ~analysis.judged & ~analysis.reached & ~blamed
+        )
+        if mask and facts.clock.full_backwards:
             yield Claim(
                 KIND,
                 Severity.NOTE,
-                f"this {optimizer.kind} never stepped, and its parameters got no gradient",
+                f"this {optimizer.class_name} never stepped, and its parameters got no gradient",
                 optimizer.created,
                 "built here",
                 "trace a step of it too, to have them checked",

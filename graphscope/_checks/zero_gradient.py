@@ -46,14 +46,17 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
+from graphscope._analysis.starvation import is_estimator
 from graphscope._checks import _cuts
-from graphscope._facts.flow import How, Mask, union
-from graphscope._facts.incidents import Zeroed
+from graphscope._facts.flow import CutKind, Mask, union
+from graphscope._facts.incidents import ZeroOrigin
+from graphscope._facts.training import SizeFacts
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True)
+RESTS_ON = (SizeFacts,)
 _ENOUGH = 16  # elements
 _FLAT = ("is flat", "pass the gradient straight through: x + (f(x) - x).detach()")
 _ONE = ("gives a constant here", "check its dim: over a single element the result never changes")
@@ -77,11 +80,16 @@ _WORDS = {
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    zero = analysis.judged & facts.got_gradient & ~facts.got_nonzero & ~facts.got_empty
-    zero &= ~facts.ledger.ever_assigned
-    for cut in facts.cuts.values():
+    zero = (
+        analysis.judged
+        & facts.paths.got_gradient
+        & ~facts.section(SizeFacts).got_nonzero
+        & ~facts.flow.got_empty
+    )
+    zero &= ~facts.grads.ever_assigned
+    for cut in facts.flow.cuts.values():
         mask = cut.bypassed & analysis.judged
-        if cut.how is How.SAMPLER and mask and (mask & zero or not cut.deliberate):
+        if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
             zero &= ~mask
             message = f"{_cuts.act(cut)}, so the loss on its sample teaches nothing before it"
             names, marks = analysis.parameter_names(mask), [(cut, "passes only zeros")]
@@ -98,7 +106,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 marks=list(marks),
             )
 
-    for origin, count in sorted(analysis.incidents(Zeroed), key=lambda pair: -pair[0].op.id):
+    for origin, count in sorted(analysis.incidents(ZeroOrigin), key=lambda pair: -pair[0].op.id):
         state, fix = words = _WORDS.get(origin.node, _DEAD)
         mask = origin.mask & zero
         if mask and (words is _FLAT or _matrices(analysis, mask)):
@@ -121,7 +129,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 marks=[(origin.op, "passes only zeros")],
             )
 
-    stuck = _matrices(analysis, zero & facts.all_zero)
+    stuck = _matrices(analysis, zero & facts.section(SizeFacts).all_zero)
     if stuck.bit_count() > 1 and all(leaf.steps > 1 for leaf in analysis.leaves(stuck)):
         first = analysis.leaves(stuck)[0]
         yield Claim(

@@ -14,6 +14,7 @@ from typing import Any
 
 from graphscope._api.trace import trace
 from graphscope._cli.trial import Outcome, Trial
+from graphscope._facts.training import SizeFacts
 from graphscope._fixes import suggest
 from graphscope._fixes.edits import lines_of
 from graphscope._record.recorder import seed
@@ -38,7 +39,7 @@ def serve() -> None:
     outcome = Outcome(
         None if error is None else f"{type(error).__name__}: {error}".splitlines()[0],
         alarms,
-        traced._recorder.facts.losses if traced._recorder else [],
+        traced._recorder.facts.section(SizeFacts).losses if traced._recorder else [],
         {r.name for r in report.parameters if r.reason is None and math.isfinite(r.norm or 0)},
         report.coverage,
         bool(report.steps),

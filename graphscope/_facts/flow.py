@@ -50,7 +50,7 @@ def merge(first: Lost, second: Lost) -> Lost:
     return joined or first
 
 
-class How(enum.IntEnum):
+class CutKind(enum.IntEnum):
     """The ways to leave the graph, the one most likely to be a slip first."""
 
     BACKWARD_NONE = enum.auto()  # a custom backward returned None
@@ -70,19 +70,19 @@ class How(enum.IntEnum):
 
     @property
     def cuts(self) -> bool:
-        return self < How.REWRAP
+        return self < CutKind.REWRAP
 
     @property
     def is_region(self) -> bool:
         """Whether it takes a whole stretch of operations off the graph, and not one value."""
-        return self in (How.NO_GRAD, How.INFERENCE, How.SAMPLE, How.FUNCTION)
+        return self in (CutKind.NO_GRAD, CutKind.INFERENCE, CutKind.SAMPLE, CutKind.FUNCTION)
 
 
 @dataclass(eq=False, slots=True)
 class Cut:
     """All the times that one line took values off the graph in one way."""
 
-    how: How
+    kind: CutKind
     name: str
     site: Site | None
     effect: Site | None = None  # the first operation affected, where `site` only set a mode
@@ -95,7 +95,8 @@ class Cut:
     bypassed: Mask = 0  # those of these that the same backward reached by another path
     escapes: bool = False  # the value left torch altogether
     around: tuple[int, ...] = ()  # the value that it last cut, and that value's operands
-    deliberate: bool = False  # part of a straight-through or score-function estimator
+    added_back: bool = False  # to the value that it was cut from, as in a straight-through
+    scored: bool = False  # a sample, whose log-probability was taken
 
 
 class Term(NamedTuple):
@@ -110,7 +111,7 @@ class Term(NamedTuple):
 class Module:
     """One `nn.Module`."""
 
-    kind: str
+    class_name: str
     name: str = ""  # the attribute that holds it; for a root, the variable
     parent: Module | None = None
     classes: tuple[ClassSource, ...] = ()
@@ -118,6 +119,7 @@ class Module:
     in_plain_container: bool = False  # the parent holds it where torch does not look
     compiled: bool = False
     scripted: bool = False
+    allows_unused: bool = False  # find_unused_parameters=True
     sharded: bool = False  # by FSDP
     slots: dict[str, int] = field(default_factory=dict)  # its own leaves, by attribute
     named_in: Place | None = None  # a line in the scope of a root's variable
@@ -175,7 +177,7 @@ class Saved(NamedTuple):
 
 
 @dataclass(eq=False)
-class Scene:
+class GraphSnapshot:
     """The operations around one backward, kept for the picture."""
 
     roots: tuple[int, ...]

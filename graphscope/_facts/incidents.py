@@ -15,6 +15,8 @@ from graphscope._facts.places import Site
 
 @dataclass(frozen=True)
 class Incident:
+    """Something that a detector saw at one line, for a check to judge."""
+
     site: Site | None
 
 
@@ -49,7 +51,7 @@ class Conflict(Overwrite):
     carried: Op | None = field(compare=False)  # what brought an earlier step's graph along
 
 
-class Route(enum.Enum):
+class Bypass(enum.Enum):
     """How a write got past torch's version check."""
 
     DATA = enum.auto()
@@ -61,10 +63,14 @@ class Route(enum.Enum):
 
 @dataclass(frozen=True)
 class HiddenWrite(Overwrite):
-    route: Route
+    """An overwrite that got past the version check."""
+
+    bypass: Bypass
 
 
 class Refused(enum.Enum):
+    """What torch refused to do."""
+
     LEAF_WRITE = enum.auto()
     VIEW_WRITE = enum.auto()
     NUMPY = enum.auto()
@@ -105,7 +111,9 @@ class FreedGraph(Incident):
     across_steps: bool = field(compare=False)
 
 
-class Pile(enum.Enum):
+class LeakKind(enum.Enum):
+    """How graphs pile up."""
+
     CHAINED = enum.auto()  # each step's value is computed from the last one's
     SUMMED = enum.auto()  # forward passes are added up and never differentiated
     KEPT = enum.auto()  # each step's value is stored
@@ -116,8 +124,13 @@ class Pile(enum.Enum):
 class Leak(Incident):
     """Graphs are piling up behind the value made at `site`."""
 
-    pile: Pile
+    kind: LeakKind
     value: Op = field(compare=False)
+
+
+@dataclass(frozen=True)
+class PileUsed(Incident):
+    """A backward went through the graphs that had piled up at `site`, as at an episode's end."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +143,7 @@ class NoneRead(Incident):
 
 
 @dataclass(frozen=True)
-class StandIn(Incident):
+class NonLeafHeld(Incident):
     """What the program holds under `name` is computed from a leaf that nothing holds."""
 
     name: str
@@ -139,29 +152,21 @@ class StandIn(Incident):
 
 
 @dataclass(frozen=True)
-class DeadTerm(Incident):
-    """The addend at `site` moved none of the leaves that it depends on."""
-
-    lost: tuple[tuple[Cut, Mask], ...]
-    has_other_path: bool
-
-
-@dataclass(frozen=True)
-class VainStep(Incident):
+class StepWithoutGradients(Incident):
     """An optimizer stepped after a backward that reached nothing held by any."""
 
     lost: tuple[tuple[Cut, Mask], ...]
 
 
 @dataclass(frozen=True)
-class Transplant(Incident):
+class GraphCopiedIntoLeaf(Incident):
     """A value computed with `create_graph=True` was copied into a parameter."""
 
     gradient: Cut
 
 
 @dataclass(frozen=True)
-class Zeroed(Incident):
+class ZeroOrigin(Incident):
     """A gradient went into the backward of `op`, and only zeros came out."""
 
     mask: Mask
@@ -169,7 +174,9 @@ class Zeroed(Incident):
     op: Op = field(compare=False)
 
 
-class Poison(enum.Enum):
+class NonFiniteOrigin(enum.Enum):
+    """Where a NaN or an infinity first appears."""
+
     BACKWARD = enum.auto()  # the operation's backward made it
     FORWARD = enum.auto()  # its result had it
     INPUT = enum.auto()  # its input had it
@@ -178,26 +185,12 @@ class Poison(enum.Enum):
 
 @dataclass(frozen=True)
 class NonFinite(Incident):
-    poison: Poison
+    """These leaves got a NaN or an infinity, which `op` began."""
+
+    origin: NonFiniteOrigin
     mask: Mask = field(compare=False)
     op: Op = field(compare=False)
     step: int = field(compare=False)
-
-
-class Order(enum.Enum):
-    WIPED = enum.auto()
-    NEVER_CLEARED = enum.auto()
-    CLIPPED_SCALED = enum.auto()
-    STEPPED_SCALED = enum.auto()
-
-
-@dataclass(frozen=True)
-class Misstep(Incident):
-    """Something done at `site` to the gradients that the backward at `backward` left."""
-
-    order: Order
-    backward: Site | None
-    mask: Mask
 
 
 @dataclass(frozen=True)

@@ -1,63 +1,118 @@
-"""Everything that one trace saw."""
+"""Everything that one trace saw, in sections. Each has one writer, which its docstring names."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from graphscope._facts.flow import Cut, How, Mask, Op, Scene
+from graphscope._facts.flow import Cut, CutKind, GraphSnapshot, Mask, Op
+from graphscope._facts.gaps import Gap
+from graphscope._facts.gradients import GradFacts
 from graphscope._facts.incidents import Incident
-from graphscope._facts.ledger import Ledger
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 
+S = TypeVar("S")
+
 
 @dataclass
-class Facts:
-    leaves: list[Leaf] = field(default_factory=list)
-    leaf_ops: dict[int, Op] = field(default_factory=dict)  # by the leaf's index
-    optimizers: list[Optimizer] = field(default_factory=list)
-    cuts: dict[tuple[How, str, Site | None], Cut] = field(default_factory=dict)
-    ledger: Ledger = field(default_factory=Ledger)
-    incidents: Counter[Incident] = field(default_factory=Counter)
-    scenes: list[Scene] = field(default_factory=list)
-    gaps: dict[str, None] = field(default_factory=dict)  # an ordered set
-    losses: list[float] = field(default_factory=list)  # the first few, to compare two runs by
-    rank: tuple[int, int] | None = None  # this process's, and how many there are
-    allows_unused: bool = False  # find_unused_parameters=True
-
-    trainable: Mask = 0  # required grad at some backward or step
-    trainable_now: Mask = 0
-    watched: Mask = 0
-    used: Mask = 0  # an operand of some operation on the graph
-    used_in_forward: Mask = 0  # an operand of any operation inside a module's call
-    got_gradient: Mask = 0
-    got_nonzero: Mask = 0
-    got_empty: Mask = 0  # zeros, because the operand that it met had no elements
-    all_zero: Mask = 0  # its own value, when last stepped with a zero gradient
-    had_path: Mask = 0  # in a backward that failed, or that left them out on purpose
-    had_any_path: Mask = 0
-    asked_about: Mask = 0  # behind an input of autograd.grad
-    retired: Mask = 0  # taken out of its module
-    last_filled: Mask = 0  # by the latest backward
-    inherited: Mask = 0  # had a `.grad` already when first seen
+class ClockFacts:
+    """How much ran. `Clock` writes it."""
 
     backwards: int = 0  # calls of backward() and autograd.grad()
     full_backwards: int = 0  # those that ended, and were for every leaf
     failed_backwards: int = 0
-    steps: int = 0  # by an optimizer or by hand
+    updates: int = 0  # by an optimizer or by hand
+    iterations: int = 0  # each may hold the updates of several optimizers
+    overlapped: bool = False  # threads trained side by side, or an update ran inside a backward
+
+
+@dataclass
+class LeafFacts:
+    """The leaves that were met. `Leaves` writes it."""
+
+    all: list[Leaf] = field(default_factory=list)
+    ops: dict[int, Op] = field(default_factory=dict)  # each as an operand, by its index
+    trainable: Mask = 0  # required grad at some backward or update
+    trainable_now: Mask = 0
+    watched: Mask = 0
+    retired: Mask = 0  # taken out of its module
+    inherited: Mask = 0  # had a `.grad` already when first seen
+
+
+@dataclass
+class FlowFacts:
+    """What the forward passes used, and where values left the graph. `Flow` writes it."""
+
+    cuts: dict[tuple[CutKind, str, Site | None], Cut] = field(default_factory=dict)
+    used: Mask = 0  # an operand of some operation on the graph
+    used_in_forward: Mask = 0  # an operand of any operation inside a module's call
+    got_empty: Mask = 0  # met an operand with no elements, which sends zeros back
+
+    def cut(self, kind: CutKind, name: str, site: Site | None) -> Cut:
+        key = (kind, name, site)
+        return self.cuts.get(key) or self.cuts.setdefault(key, Cut(kind, name, site))
+
+
+@dataclass
+class PathFacts:
+    """Which leaves the backward passes reached. `Backwards` writes it."""
+
+    got_gradient: Mask = 0
+    last_filled: Mask = 0  # by the latest backward
+    had_path: Mask = 0  # in a backward that failed, or that left them out on purpose
+    had_any_path: Mask = 0
+    asked_about: Mask = 0  # behind an input of autograd.grad
+
+
+@dataclass
+class Ending:
+    """How the recording ended, and in which process. `Recorder` writes it."""
 
     cut_short: bool = False  # by an exception or a step limit
-    blind: bool = False  # operations ran unseen
-    compiled: set[Site] = field(default_factory=set)  # the lines that used compiled code's results
-    transformed: bool = False  # by torch.func
-    unseen: bool = False  # by TorchScript, an older thread or the like
-    unordered: bool = False  # threads overlapped, or a backward ran unseen
-    faulty: bool = False  # the recorder itself failed
+    rank: tuple[int, int] | None = None  # this process's, and how many there are
 
-    def gap(self, sentence: str) -> None:
-        self.gaps[sentence] = None
 
-    def cut(self, how: How, name: str, site: Site | None) -> Cut:
-        key = (how, name, site)
-        return self.cuts.get(key) or self.cuts.setdefault(key, Cut(how, name, site))
+@dataclass
+class Facts:
+    """What the recorder hands to the analysis."""
+
+    clock: ClockFacts = field(default_factory=ClockFacts)
+    leaves: LeafFacts = field(default_factory=LeafFacts)
+    flow: FlowFacts = field(default_factory=FlowFacts)
+    paths: PathFacts = field(default_factory=PathFacts)
+    grads: GradFacts = field(default_factory=GradFacts)
+    ending: Ending = field(default_factory=Ending)
+    optimizers: list[Optimizer] = field(default_factory=list)  # by `Optimizers`
+    snapshots: list[GraphSnapshot] = field(default_factory=list)  # by `Tape`
+    gaps: dict[Gap, None] = field(default_factory=dict)  # an ordered set, which only grows
+    # The detectors' own: each type of incident, and each further section, belongs to one of them.
+    incidents: defaultdict[type, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
+    sections: dict[type, Any] = field(default_factory=dict)
+
+    def section(self, kind: type[S]) -> S:
+        """A detector's section, which is empty until it has written to it."""
+        if kind not in self.sections:
+            self.sections[kind] = kind()
+        section: S = self.sections[kind]
+        return section
+
+    def count(self, incident: Incident) -> bool:
+        """Count an incident, and return whether it is the first of its like."""
+        counts = self.incidents[type(incident)]
+        counts[incident] += 1
+        return counts[incident] == 1
+
+    def gap(self, gap: Gap) -> None:
+        self.gaps[gap] = None
+
+    @property
+    def blind(self) -> bool:
+        """Whether operations ran unseen."""
+        return any(gap.blinds for gap in list(self.gaps))
+
+    @property
+    def unordered(self) -> bool:
+        """Whether the order of backward, update and `zero_grad` is unknown."""
+        return self.clock.overlapped or any(gap.unorders for gap in list(self.gaps))

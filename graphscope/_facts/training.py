@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from graphscope._facts.flow import Mask, Module, Shape
 from graphscope._facts.places import Place, Site
@@ -44,12 +45,16 @@ class Leaf:
     def bit(self) -> Mask:
         return 1 << self.index
 
+    def got_gradient_in(self, step: int) -> None:
+        self.steps += self.last_step != step
+        self.last_step = step
+
 
 @dataclass(eq=False, slots=True)
 class Optimizer:
     """An optimizer, or all those that one line built over the same leaves."""
 
-    kind: str
+    class_name: str
     held: Mask
     created: Site | None = None
     made: int = -1
@@ -57,6 +62,22 @@ class Optimizer:
     cleared: bool = False
     stepped_at: Site | None = None
     steps: int = 0
-    empty_steps: int = 0  # with no fresh gradient to apply
-    stepped_early: bool = False  # before any backward had reached what it holds
-    fresh_starts: int = 0  # times that a rebuilt one threw its predecessor's state away
+
+
+@dataclass
+class StepFacts:
+    """What each optimizer's steps had to work with. The detector `Steps` writes it."""
+
+    empty: Counter[Optimizer] = field(default_factory=Counter)  # with no fresh gradient to apply
+    early: set[Optimizer] = field(default_factory=set)  # before any backward reached what it holds
+    # Times that a rebuilt one threw its predecessor's state away.
+    fresh_starts: Counter[Optimizer] = field(default_factory=Counter)
+
+
+@dataclass
+class SizeFacts:
+    """The sizes of gradients. The detector `NodeHooks` writes it."""
+
+    got_nonzero: Mask = 0
+    all_zero: Mask = 0  # its own value, when last stepped with a zero gradient
+    losses: list[float] = field(default_factory=list)

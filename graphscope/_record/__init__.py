@@ -1,1 +1,1 @@
-"""Hooks in, facts out. Only this package, and `make_dot`, touches torch."""
+"""Hooks in, facts out: intercept, observe, keep state, detect."""

@@ -1,32 +1,258 @@
-"""One intercepted call, as its observer sees it."""
+"""What detectors can subscribe to, in the order in which a training step emits it.
+
+An event is handed over at once, on the thread that caused it, and may hold tensors, nodes and
+frames. A detector keeps none of those: they would keep the program's memory alive.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any
 
-from graphscope._record.frames import Call
-from graphscope._record.rules import Rule
+import torch
+from torch import Tensor, nn
+
+from graphscope._facts.flow import GraphSnapshot, Mask, Op
+from graphscope._facts.places import Site
+from graphscope._facts.training import Leaf, Optimizer
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.frames import Context
+from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.variables import Variable
+
+# Set-up
 
 
 @dataclass(slots=True)
-class Event:
-    rule: Rule
-    call: Call
+class ModuleAssigned:
+    """`child` is about to become an attribute of `parent`, in place of `old`."""
+
+    parent: nn.Module
+    name: str
+    child: nn.Module
+    old: nn.Module | None
     frame: FrameType
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 @dataclass(slots=True)
-class Raised:
-    """Sent in place of a result. Throwing the exception in would add to its traceback."""
+class OptimizerGiven:
+    """An optimizer that is being built was given this tensor."""
+
+    site: Site
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class Surveyed:
+    """The program's variables were searched: at a new loss, at the first update, and at the end."""
+
+    variables: list[Variable]
+
+
+# Forward
+
+
+@dataclass(slots=True)
+class Computed:
+    """An operation has run, on the graph or off it. Subscribe by its name."""
+
+    invocation: Invocation
+    op: Op | None  # None if it owes nothing to any leaf
+    operands: list[Tensor]
+    sources: list[Op | None]  # of the operands, and then of numbers that came back into torch
+    outputs: list[Tensor]
+
+
+@dataclass(slots=True)
+class NodeMade:
+    """An operation has put a node on the graph. Subscribe by the node's type, such as `Sqrt`."""
+
+    invocation: Invocation
+    op: Op
+    node: Node
+    name: str
+    operands: list[Tensor]
+    output: Tensor
+
+
+@dataclass(slots=True)
+class Sampled:
+    """An operation on the graph that stands for its like.
+
+    It is the first from its line since an update; before any update, the first from its line
+    with these leaves behind it; and while someone asks the clock to `look_closely`, every one.
+    """
+
+    invocation: Invocation
+    op: Op
+    node: Node
+    operands: list[Tensor]
+    sources: list[Op | None]
+    output: Tensor
+
+
+@dataclass(slots=True)
+class Carried:
+    """An operation's graph reaches back to before the last update."""
+
+    op: Op
+    sources: list[Op | None]
+
+
+@dataclass(slots=True)
+class DataUsed:
+    """An operation on the graph was handed plain data."""
+
+    op: Op
+    operand: Tensor
+    first: bool
+
+
+@dataclass(slots=True)
+class FunctionApplied:
+    """The node of a custom Function, whose `backward` is not torch's, has been met."""
+
+    op: Op
+    node: Node
+    function: Any
+    backward: Site
+    sources: list[Op | None]
+
+
+@dataclass(slots=True)
+class Written:
+    """A leaf's values were changed in place or through `.data`, but not by an optimizer."""
+
+    site: Site
+    leaf: Leaf
+    tensor: Tensor  # the leaf, or what shares its memory
+    source: Op | None
+
+
+@dataclass(slots=True)
+class Refused:
+    """An operation raised. The program may yet handle that."""
+
+    site: Site
+    error: BaseException
+    sources: Sequence[Op | None]
+
+
+# Backward
+
+
+@dataclass(slots=True)
+class Backward:
+    """One call of `backward` or `autograd.grad`, which the next three events are about."""
+
+    site: Site
+    root: Op
+    outputs: list[Tensor]
+    ends: list[Op | None]  # of the outputs
+    nodes: list[Node]  # of the outputs that have one
+    inputs: list[tuple[Tensor, Op | None]]
+    needs: Callable[[Op], bool]  # whether it runs an operation's nodes
+    accumulates: bool  # into `.grad`
+    creates_graph: bool
+    frees: bool
+    snapshot: GraphSnapshot | None = None
+    # What a detector found beforehand and needs afterwards, by the detector.
+    notes: dict[object, Any] = field(default_factory=dict)
+
+    @property
+    def is_full(self) -> bool:
+        return self.accumulates and not self.inputs
+
+
+@dataclass(slots=True)
+class BeforeBackward:
+    """The graph and what it saved are still whole."""
+
+    backward: Backward
+
+
+@dataclass(slots=True)
+class AfterBackward:
+    """It went through. `backward` is None for gradients that arrived outside any that was seen."""
+
+    backward: Backward | None
+    filled: Mask
+    arrivals: list[tuple[Leaf, Any]]  # with a reading of each gradient's norm
+    result: Any = None
+
+
+@dataclass(slots=True)
+class BackwardFailed:
+    """It raised."""
+
+    backward: Backward
+    error: BaseException
+
+
+# From backward to the update
+
+
+@dataclass(slots=True)
+class GradRead:
+    """`.grad` was read. `leaf` is None for a tensor that is no known leaf."""
+
+    site: Site
+    context: Context
+    tensor: Tensor
+    leaf: Leaf | None
+    gradient: Tensor | None
+
+
+@dataclass(slots=True)
+class GradChanged:
+    """The program cleared, replaced or edited these leaves' gradients."""
+
+    site: Site
+    mask: Mask
+
+
+@dataclass(slots=True)
+class Update:
+    """An optimizer's step, a hand-written one, or one that only its traces show."""
+
+    site: Site
+    mask: Mask
+    held: list[tuple[Tensor, Leaf]] = field(default_factory=list)  # empty if they are out of sight
+    optimizer: torch.optim.Optimizer | None = None
+    fact: Optimizer | None = None
+    fresh: Mask = 0  # those with a gradient that no update had applied
+    backwards: int = 0  # that ran inside it, in a closure
+    notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
+
+
+@dataclass(slots=True)
+class BeforeUpdate:
+    """The weights are still as they were. Not emitted for an update that was not seen coming."""
+
+    update: Update
+
+
+@dataclass(slots=True)
+class AfterUpdate:
+    """The weights have been written, and the clock has not yet counted it."""
+
+    update: Update
+
+
+# The end
+
+
+@dataclass(slots=True)
+class Crashed:
+    """An exception is leaving the block."""
 
     error: BaseException
 
 
-# An observer looks at the arguments, yields once while torch does the work, and gets the result.
-Observation: TypeAlias = Generator[None, Any, None]
-Observer: TypeAlias = Callable[[Event], Observation]
+@dataclass(slots=True)
+class Reporting:
+    """A report is about to be made: write down whatever is pending. It may be mid-block."""
+
+    ended_normally: bool

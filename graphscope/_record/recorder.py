@@ -1,13 +1,13 @@
-"""The recorder: its parts, and hooking them into torch and out again."""
+"""The recorder: putting its parts together, hooking them into torch, and taking them out again."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -15,29 +15,22 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
-from graphscope._facts.flow import Op
-from graphscope._facts.record import Facts
-from graphscope._record import compat, crashes, nodes, patches, tensors
-from graphscope._record.attributes import Attributes
-from graphscope._record.backwards import Backwards
-from graphscope._record.cuts import Cuts
-from graphscope._record.escapes import Escapes
-from graphscope._record.faults import Faults
-from graphscope._record.flow import Flow
-from graphscope._record.frames import Frames, stack
-from graphscope._record.leaks import Leaks
-from graphscope._record.leaves import Leaves, can_track
-from graphscope._record.memory import Memories
-from graphscope._record.mode import Mode
-from graphscope._record.modules import Modules
-from graphscope._record.operations import Operations
-from graphscope._record.optimizers import Optimizers
-from graphscope._record.probes import Probes
-from graphscope._record.rules import Kind
-from graphscope._record.saves import Saves
-from graphscope._record.survey import survey
-from graphscope._record.tape import Tape
-from graphscope._record.writes import Writes
+from graphscope._record import detectors, events
+from graphscope._record.detector import Detector
+from graphscope._record.intercept import compat, patches
+from graphscope._record.intercept.frames import stack
+from graphscope._record.intercept.invocation import Observer
+from graphscope._record.intercept.mode import Mode
+from graphscope._record.intercept.operators import CallType
+from graphscope._record.observers.attributes import Attributes
+from graphscope._record.observers.backwards import Backwards
+from graphscope._record.observers.escapes import observe_escape
+from graphscope._record.observers.operations import Operations
+from graphscope._record.observers.survey import survey
+from graphscope._record.observers.updates import Updates
+from graphscope._record.observers.writes import InPlaceWrites
+from graphscope._record.state.leaves import can_track
+from graphscope._record.state.shared import State
 
 _running: list[Recorder] = []
 
@@ -51,6 +44,7 @@ class Listener(NamedTuple):
 
     at_limit: Callable[[], None] = _nothing
     at_failure: Callable[[], None] = _nothing  # a backward has raised
+    at_error: Callable[[], None] = _nothing  # an error is certain, and has been told
 
 
 def seed(number: int) -> None:
@@ -73,177 +67,167 @@ def check_watchable(thing: object) -> None:
 
 
 class Recorder:
-    def __init__(self, *, steps: int | None, threads: bool, listener: Listener) -> None:
-        self.facts = facts = Facts()
-        self.faults = faults = Faults(facts)
-        self.frames = frames = Frames()
-        self.tape = tape = Tape(facts)
-        self.memories = memories = Memories()
-        self.leaves = leaves = Leaves(facts, tape, memories, faults)
-        self.modules = modules = Modules(facts, frames, leaves)
-        self.cuts = cuts = Cuts(facts, frames)
-        self.probes = probes = Probes(facts, faults)
-        self.flow = flow = Flow(facts, tape, leaves, memories, cuts, probes)
-        self.writes = writes = Writes(facts, tape, memories)
-        self.saves = Saves(tape, memories, faults)
-        self.escapes = Escapes(frames, tape, flow, cuts, modules, writes)
-        self.leaks = Leaks(facts, tape)
-        self.optimizers = Optimizers(self)
-        self.attributes = attributes = Attributes(self)
-        self.backwards = Backwards(self)
-        observers = {
-            Kind.OPERATION: Operations(self).observe,
-            Kind.ESCAPE: self.escapes.observe,
-            Kind.BACKWARD: self.backwards.observe,
-            Kind.GRAD_MODE: cuts.observe_grad_mode,
-            Kind.GET_GRAD: attributes.observe_get_grad,
-            Kind.SET_GRAD: attributes.observe_set_grad,
-            Kind.SET_DATA: attributes.observe_set_data,
-            Kind.SET_REQUIRES_GRAD: attributes.observe_requires_grad,
-            Kind.IS_LEAF: self.optimizers.observe_is_leaf,
-        }
-        self.mode = Mode(facts, frames, faults, observers)
-        self.listener = listener
+    """Owns the state, the observers and the detectors of one trace. Only `Trace` sees it."""
+
+    def __init__(
+        self,
+        *,
+        steps: int | None,
+        threads: bool,
+        listener: Listener,
+        more: Iterable[type[Detector]] = (),
+    ) -> None:
+        self.state = state = State()
+        self.facts = state.facts
+        self._listener = listener
         self._limit = steps
         self._optimizer_steps = 0
         self._threads = threads
+        self._detectors = [detector(state) for detector in (*detectors.classes(), *more)]
+        for detector in self._detectors:
+            detector.subscribe()
+        self._backwards = Backwards(state, self._backward_failed)
+        self._updates = updates = Updates(state, self._backwards, self._updated)
+        self._attributes = attributes = Attributes(state, updates)
+        observers: dict[CallType, Observer] = {
+            CallType.OPERATION: Operations(state, InPlaceWrites(state, updates)).observe,
+            CallType.ESCAPE: functools.partial(observe_escape, state),
+            CallType.BACKWARD: self._backwards.observe,
+            CallType.GRAD_MODE: state.cuts.observe_grad_mode,
+            CallType.GET_GRAD: attributes.observe_get_grad,
+            CallType.SET_GRAD: attributes.observe_set_grad,
+            CallType.SET_DATA: attributes.observe_set_data,
+            CallType.SET_REQUIRES_GRAD: attributes.observe_requires_grad,
+            CallType.IS_LEAF: updates.observe_is_leaf,
+        }
+        self._mode = Mode(state.facts, state.frames, state.guard, observers)
         self._hooks = contextlib.ExitStack()
         # Apart from the others: torch is iterating over these when the step limit is reached.
         self._step_hooks = contextlib.ExitStack()
 
     @property
     def is_recording(self) -> bool:
-        return self.faults.active
+        return self.state.guard.active
 
     def start(self, watched: Iterable[object]) -> None:
-        guarded, hooks = self.faults.guarded, self._hooks
+        guarded, hooks, attributes = self.state.guard.guarded, self._hooks, self._attributes
         _running.append(self)
-        for sentence in compat.LOST:
-            self.facts.gap(sentence)
-        before = guarded("preparing to record a step", self.optimizers.before_step)
+        before = guarded("preparing to record a step", self._updates.before_step)
         self._step_hooks.enter_context(optimizer_hooks.register_optimizer_step_pre_hook(before))
-        after = guarded("recording a step", self.optimizers.after_step)
+        after = guarded("recording a step", self._updates.after_step)
         self._step_hooks.enter_context(optimizer_hooks.register_optimizer_step_post_hook(after))
-        assigned = guarded("noting a new module", self.modules.module_assigned)
+        assigned = guarded("noting a new module", attributes.module_assigned)
         hooks.enter_context(module_hooks.register_module_module_registration_hook(assigned))
-        filled = guarded("noting a new parameter", self.modules.parameter_assigned)
+        filled = guarded("noting a new parameter", self.state.modules.parameter_assigned)
         hooks.enter_context(module_hooks.register_module_parameter_registration_hook(filled))
-        wrapped = guarded("noting a new leaf", self.attributes.wrapped)
+        wrapped = guarded("noting a new leaf", attributes.wrapped)
         hooks.enter_context(patches.watch_constructor(nn.Parameter, wrapped))
         hooks.enter_context(patches.watch_constructor(torch.autograd.Variable, wrapped))
         hooks.enter_context(patches.keep_fast_paths())
         if self._threads:
-            hooks.enter_context(patches.follow_new_threads(self.mode))
+            hooks.enter_context(patches.follow_new_threads(self._mode))
+        for detector in self._detectors:
+            detector.start(hooks)
         hooks.callback(self._release)
-        self.mode.install()
+        self._mode.install()
         self.watch(watched)
 
     def watch(self, things: Iterable[object]) -> None:
-        self.faults.guarded("registering what to watch", self._watch)(things)
+        self.state.guard.guarded("registering what to watch", self._watch)(things)
 
     def _watch(self, things: Iterable[object]) -> None:
-        self._find_ranks()
+        state = self.state
+        self._find_rank()
         for thing in things:
             if isinstance(thing, torch.optim.Optimizer):
-                self.facts.watched |= self.optimizers.register(thing, active=True).held
+                state.leaves.watch(state.optimizers.register(thing, active=True).held)
                 continue
             held = [thing]
             if isinstance(thing, nn.Module):
-                self.modules.register(thing)
+                state.modules.register(thing)
                 held = list(thing.parameters())
             for tensor in held:
                 if isinstance(tensor, Tensor) and can_track(tensor) and tensor.is_leaf:
-                    self.facts.watched |= self.leaves.entry(tensor).leaf.bit
+                    state.leaves.watch(state.leaves.entry(tensor).leaf.bit)
 
-    def _find_ranks(self) -> None:
-        distributed = torch.distributed
-        if self.facts.rank is None and distributed.is_available() and distributed.is_initialized():
-            self.facts.rank = distributed.get_rank(), distributed.get_world_size()
+    def _find_rank(self) -> None:
+        distributed, ending = torch.distributed, self.facts.ending
+        if ending.rank is None and distributed.is_available() and distributed.is_initialized():
+            ending.rank = distributed.get_rank(), distributed.get_world_size()
 
-    def survey(self, frame: FrameType | None, more: Iterable[FrameType] = ()) -> None:
-        self._find_ranks()
-        self.optimizers.settle()
-        survey(self, [*more, *stack(frame)])
+    def _backward_failed(self) -> None:
+        self.facts.ending.cut_short = True
+        self._listener.at_failure()
 
-    def stepped(self, frame: FrameType, *, first: bool) -> None:
-        if first:
-            self.survey(frame)
+    def _updated(self) -> None:
         self._optimizer_steps += 1
         if self._optimizer_steps == self._limit:
-            self.facts.cut_short = True
-            self._finish(None)
+            self.facts.ending.cut_short = True
+            self._catch_up(None, ends=True)
             self._unhook()
-            self.listener.at_limit()
+            self._listener.at_limit()
 
     def catch_up(self, error: BaseException | None) -> None:
         """Bring the facts up to date, for a report from inside the block."""
-        self.faults.guarded("looking for names", self._catch_up)(error)
+        self.state.guard.guarded("looking for names", self._catch_up)(error, ends=False)
 
-    def _catch_up(self, error: BaseException | None) -> None:
-        facts = self.facts
-        self.backwards.collect_strays()
+    def _catch_up(self, error: BaseException | None, *, ends: bool) -> None:
+        state = self.state
+        self._find_rank()
+        self._backwards.collect_strays()
         unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        self.survey(sys._getframe(), reversed(unwound))
-        if not facts.backwards:
-            facts.scenes[:] = [self.tape.scene([])]
-        if error and (incident := crashes.explain(self, error)):
-            facts.incidents[incident] = 1
-            self.tape.keep(self.tape.scene([], [getattr(incident, "subject", None)]))
+        survey(state, [*reversed(unwound), *stack(sys._getframe(1))])
+        if not self.facts.clock.backwards:
+            state.tape.keep_only(state.tape.snapshot([]))
+        state.readings.flush()
+        if error:
+            state.bus.emit(events.Crashed(error))
+        normally = error is None or (isinstance(error, SystemExit) and not error.code)
+        self.facts.ending.cut_short |= ends and not normally
+        state.bus.emit(events.Reporting(ended_normally=ends and normally))
 
     def stop(self, error: BaseException | None) -> None:
         try:
-            self.faults.guarded("finishing", self._finish)(error)
+            self.state.guard.guarded("finishing", self._catch_up)(error, ends=True)
         finally:
             self._unhook()
             self._step_hooks.close()
 
-    def _finish(self, error: BaseException | None) -> None:
-        self._catch_up(error)
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.leaks.check_stored(before=self.facts.steps + 1)
-        else:
-            self.facts.cut_short = True
+    def silence(self) -> None:
+        self.state.guard.active = False
+        self._mode.uninstall()
 
     def _unhook(self) -> None:
-        self.faults.active = False
-        self.mode.uninstall()
+        self.silence()
         self._hooks.close()
         if self in _running:
             _running.remove(self)
 
     def _release(self) -> None:
-        for part in (self.leaves, self.probes, self.modules, self.optimizers):
+        state = self.state
+        parts = [
+            state.leaves.release,
+            state.readings.release,
+            *(detector.release for detector in self._detectors),
+        ]
+        for release in (
+            *parts,
+            self._updates.release,
+            state.modules.release,
+            state.optimizers.release,
+        ):
             try:
                 with compat.no_torch_function():
-                    part.release()
+                    release()
             except Exception as error:
-                self.faults.note("taking its hooks off", error)
-        self.frames.forget()
-
-    def identify_all(self, subject: object) -> list[tuple[Op | None, float | None]] | None:
-        """For a tensor, or each parameter of a module; None for anything else."""
-        if isinstance(subject, nn.Module):
-            return list(map(self.identify, subject.parameters()))
-        return [self.identify(subject)] if isinstance(subject, Tensor) else None
-
-    def identify(self, tensor: Tensor) -> tuple[Op | None, float | None]:
-        """The operation behind a tensor, and the norm of the gradient that it retains."""
-        with compat.no_torch_function():
-            entry = self.leaves.entries.get(id(tensor))
-            if entry and entry.address == compat.address_of(tensor):
-                return entry.op, None
-            node = nodes.node_of(tensor)
-            if node is None:
-                return self.flow.off_graph_source(tensor), None
-            retained = tensor.grad if tensor.retains_grad else None
-            return node.metadata.get(self.flow.key), tensors.resolve([tensors.norm(retained)])[0]
+                state.guard.note("taking its hooks off", error, ())
+        state.frames.forget()
 
 
 def _silence_in_child() -> None:
     """A forked DataLoader worker inherits every hook, and maybe a lock that is held."""
     for recorder in _running:
-        recorder.faults.active = False
-        recorder.mode.uninstall()
+        recorder.silence()
     _running.clear()
 
 

@@ -30,18 +30,38 @@ PROGRAM = """
     result = [p.tolist() for p in model.parameters()], torch.get_rng_state().tolist()
 """
 HOOKS = """
-    _record.mode.trampoline _record.frames.Frames.call _record.operations.Operations._record
-    _record.flow.Flow.source _record.saves.Saves.scope _record.saves.Saves._note_save
-    _record.writes.Writes.wrote _record.escapes.Escapes.observe _record.cuts.Cuts.observe_grad_mode
-    _record.leaves.Leaves._arrive _record.probes.Probes._passed _record.modules.Modules.running
-    _record.modules.Modules.module_assigned _record.modules.Modules.parameter_assigned
-    _record.attributes.Attributes.wrapped _record.attributes.Attributes.observe_get_grad
-    _record.attributes.Attributes.observe_set_grad _record.attributes.Attributes.observe_set_data
-    _record.attributes.Attributes.observe_requires_grad _record.optimizers.Optimizers.before_step
-    _record.optimizers.Optimizers.after_step _record.optimizers.Optimizers.observe_is_leaf
-    _record.backwards.Backwards._begin _record.backwards.Backwards._succeeded
-    _record.recorder.survey _record.recorder.Recorder._finish _record.modules.Modules.release
-    _checks.step_order.check _fixes.suggest.previews _analysis.table.rows _render.terminal.show
+    intercept.mode:trampoline intercept.frames:Frames.call observers.operations:Operations._record
+    state.flow:Flow.source state.saves:Saves.scope state.saves:Saves._note_save
+    state.writes:Writes.log state.escapes:Escapes.escaped state.cuts:Cuts.observe_grad_mode
+    state.leaves:Leaves._arrive state.modules:Modules.running state.modules:Modules.module_assigned
+    state.modules:Modules.parameter_assigned observers.attributes:Attributes.wrapped
+    observers.attributes:Attributes.observe_get_grad observers.attributes:Attributes.observe_set_grad
+    observers.attributes:Attributes.observe_set_data observers.updates:Updates.before_step
+    observers.attributes:Attributes.observe_requires_grad observers.updates:Updates.after_step
+    observers.updates:Updates.observe_is_leaf observers.backwards:Backwards._begin
+    observers.backwards:Backwards._succeed recorder:survey recorder:Recorder._catch_up
+    detector:Detector.hook
+"""
+HIDE_FINDINGS = [
+    *(f"_record.{hook}" for hook in HOOKS.split()),
+    "_checks.step_order:check",
+    "_analysis.table:rows",
+]
+HIDE_NOTHING = [
+    "_record.state.modules:Modules.release",
+    "_fixes.suggest:previews",
+    "_render.terminal:show",
+]
+CUT = """
+    a, b = nn.Linear(2, 2), nn.Linear(2, 1)
+    optimizer = torch.optim.SGD([*a.parameters(), *b.parameters()], lr=0.1)
+    kept = []
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = b(a(torch.ones(2)).detach()).sum()
+        loss.backward()
+        optimizer.step()
+        kept.append(loss)
 """
 
 
@@ -49,20 +69,36 @@ def fail(*args, **kwargs):
     raise ZeroDivisionError("planted")
 
 
-@pytest.mark.parametrize("hook", HOOKS.split())
+def plant(monkeypatch, hook):
+    module, name = f"graphscope.{hook}".split(":")
+    importlib.import_module(module)
+    monkeypatch.setattr(f"{module}.{name}", fail)
+
+
+@pytest.mark.parametrize("hook", HIDE_FINDINGS + HIDE_NOTHING)
 def test_each_hook_may_fail(run, monkeypatch, hook):
     expected = run(PROGRAM, traced=False).names["result"]
-    importlib.import_module("graphscope." + ".".join(hook.split(".")[:2]))
-    monkeypatch.setattr(f"graphscope.{hook}", fail)
+    plant(monkeypatch, hook)
     monkeypatch.delenv("GRAPHSCOPE_STRICT")
     result = run(PROGRAM, show=True)
-    result.assert_quiet()
-    assert result.names["result"] == expected
+    assert (result.error, result.alarms, result.names["result"]) == (None, [], expected)
     assert any("planted" in gap for gap in result.trace.gaps)
+    assert result.trace._report.exit_status == (3 if hook in HIDE_FINDINGS else 0)
     assert torch._C._len_torch_function_stack() == 0
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
+def test_a_detector_that_fails_puts_only_its_own_kinds_in_doubt(run, monkeypatch):
+    assert [finding.kind for finding in run(CUT).alarms] == ["graph-cut", "graph-leak"]
+    plant(monkeypatch, "_record.detectors.leaks:Leaks._count_generations")
+    monkeypatch.delenv("GRAPHSCOPE_STRICT")
+    result = run(CUT, "    kept[0] + kept[1]")
+    assert [finding.kind for finding in result.alarms] == ["graph-cut"]
+    assert [finding.kind for finding in result.notes] == ["graph-leak"]
+    (gap,) = result.trace.gaps
+    assert "GRAPHSCOPE_STRICT=1" in gap and "report it" in gap
+
+
 def test_in_strict_mode_a_fault_raises(run, monkeypatch):
-    monkeypatch.setattr("graphscope._record.flow.Flow.source", fail)
+    plant(monkeypatch, "_record.state.flow:Flow.source")
     assert isinstance(run(PROGRAM).error, ZeroDivisionError)

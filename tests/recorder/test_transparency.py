@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import graphscope
 
@@ -159,12 +159,21 @@ def test_anomaly_mode_and_batched_gradients():
 
 
 def test_a_dispatch_mode_sees_only_the_program():
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
     def program():
         layer = nn.Linear(3, 3)
-        with FlopCounterMode(display=False) as counter:
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        seen.clear()
+        with Log():
             layer(torch.randn(2, 3)).softmax(-1).sum().backward()
-        return [counter.get_total_flops()]
+            optimizer.step()
+        return [seen[:]]
 
+    seen = []
     assert_unchanged(program)
 
 

@@ -1,0 +1,69 @@
+"""What the recorder could not see. Unknown is never healthy, so a report states each of these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from graphscope._facts.places import Site
+
+
+@dataclass(frozen=True)
+class Gap:
+    """One thing that went unseen. Those with no sentence are worded by the analysis."""
+
+    sentence: str = ""
+    blinds: bool = field(default=False, kw_only=True)  # operations ran unseen
+    unorders: bool = field(default=False, kw_only=True)  # so did a backward or an update
+
+
+@dataclass(frozen=True)
+class OwnFault(Gap):
+    """graphscope itself failed."""
+
+    # The facts that are incomplete for it: a detector's own, or None for all of them.
+    spoils: tuple[type, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CompiledRegion(Gap):
+    """The result of compiled code was used at `site`."""
+
+    site: Site | None = None
+
+
+TRANSFORMED = Gap(
+    "Operations inside torch.func transforms (vmap, grad, jacrev) cannot be seen. "
+    "To look inside, trace the function once without its transform.",
+    blinds=True,
+)
+UNSEEN_NODES = Gap(
+    "Part of the graph was built out of sight: by TorchScript (PYTORCH_JIT=0 runs it "
+    "eagerly), compiled code (TORCH_COMPILE_DISABLE=1), a C++ extension, or a thread that "
+    "was started before the block. Cuts and writes there cannot be seen.",
+    blinds=True,
+)
+EARLY_NODES = Gap(
+    "Part of the graph was built before the block, or on an older thread. Its lines "
+    "are unknown, and a cut there cannot be seen: trace the forward pass too.",
+    blinds=True,
+)
+UNSEEN_BACKWARD = Gap(
+    "A backward ran out of sight, on a thread that was started before the block "
+    "or in compiled code. Its gradients were counted; its graph was not checked.",
+    blinds=True,
+    unorders=True,
+)
+UNSEEN_UPDATE = Gap(
+    "Parameters were updated out of sight, as a compiled optimizer step does it. "
+    "The order of backward, step and zero_grad was not checked.",
+    unorders=True,
+)
+UNREADABLE_SLOTS = Gap(
+    "This torch does not say which saved tensors have hooks, and this graph may have some. "
+    "So they were not examined: only the conflict that torch raises is explained, and "
+    "writes through .data or numpy are not checked. torch 2.13 has no such limit."
+)
+UNREADABLE_VIEWS = Gap(
+    "This torch cannot show what a write to a view has saved. A conflict there is "
+    "only found if it is the one that torch raised."
+)

@@ -1,0 +1,97 @@
+"""What became of the gradients in `.grad`: read, applied, clipped or cleared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphscope._facts.flow import Mask, Term
+from graphscope._facts.places import Site
+
+
+class Outcome(NamedTuple):
+    """What became of an `Accumulation`. Equal ones are counted."""
+
+    backward: Site | None
+    filled: Mask
+    used: Mask
+    gone: Mask
+    held: Mask  # by any optimizer in sight, at that time
+    cleared_at: Site | None
+    terms: frozenset[Term]
+
+
+@dataclass(eq=False, slots=True)
+class Accumulation:
+    """The gradients that one backward, or a run of them from one line, left in `.grad`."""
+
+    backward: Site | None
+    filled: Mask
+    terms: frozenset[Term] = frozenset()
+    count: int = 1
+    gone: Mask = 0  # cleared since
+    used: Mask = 0  # read or applied before that
+    cleared_at: Site | None = None
+
+    @property
+    def remaining(self) -> Mask:
+        return self.filled & ~self.gone
+
+    def outcome(self, held: Mask) -> Outcome:
+        return Outcome(
+            self.backward, self.filled, self.used, self.gone, held, self.cleared_at, self.terms
+        )
+
+
+class Use(NamedTuple):
+    """An update or a clip at `site`, of the gradients that the backward at `backward` left."""
+
+    site: Site
+    backward: Site | None
+
+
+@dataclass
+class Tally:
+    """How often something happened, and to which leaves."""
+
+    count: int = 0
+    mask: Mask = 0
+
+    def add(self, mask: Mask, count: int = 1) -> None:
+        self.count += count
+        self.mask |= mask
+
+
+@dataclass
+class Clip:
+    """All the clipping that one line did."""
+
+    mask: Mask = 0
+    effective: bool = False
+    after_step: bool = False
+
+
+@dataclass
+class GradFacts:
+    """Totals, which stay small over a long run. `GradState` writes them."""
+
+    held: Mask = 0  # by any optimizer in sight
+    ever_filled: Mask = 0
+    ever_read: Mask = 0
+    ever_assigned: Mask = 0
+    ever_stepped: Mask = 0
+    last_backward: Site | None = None
+    clips: dict[Site, Clip] = field(default_factory=dict)
+    applied_again: dict[Use, Tally] = field(default_factory=dict)  # on top of applied ones
+    applied_scaled: dict[Use, Tally] = field(default_factory=dict)  # with a scaler's factor
+    clipped_scaled: dict[Use, Tally] = field(default_factory=dict)
+    open: list[Accumulation] = field(default_factory=list)
+    closed: Counter[Outcome] = field(default_factory=Counter)
+
+    def outcomes(self) -> Counter[Outcome]:
+        """Everything so far, as if the program ended here."""
+        outcomes = self.closed.copy()
+        for each in self.open:
+            outcomes[each.outcome(self.held)] += each.count
+        return outcomes

@@ -1,0 +1,8 @@
+"""Extra backward passes that test the model's own structure, on request."""
+
+from __future__ import annotations
+
+from graphscope._record.detector import Detector
+
+# Those that `probe=True` adds to a trace.
+DETECTORS: tuple[type[Detector], ...] = ()

@@ -1,0 +1,91 @@
+"""What every detector is made of."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+from torch.utils.hooks import RemovableHandle
+
+from graphscope._facts.flow import Op
+from graphscope._facts.incidents import Incident
+from graphscope._record.bus import Subscriber
+from graphscope._record.events import Backward
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.norms import Reading
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+P = ParamSpec("P")
+E = TypeVar("E")
+D = TypeVar("D", bound="Detector")
+
+_MAX_HANDLES = 10_000  # an older hook stays on its node, and does nothing once the trace ends
+
+
+def on(
+    event: type[E], names: Collection[str] = ()
+) -> Callable[[Callable[[D, E], None]], Callable[[D, E], None]]:
+    """Subscribe a method to an event: for `Computed` and `NodeMade`, to those of these names."""
+
+    def subscribe(method: Callable[[D, E], None]) -> Callable[[D, E], None]:
+        vars(method)["topics"] = [(event, name) for name in names] or [event]
+        return method
+
+    return subscribe
+
+
+class Detector:
+    """Measures one thing. It reads the shared state, and knows of no other detector.
+
+    The recorder makes one of each subclass in `detectors/` for each trace.
+    """
+
+    doing: ClassVar[str]  # completes "graphscope itself failed while ..."
+    writes: ClassVar[tuple[type, ...]]  # its types of incident, and its sections of the facts
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.facts = state.facts
+        self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
+
+    def subscribe(self) -> None:
+        for name, method in inspect.getmembers_static(type(self), inspect.isfunction):
+            subscriber = Subscriber(getattr(self, name), self.doing, self.writes)
+            self.state.bus.subscribe(getattr(method, "topics", ()), subscriber)
+
+    def guarded(self, hook: Callable[P, Any]) -> Callable[P, None]:
+        """Make a function of this detector's safe for torch to call."""
+        return self.state.guard.guarded(self.doing, hook, self.writes)
+
+    def later(self, readings: Sequence[Reading], then: Callable[[Numbers], None]) -> None:
+        """Have `then` called with these as numbers, once that needs no extra wait for a device."""
+        self.state.readings.later(readings, self.guarded(then))
+
+    def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
+        """Call `hook(made, got)` with the gradients on both sides, each time that the node runs."""
+        self._handles.append(node.register_hook(self.guarded(hook)))
+
+    def report(
+        self, incident: Incident, *accused: Op | None, during: Backward | None = None
+    ) -> None:
+        """Count an incident. The first time, keep a graph with these operations for the picture."""
+        tape = self.state.tape
+        if not self.facts.count(incident):
+            return
+        if during:
+            during.snapshot = during.snapshot or tape.snapshot(during.ends)
+            during.snapshot.extras += filter(None, accused)
+        elif accused:
+            tape.keep(tape.snapshot([], accused))
+
+    def start(self, hooks: ExitStack) -> None:
+        """Put in any patch that it needs. `hooks` is closed when the recording ends."""
+
+    def release(self) -> None:
+        """Take off whatever it has put on tensors and nodes. The recording is over."""
+        while self._handles:
+            self._handles.pop().remove()

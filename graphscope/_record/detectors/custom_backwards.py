@@ -1,0 +1,28 @@
+"""Custom Functions whose backward returns None for an input that needs a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graphscope._facts.flow import Cut
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+
+
+class CustomBackwards(Detector):
+    """Hooks the node of each Function that torch did not write."""
+
+    doing = "watching a custom backward"
+    writes = (Cut,)
+
+    @on(events.FunctionApplied)
+    def applied(self, event: events.FunctionApplied) -> None:
+        op, name, site, sources = event.op, event.function.__name__, event.backward, event.sources
+
+        def check(made: Sequence[Any], got: Sequence[Any]) -> None:
+            for gradient, source in zip(made, sources, strict=False):
+                if gradient is None and source and any(each is not None for each in got):
+                    self.state.flow.dropped_by_backward(op, source, name, site)
+
+        self.hook(event.node, check)

@@ -1,0 +1,141 @@
+"""Noticing graphs that outlive their step."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from graphscope._facts import operations
+from graphscope._facts.flow import AGELESS, Op
+from graphscope._facts.incidents import Leak, LeakKind, PileUsed
+from graphscope._facts.places import Site
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.intercept.frames import CallSite
+from graphscope._record.state.shared import State
+
+_IN_A_ROW = 3  # steps whose graphs are alive together
+_TOKEN = "graphscope.token"
+
+
+class _Token:
+    """Kept in a node's metadata, so it lives exactly as long as the node."""
+
+
+@dataclass(slots=True)
+class _Sample:
+    """The first value that one call made in one step."""
+
+    op: Op
+    step: int
+    token: weakref.ref[_Token]
+    differentiated: bool = False
+
+
+class Leaks(Detector):
+    """Counts the steps that a graph spans, and asks a few nodes of each step whether they live."""
+
+    doing = "looking for graphs that pile up"
+    writes = (Leak, PileUsed)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._clock = state.clock
+        self._growth: dict[Site | None, tuple[int, int]] = {}
+        self._sums: dict[Site | None, int] = {}
+        self._samples: defaultdict[CallSite, deque[_Sample]] = defaultdict(
+            lambda: deque(maxlen=_IN_A_ROW + 1)
+        )
+        self._suspected: dict[Site | None, Op] = {}
+        self._outlived_collection: dict[Site | None, bool] = {}
+        self._checked = -1  # the step
+
+    @on(events.Sampled)
+    def sample(self, event: events.Sampled) -> None:
+        samples, step = self._samples[event.invocation.call], self.facts.clock.updates
+        if not samples or samples[-1].step != step:
+            event.node.metadata[_TOKEN] = token = _Token()
+            samples.append(_Sample(event.op, step, weakref.ref(token)))
+
+    @on(events.Carried)
+    def carried(self, event: events.Carried) -> None:
+        self._count_generations(event.op, [source for source in event.sources if source])
+
+    def _count_generations(self, op: Op, operands: list[Op]) -> None:
+        """Count the steps that an operation's graph spans. A line that keeps adding one leaks."""
+        step = self._clock.last_update
+        old = [each for each in operands if each.id < step and each.born != AGELESS and each.reach]
+        if not old:
+            return
+        op.generations = max(op.generations, 1 + max(each.generations for each in old))
+        most, times = self._growth.get(op.site, (0, 0))
+        if op.generations > most:
+            self._growth[op.site] = (op.generations, times + 1)
+            if times + 1 >= _IN_A_ROW:
+                self._report(Leak(op.site, LeakKind.CHAINED, op))
+
+    @on(events.Computed, operations.SUMS)
+    def summed(self, event: events.Computed) -> None:
+        """A total of whole forward passes."""
+        op = event.op
+        if op is None or op.shape not in ((), (1,)) or not op.reach:
+            return
+        operands = [source for source in event.sources if source]
+        if len(operands) != 2:
+            return
+        total, addend = sorted(operands, key=lambda each: each.id)
+        fresh = addend.reach and max(total.id, self._clock.last_backward) < addend.born < AGELESS
+        if fresh and total.reach and total.site == op.site:
+            self._sums[op.site] = times = self._sums.get(op.site, 1) + 1
+            if times >= _IN_A_ROW:
+                self._report(Leak(op.site, LeakKind.SUMMED, op))
+
+    @on(events.BeforeBackward)
+    def backward(self, event: events.BeforeBackward) -> None:
+        root = event.backward.root
+        if not event.backward.is_full:
+            return
+        for site, first in list(self._suspected.items()):
+            if event.backward.frees and root.born <= first.id and root.reach & first.reach:
+                self.report(PileUsed(site))
+                del self._suspected[site]
+        for site in [site for site in self._sums if site not in self._suspected]:
+            del self._sums[site]
+        if self._checked != self.facts.clock.updates:
+            self._checked = self.facts.clock.updates
+            self._check_stored(before=self._checked)
+        for samples in self._samples.values():
+            samples[-1].differentiated |= samples[-1].op.id >= root.born
+
+    @on(events.Reporting)
+    def ending(self, event: events.Reporting) -> None:
+        if event.ended_normally:
+            self._check_stored(before=self.facts.clock.updates + 1)
+
+    def _check_stored(self, before: int) -> None:
+        stored = self._stored(before)
+        if stored is None:
+            return
+        if stored.op.site not in self._outlived_collection:
+            gc.collect()  # graphs that only wait for the collector are no leak
+            self._outlived_collection[stored.op.site] = stored.token() is not None
+        if self._outlived_collection[stored.op.site]:
+            pile = LeakKind.KEPT if stored.differentiated else LeakKind.KEPT_UNUSED
+            self._report(Leak(stored.op.site, pile, stored.op))
+
+    def _stored(self, before: int) -> _Sample | None:
+        """The last value in a step of which several steps' versions are alive."""
+        found = None
+        for samples in self._samples.values():
+            if len(samples) >= _IN_A_ROW and samples[-_IN_A_ROW].token():
+                earlier = [each for each in samples if each.step < before][-_IN_A_ROW:]
+                piled = len(earlier) == _IN_A_ROW and all(each.token() for each in earlier)
+                if piled and (found is None or earlier[0].op.id > found.op.id):
+                    found = earlier[0]
+        return found
+
+    def _report(self, leak: Leak) -> None:
+        self._suspected.setdefault(leak.site, leak.value)
+        self.report(leak, leak.value)

@@ -1,0 +1,66 @@
+"""What each optimizer's steps had to work with: gradients to apply, and state to go on from."""
+
+from __future__ import annotations
+
+from graphscope._facts.flow import Op
+from graphscope._facts.incidents import StepWithoutGradients
+from graphscope._facts.training import Optimizer, StepFacts
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.events import Update
+from graphscope._record.state.shared import State
+
+
+class Steps(Detector):
+    """Counts the steps that had nothing to apply, and the optimizers that start afresh."""
+
+    doing = "following an optimizer's steps"
+    writes = (StepFacts, StepWithoutGradients)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._own = self.facts.section(StepFacts)
+        self._barren: Op | None = None  # the last loss, if it reached nothing that is held
+        self._last_use: dict[Optimizer, tuple[int, int]] = {}
+
+    @on(events.AfterBackward)
+    def filled(self, event: events.AfterBackward) -> None:
+        if event.backward and event.backward.accumulates:
+            self._barren = None if event.filled & self.facts.grads.held else event.backward.root
+
+    @on(events.BeforeUpdate)
+    def before(self, event: events.BeforeUpdate) -> None:
+        if optimizer := event.update.optimizer:
+            event.update.notes[self] = bool(optimizer.state)
+
+    @on(events.AfterUpdate)
+    def after(self, event: events.AfterUpdate) -> None:
+        update = event.update
+        if update.fact:
+            if not update.fresh:
+                self._empty(update, update.fact)
+            self._note_rebuild(update, update.fact)
+
+    def _empty(self, update: Update, fact: Optimizer) -> None:
+        self._own.empty[fact] += 1
+        if not update.mask & self.facts.grads.ever_filled:
+            self._own.early.add(fact)
+        root, held = self._barren, update.mask & self.facts.leaves.trainable_now
+        if root and root.id > self.state.clock.last_update:
+            lost = tuple((cut, mask & held) for cut, mask in root.lost.items() if mask & held)
+            self.report(StepWithoutGradients(update.site, lost))
+
+    def _note_rebuild(self, update: Update, fact: Optimizer) -> None:
+        """Count a new optimizer that takes up the same training, with its state gone."""
+        optimizer, leaves = update.optimizer, [leaf for _, leaf in update.held]
+        lives = sum(leaf.incarnation for leaf in leaves)
+        last_time, last_lives = self._last_use.get(fact, (None, None))
+        self._last_use[fact] = (self.state.clock.tick(), lives)
+        if optimizer is None or last_time is None or last_lives != lives:
+            return
+        if self.state.optimizers.record(optimizer).steps or update.notes.get(self):
+            return
+        reloaded = any(leaf.overwritten > last_time for leaf in leaves)
+        searches = update.backwards > 1  # as LBFGS does, all by itself
+        if not reloaded and not searches and any(optimizer.state.values()):
+            self._own.fresh_starts[fact] += 1

@@ -1,0 +1,29 @@
+"""From a tensor or a module that the user asks about, to what the trace knows of it."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from graphscope._facts.flow import Op
+from graphscope._record.intercept import compat, nodes, norms
+from graphscope._record.state.shared import State
+
+
+def identify_all(state: State, subject: object) -> list[tuple[Op | None, float | None]] | None:
+    """For a tensor, or each parameter of a module; None for anything else."""
+    if isinstance(subject, nn.Module):
+        return [identify(state, parameter) for parameter in subject.parameters()]
+    return [identify(state, subject)] if isinstance(subject, Tensor) else None
+
+
+def identify(state: State, tensor: Tensor) -> tuple[Op | None, float | None]:
+    """The operation behind a tensor, and the norm of the gradient that it retains."""
+    with compat.no_torch_function():
+        entry = state.leaves.entries.get(id(tensor))
+        if entry and entry.address == compat.address_of(tensor):
+            return entry.op, None
+        node = nodes.node_of(tensor)
+        if node is None:
+            return state.flow.off_graph_source(tensor), None
+        retained = tensor.grad if tensor.retains_grad else None
+        return state.flow.op_of(node), norms.resolve([norms.norm(retained)])[0]

@@ -1,0 +1,223 @@
+"""Every private name of torch that the recorder uses. What differs is found by looking."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+Node: TypeAlias = Any  # autograd's nodes have no common class at run time
+
+no_torch_function: Any = torch._C.DisableTorchFunction
+mode_count: Callable[[], int] = torch._C._len_torch_function_stack
+pop_mode: Callable[[], object] = torch._C._pop_torch_function_stack
+push_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+mode_at: Callable[[int], object] = torch._C._get_function_stack_at
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+foreach_norm: Callable[[list[Tensor], float], tuple[Tensor, ...]] = torch._foreach_norm
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+SET_GRAD_MODE = "_set_grad_enabled"
+FOREACH = "_foreach_"
+COMPILED = "CompiledFunction"  # the node of a compiled region
+
+no_dispatch: Any = torch._C._DisableTorchDispatch
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+forward_ad_is_on: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+MODULE_CALL: CodeType = nn.Module._wrapped_call_impl.__code__
+_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+# torch 2.16 has no TorchScript.
+_builtin_table: Any = getattr(sys.modules.get("torch.jit._builtins"), "_get_builtin_table", dict)
+_autograd: Any = torch._C._autograd
+
+# Older releases lack these two.
+CAN_PACK = hasattr(_autograd, "_make_saved_tensor")
+# Without this, a slot can only be read by unpacking it, and nothing says whether that runs a hook.
+SLOTS_SHOW_HOOKS = hasattr(_autograd.SavedTensor, "unpack_hook")
+
+
+def sparse_values(tensor: Tensor) -> Tensor | None:
+    """The elements that a tensor of another layout stores. `values()` refuses uncoalesced COO."""
+    if tensor.is_mkldnn:
+        return None
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return bool(_is_wrapped(tensor) or _is_batched(tensor))
+
+
+def is_default_device(mode: object) -> bool:
+    """The mode behind `torch.set_default_device`."""
+    return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """After a graph break Dynamo would compile our hooks, and all that they call, as user code."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+@contextlib.contextmanager
+def scripted_as(replacement: object, original: object) -> Iterator[None]:
+    """TorchScript knows its built-ins by their `id`, and would try to compile a replacement."""
+    table = _builtin_table()
+    if id(original) in table:
+        table[id(replacement)] = table[id(original)]
+    try:
+        yield
+    finally:
+        table.pop(id(replacement), None)
+
+
+# Saved tensors
+
+
+# The saved-tensor hooks in force, if any.
+foreign_hooks: Callable[[], tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None]
+foreign_hooks = functools.partial(_autograd._top_saved_tensors_default_hooks, False)
+
+
+def may_push_hooks() -> bool:
+    return bool(_autograd._saved_tensors_hooks_is_enabled()) and not torch.is_anomaly_enabled()
+
+
+def save_as_torch_does(tensor: Tensor) -> Any:
+    """Pack an operand so that `.unpack()` makes torch's own version check. No hook may be on."""
+    return _autograd._make_saved_tensor(tensor, False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(node_type: Any) -> tuple[str, ...]:
+    prefix = "_raw_saved_"
+    return tuple(name.removeprefix(prefix) for name in dir(node_type) if name.startswith(prefix))
+
+
+def _raw_slots(node: Node, name: str) -> tuple[Any, ...]:
+    try:
+        raw = getattr(node, f"_raw_saved_{name}", ())
+    except RuntimeError:  # a freed list of slots
+        return ()
+    return raw if isinstance(raw, tuple) else (raw,)
+
+
+def saved_values(node: Node) -> Iterator[tuple[str, Any]]:
+    """Yield each slot's tensor, or what a hook packed instead, with no check and no recompute.
+
+    A slot dangles once its node dies; this generator holds the node for as long as it reads.
+    """
+    for name in _slot_names(node.__class__):
+        slots = _raw_slots(node, name)
+        if all(hasattr(type(slot), "data") for slot in slots):
+            values = [slot.data for slot in slots]
+        else:
+            unpacked = _unpack(node, name)
+            values = list(unpacked) if isinstance(unpacked, tuple) else [unpacked]
+        yield from ((name, v) for v in values if v is not None and not isinstance(v, Exception))
+
+
+def saved_attributes(node: Node) -> dict[str, Any]:
+    """A built-in node's `_saved_*` attributes, also where reading them would raise."""
+    prefix, slots = "_saved_", _slot_names(node.__class__)
+    attributes = {}
+    for name in (each.removeprefix(prefix) for each in dir(node) if each.startswith(prefix)):
+        value = _unpack(node, name)
+        if name in slots and not isinstance(value, Tensor | tuple):
+            value = next((v for slot, v in saved_values(node) if slot == name), None)
+        attributes[prefix + name] = None if isinstance(value, Exception) else value
+    return attributes
+
+
+def unpack_errors(node: Node) -> Iterator[str]:
+    """Yield what torch would raise for each of the node's slots."""
+    for name in _slot_names(node.__class__):
+        if isinstance(error := _unpack(node, name), RuntimeError):
+            yield str(error)
+
+
+def _unpack(node: Node, name: str) -> object:
+    if any(getattr(slot, "unpack_hook", None) for slot in _raw_slots(node, name)):
+        return None  # it would run the user's code, or a whole recompute
+    function = function_of(node)
+    if getattr(function, "clear_saved_tensors_on_access", False):
+        return None
+    try:
+        return node.saved_tensors if function else getattr(node, f"_saved_{name}")
+    except RuntimeError as error:
+        return error.with_traceback(None)
+
+
+# Nodes, leaves and modules
+
+
+def function_of(node: Node) -> Any:
+    """The custom `Function` class behind a node, or None."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def sequence_number_of(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def pose_as_view(shadow: Any, base: object) -> None:
+    """Give a stand-in for a tensor what torchviz asks of a view."""
+    shadow._base, shadow._is_view = base, lambda: base is not None
+
+
+def tensor_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """The tensor's gradient hooks. Unlike `register_hook`, this works on a frozen parameter too."""
+    hooks: dict[Any, Any] = tensor._backward_hooks or OrderedDict()
+    tensor._backward_hooks = hooks
+    return hooks
+
+
+def drop_empty_hooks(tensor: Tensor) -> None:
+    """Left in place, an empty table would swallow hooks registered after `swap_tensors`."""
+    if tensor._backward_hooks is not None and not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_modules", {})  # type: ignore[no-any-return]
+
+
+def plain_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
+    """What a module holds outside torch's registries."""
+    return ((k, v) for k, v in list(vars(module).items()) if k not in _MODULE_INTERNALS)
+
+
+_MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper of torch's, whose name for it the user never wrote."""
+    if type(module).__name__ == "OptimizedModule":
+        return own_modules(module).get("_orig_mod")
+    parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    return own_modules(module).get("module") if isinstance(module, parallel) else None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule" or "_compiled_call_impl" in vars(module)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor: any operation on the whole may start a collective."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -1,0 +1,212 @@
+"""From the Python stack to the user's line."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import os
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from graphscope._facts.places import Place, Site
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
+DISPATCHER = torch.overrides.handle_torch_function.__code__
+
+
+class Owner(enum.Enum):
+    """Whose code a file is."""
+
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    TORCH = enum.auto()
+    PLUMBING = enum.auto()  # never worth showing
+
+
+# An enum's attributes are slow to read, and these are read for every frame.
+_USER, _LIBRARY, _IN_TORCH = Owner.USER, Owner.LIBRARY, Owner.TORCH
+
+
+class Context(enum.Enum):
+    """Code whose dealings with gradients have a known meaning."""
+
+    NONE = enum.auto()
+    OPTIMIZER = enum.auto()
+    ZERO_GRAD = enum.auto()
+    CLIP = enum.auto()
+    SCALER = enum.auto()
+    SHARDING = enum.auto()
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    if file.startswith(_TORCH):
+        return Owner.PLUMBING if os.path.basename(file) in _PLUMBING else Owner.TORCH
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return Owner.PLUMBING if file.startswith(_OURS) else Owner.LIBRARY
+    if file.startswith((_OURS, _STDLIB, "<frozen ", "<eval_with_key>")):
+        return Owner.PLUMBING
+    return Owner.USER
+
+
+def _context_of(code: CodeType) -> Context:
+    if code.co_name == "zero_grad":
+        return Context.ZERO_GRAD
+    if not code.co_filename.startswith(_TORCH):
+        return Context.NONE
+    path = code.co_filename.removeprefix(_TORCH)
+    if path.startswith("optim" + os.sep):
+        return Context.OPTIMIZER
+    if path.startswith(os.path.join("distributed", "fsdp", "_")):
+        return Context.SHARDING
+    if path.endswith("grad_scaler.py"):
+        return Context.SCALER
+    return Context.CLIP if path.endswith("clip_grad.py") else Context.NONE
+
+
+class _Code:
+    """What is known of one code object. Holding it keeps its `id` from being reused."""
+
+    def __init__(self, code: CodeType) -> None:
+        self.code = code
+        handler = code.co_name == "__torch_function__"
+        self.owner = Owner.PLUMBING if handler else owner_of(code.co_filename)
+        self.context = _context_of(code)
+        self.points: dict[int, Point] = {}
+        self._by_place: dict[Place, Point] = {}
+
+    @functools.cached_property
+    def _positions(self) -> list[tuple[int | None, ...]]:
+        return list(self.code.co_positions())
+
+    def add_point(self, frame: FrameType) -> Point:
+        code = self.code
+        line, end_line, column, end_column = self._positions[frame.f_lasti // 2]
+        line = line or frame.f_lineno or code.co_firstlineno
+        function = code.co_qualname.replace(".<locals>", "")
+        place = Place(code.co_filename, line, column, end_line, end_column, function)
+        # Specialised bytecode makes the same call from another offset.
+        point = self._by_place.setdefault(place, Point(place, self.owner, self.context))
+        self.points[frame.f_lasti] = point
+        return point
+
+
+@dataclass(eq=False, slots=True)
+class Point:
+    """One instruction that calls into torch."""
+
+    place: Place
+    owner: Owner
+    context: Context
+    invoke: Callable[[Any, Any, Any], Any] | None = None
+    calls: dict[tuple[Point | None, Point | None], CallSite] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class CallSite:
+    """A point as reached from one line of the user's, with what was learnt there before."""
+
+    site: Site
+    context: Context
+    author: Place  # the innermost line outside torch
+    recorded: bool = False
+    sampled: int = -1  # the count of updates when its result was last `Sampled`
+    reach: int = 0  # of that result
+    operator: object = None  # that `has_wanted_nodes` was worked out for
+    has_wanted_nodes: bool = False
+    links: tuple[int, list[Place]] = (0, [])
+
+
+class Frames:
+    """Turns frames into sites, and remembers each, so that a line is only worked out once."""
+
+    def __init__(self) -> None:
+        self._codes: dict[int, _Code] = {}
+
+    def forget(self) -> None:
+        """Let go of the trampolines, which hold the user's globals."""
+        self._codes.clear()
+
+    def _code(self, frame: FrameType) -> _Code:
+        code = frame.f_code
+        return self._codes.get(id(code)) or self._codes.setdefault(id(code), _Code(code))
+
+    def point(self, frame: FrameType) -> Point:
+        code = self._codes.get(id(frame.f_code)) or self._code(frame)
+        return code.points.get(frame.f_lasti) or code.add_point(frame)
+
+    def call(self, frame: FrameType, point: Point) -> CallSite:
+        library, user = key = (None, None) if point.owner is _USER else self._search(frame)
+        call = point.calls.get(key)
+        if call is None:
+            blamed = user or library or point
+            beside = library.place if library and library is not blamed else None
+            author = library if library and library.owner is Owner.LIBRARY else blamed
+            call = CallSite(
+                Site(blamed.place, beside, author is not blamed), point.context, author.place
+            )
+            point.calls[key] = call
+        return call
+
+    def site(self, frame: FrameType) -> Site:
+        return self.call(frame, self.point(frame)).site
+
+    def _search(self, start: FrameType) -> tuple[Point | None, Point | None]:
+        """The innermost frame of a library (or else of torch), and that of the user."""
+        codes = self._codes
+        in_torch = in_library = None
+        frame: FrameType | None = start
+        while frame is not None:
+            owner = (codes.get(id(frame.f_code)) or self._code(frame)).owner
+            if owner is _USER:
+                break
+            if owner is _LIBRARY:
+                in_library = in_library or frame
+            elif owner is _IN_TORCH:
+                in_torch = in_torch or frame
+            frame = frame.f_back
+        beside = in_library or in_torch
+        return (self.point(beside) if beside else None), (self.point(frame) if frame else None)
+
+    def callers(self, frame: FrameType) -> tuple[Place, ...]:
+        """The lines outside torch that led here, innermost first."""
+        shown = (Owner.USER, Owner.LIBRARY)
+        return tuple(self.point(f).place for f in stack(frame) if self._code(f).owner in shown)
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def true_caller(dispatcher: FrameType) -> FrameType:
+    """Who called the Python function that is asking the mode to take over."""
+    function = dispatcher.f_back or dispatcher
+    return function.f_back or function
+
+
+def trampoline(frame: FrameType, place: Place) -> Callable[[Any, Any, Any], Any]:
+    """A function that makes a call as if from `place`.
+
+    Warnings go by their caller's file, line and globals. Without this they would all point at
+    the mode's handler, and all but the first would be dropped as repeats.
+    """
+    tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.expr | ast.arg | ast.keyword):
+            node.lineno, node.end_lineno = place.line, max(place.line, place.end_line or 0)
+            node.col_offset, node.end_col_offset = place.column or 0, place.end_column or 0
+    template = eval(compile(tree, place.file, "eval"), {})
+    name = frame.f_code.co_name
+    code = template.__code__.replace(co_name=name, co_qualname=frame.f_code.co_qualname)
+    return type(template)(code, frame.f_globals)  # type: ignore[no-any-return]

@@ -1,0 +1,56 @@
+"""Keeping graphscope's own faults away from the traced program."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import ParamSpec
+
+from torch.compiler import is_compiling
+
+from graphscope._facts.gaps import OwnFault
+from graphscope._facts.record import Facts
+from graphscope._record.intercept import compat
+
+P = ParamSpec("P")
+
+
+class ErrorGuard:
+    """Turns an exception of ours into a gap. Everything that torch calls goes through it."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.active = True  # once False, whatever is still hooked in does nothing
+        self._facts = facts
+        self._strict = os.environ.get("GRAPHSCOPE_STRICT") == "1"
+        self._stated: set[str] = set()
+
+    def note(self, doing: str, error: Exception, spoils: tuple[type, ...] | None = None) -> None:
+        """`spoils` names the facts that are now incomplete, if not all are."""
+        if self._strict:
+            raise error
+        if doing not in self._stated:
+            self._stated.add(doing)
+            sentence = (
+                f"graphscope itself failed while {doing} ({type(error).__name__}: {error}). "
+                "Your program was not affected, but this report is incomplete. Set "
+                "GRAPHSCOPE_STRICT=1 to get the traceback, and please report it in the issue "
+                "tracker of torch-graphscope's repository."
+            )
+            self._facts.gap(OwnFault(sentence, spoils))
+
+    def guarded(
+        self, doing: str, hook: Callable[P, object], spoils: tuple[type, ...] | None = None
+    ) -> Callable[P, None]:
+        """Make a hook safe to hand to torch: unseen by modes and by Dynamo, and never raising."""
+
+        def guarded_hook(*args: P.args, **kwargs: P.kwargs) -> None:
+            if is_compiling() or not self.active:
+                return
+            try:
+                with compat.no_torch_function():
+                    hook(*args, **kwargs)
+            except Exception as error:
+                self.note(doing, error, spoils)
+
+        compat.hide_from_dynamo(guarded_hook)
+        return guarded_hook

@@ -1,0 +1,141 @@
+"""The `TorchFunctionMode` through which every call reaches its observer."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from graphscope._facts import gaps
+from graphscope._facts.record import Facts
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.compat import is_jit_tracing, no_torch_function, transform_level
+from graphscope._record.intercept.frames import DISPATCHER, Context, Frames, trampoline, true_caller
+from graphscope._record.intercept.guard import ErrorGuard
+from graphscope._record.intercept.invocation import Invocation, Observer, Raised
+from graphscope._record.intercept.operators import CallType, Operator, operator_for
+
+# Most of what optimizers and clipping do is of no interest, and they do it for every parameter.
+_WANTED_IN = {
+    Context.OPTIMIZER: (CallType.IS_LEAF, CallType.SET_GRAD),
+    Context.CLIP: (CallType.GET_GRAD,),
+}
+_PLAIN = Context.NONE
+
+
+class Mode(TorchFunctionMode):
+    """Hands each call to its observer, and calls torch as if from the line that asked."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        frames: Frames,
+        guard: ErrorGuard,
+        observers: Mapping[CallType, Observer],
+    ) -> None:
+        super().__init__()
+        self._facts = facts
+        self._frames = frames
+        self._guard = guard
+        self._observers = observers
+        self._routes: dict[object, tuple[Operator, Observer | None]] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if is_compiling():  # Dynamo traces this method, and must get no further
+            return func(*args, **kwargs)
+        if not self._guard.active:
+            self._leave_soon()
+            return func(*args, **kwargs)
+
+        invoke = observation = None
+        try:
+            operator, observer = self._routes.get(func) or self._route(func)
+            if observer is not None:
+                frame = sys._getframe(1)
+                if frame.f_code is DISPATCHER:
+                    frame = true_caller(frame)
+                point = self._frames.point(frame)
+                invoke = point.invoke = point.invoke or trampoline(frame, point.place)
+                if transform_level() is not None:
+                    self._facts.gap(gaps.TRANSFORMED)
+                elif is_jit_tracing():
+                    pass  # it would record our look at a shape into the program's graph
+                elif point.context is _PLAIN or operator.call_type in _WANTED_IN.get(
+                    point.context, CallType
+                ):
+                    call = self._frames.call(frame, point)
+                    observation = observer(Invocation(operator, call, frame, args, kwargs))
+                    with no_torch_function():
+                        next(observation)
+        except Exception as error:
+            observation = None
+            self._guard.note("preparing to record an operation", error)
+        if observation is None:
+            return invoke(func, args, kwargs) if invoke else func(*args, **kwargs)
+
+        assert invoke is not None
+        try:
+            result = outcome = invoke(func, args, kwargs)
+        except BaseException as error:
+            outcome = Raised(error)
+            raise
+        finally:
+            try:
+                with no_torch_function():
+                    observation.send(outcome)
+            except StopIteration:
+                pass
+            except Exception as error:
+                self._guard.note("recording an operation", error)
+            del outcome  # an exception that its own frame holds would keep the graph alive
+        return result
+
+    def _route(self, func: object) -> tuple[Operator, Observer | None]:
+        operator = operator_for(func)
+        return self._routes.setdefault(func, (operator, self._observers.get(operator.call_type)))
+
+    def install(self) -> None:
+        """Go under the user's modes, so that they can be closed in any order."""
+        others = _pop_all()
+        at = 1 if others and compat.is_default_device(others[0]) else 0  # it insists on the bottom
+        _push_all([*others[:at], self, *others[at:]])
+
+    def uninstall(self) -> bool:
+        """Leave this thread's stack, wherever in it we are. Return whether we were there."""
+        modes = _pop_all()
+        _push_all([mode for mode in modes if mode is not self])
+        return any(mode is self for mode in modes)
+
+    def _leave_soon(self) -> None:
+        """Leave a thread that outlived the block. torch has us off its stack until we return."""
+        if sys.getprofile() is None:
+
+            def leave(frame: FrameType, event: str, argument: object) -> None:
+                if self.uninstall():
+                    sys.setprofile(None)
+
+            sys.setprofile(leave)
+
+
+compat.hide_from_dynamo(Mode.__torch_function__)
+
+
+def _pop_all() -> list[object]:
+    return [compat.pop_mode() for _ in range(compat.mode_count())][::-1]
+
+
+def _push_all(modes: list[object]) -> None:
+    for mode in modes:
+        compat.push_mode(mode)

@@ -1,0 +1,83 @@
+"""Autograd's nodes: what is stored on them, and how to walk them safely."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from graphscope._facts.flow import Op
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.compat import Node
+
+PINNED = "graphscope.next_functions"
+_SUFFIX = re.compile(r"Backward\d*$")
+
+
+def pin(node: Node) -> tuple[tuple[Node, int], ...]:
+    """Return the node's edges, and store them on it.
+
+    Once Python has seen a node, freeing it recurses, and a graph 40,000 deep overflows the C
+    stack. Edges held in a Python container are freed by the interpreter, which unrolls that.
+    """
+    edges: tuple[tuple[Node, int], ...] = node.next_functions
+    node.metadata[PINNED] = edges
+    return edges
+
+
+def inputs(node: Node) -> list[Node]:
+    """The nodes that feed this one, leaves left out."""
+    return [n for n, _ in pin(node) if n is not None and type(n) is not compat.AccumulateGrad]
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view that was modified where torch forbids it
+        base = compat.base_of(tensor)
+        return None if base is None else base.grad_fn
+
+
+def name_of(node: Node) -> str:
+    """`Tanh` for `TanhBackward0`."""
+    return _SUFFIX.sub("", node.name().rpartition("::")[2])
+
+
+class Visit(NamedTuple):
+    """A node that a walk has come to, and the operation that used its result."""
+
+    node: Node
+    op: Op | None  # that made it; a node inside a composite operation inherits it
+    consumer: Op | None
+
+
+def walk(
+    roots: Iterable[Node], key: object, enter: Callable[[Op], bool] = lambda op: True
+) -> Iterator[Visit]:
+    """Visit each node behind the roots once, nearest first."""
+    todo = deque(Visit(root, root.metadata.get(key), None) for root in roots)
+    seen = {visit.node for visit in todo}
+    while todo:
+        visit = todo.popleft()
+        if visit.op and not enter(visit.op):
+            continue
+        yield visit
+        for node in inputs(visit.node):
+            if node not in seen:
+                seen.add(node)
+                op = node.metadata.get(key, visit.op)
+                placed = visit.op is not None and visit.op.site is not None and op is not visit.op
+                todo.append(Visit(node, op, visit.op if placed else visit.consumer))
+
+
+def own_nodes(last: Node, key: object) -> Iterator[Node]:
+    """The nodes of the operation that ended in this one. Call it before that has its Op."""
+    todo, seen = [last], {last}
+    for node in todo:
+        yield node
+        fresh = [n for n in inputs(node) if n not in seen and key not in n.metadata]
+        seen.update(fresh)
+        todo += fresh

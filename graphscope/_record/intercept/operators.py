@@ -1,0 +1,86 @@
+"""From a function that the mode is shown to its name and its observer."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from graphscope._facts import operations
+from graphscope._record.intercept import compat
+
+
+class Operands(enum.Enum):
+    """Which tensor arguments shape the result's values."""
+
+    ALL = enum.auto()
+    FIRST = enum.auto()  # x.type_as(y)
+    REST = enum.auto()  # x.new_zeros(...)
+    PAIRED = enum.auto()  # each result has its own
+
+
+class CallType(enum.Enum):
+    """Which observer a call goes to."""
+
+    METADATA = enum.auto()
+    OPERATION = enum.auto()
+    ESCAPE = enum.auto()
+    BACKWARD = enum.auto()
+    GRAD_MODE = enum.auto()
+    GET_GRAD = enum.auto()
+    SET_GRAD = enum.auto()
+    SET_DATA = enum.auto()
+    SET_REQUIRES_GRAD = enum.auto()
+    IS_LEAF = enum.auto()
+
+
+_SETTERS = {
+    "grad": CallType.SET_GRAD,
+    "data": CallType.SET_DATA,
+    "requires_grad": CallType.SET_REQUIRES_GRAD,
+}
+_SPECIAL = {
+    "backward": CallType.BACKWARD,
+    "grad": CallType.BACKWARD,
+    "requires_grad_": CallType.SET_REQUIRES_GRAD,
+    compat.SET_GRAD_MODE: CallType.GRAD_MODE,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """One function of torch, as the mode has classed it."""
+
+    name: str
+    call_type: CallType
+    operands: Operands = Operands.ALL
+    in_place: bool = False  # by its name; versions have the last word
+
+
+def operator_for(function: Any) -> Operator:
+    raw = getattr(function, "__name__", type(function).__name__)
+    if raw in ("__get__", "__set__", "__delete__"):
+        owner = function.__self__
+        name = getattr(owner, "__name__", "")
+        if raw != "__get__":
+            return Operator(name, _SETTERS.get(name, CallType.METADATA))
+        getters = {"grad": CallType.GET_GRAD, "is_leaf": CallType.IS_LEAF}
+        return Operator(
+            name,
+            getters.get(name, CallType.OPERATION)
+            if name in operations.COMPUTED
+            else CallType.METADATA,
+        )
+    is_special = raw.startswith("__") and raw.endswith("__")
+    name = raw[2:-2] if is_special else raw.lstrip("_")
+    if raw in operations.METADATA:
+        return Operator(name, CallType.METADATA)
+    if name in operations.ESCAPES and (is_special or name not in ("float", "int")):
+        return Operator(name, CallType.ESCAPE)
+    operands = Operands.ALL
+    if name in operations.PAIRED or raw.startswith(compat.FOREACH):
+        operands = Operands.PAIRED
+    elif name in operations.FIRST_OPERAND or name in operations.LATER_OPERANDS:
+        operands = Operands.FIRST if name in operations.FIRST_OPERAND else Operands.REST
+    in_place = name.endswith("_") or name == "setitem"
+    return Operator(name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place)

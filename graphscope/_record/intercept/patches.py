@@ -1,0 +1,100 @@
+"""The few things that no hook of torch's shows, or that a mode would change."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.mode import Mode
+
+_ABSENT = object()
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, replacement: object) -> Iterator[None]:
+    original = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        # If someone has patched over ours, theirs calls it: it stays, and does nothing now.
+        if vars(owner).get(name) is replacement:
+            delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def keep_fast_paths() -> Iterator[None]:
+    """Any mode turns off the transformer fast path, and that changes a model's outputs in eval.
+
+    The layers ask `torch.overrides.has_torch_function`. Only their two modules get another one:
+    Dynamo remembers for good whatever it first finds in `torch.overrides` itself.
+    """
+    view = _with(torch, overrides=_with(torch.overrides, has_torch_function=_has_torch_function))
+    with (
+        compat.scripted_as(_has_torch_function, torch.overrides.has_torch_function),
+        _patched(torch.nn.modules.activation, "torch", view),
+        _patched(torch.nn.modules.transformer, "torch", view),
+    ):
+        yield
+
+
+def _with(module: ModuleType, **replaced: object) -> ModuleType:
+    view = ModuleType(module.__name__)
+    vars(view).update(replaced, __getattr__=functools.partial(getattr, module))
+    return view
+
+
+def _has_torch_function(arguments: Any) -> bool:
+    """What torch would answer if our mode were not there."""
+    if compat.mode_count() != 1 or not (is_compiling() or type(compat.mode_at(0)) is Mode):
+        return torch.overrides.has_torch_function(arguments)
+    if is_compiling():
+        return any(type(each) not in _PLAIN and isinstance(each, Tensor) for each in arguments)
+    mode = compat.pop_mode()
+    try:
+        return torch.overrides.has_torch_function(arguments)
+    finally:
+        compat.push_mode(mode)
+
+
+compat.hide_from_dynamo(_has_torch_function)
+
+
+def watch_constructor(
+    cls: type, made: Callable[[Tensor, object, str], None]
+) -> contextlib.AbstractContextManager[None]:
+    """`nn.Parameter(x)` and `Variable(x)` leave the graph without a call that a mode is shown."""
+    original = cls.__new__
+
+    @functools.wraps(original)
+    def new(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = original(kind, *args, **kwargs)
+        made(tensor, args[0] if args else kwargs.get("data"), cls.__name__)
+        return tensor
+
+    compat.hide_from_dynamo(new)
+    return _patched(cls, "__new__", staticmethod(new))
+
+
+def follow_new_threads(mode: Mode) -> contextlib.AbstractContextManager[None]:
+    """A thread does not inherit the modes of the one that starts it."""
+    original = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def bootstrap(thread: threading.Thread) -> None:
+        mode.install()
+        try:
+            original(thread)
+        finally:
+            mode.uninstall()
+
+    return _patched(threading.Thread, "_bootstrap_inner", bootstrap)

@@ -1,0 +1,56 @@
+"""Looking at tensors without disturbing them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from graphscope._facts.flow import Shape
+from graphscope._record.intercept import compat
+
+_SHORT = 64
+_SCALARS = frozenset({int, float, bool, type(None)})
+_SEQUENCES = (list, tuple)
+
+
+def gather(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among some arguments, lists of them included."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or (kind not in _SCALARS and isinstance(value, Tensor)):
+            found.append(value)
+        elif isinstance(value, _SEQUENCES) and (len(value) <= _SHORT or _has_tensors(value)):
+            found += gather(value)
+    return found
+
+
+def _has_tensors(value: Any) -> bool:
+    """Judge a long list by its first element, or a data set would be walked number by number."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, Tensor)
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(compat.version_of, tensors))
+    except RuntimeError:
+        return [0 if t.is_inference() else compat.version_of(t) for t in tensors]
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    try:
+        return tensor.shape
+    except RuntimeError:  # nested
+        return ()
+
+
+def is_true_leaf(tensor: Tensor) -> bool:
+    """For a tensor with no node: a view made under no_grad says it requires grad, and gets none."""
+    if not tensor.requires_grad:
+        return False
+    base = compat.base_of(tensor)
+    return base is None or not base.requires_grad

@@ -1,0 +1,97 @@
+"""Finding modules, optimizers and tensors among the user's variables."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from graphscope._facts.places import Place
+from graphscope._record.intercept.frames import Owner, owner_of
+
+_WANTED = (nn.Module, Optimizer, Tensor)
+_DEPTH = 3
+_MOST_ITEMS = 20_000  # of one container
+_MOST_VALUES = 100_000
+_NOTEBOOK_HISTORY = {"In", "Out"}
+
+
+class Variable(NamedTuple):
+    """Something that the program can name, and a line in whose scope it can."""
+
+    name: str
+    value: Any
+    seen_at: Place
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables that leaves nothing behind.
+
+    Before Python 3.13, `f_locals` stores a snapshot on the frame, which would keep alive tensors
+    that the function has since dropped.
+    """
+    snapshot = frame.f_locals
+    copy = dict(snapshot)
+    code = frame.f_code
+    ours_alone = sys.getrefcount(snapshot) == 3  # the frame, this function, and the call
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and ours_alone:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return copy
+
+
+def search(frames: Iterable[FrameType]) -> Iterator[Variable]:
+    """Yield what the user's frames can name, plainest names first."""
+    level: list[Variable] = []
+    for frame in reversed([f for f in frames if owner_of(f.f_code.co_filename) is Owner.USER]):
+        here = Place(frame.f_code.co_filename, frame.f_lineno or 0)
+        for name, value in (dict(frame.f_globals) | local_variables(frame)).items():
+            if str(name)[:1].isalpha() and name not in _NOTEBOOK_HISTORY:
+                level.append(Variable(name, value, here))
+    level.sort(key=lambda variable: variable.name == "self")
+    seen: set[int] = set()
+    for _ in range(_DEPTH):
+        deeper: list[Variable] = []
+        for name, value, here in level:
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            # Not isinstance: it would run the `__class__` of a proxy.
+            if issubclass(type(value), _WANTED):
+                yield Variable(name, value, here)
+            elif len(deeper) < _MOST_VALUES:
+                for suffix, part in itertools.chain(items(value), _attributes(value)):
+                    deeper.append(Variable(f"{name}{suffix}".removeprefix("self."), part, here))
+        level = deeper
+
+
+def items(container: Any) -> Iterator[tuple[str, Any]]:
+    """The contents of a plain list, tuple or dict, each with its subscript."""
+    kind = type(container)
+    if kind is list or kind is tuple:
+        pairs: Iterable[tuple[Any, Any]] = enumerate(container)
+    elif issubclass(kind, dict):
+        pairs = dict.items(container)
+    else:
+        return
+    for key, value in list(itertools.islice(pairs, _MOST_ITEMS)):
+        if type(key) in (int, str) and type(value) not in (int, float, str):
+            yield f"[{key!r}]", value
+
+
+def _attributes(value: object) -> Iterator[tuple[str, Any]]:
+    """The attributes of an instance of one of the user's classes."""
+    home = sys.modules.get(type(value).__module__)
+    file = getattr(home, "__file__", None)
+    if owner_of(file) is Owner.USER if file else type(value).__module__ == "__main__":
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return
+        yield from ((f".{name}", part) for name, part in list(attributes.items()))

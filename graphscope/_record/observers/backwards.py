@@ -1,0 +1,168 @@
+"""The observer of `backward` and `autograd.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from graphscope._facts import gaps
+from graphscope._facts.flow import CutKind, Mask, Op, union
+from graphscope._facts.gradients import Accumulation
+from graphscope._facts.training import Leaf
+from graphscope._record import events
+from graphscope._record.events import Backward
+from graphscope._record.intercept import nodes, tensors
+from graphscope._record.intercept.frames import stack
+from graphscope._record.intercept.invocation import Invocation, Observation, Raised
+from graphscope._record.intercept.norms import Reading
+from graphscope._record.observers.survey import survey
+from graphscope._record.state.cuts import mark, sever
+from graphscope._record.state.saved import SavedTensorInspector
+from graphscope._record.state.shared import State
+
+DETAILED = 600  # operations: up to here a snapshot lists what each one saved
+_MAX_SIGNATURES = 8
+
+
+class Backwards:
+    """Notes what each backward reaches and fills. The mode calls it."""
+
+    def __init__(self, state: State, failed: Callable[[], None]) -> None:
+        """`failed` is called after a backward has raised."""
+        self._state = state
+        self._paths = state.facts.paths
+        self._failed = failed
+        self._signatures: set[tuple[object, ...]] = set()
+
+    def observe(self, invocation: Invocation) -> Observation:
+        state, clock = self._state, self._state.clock
+        with clock.lock:
+            self.collect_strays()
+            this = self._describe(invocation)
+            self._begin(this, invocation)
+            clock.backward_begins()
+        try:
+            result = yield
+        finally:
+            with clock.lock:
+                clock.backward_returns()
+        with clock.lock:
+            if isinstance(result, Raised):
+                self._fail(this, result.error)
+            else:
+                self._succeed(this, result)
+            if this.snapshot:
+                state.tape.keep(this.snapshot)
+            state.tape.turn()
+        if isinstance(result, Raised):
+            self._failed()
+
+    def _describe(self, invocation: Invocation) -> Backward:
+        flow, site, kwargs = self._state.flow, invocation.call.site, invocation.kwargs
+        outputs = tensors.gather(invocation.args[:1])
+        ends = [flow.source(output, site) for output in outputs]
+        inputs = [(tensor, flow.source(tensor, site)) for tensor in _inputs(invocation)]
+        creates, retains = bool(kwargs.get("create_graph")), kwargs.get("retain_graph")
+        return Backward(
+            site,
+            ends[0] if len(ends) == 1 and ends[0] else flow.derive("outputs", site, None, ends),
+            outputs,
+            ends,
+            [node for output in outputs if (node := nodes.node_of(output)) is not None],
+            inputs,
+            _needs([op for _, op in inputs if op]),
+            accumulates=invocation.operator.name == "backward",
+            creates_graph=creates,
+            frees=not (creates if retains is None else retains),
+        )
+
+    def _begin(self, this: Backward, invocation: Invocation) -> None:
+        state, root = self._state, this.root
+        self._paths.asked_about |= union(op.reach for _, op in this.inputs if op)
+        state.flow.differentiated(root)
+        state.optimizers.settle()
+        signature = (this.site, root.reach, *root.lost)
+        if signature not in self._signatures and len(self._signatures) < _MAX_SIGNATURES:
+            self._signatures.add(signature)
+            survey(state, stack(invocation.frame))
+            this.snapshot = state.tape.snapshot(this.ends)
+            if len(state.tape.current) <= DETAILED and root.id - root.born <= 4 * DETAILED:
+                this.snapshot.saved = SavedTensorInspector(state, this).saved()
+        state.leaves.note_trainable()
+        state.writes.compare_shared()
+        state.bus.emit(events.BeforeBackward(this))
+        state.readings.before_backward(may_wait=True)
+
+    def _succeed(self, this: Backward, result: Any) -> None:
+        state, paths, root = self._state, self._paths, this.root
+        filled, arrivals = self._arrivals(root.reach if state.clock.running else -1)
+        if this.accumulates:
+            paths.last_filled = filled
+            scaled = root.site is not None and root.site.via.startswith("GradScaler.")
+            state.grads.fill(Accumulation(this.site, filled, frozenset(root.terms)), scaled=scaled)
+            state.escapes.settle()
+        else:
+            self._record_gradients(this, result)
+        if not this.is_full and (this.accumulates or this.creates_graph):
+            paths.had_path |= root.reach
+        paths.had_any_path |= root.reach
+        state.bus.emit(events.AfterBackward(this, filled, arrivals, result))
+        state.clock.backward_succeeded(full=this.is_full, frees=this.frees)
+
+    def _fail(self, this: Backward, error: BaseException) -> None:
+        self._arrivals(this.root.reach)
+        self._paths.had_path |= this.root.reach
+        self._state.clock.backward_failed()
+        self._state.bus.emit(events.BackwardFailed(this, error))
+
+    def _record_gradients(self, this: Backward, gradients: tuple[Tensor | None, ...]) -> None:
+        """The results of `autograd.grad` are values like any other."""
+        flow, cut = self._state.flow, self._state.facts.flow.cut
+        for gradient in gradients:
+            if gradient is None:
+                continue
+            node = nodes.node_of(gradient)
+            if node is not None:
+                op = flow.adopt(node, this.site)
+                mark(op, cut(CutKind.HIGHER_ORDER, "create_graph", this.site))
+            elif this.creates_graph:
+                continue  # the function is linear, and its slope a true constant
+            else:
+                op = flow.derive("grad", this.site, None, [this.root])
+                flow.hold(gradient, sever(op, cut(CutKind.FIRST_ORDER, "grad", this.site)))
+            op.shape = tensors.shape_of(gradient)
+
+    def _arrivals(self, mine: Mask) -> tuple[Mask, list[tuple[Leaf, Reading]]]:
+        """The leaves among these that got a gradient. The others' are another thread's."""
+        arrivals = self._state.leaves.take_arrivals(mine)
+        filled = union(leaf.bit for leaf, _ in arrivals)
+        self._paths.got_gradient |= filled
+        return filled, arrivals
+
+    def collect_strays(self) -> None:
+        """Gradients that arrived outside any backward we saw."""
+        state = self._state
+        with state.clock.lock:
+            if state.leaves.arrivals and not state.clock.running:
+                filled, arrivals = self._arrivals(-1)
+                state.grads.fill(Accumulation(None, filled))
+                state.clock.unseen_backward()
+                state.facts.gap(gaps.UNSEEN_BACKWARD)
+                state.bus.emit(events.AfterBackward(None, filled, arrivals))
+
+
+def _inputs(invocation: Invocation) -> list[Tensor]:
+    is_grad = invocation.operator.name == "grad"
+    given = invocation.args[1] if is_grad else invocation.kwargs.get("inputs")
+    return tensors.gather(given.values() if isinstance(given, dict) else [given])
+
+
+def _needs(inputs: list[Op]) -> Callable[[Op], bool]:
+    """Whether a backward for these inputs runs an operation's nodes."""
+    if not inputs:
+        return lambda op: True
+    leaves = union(op.reach for op in inputs if op.leaf is not None)
+    inner = [op for op in inputs if op.leaf is None]
+    return lambda op: bool(op.reach & leaves) or any(op.id > each.id for each in inner)

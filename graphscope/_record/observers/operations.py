@@ -1,0 +1,255 @@
+"""The observer of ordinary operations. This is the hot path."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphscope._facts import operations
+from graphscope._facts.flow import Module, Op
+from graphscope._facts.incidents import Bypass
+from graphscope._record import events
+from graphscope._record.intercept import compat, nodes, tensors
+from graphscope._record.intercept.frames import Context
+from graphscope._record.intercept.invocation import Invocation, Observation, Raised
+from graphscope._record.intercept.operators import Operands
+from graphscope._record.observers.writes import InPlaceWrites
+from graphscope._record.state.cuts import mark, sever
+from graphscope._record.state.saves import SAVES, Scope
+from graphscope._record.state.shared import State
+from graphscope._record.state.storages import storage_of
+from graphscope._record.state.terms import terms_of
+
+# An enum's attributes are slow to read.
+_ALL, _PAIRED, _SHARDING = Operands.ALL, Operands.PAIRED, Context.SHARDING
+
+
+class Operations:
+    """Gives each result its `Op`, notes what was written, and emits what detectors asked for."""
+
+    def __init__(self, state: State, in_place: InPlaceWrites) -> None:
+        self._in_place = in_place
+        self._facts = state.facts
+        self._bus = state.bus
+        self._clock = state.clock
+        self._flow = state.flow
+        self._cuts = state.cuts
+        self._leaves = state.leaves
+        self._storages = state.storages
+        self._modules = state.modules
+        self._escapes = state.escapes
+        self._saves = state.saves
+        self._writes = state.writes
+
+    def observe(self, invocation: Invocation) -> Observation:
+        operator, site = invocation.operator, invocation.call.site
+        if invocation.call.context is _SHARDING:
+            self._modules.meet(invocation.frame)
+        operands = tensors.gather(invocation.args)
+        if invocation.kwargs:
+            operands += tensors.gather(invocation.kwargs.values())
+        if (operand_rule := operator.operands) is not _ALL and operand_rule is not _PAIRED:
+            operands = operands[:1] if operand_rule is Operands.FIRST else operands[1:]
+        source_of = self._flow.source
+        sources = [source_of(operand, site) for operand in operands]
+        versions = tensors.versions(operands)
+
+        scope = before = None
+        in_function = False
+        if torch.is_grad_enabled():
+            if operator.name in operations.SAVES_OPERANDS or compat.foreign_hooks():
+                scope = self._saves.scope(operator, operands)
+        elif in_function := self._cuts.in_function():
+            self._cuts.function_call(invocation, self._clock.tick())
+            self._saves.met_hooks |= compat.foreign_hooks() is not None
+        if operator.in_place and operands:
+            before = self._writes.fingerprint_before(operands[0], in_function=in_function)
+
+        if scope is None:
+            result = yield
+        else:
+            with scope:
+                result = yield
+
+        if type(result) is Raised:
+            self._bus.emit(events.Refused(site, result.error, sources))
+            return
+        outputs = [result] if type(result) is Tensor else tensors.gather([result])
+        written: list[Tensor] = []
+        if (after := tensors.versions(operands)) != versions:
+            written = _changed(invocation, operands, versions, after)
+            outputs += [t for t in written if not _among(t, outputs)]
+        if not outputs:
+            return
+        if self._escapes.pending:
+            sources += self._escapes.returning(invocation, operands, sources)
+
+        op = module = None
+        if any(sources) or outputs[0].requires_grad:
+            module = self._modules.running(invocation.frame)
+            if self._cuts.samples:
+                self._cuts.note_scoring(invocation, sources)
+            if operand_rule is _PAIRED and len(outputs) > 1:
+                op = self._record_pairs(
+                    invocation, module, operands, sources, outputs, written, scope
+                )
+            else:
+                op = self._record(invocation, module, operands, sources, outputs, written, scope)
+        if operator.name == "data" and (record := self._storages.of(result)):
+            record.bypass = Bypass.DATA
+        for tensor in written:
+            self._in_place.wrote(invocation, tensor, op, module, before, in_function=in_function)
+        if self._bus.wants((events.Computed, operator.name)):
+            self._bus.emit(
+                events.Computed(invocation, op, operands, sources, outputs), operator.name
+            )
+
+    def _record_pairs(
+        self,
+        invocation: Invocation,
+        module: Module | None,
+        operands: list[Tensor],
+        sources: list[Op | None],
+        outputs: list[Tensor],
+        written: list[Tensor],
+        scope: Scope | None,
+    ) -> Op | None:
+        op, count = None, len(outputs)
+        for i, output in enumerate(outputs):
+            if any(own := sources[i : len(operands) : count]):
+                op = self._record(
+                    invocation, module, operands[i::count], own, [output], written, scope
+                )
+        return op
+
+    def _record(
+        self,
+        invocation: Invocation,
+        module: Module | None,
+        operands: list[Tensor],
+        sources: list[Op | None],
+        outputs: list[Tensor],
+        written: list[Tensor],
+        scope: Scope | None,
+    ) -> Op | None:
+        """Give each new value its Op: one for those on the graph, and one for the others."""
+        live = dead = None
+        for output in outputs:
+            node = nodes.node_of(output) if output.requires_grad else None
+            if node is not None:
+                if self._flow.key in node.metadata:
+                    continue  # an operand, handed back as it was
+                if live is None:
+                    live = self._on_graph(invocation, module, operands, sources, output, node)
+                self._flow.attach(node, live)
+                if written and (base := compat.base_of(output)) is not None:
+                    node = nodes.node_of(base) or node  # a write to a view is a node of its base
+                    self._flow.attach(node, live)
+                if scope:
+                    node.metadata[SAVES] = scope.saves
+                continue
+            handed_back = _among(output, operands)
+            if (
+                handed_back
+                and not _among(output, written)
+                and invocation.operator.name != "detach_"
+            ):
+                continue
+            if any(sources):
+                dead = dead or self._off_graph(invocation, module, sources, output)
+            if not handed_back and tensors.is_true_leaf(output):
+                self._leaves.created(output, invocation.call.site, dead)
+            elif dead and id(output) not in self._leaves.entries:
+                self._flow.hold(output, dead)
+        if not invocation.call.recorded and (live or dead):
+            self._escapes.track(invocation.call)
+        return live or dead
+
+    def _on_graph(
+        self,
+        invocation: Invocation,
+        module: Module | None,
+        operands: list[Tensor],
+        sources: list[Op | None],
+        output: Tensor,
+        node: Any,
+    ) -> Op:
+        facts, call, name = self._facts, invocation.call, invocation.operator.name
+        op = self._flow.derive(name, call.site, module, sources, tensors.shape_of(output))
+        for position, operand in enumerate(operands):
+            source = sources[position]
+            if source is None or not source.reach:
+                self._note_constant(op, operand, source, first=not position)
+            elif source.leaf is not None:
+                facts.flow.used |= source.reach
+        shape = op.shape
+        if shape and 0 in shape:
+            facts.flow.got_empty |= op.reach
+        if op.lost and name in operations.LINEAR:
+            op.terms = terms_of(op, [source for source in sources if source])
+        if name in operations.SAMPLERS:
+            mark(op, self._cuts.sampler(invocation))
+        bus, updates = self._bus, facts.clock.updates
+        if (
+            call.sampled != updates
+            or (not updates and call.reach != op.reach)
+            or self._clock.looks_closely
+        ):
+            call.sampled, call.reach = updates, op.reach
+            bus.emit(events.Sampled(invocation, op, node, operands, sources, output))
+        if op.born < self._clock.last_update:
+            bus.emit(events.Carried(op, sources))
+        if call.has_wanted_nodes or call.operator is not invocation.operator:
+            call.operator, call.has_wanted_nodes = invocation.operator, False
+            for each in nodes.own_nodes(node, self._flow.key):
+                if bus.wants((events.NodeMade, kind := nodes.name_of(each))):
+                    call.has_wanted_nodes = True
+                    bus.emit(events.NodeMade(invocation, op, each, kind, operands, output), kind)
+        return op
+
+    def _note_constant(self, op: Op, operand: Tensor, source: Op | None, *, first: bool) -> None:
+        storage = storage_of(operand)
+        if storage is not None and not storage.resizable():  # numpy's memory, or shared with it
+            self._writes.expose(operand)
+        if source is None:
+            op.data = op.data or tensors.shape_of(operand)
+            if storage is not None:
+                self._bus.emit(events.DataUsed(op, operand, first))
+
+    def _off_graph(
+        self,
+        invocation: Invocation,
+        module: Module | None,
+        sources: list[Op | None],
+        output: Tensor,
+    ) -> Op:
+        shape = tensors.shape_of(output)
+        op = self._flow.derive(
+            invocation.operator.name, invocation.call.site, module, sources, shape
+        )
+        op.gradless = not torch.is_grad_enabled()
+        if op.reach:
+            cut = self._cuts.explain(invocation, op.id)
+            first = next(source for source in sources if source and source.reach)
+            cut.around = (first.id, *first.parents)
+            sever(op, cut)
+        return op
+
+
+def _among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(tensor is other for other in others)
+
+
+def _changed(
+    invocation: Invocation, operands: list[Tensor], old: list[int], new: list[int]
+) -> list[Tensor]:
+    """The operands that were written. Those that merely alias one have a new version too."""
+    out = tensors.gather([invocation.kwargs.get("out")])
+    changed = out or [t for t, was, now in zip(operands, old, new, strict=True) if was != now]
+    distinct: dict[int, Tensor] = {}
+    for tensor in changed:
+        storage = storage_of(tensor)
+        distinct.setdefault(id(tensor if storage is None else storage), tensor)
+    return list(distinct.values())

@@ -1,0 +1,63 @@
+"""What a write in place means, by what the storage holds: a gradient, a leaf, or any value."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from graphscope._facts import operations
+from graphscope._facts.flow import Module, Op
+from graphscope._facts.incidents import Write
+from graphscope._record import events
+from graphscope._record.intercept.fingerprints import Fingerprint
+from graphscope._record.intercept.frames import Context
+from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.observers.updates import Updates
+from graphscope._record.state.shared import State
+
+
+class InPlaceWrites:
+    """`Operations` calls it for each operand whose version has changed."""
+
+    def __init__(self, state: State, updates: Updates) -> None:
+        self._state = state
+        self._updates = updates
+
+    def wrote(
+        self,
+        invocation: Invocation,
+        tensor: Tensor,
+        op: Op | None,
+        module: Module | None,
+        before: Fingerprint | None,
+        *,
+        in_function: bool,
+    ) -> None:
+        name, site = invocation.operator.name, invocation.call.site
+        write = Write(site, name, 1, module, op.id if op else None)
+        record = self._state.writes.log(tensor, write, before, in_function=in_function)
+        if record and record.gradient_of:
+            self._wrote_gradient(invocation, record.gradient_of)
+        elif record and record.leaf:
+            if _clears(invocation):
+                record.leaf.zeroed_at = site.plain
+            whole = name in operations.REPLACES_VALUE
+            self._updates.wrote_leaf(record.leaf, tensor, site, op, whole=whole)
+
+    def _wrote_gradient(self, invocation: Invocation, mask: int) -> None:
+        grads, call = self._state.grads, invocation.call
+        if _clears(invocation):
+            grads.clear(mask, call.site, to_none=False)
+        elif call.context is not Context.NONE:
+            return
+        elif invocation.operator.name in operations.FILLS:
+            grads.assign(mask)
+        else:
+            grads.edit(mask)
+        self._state.bus.emit(events.GradChanged(call.site, mask))
+
+
+def _clears(invocation: Invocation) -> bool:
+    name, args = invocation.operator.name, invocation.args
+    value = invocation.kwargs.get("val", args[-1] if args else None)
+    by_zero = isinstance(value, int | float) and value == 0
+    return name in operations.CLEARS or (by_zero and name in operations.CLEARS_BY_ZERO)

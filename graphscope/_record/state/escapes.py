@@ -1,0 +1,132 @@
+"""Values that left torch as numbers or arrays, and their way back in.
+
+They stay plain: a float or array subclass would change the program. So a value that comes back
+is recognised by its identity, its memory, its digits, or else by the source's own data flow.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from graphscope._facts import operations
+from graphscope._facts.flow import AGELESS, Module, Op, merge
+from graphscope._facts.places import Place
+from graphscope._record.intercept.frames import CallSite, Frames
+from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.state.cuts import Cuts, sever
+from graphscope._record.state.flow import Flow
+from graphscope._record.state.storages import storage_of
+from graphscope._source import dataflow
+
+_MAX_VALUES = 1024
+_MAX_EQUAL = 4
+
+
+class Escapes:
+    """Remembers what has left torch since the last backward. `Operations` asks what comes back."""
+
+    def __init__(self, frames: Frames, flow: Flow, cuts: Cuts) -> None:
+        self.pending: dict[Place, Op] = {}  # by the escaping expression
+        self._frames = frames
+        self._flow = flow
+        self._cuts = cuts
+        self._numbers: dict[float, list[tuple[object, Op]]] = {}
+        self._places: dict[Place, None] = {}
+        self._files: set[str] = set()
+        self._tracked: set[dataflow.Span] = set()
+
+    def escaped(
+        self, invocation: Invocation, module: Module | None, source: Op, result: object
+    ) -> None:
+        site = invocation.call.site
+        op = self._flow.derive(invocation.operator.name, site, module, [source])
+        op.shape, op.born = source.shape, AGELESS
+        if op.reach:
+            cut = self._cuts.explain(invocation, op.id)
+            cut.around = (source.id, *source.parents)
+            sever(op, cut)
+        if cut_before := op.cut or source.cut:
+            cut_before.escapes = True
+        for place in {site.place, invocation.call.author}:
+            if earlier := self.pending.get(place):
+                op.lost = merge(op.lost, earlier.lost)
+            self.pending[place] = op
+            self._places[place] = None
+            self._files.add(place.file)
+        number = _first_number(result)
+        if number is not None:
+            numbers, key = self._numbers, float(number)
+            numbers[key] = [*numbers.get(key, ())[1 - _MAX_EQUAL :], (number, op)]
+            if len(numbers) > _MAX_VALUES:
+                numbers.pop(next(iter(numbers)), None)
+
+    def settle(self) -> None:
+        """A backward has ended: whatever had not come back by now was not for its loss."""
+        self.pending = {}
+        self._numbers = {}
+
+    def track(self, call: CallSite) -> None:
+        """This line's results are followed exactly, so the source need not be asked about them."""
+        call.recorded = True
+        self._tracked.add(dataflow.span(call.author))
+
+    def returning(
+        self, invocation: Invocation, operands: list[Tensor], known: list[Op | None]
+    ) -> list[Op]:
+        """The escaped values that this call brings back in."""
+        constructs = invocation.operator.name in operations.CONSTRUCTORS
+        values = invocation.args if constructs else [a for a in invocation.args if _is_foreign(a)]
+        strangers = [t for t, op in zip(operands, known, strict=False) if op is None]
+        if not values and not strangers:
+            return []
+        found = list(self._by_value(values))
+        borrowed = any(s is not None and not s.resizable() for s in map(storage_of, strangers))
+        adds = bool(values) and invocation.operator.name in operations.SUMS
+        if not found and (
+            constructs or borrowed or adds or invocation.call.author.file in self._files
+        ):
+            # The source cannot say which operand a value came by: leave out what a tensor brought.
+            brought = [op.lost for op in known if op and op.lost]
+            linked = self._by_source(invocation)
+            found = [op for op in linked if not any(merge(b, op.lost) is b for b in brought)]
+        return found
+
+    def _by_value(self, values: Any) -> Iterator[Op]:
+        for number in map(_first_number, values):
+            equal = self._numbers.get(float(number), []) if number is not None else []
+            if same := [op for escaped, op in equal if escaped is number]:
+                yield same[-1]
+            elif equal and len(repr(float(number))) > 8:  # too many digits to be a coincidence
+                yield equal[-1][1]
+
+    def _by_source(self, invocation: Invocation) -> list[Op]:
+        call = invocation.call
+        if call.links[0] != len(self._places):
+            callers = self._frames.callers(invocation.frame)[1:]
+            places = dataflow.origins(call.author, callers, list(self._places), self._tracked)
+            call.links = (len(self._places), places)
+        return [op for place in call.links[1] if (op := self.pending.get(place))]
+
+
+def _array_types() -> tuple[type, ...]:
+    numpy = sys.modules.get("numpy")
+    return (numpy.ndarray, numpy.floating) if numpy else ()
+
+
+def _is_foreign(value: object) -> bool:
+    return type(value) is float or isinstance(value, _array_types())
+
+
+def _first_number(value: Any) -> Any:
+    """The first element of a float, list or array of floats; None for anything else."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if type(value) is float:
+        return value
+    if type(value) in _array_types() or isinstance(value, _array_types()[1:]):
+        return value.flat[0] if value.size and value.dtype.kind == "f" else None
+    return None

@@ -1,0 +1,205 @@
+"""From a tensor to the operation that made its value."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from graphscope._facts import gaps, operations
+from graphscope._facts.flow import (
+    AGELESS,
+    BEFORE_THE_TRACE,
+    NOTHING_LOST,
+    CutKind,
+    Module,
+    Op,
+    Shape,
+    merge,
+)
+from graphscope._facts.places import Place, Site
+from graphscope._facts.record import Facts
+from graphscope._record import events
+from graphscope._record.bus import Bus
+from graphscope._record.intercept import compat, nodes, tensors
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.frames import Owner, owner_of
+from graphscope._record.state.clock import Clock
+from graphscope._record.state.cuts import Cuts
+from graphscope._record.state.leaves import Leaves, can_track
+from graphscope._record.state.storages import Storages
+from graphscope._record.state.tape import Tape
+
+STARTED = "graphscope.started"  # when a custom Function's forward began
+
+
+class Flow:
+    """Gives each value its `Op`, on the graph or off it. Every observer asks it."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        bus: Bus,
+        clock: Clock,
+        tape: Tape,
+        leaves: Leaves,
+        storages: Storages,
+        cuts: Cuts,
+    ) -> None:
+        self.key = object()  # under which a node's metadata holds its Op
+        self._facts = facts
+        self._bus = bus
+        self._clock = clock
+        self._tape = tape
+        self._leaves = leaves
+        self._storages = storages
+        self._cuts = cuts
+        self._first_node = compat.sequence_number()
+
+    def op_of(self, node: Node) -> Op | None:
+        op: Op | None = node.metadata.get(self.key)
+        return op
+
+    def source(self, tensor: Tensor, site: Site) -> Op | None:
+        """None for a value that owes nothing to any leaf."""
+        if tensor.requires_grad:
+            node = nodes.node_of(tensor)
+            if node is not None:
+                return node.metadata.get(self.key) or self._adopt_output(tensor, node, site)
+            if entry := self._leaves.entries.get(id(tensor)):
+                unmoved = entry.address == compat.address_of(tensor)
+                return entry.op if unmoved else self._leaves.op_of(tensor)
+            if tensors.is_true_leaf(tensor):
+                return self._leaves.op_of(tensor, site) if can_track(tensor) else None
+        elif id(tensor) in self._leaves.entries or isinstance(tensor, nn.Parameter):
+            return self._leaves.op_of(tensor) if can_track(tensor) else None
+        return self.off_graph_source(tensor)
+
+    def off_graph_source(self, tensor: Tensor) -> Op | None:
+        record = self._storages.find(tensor)
+        return record.aliases.get(id(tensor), record.content) if record else None
+
+    def derive(
+        self,
+        name: str,
+        site: Site | None,
+        module: Module | None,
+        sources: Iterable[Op | None],
+        shape: Shape | None = None,
+    ) -> Op:
+        """Record an operation, with the sum of its operands' pasts."""
+        now = born = self._clock.tick()
+        reach, lost, parents = 0, NOTHING_LOST, []
+        generations = 0
+        for source in sources:
+            if source is None:
+                continue
+            parents.append(source.id)
+            if module and source.leaf is not None:
+                self._facts.flow.used_in_forward |= 1 << source.leaf
+            if source.lost and source.lost is not lost:
+                lost = merge(lost, source.lost)
+            if source.reach:
+                reach = reach | source.reach if reach else source.reach
+                if source.born < born:
+                    born = source.born
+                if source.generations > generations:
+                    generations = source.generations
+        op = Op(now, name, site, module, tuple(parents), shape, reach, lost, born, generations)
+        self._tape.append(op)
+        return op
+
+    def attach(self, node: Node, op: Op) -> None:
+        metadata = node.metadata
+        metadata[self.key] = op
+        metadata[nodes.PINNED] = node.next_functions  # as `nodes.pin` does, and for its reason
+        self._clock.last_graph_op = op.id
+
+    def hold(self, tensor: Tensor, op: Op) -> None:
+        """Remember a value that is off the graph."""
+        op.born = AGELESS
+        if record := self._storages.of(tensor):
+            record.hold(tensor, op)
+
+    def _adopt_output(self, tensor: Tensor, node: Node, met: Site) -> Op:
+        op = self.adopt(node, met=met)
+        op.shape = tensors.shape_of(tensor)
+        inside = self.off_graph_source(tensor) if compat.function_of(node) else None
+        if inside:
+            # Its backward may reach what its forward used, as a reentrant checkpoint's does.
+            for cut, mask in inside.lost.items():
+                if cut.kind is CutKind.FUNCTION and cut.site == op.site:
+                    op.reach |= mask
+                    self._facts.flow.used |= mask
+            op.lost = merge(op.lost, inside.lost)
+        return op
+
+    def adopt(self, root: Node, site: Site | None = None, met: Site | None = None) -> Op:
+        """Give an Op to each node behind `root` that was made unseen, at `site` or before `met`."""
+        key, todo = self.key, [root]
+        while todo:
+            node = todo[-1]
+            if key in node.metadata:
+                todo.pop()
+            elif unknown := [n for n in nodes.inputs(node) if key not in n.metadata]:
+                todo += unknown
+            else:
+                self._adopt_one(todo.pop(), site, met)
+        adopted: Op = root.metadata[key]
+        return adopted
+
+    def _adopt_one(self, node: Node, site: Site | None, met: Site | None) -> None:
+        sources = [self.edge_source(edge) for edge, _ in nodes.pin(node)]
+        name, number = nodes.name_of(node), compat.sequence_number_of(node)
+        function = compat.function_of(node)
+        applied = self._cuts.applied.pop(number, None) if function else None
+        op = self.derive(name, applied[0] if applied else site, None, sources)
+        self._facts.flow.used |= op.reach
+        self.attach(node, op)
+        if applied:
+            op.born = min(op.born, applied[2])
+            node.metadata[STARTED] = applied[2]
+        if name == compat.COMPILED:
+            self._facts.gap(gaps.CompiledRegion(site=met, blinds=True))
+        elif function and (backward := _own_backward(function)):
+            self._bus.emit(events.FunctionApplied(op, node, function, Site(backward), sources))
+        elif not (function or site or name in operations.REBUILT):
+            self._unseen(op, early=number < self._first_node)
+
+    def edge_source(self, edge: Node | None) -> Op | None:
+        if edge is None:
+            return None
+        if type(edge) is compat.AccumulateGrad:
+            return self._leaves.entry(edge.variable).op
+        return self.op_of(edge)
+
+    def _unseen(self, op: Op, *, early: bool) -> None:
+        if early:
+            op.born = BEFORE_THE_TRACE
+        self._facts.gap(gaps.EARLY_NODES if early else gaps.UNSEEN_NODES)
+
+    def differentiated(self, root: Op) -> None:
+        """Note, on each cut in its past, that a backward begins at this value."""
+        for cut, mask in root.lost.items():
+            cut.losses += 1
+            cut.in_loss |= mask
+            if mask & root.reach == mask:
+                cut.bypassed |= mask
+
+    def dropped_by_backward(self, op: Op, source: Op, name: str, backward: Site) -> None:
+        """A custom Function's backward gave None for this input."""
+        cut = self._facts.flow.cut(CutKind.BACKWARD_NONE, name, backward)
+        cut.effect, cut.latest = op.site, op.id
+        cut.count += 1
+        cut.mask |= source.reach
+        cut.in_loss |= source.reach
+
+
+def _own_backward(function: Any) -> Place | None:
+    """Where a custom Function's backward was written, unless torch wrote it."""
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    if code is None or owner_of(code.co_filename) not in (Owner.USER, Owner.LIBRARY):
+        return None
+    return Place(code.co_filename, code.co_firstlineno, function=code.co_qualname)

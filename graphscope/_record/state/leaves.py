@@ -1,0 +1,242 @@
+"""Parameters and other leaves: who they are, and which gradients really arrive."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from graphscope._facts.flow import NOTHING_LOST, CutKind, Lost, Mask, Op, Shape, union
+from graphscope._facts.places import Site
+from graphscope._facts.record import Facts
+from graphscope._facts.training import Leaf
+from graphscope._record.intercept import compat, norms, tensors
+from graphscope._record.intercept.guard import ErrorGuard
+from graphscope._record.intercept.lifetimes import add_on_death, drop_on_death
+from graphscope._record.intercept.norms import Reading
+from graphscope._record.state.clock import Clock
+from graphscope._record.state.gradients import GradState
+from graphscope._record.state.storages import Storages
+from graphscope._record.state.tape import Tape
+
+# The indices of dead leaves, to be used again by the line that made them.
+Vacancies = dict[int, object]
+
+
+class _Hook:
+    """A leaf's gradient hook. It dies with the leaf, and so stands in for a weak reference."""
+
+    __torch_unserializable__ = True  # or pickling the leaf would warn
+
+    def __init__(self, arrived: Callable[[Leaf, Tensor], None], leaf: Leaf) -> None:
+        self._arrived = arrived
+        self._leaf = leaf
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._arrived(self._leaf, gradient)
+
+
+compat.hide_from_dynamo(_Hook.__call__)
+
+
+@dataclass(slots=True)
+class Entry:
+    """One live leaf tensor: its record, its Op, and what tells us of its death."""
+
+    leaf: Leaf
+    op: Op
+    address: int
+    obituaries: list[weakref.ref[_Hook]]
+    hooks: weakref.ref[dict[object, object]]
+    version: int = 0  # when last looked at
+    frozen_op: Op | None = None
+
+
+class Leaves:
+    """Knows each live leaf by its `id`, and hooks it to hear of its gradients."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        clock: Clock,
+        tape: Tape,
+        storages: Storages,
+        grads: GradState,
+        guard: ErrorGuard,
+    ) -> None:
+        self.entries: dict[int, Entry] = {}  # by the tensor's id
+        self.arrivals: deque[tuple[Leaf, Reading]] = deque()
+        self._facts = facts
+        self._clock = clock
+        self._tape = tape
+        self._grads = grads
+        self._storages = storages
+        self._lock = threading.RLock()
+        self._vacant: defaultdict[tuple[Site, Shape, bool], Vacancies] = defaultdict(dict)
+        self._arrived = guard.guarded("reading a gradient", self._arrive)
+
+    def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
+        self.arrivals.append((leaf, norms.norm(gradient)))
+
+    def take_arrivals(self, mine: Mask) -> list[tuple[Leaf, Reading]]:
+        """Count the gradients that these leaves got, and leave the others' waiting."""
+        queue, updates = self.arrivals, self._facts.clock.updates
+        everything = [queue.popleft() for _ in range(len(queue))]
+        taken = [each for each in everything if each[0].bit & mine]
+        queue.extend(each for each in everything if not each[0].bit & mine)
+        for leaf in dict(taken):
+            leaf.backwards += 1
+            leaf.got_gradient_in(updates)
+        return taken
+
+    def watch(self, mask: Mask) -> None:
+        self._facts.leaves.watched |= mask
+
+    def note_trainable(self) -> None:
+        self._facts.leaves.trainable |= self._facts.leaves.trainable_now
+
+    def retire(self, leaf: Leaf, retired: bool = True) -> None:
+        leaves = self._facts.leaves
+        leaves.retired = leaves.retired | leaf.bit if retired else leaves.retired & ~leaf.bit
+
+    def find(self, tensor: Tensor) -> Leaf | None:
+        entry = self.entries.get(id(tensor))
+        return entry.leaf if entry else None
+
+    def op_of(self, tensor: Tensor, site: Site | None = None) -> Op:
+        """The leaf as an operand: on the graph, or behind a cut while it is frozen."""
+        entry = self.entry(tensor, site)
+        if tensor.requires_grad:
+            return entry.op
+        if entry.frozen_op is None:
+            op, leaf = entry.op, entry.leaf
+            cut = self._facts.flow.cut(CutKind.FROZEN, "requires_grad = False", leaf.frozen_at)
+            cut.mask |= leaf.bit
+            lost = {cut: leaf.bit}
+            entry.frozen_op = Op(op.id, op.name, op.site, None, (), op.shape, 0, lost, leaf=op.leaf)
+        return entry.frozen_op
+
+    def entry(self, tensor: Tensor, site: Site | None = None) -> Entry:
+        entry = self.entries.get(id(tensor))
+        if entry is None:
+            with self._lock:
+                return self.entries.get(id(tensor)) or self._adopt(tensor, site)
+        if entry.address != compat.address_of(tensor):
+            # After swap_tensors the hooks are still listed, but torch no longer calls them.
+            compat.tensor_hooks(tensor)
+            entry.address = compat.address_of(tensor)
+            self.moved(tensor, entry.leaf)
+        return entry
+
+    def alias(self, tensor: Tensor, leaf: Leaf) -> None:
+        """Count another tensor as this leaf, as FSDP's gathered parameter is its shard."""
+        if (entry := self.entries.get(id(tensor))) is None or entry.leaf is not leaf:
+            if entry:
+                self.retire(entry.leaf)
+                self._unhook(entry)
+            self._enter(tensor, leaf, self._facts.leaves.ops[leaf.index], None)
+
+    def created(self, tensor: Tensor, site: Site, source: Op | None) -> Leaf:
+        """Note a leaf made inside the block, from a value that has already left the graph."""
+        entry = self.entry(tensor, site)
+        leaf = entry.leaf
+        leaf.defined, leaf.made = site, entry.op.id
+        entry.op.site = site
+        behind = union(source.lost.values()) if source else 0
+        if not source or not behind:
+            return leaf
+        entry.op.parents = (source.id,)
+        if any(map(_is_deepcopy, (cut.site for cut in source.lost))) or source.name == "deepcopy":
+            leaf.copy_of = behind.bit_length() - 1
+        elif any(cut.kind is not CutKind.FROZEN for cut in source.lost):
+            leaf.rewraps = True
+            entry.op.lost = self._rewrapped(source.lost, site)
+        return leaf
+
+    def _rewrapped(self, lost: Lost, site: Site) -> Lost:
+        mark = self._facts.flow.cut(CutKind.REWRAP, "new leaf", site)
+        behind = union(lost.values())
+        mark.count += 1
+        mark.mask |= behind
+        return {**lost, mark: behind}
+
+    def toggled(self, tensor: Tensor, site: Site) -> None:
+        entry = self.entry(tensor)
+        leaf, facts = entry.leaf, self._facts
+        if not tensor.requires_grad:
+            leaf.frozen_at, entry.frozen_op = site, None
+        elif not facts.leaves.trainable_now & leaf.bit:
+            leaf.thawed = (self._clock.tick(), site)
+        self.refresh(tensor, leaf)
+
+    def refresh(self, tensor: Tensor, leaf: Leaf) -> None:
+        if tensor.requires_grad:
+            self._facts.leaves.trainable_now |= leaf.bit
+        else:
+            self._facts.leaves.trainable_now &= ~leaf.bit
+
+    def moved(self, tensor: Tensor, leaf: Leaf) -> None:
+        """The leaf's values live in another storage now."""
+        leaf.shape = tensors.shape_of(tensor)
+        if record := self._storages.of(tensor):
+            record.leaf = leaf
+            if leaf.is_parameter:
+                record.content = None
+
+    def _adopt(self, tensor: Tensor, site: Site | None) -> Entry:
+        facts = self._facts
+        shape, is_parameter = tensors.shape_of(tensor), isinstance(tensor, nn.Parameter)
+        key = (site, shape, is_parameter) if site else None
+        if key and self._vacant[key]:
+            leaf = facts.leaves.all[self._vacant[key].popitem()[0]]
+            leaf.incarnation += 1
+            self._grads.forget(leaf.bit)
+        else:
+            leaf = Leaf(len(facts.leaves.all), shape, is_parameter)
+            facts.leaves.all.append(leaf)
+        op = Op(self._clock.tick(), "leaf", None, None, (), shape, leaf.bit, NOTHING_LOST)
+        op.leaf = leaf.index
+        facts.leaves.ops[leaf.index] = op
+        self._tape.append(op)
+        self.refresh(tensor, leaf)
+        self.moved(tensor, leaf)
+        if tensor.grad is not None:
+            facts.leaves.inherited |= leaf.bit
+            self._grads.inherit(leaf.bit)
+        return self._enter(tensor, leaf, op, self._vacant[key] if key else None)
+
+    def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, vacancies: Vacancies | None) -> Entry:
+        entries, key = self.entries, id(tensor)
+        hook, hooks = _Hook(self._arrived, leaf), compat.tensor_hooks(tensor)
+        hooks[self] = hook
+        obituaries = [drop_on_death(hook, entries, key)]
+        if vacancies is not None:
+            obituaries.append(add_on_death(hook, vacancies, leaf.index))
+        entries[key] = Entry(leaf, op, compat.address_of(tensor), obituaries, weakref.ref(hooks))
+        (entries[key].version,) = tensors.versions([tensor])
+        return entries[key]
+
+    def _unhook(self, entry: Entry) -> None:
+        entry.obituaries.clear()
+        if (hooks := entry.hooks()) is not None:
+            hooks.pop(self, None)
+
+    def release(self) -> None:
+        """Take the hooks off. The entries stay, for `why`."""
+        for entry in list(self.entries.values()):
+            self._unhook(entry)
+        self.arrivals.clear()
+
+
+def can_track(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and not torch.nn.parameter.is_lazy(tensor)
+
+
+def _is_deepcopy(site: Site | None) -> bool:
+    return site is not None and site.via.endswith("__deepcopy__")

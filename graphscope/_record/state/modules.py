@@ -1,0 +1,260 @@
+"""The tree of modules, and which of them is running.
+
+The running module is read off the stack. Forward hooks would be simpler, but global ones make
+`torch.compile` warn, and those on a module turn off the transformer fast path.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType, FunctionType
+
+import torch
+from torch import Tensor, nn
+
+from graphscope._facts.flow import Module
+from graphscope._facts.places import ClassSource
+from graphscope._facts.record import Facts
+from graphscope._record.intercept import compat, tensors, variables
+from graphscope._record.intercept.frames import Frames, Owner, owner_of, stack
+from graphscope._record.intercept.lifetimes import drop_on_death
+from graphscope._record.state.leaves import Leaves, can_track
+
+_MAX_DISTANCE = 10  # frames between an operation and its module's call
+_OUTSIDE_TORCH = (Owner.USER, Owner.LIBRARY)
+
+
+class Modules:
+    """Knows each live module by its `id`, with its place in its tree."""
+
+    def __init__(self, facts: Facts, frames: Frames, leaves: Leaves) -> None:
+        self._facts = facts
+        self._frames = frames
+        self._leaves = leaves
+        self._known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
+
+    def __iter__(self) -> Iterator[tuple[nn.Module, Module]]:
+        for fact, reference in list(self._known.values()):
+            if (module := reference()) is not None:
+                yield module, fact
+
+    def fact(self, module: nn.Module) -> Module:
+        known, key = self._known, id(module)
+        if key not in known:
+            kind: type = type(module)
+            collection = isinstance(module, nn.ModuleList | nn.ModuleDict)
+            fact = Module(kind.__name__, classes=class_sources(kind), is_collection=collection)
+            known[key] = fact, drop_on_death(module, known, key)
+        return known[key][0]
+
+    def running(self, start: FrameType) -> Module | None:
+        call_code = compat.MODULE_CALL
+        frame: FrameType | None = start
+        for _ in range(_MAX_DISTANCE):
+            if frame is None:
+                break
+            if frame.f_code is call_code:
+                # This frame's snapshot is harmless: it only holds the call's own arguments.
+                module = frame.f_locals["self"]
+                known = self._known.get(id(module))
+                if known is None or known[0].called is None:
+                    return self._first_call(module, frame)
+                if known[0].sharded:
+                    self._match_gathered(module, known[0])
+                return known[0]
+            frame = frame.f_back
+        return None
+
+    @staticmethod
+    def inside_forward(start: FrameType) -> bool:
+        return any(frame.f_code is compat.MODULE_CALL for frame in stack(start))
+
+    def _first_call(self, module: nn.Module, start: FrameType) -> Module:
+        calls = [frame for frame in stack(start) if frame.f_code is compat.MODULE_CALL]
+        caller = None
+        for frame in reversed(calls):
+            each = frame.f_locals["self"]
+            fact = self.fact(each)
+            if fact.called is None:
+                if fact.parent is None and caller is None and _has_parameters(each):
+                    self._find_owner(each, frame)
+                if fact.parent is None and caller is not None and _has_parameters(each):
+                    self.register(caller)  # it may have been added since
+                if fact.parent is None or caller is None:
+                    self.register(each)
+                fact.called = self._frames.site(frame.f_back or frame)
+            caller = each
+        self._link_leaves(module, self.fact(module))
+        return self.fact(module)
+
+    def _find_owner(self, module: nn.Module, start: FrameType) -> None:
+        """A model's method other than `forward`, such as `training_step`, may be calling it."""
+        for frame in stack(start):
+            code = frame.f_code
+            if code.co_varnames[:1] == ("self",) and owner_of(code.co_filename) in _OUTSIDE_TORCH:
+                holder = variables.local_variables(frame).get("self", frame)
+                if issubclass(type(holder), nn.Module) and any(
+                    m is module for m in holder.modules()
+                ):
+                    self.register(holder)
+
+    def meet(self, start: FrameType) -> None:
+        """Learn the running modules now, before FSDP takes the shards out of their slots."""
+        frame = next((f for f in stack(start) if f.f_code is compat.MODULE_CALL), None)
+        if frame is not None:
+            self.running(frame)
+
+    def register(self, root: nn.Module) -> Module:
+        """Learn a module's whole tree, with what hides in its plain lists and dicts."""
+        root = self._unwrapped(root)
+        seen = {id(root)}
+        todo: list[nn.Module] = [root]
+        hidden: list[tuple[Module, str, object]] = []
+        while todo:
+            for module in todo:
+                fact = self.fact(module)
+                self._link_leaves(module, fact)
+                for name, child in list(compat.own_modules(module).items()):
+                    if child is not None and id(child) not in seen:
+                        seen.add(id(child))
+                        todo.append(self._link(child, fact, name, plain=False))
+                hidden += [(fact, name, value) for name, value in _plain_holdings(module)]
+            todo = []
+            for holder, name, value in hidden:
+                if isinstance(value, nn.Module) and id(value) not in seen:
+                    seen.add(id(value))
+                    if self.fact(value).parent in (None, holder):
+                        todo.append(self._link(value, holder, name, plain=True))
+                elif isinstance(value, Tensor):
+                    self._link_plain_tensor(value, holder, name)
+            hidden = []
+        return self.fact(root)
+
+    def _link(self, child: nn.Module, parent: Module, name: str, *, plain: bool) -> nn.Module:
+        child = self._unwrapped(child)
+        fact = self.fact(child)
+        if fact not in parent.lineage():
+            fact.parent, fact.name, fact.in_plain_container = parent, name, plain
+        return child
+
+    def _link_leaves(self, module: nn.Module, fact: Module) -> None:
+        fact.sharded = any(each.class_name.startswith("FSDP") for each in fact.lineage())
+        if fact.sharded:
+            self._match_gathered(module, fact)
+        for name, parameter in list(compat.own_parameters(module).items()):
+            # Under functional_call the slots hold stand-ins, which are not the module's own.
+            if isinstance(parameter, nn.Parameter) and can_track(parameter):
+                leaf = self._leaves.entry(parameter).leaf
+                leaf.is_parameter = True  # a DTensor only becomes one after it is first seen
+                self._leaves.retire(leaf, False)
+                if leaf.module is None or leaf.in_plain_container or leaf.incarnation:
+                    leaf.module, leaf.name, leaf.in_plain_container = fact, name, False
+                    fact.slots.setdefault(name, leaf.index)
+
+    def _link_plain_tensor(self, tensor: Tensor, holder: Module, name: str) -> None:
+        if can_track(tensor) and tensor.is_leaf and tensors.is_true_leaf(tensor):
+            leaf = self._leaves.entry(tensor).leaf
+            if leaf.module is None:
+                leaf.module, leaf.name, leaf.in_plain_container = holder, name, True
+
+    def _match_gathered(self, module: nn.Module, fact: Module) -> None:
+        """FSDP fills a module's slots with shards or with gathered tensors, by turns."""
+        for name, parameter in compat.own_parameters(module).items():
+            if name in fact.slots and isinstance(parameter, nn.Parameter):
+                self._leaves.alias(parameter, self._facts.leaves.all[fact.slots[name]])
+
+    def _unwrapped(self, module: nn.Module) -> nn.Module:
+        """The module inside torch's wrappers, with a note of what they do to it."""
+        while (inner := compat.wrapped_module(module)) is not None:
+            if compat.is_compiled(module):
+                self.fact(inner).compiled = True
+            elif getattr(module, "find_unused_parameters", False):
+                self.fact(inner).allows_unused = True
+            module = inner
+        return module
+
+    def note_compiled(self) -> None:
+        for module, fact in self:
+            fact.compiled |= compat.is_compiled(module)
+            fact.scripted = isinstance(module, torch.jit.ScriptModule)
+
+    def contains_known(self, module: nn.Module) -> bool:
+        """Whether any part of it took part in the block."""
+        involved = self._facts.flow.used | self._facts.grads.held | self._facts.leaves.watched
+        todo, seen = [module], {id(module)}
+        for part in todo:
+            known = self._known.get(id(part))
+            if known and known[0].called:
+                return True
+            for parameter in compat.own_parameters(part).values():
+                leaf = self._leaves.find(parameter)
+                if leaf and leaf.bit & involved:
+                    return True
+            children = [
+                c for c in compat.own_modules(part).values() if c is not None and id(c) not in seen
+            ]
+            seen.update(map(id, children))
+            todo += children
+        return False
+
+    # torch calls these two just before it sets a module's attribute.
+
+    def module_assigned(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        fact = self.fact(child)
+        in_container = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        if fact.defined is None and not in_container and compat.wrapped_module(child) is None:
+            fact.defined = self._frames.site(sys._getframe())
+        old = compat.own_modules(parent).get(name)
+        if old is not None and old is not child:
+            before = dict(old.named_parameters())
+            for path, parameter in child.named_parameters():
+                self._replace(before.get(path, next(iter(before.values()), None)), parameter)
+
+    def parameter_assigned(self, module: nn.Module, name: str, new: Tensor | None) -> None:
+        self._replace(compat.own_parameters(module).get(name), new)
+
+    def _replace(self, old: Tensor | None, new: Tensor | None) -> None:
+        if old is new or not all(isinstance(t, nn.Parameter) and can_track(t) for t in (old, new)):
+            return
+        assert old is not None and new is not None
+        was = self._leaves.entry(old).leaf
+        self._leaves.retire(was)
+        self._leaves.entry(new).leaf.replaces = was.index
+
+    def release(self) -> None:
+        for module, _ in self:
+            for parameter in compat.own_parameters(module).values():
+                if can_track(parameter):
+                    compat.drop_empty_hooks(parameter)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(nn.Module.parameters(module), None) is not None
+
+
+def _plain_holdings(module: nn.Module) -> Iterator[tuple[str, object]]:
+    for name, value in compat.plain_attributes(module):
+        if issubclass(type(value), Tensor):
+            yield name, value
+        for subscript, item in variables.items(value):
+            yield name + subscript, item
+            yield from ((name + subscript + inner, part) for inner, part in variables.items(item))
+
+
+@functools.lru_cache(maxsize=1024)
+def class_sources(kind: type) -> tuple[ClassSource, ...]:
+    """Where a class and its bases outside torch were written; by their methods, for notebooks."""
+    found = []
+    for cls in kind.__mro__:
+        for member in vars(cls).values():
+            if isinstance(member, FunctionType) and member.__qualname__.startswith(
+                cls.__qualname__
+            ):
+                file = member.__code__.co_filename
+                if (owner := owner_of(file)) in _OUTSIDE_TORCH:
+                    found.append(ClassSource(file, cls.__name__, owner is Owner.LIBRARY))
+                    break
+    return tuple(found)

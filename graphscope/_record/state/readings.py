@@ -1,0 +1,54 @@
+"""Measurements that wait on a device, to be read together."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from graphscope._record.intercept import norms
+from graphscope._record.intercept.norms import Reading
+
+Numbers: TypeAlias = list[float | None]
+
+_MAX_WAITING = 4096  # requests: a loop with no update would else pile them up
+
+
+class Readings:
+    """Hands numbers to those who asked, in the order of asking, on every device alike.
+
+    Reading the CPU is free, so it is read before each backward and after each update. Any other
+    device is waited for once between two updates, and when a report is made.
+    """
+
+    def __init__(self) -> None:
+        self._requests: deque[tuple[Sequence[Reading], Callable[[Numbers], None]]] = deque()
+        self._on_device = False
+        self._has_waited = False
+
+    def later(self, readings: Sequence[Reading], then: Callable[[Numbers], None]) -> None:
+        """`then` must hold no tensor and no node."""
+        self._on_device = self._on_device or any(map(norms.is_waiting, readings))
+        self._requests.append((readings, then))
+
+    def flush(self) -> None:
+        """Read everything now, even if that means waiting."""
+        requests = [self._requests.popleft() for _ in range(len(self._requests))]
+        self._has_waited |= self._on_device
+        self._on_device = False
+        numbers = iter(norms.resolve([each for readings, _ in requests for each in readings]))
+        for readings, then in requests:
+            then([next(numbers) for _ in readings])
+
+    def before_backward(self, *, may_wait: bool) -> None:
+        allowed = may_wait and not self._has_waited
+        if allowed or not self._on_device or len(self._requests) > _MAX_WAITING:
+            self.flush()
+
+    def after_update(self) -> None:
+        if not self._on_device:
+            self.flush()
+        self._has_waited = False
+
+    def release(self) -> None:
+        self._requests.clear()

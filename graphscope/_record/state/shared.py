@@ -1,0 +1,44 @@
+"""All the shared state of one trace, put together."""
+
+from __future__ import annotations
+
+from graphscope._facts.record import Facts
+from graphscope._record.bus import Bus
+from graphscope._record.intercept.frames import Frames
+from graphscope._record.intercept.guard import ErrorGuard
+from graphscope._record.state.clock import Clock
+from graphscope._record.state.cuts import Cuts
+from graphscope._record.state.escapes import Escapes
+from graphscope._record.state.flow import Flow
+from graphscope._record.state.gradients import GradState
+from graphscope._record.state.leaves import Leaves
+from graphscope._record.state.modules import Modules
+from graphscope._record.state.optimizers import Optimizers
+from graphscope._record.state.readings import Readings
+from graphscope._record.state.saves import Saves
+from graphscope._record.state.storages import Storages
+from graphscope._record.state.tape import Tape
+from graphscope._record.state.writes import Writes
+
+
+class State:
+    """What observers and detectors are given. Each part knows only those above it."""
+
+    def __init__(self) -> None:
+        self.facts = facts = Facts()
+        self.guard = guard = ErrorGuard(facts)
+        self.bus = bus = Bus(guard)
+        self.frames = frames = Frames()
+        self.clock = clock = Clock(facts.clock)
+        self.readings = Readings()
+        self.tape = tape = Tape(facts.snapshots)
+        self.storages = storages = Storages()
+        self.grads = grads = GradState(facts.grads)
+        self.leaves = leaves = Leaves(facts, clock, tape, storages, grads, guard)
+        self.modules = Modules(facts, frames, leaves)
+        self.optimizers = Optimizers(facts, leaves, grads)
+        self.cuts = cuts = Cuts(facts, frames)
+        self.flow = flow = Flow(facts, bus, clock, tape, leaves, storages, cuts)
+        self.writes = Writes(clock, storages)
+        self.saves = Saves(facts, clock, storages, guard)
+        self.escapes = Escapes(frames, flow, cuts)

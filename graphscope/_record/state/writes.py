@@ -1,0 +1,99 @@
+"""Writes to tensors: those that bump a version, and those that get past it."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from graphscope._facts.flow import BEFORE_THE_TRACE
+from graphscope._facts.incidents import Bypass, Write
+from graphscope._record.intercept import compat, fingerprints
+from graphscope._record.intercept.fingerprints import Fingerprint
+from graphscope._record.state.clock import Clock
+from graphscope._record.state.storages import StorageRecord, Storages, Unchecked, storage_of
+
+_MAX_SHARED = 4096
+
+
+class Writes:
+    """Logs the writes to each storage, for `SavedTensorInspector` to read."""
+
+    def __init__(self, clock: Clock, storages: Storages) -> None:
+        self.last_unchecked = BEFORE_THE_TRACE - 1
+        self._clock = clock
+        self._storages = storages
+        self._shared: dict[
+            StorageRecord, None
+        ] = {}  # with numpy, and in use since the last backward
+
+    def fingerprint_before(self, tensor: Tensor, *, in_function: bool) -> Fingerprint | None:
+        """Taken ahead of a write that may be hidden, so that one which changes nothing is quiet."""
+        record = self._storages.find(tensor)
+        at_risk = (record and record.bypass) or (in_function and tensor.requires_grad)
+        storage = (
+            storage_of(tensor) if at_risk and (self._clock.graph_waits or in_function) else None
+        )
+        return None if storage is None else fingerprints.take(storage)
+
+    def log(
+        self, tensor: Tensor, write: Write, before: Fingerprint | None, *, in_function: bool
+    ) -> StorageRecord | None:
+        record = self._storages.of(tensor)
+        if record is None:
+            return None
+        record.log(write, tensor, self._clock.tick())
+        bypass = Bypass.FUNCTION if in_function and tensor.requires_grad else record.bypass
+        if bypass:
+            self.unchecked(record, write, bypass, before or record.fingerprint)
+        if record.fingerprint:
+            self._refresh(record)
+        return record
+
+    def unchecked(
+        self, record: StorageRecord, write: Write, bypass: Bypass, before: Fingerprint | None
+    ) -> None:
+        self.last_unchecked = now = self._clock.tick()
+        # With no operation since the last such write, nothing new can have been saved.
+        unsaved = record.unchecked and record.unchecked[-1].time > self._clock.last_graph_op
+        if not unsaved or bypass is Bypass.FUNCTION:
+            record.log_unchecked(Unchecked(now, write, bypass, before))
+
+    def stepped(self, tensor: Tensor, version: int, write: Write) -> None:
+        """An optimizer updated this parameter. Fused ones, and those that use `.data`, hide it."""
+        if record := self._storages.of(tensor):
+            now = compat.version_of(tensor)
+            if now != version:
+                record.log(write, tensor, self._clock.tick())
+            if now == version or record.bypass is Bypass.HOOKS:
+                bypass = Bypass.OPTIMIZER if now == version else Bypass.HOOKS
+                self.unchecked(record, write, bypass, None)
+            if record.fingerprint:
+                self._refresh(record)
+
+    # Memory shared with numpy changes with no call to see, so its content is compared.
+
+    def expose(self, tensor: Tensor) -> None:
+        record = self._storages.of(tensor)
+        if record is not None:
+            self._compare(record)
+            self._shared[record] = None
+            if len(self._shared) > _MAX_SHARED:
+                del self._shared[next(iter(self._shared))]
+
+    def compare_shared(self) -> None:
+        shared, self._shared = self._shared, {}
+        for record in shared:
+            self._compare(record)
+
+    def _compare(self, record: StorageRecord) -> None:
+        before, known_good = record.fingerprint, record.fingerprinted
+        self._refresh(record)
+        if before and record.fingerprint and before != record.fingerprint:
+            # Dated as early as it can have been, so that only what was saved for sure is accused.
+            write = Write(None, "numpy")
+            record.log_unchecked(Unchecked(known_good, write, Bypass.OUTSIDE, before))
+            self.last_unchecked = max(self.last_unchecked, known_good)
+
+    def _refresh(self, record: StorageRecord) -> None:
+        storage = record.storage()
+        record.fingerprint = None if storage is None else fingerprints.take(storage)
+        record.fingerprinted = self._clock.tick()
