@@ -26,7 +26,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def values_of(tensor: Tensor | None) -> Tensor | None:
-    """The plain, dense tensor that holds these values here. None if looking would run other code."""
+    """The plain, dense tensor that holds these values. None if looking would run other code."""
     if tensor is None:
         return None
     if type(tensor) not in _PLAIN:
