@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphscope import _checks
-from graphscope._render import dot, formats, html, notebook, terminal
+from graphscope._api.tables import Layers, Memory, Parameters, Terms
+from graphscope._render import dot, formats, notebook, terminal
 from graphscope._report import storage, why
 from graphscope._report.finding import Finding
 from graphscope._report.report import Report, Verdict
-from graphscope._report.rows import LayerRow, MemoryRow, ParameterRow, TermRow
 
 if TYPE_CHECKING:
     import graphviz
@@ -20,17 +20,11 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 
 
-class Parameters(tuple[ParameterRow, ...]):
-    """A row for each parameter. It prints as a table."""
-
-    def __repr__(self) -> str:
-        return terminal.plain(terminal.parameter_table(self))
-
-    def _repr_html_(self) -> str:
-        return html.parameter_table(self)
-
-
 class Diagnosis:
+    """What a user can ask of a report. `Trace` and `Loaded` each supply the report."""
+
+    _shown: tuple[int, Report] | None = None  # the notebook cell that last showed it, and what
+
     @property
     def _report(self) -> Report:
         raise NotImplementedError
@@ -47,23 +41,23 @@ class Diagnosis:
 
     @property
     def parameters(self) -> Parameters:
-        """Each parameter's name, shape, steps with a gradient and last norm; or why it got none."""
-        return Parameters(self._report.parameters)
+        """Each parameter's gradient norm, update size and history; or why it got no gradient."""
+        return Parameters.of(self._report)
 
     @property
-    def layers(self) -> tuple[LayerRow, ...]:
+    def layers(self) -> Layers:
         """Each module's gradient norm, update size and saved bytes, in forward order."""
-        return self._report.layers
+        return Layers.of(self._report)
 
     @property
-    def terms(self) -> tuple[TermRow, ...]:
+    def terms(self) -> Terms:
         """Each addend of the loss, with its value and the parameters that it trains."""
-        return self._report.terms
+        return Terms.of(self._report)
 
     @property
-    def memory(self) -> tuple[MemoryRow, ...]:
+    def memory(self) -> Memory:
         """The bytes that each line keeps for backward, largest first."""
-        return self._report.memory
+        return Memory.of(self._report)
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -72,10 +66,12 @@ class Diagnosis:
 
     def show(self, *, notes: bool = False) -> None:
         """Show the diagnosis in the terminal or notebook. Notes are only counted, unless asked."""
+        report = self._report
         if notebook.is_running():
-            notebook.show(self._report, notes=notes)
+            notebook.show(notebook.bundle(report, notes=notes))
+            self._shown = notebook.cell_number(), report
         else:
-            terminal.show(self._report, notes=notes)
+            terminal.show(report, notes=notes)
 
     def why(self, subject: Any) -> why.Explanation:
         """How the gradient reached the parameter, module or variable of this name."""
@@ -115,6 +111,12 @@ class Diagnosis:
     def __repr__(self) -> str:
         return f"<graphscope: {self._report.headline}>"
 
+    def _ipython_display_(self) -> None:
+        """A cell that leaves the block and then ends in `t` shows the diagnosis once."""
+        cell, report = self._shown or (None, None)
+        if cell != notebook.cell_number() or report is not self._report:
+            notebook.show(self._repr_mimebundle_())
+
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return notebook.bundle(self._report)
 
@@ -123,6 +125,8 @@ class Diagnosis:
 
 
 class Loaded(Diagnosis):
+    """A finished report, as `load` and `graphscope show` hand it over."""
+
     def __init__(self, report: Report) -> None:
         self._loaded = report
 

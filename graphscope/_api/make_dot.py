@@ -27,9 +27,9 @@ from graphscope._record.intercept.compat import Node
 from graphscope._record.state import saved
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import Storages
-from graphscope._render.wording import printable
+from graphscope._render import layout
 from graphscope._report.claims import locate
-from graphscope._report.names import counted
+from graphscope._report.names import counted, printable
 
 _MAX_DEPTH = 800
 _ALARM = {
@@ -76,7 +76,7 @@ def make_dot(
                 max_attr_chars=max_attr_chars,
             )
             shadows.annotate(dot, named)
-    return dot
+    return layout.Digraph.of(dot)
 
 
 def _literal(text: object) -> str:

@@ -1,1 +1,7 @@
-"""A report as text, HTML or a picture. The user's own text stays text in each of them."""
+import importlib
+import random
+
+# rich draws a number as it is imported, and that may be after the user's seed.
+_state = random.getstate()
+importlib.import_module("rich.style")
+random.setstate(_state)

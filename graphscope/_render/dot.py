@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 
 import graphviz
 
-from graphscope._render import folding, labels
-from graphscope._render.folding import Box, Picture, Sort
-from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table
+from graphscope._render import folding, labels, layout
+from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
+from graphscope._render.picture import Box, Edge, Picture, Sort
 from graphscope._report.finding import is_alarm
-from graphscope._report.graph import Node
 from graphscope._report.names import shape_text
 from graphscope._report.report import Report
 
@@ -19,6 +19,7 @@ VIEWS = ("focus", "full")
 _MOST_BOXES = 40
 _MAX_CALL_OUTS = 5
 _MAX_POINTERS = 3
+_LEGEND_WIDTH = 72
 _GREY = "#9aa3ad"
 
 
@@ -30,6 +31,8 @@ def draw(report: Report, view: str) -> graphviz.Digraph:
 
 
 class _Drawing:
+    """One picture on its way into DOT. The classes that it sets are for `page.js`."""
+
     def __init__(self, report: Report, picture: Picture, *, detailed: bool) -> None:
         self._report = report
         self._graph = report.graph
@@ -42,10 +45,11 @@ class _Drawing:
         self._paths = {number: self._path_of(number) for number, _ in self._alarms}
         self._count = len(picture.boxes)
         # On a card of its own colour, the picture reads on any page.
-        self._dot = graphviz.Digraph(
+        self._dot = layout.Digraph(
             "graphscope",
             graph_attr={
                 "bgcolor": "white",
+                "tooltip": tooltip(report.headline),
                 "pad": "0.2",
                 "ranksep": "0.3",
                 "nodesep": "0.3",
@@ -64,8 +68,8 @@ class _Drawing:
     def finish(self) -> graphviz.Digraph:
         for box in self._picture.boxes:
             self._dot.node(self._names[box], self._labeller.label(box), **self._look(box))
-        for (tail, head), pairs in self._edges.items():
-            self._edge(tail, head, pairs)
+        for (tail, head), edge in self._edges.items():
+            self._edge(tail, head, edge)
         self._call_outs()
         self._inputs()
         self._dot.attr(label=table(self._legend()), labelloc="b")
@@ -108,15 +112,17 @@ class _Drawing:
         elif self._labeller.starved(box) and self._labeller.findings(box):
             look = {"color": RED, "fillcolor": "#fdeeee", "style": "rounded,filled,dashed"}
         elif box.parameters and flowing:
-            look["fillcolor"] = "#eef7f0"
+            look["fillcolor"] = "#eef7f0" if self._labeller.is_sound(box) else "#fff7e0"
         if any(node.is_loss for node in box.nodes):
             look["peripheries"] = "2"
-        return look | self._classes(box)
+        look |= self._classes(box)
+        if box.sort is Sort.MARKED:
+            own = dict.fromkeys(f"at{mark.finding + 1}" for mark in box.nodes[-1].marks)
+            look["class"] = " ".join([look.get("class", ""), "at", *own]).strip()
+        return look | {"tooltip": self._labeller.tooltip(box)}
 
-    def _edge(self, tail: Box, head: Box, pairs: list[tuple[Node, Node]]) -> None:
-        path = self._graph.on_gradient_path
-        cuts = (child for parent, child in pairs if child.cut and (parent.live or child.marks))
-        cut = next(cuts, None)
+    def _edge(self, tail: Box, head: Box, edge: Edge) -> None:
+        cut = edge.cut
         if cut and any(
             self._report.kind_of(self._report.findings[m.finding]).severs for m in cut.marks
         ):
@@ -127,16 +133,21 @@ class _Drawing:
                 row(f"  {place or ''}", colour),
             ]
             look = {"style": "dashed", "color": colour, "penwidth": "2.5", "label": table(words)}
-        elif any(parent.id in path and child.id in path for parent, child in pairs):
+        elif edge.flows:
             look = {"color": INK, "penwidth": "1.5"}
         elif cut:
             look = {
                 "style": "dashed",
                 "color": MUTED,
-                "label": table([row(cut.cut or "", MUTED, 9)]),
+                "label": table([row(cut.cut or "", MUTED)]),
             }
         else:
             look = {"style": "dotted", "color": MUTED, "arrowhead": "empty"}
+        state = f"the gradient stops at {cut.cut}" if cut else "no gradient flows back"
+        state = "the gradient flows back" if edge.flows else state
+        look["tooltip"] = tooltip(
+            f"{self._labeller.name(tail)} to {self._labeller.name(head)}: {state}"
+        )
         if _start(head) < _start(tail) and head.operations:
             look["constraint"] = "false"  # a loop's way back
         self._dot.edge(self._names[tail], self._names[head], **look, **self._classes(tail, head))
@@ -146,9 +157,10 @@ class _Drawing:
         unplaced = [(n, f) for n, f in self._alarms if not self._is_placed(n)]
         for number, finding in unplaced[:_MAX_CALL_OUTS]:
             name, colour = f"finding{number + 1}", labels.colour_of(finding)
-            look = {"color": colour, "class": name}
+            look = {"color": colour, "class": name, "tooltip": tooltip(finding.message)}
+            own = {"class": f"{name} at at{number + 1}", "fillcolor": "#fff5f2", "penwidth": "2.5"}
             label = labels.call_out(self._report, number)
-            self._dot.node(name, label, style="filled", fillcolor="#fff5f2", penwidth="2.5", **look)
+            self._dot.node(name, label, style="filled", **look | own)
             self._count += 1
             for box in (self._marked(number) or self._named(number))[:_MAX_POINTERS]:
                 self._dot.edge(name, self._names[box], arrowhead="dot", **look)
@@ -176,13 +188,15 @@ class _Drawing:
             ):
                 name = f"input{self._count}"
                 label = table([row(f"input {shape_text(first.data)}", MUTED)])
-                self._dot.node(name, label, shape="plain", style="", **self._classes(box))
-                self._dot.edge(name, self._names[box], color=_GREY, **self._classes(box))
+                look = self._classes(box) | {"tooltip": "plain data, which needs no gradient"}
+                self._dot.node(name, label, shape="plain", style="", **look)
+                self._dot.edge(name, self._names[box], color=_GREY, **look)
                 self._count += 1
 
     def _legend(self) -> Iterator[str]:
         yield row(" ", size=6)
-        yield row(self._report.headline, size=11, bold=True)
+        for line in textwrap.wrap(self._report.headline, _LEGEND_WIDTH):
+            yield row(line, size=11, bold=True)
         for number, finding in self._alarms[:8]:
             where = f" at {finding.location}" if finding.location else ""
             yield row(
@@ -190,12 +204,12 @@ class _Drawing:
             )
         if len(self._alarms) > 8:
             yield row(f"and {len(self._alarms) - 8} more", MUTED)
-        yield row("Arrows carry data to the loss, which has a double border.", MUTED, 9)
-        yield row("Solid: the gradient flows back. Dotted: it does not. Dashed: a cut.", MUTED, 9)
+        yield row("Arrows carry data to the loss, which has a double border.", MUTED)
+        yield row("Solid: the gradient flows back. Dotted: it does not. Dashed: a cut.", MUTED)
         if self._graph.truncated:
-            yield row("Only the most recent operations were kept, and are shown.", MUTED, 9)
-        if self._picture.remark:
-            yield row(self._picture.remark, MUTED, 9)
+            yield row("Only the most recent operations were kept, and are shown.", MUTED)
+        for line in textwrap.wrap(self._picture.remark, _LEGEND_WIDTH):
+            yield row(line, MUTED)
 
 
 def _bears(box: Box, finding: int) -> bool:

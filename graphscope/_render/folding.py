@@ -2,69 +2,22 @@
 
 from __future__ import annotations
 
-import enum
-import itertools
-import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
+from graphscope._render import paths
 from graphscope._render.layers import Layers
+from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.finding import is_alarm
 from graphscope._report.graph import Graph, Node, Role
+from graphscope._report.names import counted
 from graphscope._report.report import Report
 
 MAX_BOXES = 32  # leaves room for inputs and call-outs, in a picture of 40
 MAX_OPERATIONS = 600  # in the full view
 _COMFORTABLE = 20
 _SPARSE = 5
-
-
-class Sort(enum.Enum):
-    MARKED = enum.auto()
-    LOSS = enum.auto()
-    MODULE = enum.auto()
-    LEAF = enum.auto()
-    CODE = enum.auto()
-    REST = enum.auto()
-
-
-@dataclass(eq=False)
-class Box:
-    sort: Sort
-    title: str = ""  # of a module or leaf
-    copies: int = 1  # layers that it stands for
-    nodes: list[Node] = field(default_factory=list)
-
-    @property
-    def operations(self) -> list[Node]:
-        return [node for node in self.nodes if node.role is Role.OPERATION]
-
-    @property
-    def parameters(self) -> list[str]:
-        return [node.name for node in self.nodes if node.role is Role.PARAMETER]
-
-    @property
-    def rounds(self) -> int:
-        """How often a loop came through here."""
-        calls = Counter((n.module, n.where, n.name) for n in self.operations)
-        return statistics.median_low(calls.values() or [1])
-
-
-@dataclass
-class Picture:
-    boxes: list[Box]
-    box_of: dict[int, Box]
-    accused: dict[str, frozenset[int]]  # for each parameter, the findings that name it
-    remark: str = ""
-
-    def edges(self, graph: Graph) -> dict[tuple[Box, Box], list[tuple[Node, Node]]]:
-        edges = defaultdict(list)
-        for node in graph.nodes:
-            for parent in node.parents:
-                if (tail := self.box_of[parent]) is not (head := self.box_of[node.id]):
-                    edges[tail, head].append((graph.by_id[parent], node))
-        return edges
 
 
 Key = Callable[[Node], tuple[Sort, Hashable, str, int]]
@@ -77,25 +30,28 @@ def full(report: Report) -> Picture:
         return _group(report, lambda node: (_plain_sort(node), node.id, node.name, 1))
     layers = Layers(report, _accused(report))
     layers.opened.update(graph.modules)
-    picture = _group(report, _key(graph, layers, _by_line(graph, layers)))
+    picture = _group(report, _key(graph, layers, _by_line(graph)))
     if len(picture.boxes) > MAX_OPERATIONS // 2:
         picture = focus(report)
-    picture.remark = (
+    remark = (
         f"Folded: the full view shows up to {MAX_OPERATIONS} operations, and there are {count:,}."
     )
-    return picture
+    return replace(picture, remark=f"{remark} {picture.remark}".rstrip())
 
 
 def focus(report: Report) -> Picture:
     graph = report.graph
     layers = Layers(report, _accused(report))
-    picture = _group(report, _key(graph, layers, _by_line(graph, layers)))
+    picture = _group(report, _key(graph, layers, _by_line(graph)))
     # A model that is all one box says nothing: look inside, while there is room.
     while len(picture.boxes) < _SPARSE and (largest := _largest_module(picture, layers)):
         layers.opened.add(largest)
-        picture = _group(report, _key(graph, layers, _by_line(graph, layers)))
+        picture = _group(report, _key(graph, layers, _by_line(graph)))
+    picture = paths.without_plumbing(picture, graph)
     if len(picture.boxes) > _COMFORTABLE:
-        picture = _group(report, _key(graph, layers, _by_side(graph)))
+        picture = paths.without_plumbing(
+            _group(report, _key(graph, layers, _by_side(graph))), graph
+        )
     return _trimmed(report, picture) if len(picture.boxes) > MAX_BOXES else picture
 
 
@@ -117,15 +73,13 @@ def _plain_sort(node: Node) -> Sort:
 
 def _group(report: Report, key: Key) -> Picture:
     boxes: dict[Hashable, Box] = {}
-    box_of = {}
     for node in report.graph.nodes:
         sort, identity, title, copies = key(node)
         box = boxes.get((sort, identity)) or boxes.setdefault(
             (sort, identity), Box(sort, title, copies)
         )
         box.nodes.append(node)
-        box_of[node.id] = box
-    return Picture(list(boxes.values()), box_of, _accused(report))
+    return paths.untangled(Picture(list(boxes.values()), _accused(report)), report.graph)
 
 
 def _key(graph: Graph, layers: Layers, code: Callable[[Node], Hashable]) -> Key:
@@ -146,35 +100,15 @@ def _key(graph: Graph, layers: Layers, code: Callable[[Node], Hashable]) -> Key:
     return key
 
 
-def _by_line(graph: Graph, layers: Layers) -> Callable[[Node], Hashable]:
-    """One box for each line; more, if a finding or a module stands in the middle of it."""
-    ahead, stages = _next_to_marks(graph), _stages(graph, layers)
+def _by_line(graph: Graph) -> Callable[[Node], Hashable]:
+    """One box for each line; two, if a finding stands in the middle of it."""
+    ahead = _next_to_marks(graph)
 
     def line(node: Node) -> Hashable:
         where = graph.location(node)
-        return where and (where.file, where.line, node.id in ahead, stages[node.id])
+        return where and (where.file, where.line, node.id in ahead)
 
     return line
-
-
-def _stages(graph: Graph, layers: Layers) -> dict[int, int]:
-    """For each node, how many module boxes that run only once lie on its longest way in.
-
-    One box for the code on both sides of such a module would draw a loop where there is none.
-    """
-    box_of = {
-        node.id: (closed := layers.closed_around(node.module)) and layers.title(closed)[0]
-        for node in graph.nodes
-        if node.role is Role.OPERATION
-    }
-    visits = Counter(box for box, _ in itertools.groupby(box_of.values()) if box)
-    once = {id_: box for id_, box in box_of.items() if box and visits[box] == 1}
-    stages: dict[int, int] = {}
-    for node in graph.nodes:
-        inside = (None, once.get(node.id))
-        ways = (stages[parent] + (once.get(parent) not in inside) for parent in node.parents)
-        stages[node.id] = max(ways, default=0)
-    return stages
 
 
 def _next_to_marks(graph: Graph) -> set[int]:
@@ -213,7 +147,7 @@ def _largest_module(picture: Picture, layers: Layers) -> str | None:
 
 
 def _trimmed(report: Report, picture: Picture) -> Picture:
-    """Keep the boxes nearest to the findings, and put the others in one."""
+    """Keep the boxes nearest to the findings, and leave the others out."""
     neighbours = defaultdict(list)
     for tail, head in picture.edges(report.graph):
         neighbours[tail].append(head)
@@ -223,11 +157,10 @@ def _trimmed(report: Report, picture: Picture) -> Picture:
     order = dict.fromkeys(nearest)
     for box in nearest:
         nearest += _unseen(neighbours[box], order)
-    kept = set([*order, *_unseen(picture.boxes, order)][: MAX_BOXES - 1])
-    rest = Box(Sort.REST, nodes=[n for box in picture.boxes if box not in kept for n in box.nodes])
-    boxes = [box for box in picture.boxes if box in kept]
-    box_of = picture.box_of | dict.fromkeys((node.id for node in rest.nodes), rest)
-    return Picture([*boxes, rest], box_of, picture.accused)
+    kept = set([*order, *_unseen(picture.boxes, order)][:MAX_BOXES])
+    rest = sum(len(box.operations) for box in picture.boxes if box not in kept)
+    remark = f"Left out: {counted(rest, 'more operation')}, far from the findings and the loss."
+    return Picture([box for box in picture.boxes if box in kept], picture.accused, remark)
 
 
 def _unseen(boxes: Iterable[Box], seen: dict[Box, None]) -> list[Box]:

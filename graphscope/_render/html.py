@@ -10,17 +10,22 @@ import html
 import re
 from collections.abc import Iterable, Iterator
 
-from graphscope._render import wording
+from graphscope._render import columns, sheets, wording
+from graphscope._render.sheets import Cell, Sheet
 from graphscope._render.wording import Excerpt
 from graphscope._report.finding import Finding, Severity, is_alarm
-from graphscope._report.names import counted, shape_text
+from graphscope._report.names import counted
 from graphscope._report.report import Report
-from graphscope._report.rows import ParameterRow
 
 _BADGES = {Severity.ERROR: "#c62828", Severity.WARNING: "#9a5b00", Severity.NOTE: "#45637a"}
 _RED, _GREEN, _GREY = "rgba(229,57,53,0.25)", "rgba(67,160,71,0.25)", "rgba(128,128,128,0.13)"
 _CELL = "text-align:left;vertical-align:top;padding:4px 8px"
+_BAR = "display:inline-block;background-color:#5b8fd6;height:9px"
 _LINE = 160
+_WRAPS = 24  # characters, from which a cell may take several lines
+_MOST_GROUPS = 24
+_EDIT_TINTS = {"-": _RED, "+": _GREEN}
+_BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 def text(words: str) -> str:
@@ -37,15 +42,9 @@ def _badge(finding: Finding) -> str:
     return f'<b style="{style};white-space:nowrap">{finding.severity}</b>'
 
 
-def _table(headings: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]]) -> str:
+def _table(headings: Iterable[str], rows: Iterable[str]) -> str:
     head = "".join(f'<th style="{_CELL}">{heading}</th>' for heading in headings)
-    body = "".join(
-        f"<tr{attributes}>"
-        + "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells)
-        + "</tr>"
-        for attributes, cells in rows
-    )
-    content = f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
+    content = f"<thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody>"
     table = f'<table style="margin:6px 0;table-layout:auto">{content}</table>'
     return f'<div style="overflow-x:auto">{table}</div>'
 
@@ -53,10 +52,14 @@ def _table(headings: Iterable[str], rows: Iterable[tuple[str, Iterable[str]]]) -
 def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
     findings = wording.listed(report, notes=notes)
     parts = [f"<p><b>graphscope: {text(report.headline)}</b></p>"]
+    if advice := wording.advice(report):
+        parts.append(f"<p>{_prose(advice)}</p>")
     if findings:
-        rows = ((f' data-finding="{n}"', _overview(report, n, f)) for n, f in findings)
+        rows = (_overview(report, number, finding) for number, finding in findings)
         parts.append(_table(("#", "severity, kind, where", "what", "parameters"), rows))
     parts += [_detail(report, number, finding) for number, finding in findings]
+    if report.out_of_memory and report.memory:
+        parts.append(sheet(sheets.memory(report)))
     parts += [f"<p><b>Gap:</b> {_prose(gap)}</p>" for gap in report.gaps]
     parts.append(picture)
     shown = {number for number, _ in findings}
@@ -70,25 +73,35 @@ def folded(summary: str, content: str) -> str:
     return f"<details><summary>{summary}</summary>{content}</details>"
 
 
-def _overview(report: Report, number: int, finding: Finding) -> list[str]:
+def _overview(report: Report, number: int, finding: Finding) -> str:
     where = text(str(finding.location or "unknown"))
     kind = f'<b style="white-space:nowrap">{text(finding.kind)}</b>'
-    return [
+    cells = [
         str(number),
         f'{_badge(finding)} {kind}<br><span style="white-space:nowrap">{where}</span>',
         _prose(finding.message),
-        text(wording.suffering(report, finding)),
+        _names(wording.suffering(report, finding)),
     ]
+    content = "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells)
+    return f'<tr data-finding="{number}">{content}</tr>'
+
+
+def _names(names: str) -> str:
+    """A line may break after a dot, so that no column is as wide as its longest name."""
+    return re.sub(r"\.(?=[A-Za-z_])", ".<wbr>", _prose(names))
 
 
 def _detail(report: Report, number: int, finding: Finding) -> str:
     message = _prose(finding.message + wording.repeats(finding))
     parts = [f"<p><b>{number}.</b> {_badge(finding)} <b>{text(finding.kind)}</b>: {message}</p>"]
     parts += [_block(_source(excerpt)) for excerpt in wording.excerpts(finding)]
+    if names := finding.parameters:
+        summary = _names(wording.suffering(report, finding, limit=_MOST_GROUPS))
+        parts.append(f"<p><b>Parameters:</b> {summary}</p>")
+        parts += [folded("Each by name", _block(map(text, names)))] if len(names) > 1 else []
     parts.append(f"<p><b>Fix:</b> {_prose(finding.fix)}</p>")
     if edit := report.edits.get(number - 1):
-        lines = (_tinted(line, _RED if line[:1] == "-" else _GREEN) for line in edit.splitlines())
-        parts.append(_block([f"<i>{text(wording.UNTRIED.replace('`', ''))}</i>", *lines]))
+        parts.append(_block([f"<i>{wording.UNTRIED}</i>", *map(_edited, edit.splitlines())]))
     style = f"border-left:3px solid {_BADGES[finding.severity]};padding-left:10px;margin:12px 0"
     return f'<div data-finding="{number}" style="{style}">{"".join(parts)}</div>'
 
@@ -100,6 +113,11 @@ def _block(lines: Iterable[str]) -> str:
 
 def _tinted(words: str, colour: str) -> str:
     return f'<span style="background-color:{colour}">{text(words)}</span>'
+
+
+def _edited(line: str) -> str:
+    tint = _EDIT_TINTS.get(line[:1])
+    return _tinted(line, tint) if tint else f'<span style="opacity:0.65">{text(line)}</span>'
 
 
 def _source(excerpt: Excerpt) -> Iterator[str]:
@@ -120,7 +138,21 @@ def _source(excerpt: Excerpt) -> Iterator[str]:
         yield f"{'':>{digits}} │ {' ' * min(start, 40)}{label}"
 
 
-def parameter_table(rows: Iterable[ParameterRow]) -> str:
-    cells = ((r.name, shape_text(r.shape), str(r.steps), wording.norm_text(r)) for r in rows)
-    headings = ("parameter", "shape", "steps", "last norm, or why none")
-    return _table(headings, (("", map(text, row)) for row in cells))
+def sheet(sheet: Sheet) -> str:
+    def row(cells: list[Cell]) -> str:
+        spans = [*[1] * (len(cells) - 1), len(sheet.headings) - len(cells) + 1]
+        return f"<tr>{''.join(map(_cell, cells, spans))}</tr>"
+
+    table = _table(sheet.headings, map(row, sheet.rows)) if sheet.rows else ""
+    remarks = "".join(f"<p>{_names(remark)}</p>" for remark in sheet.remarks)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{remarks}</div>'
+
+
+def _cell(cell: Cell, span: int) -> str:
+    is_short = len(cell.text) < _WRAPS
+    content = (_prose if is_short else _names)(cell.text) + columns.sparkline(cell.spark, _BLOCKS)
+    if cell.bar is not None:
+        content = f'<span style="{_BAR};width:{cell.bar * 80:.0f}px"></span> {content}'
+    attributes = f' colspan="{span}"' if span > 1 else ""
+    attributes += "" if cell.value is None else f' data-value="{cell.value}"'
+    return f'<td style="{_CELL}{";white-space:nowrap" * is_short}"{attributes}>{content}</td>'

@@ -5,10 +5,12 @@ from __future__ import annotations
 import html
 import math
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphscope._render import wording
-from graphscope._render.folding import Box, Picture, Sort
+from graphscope._render.picture import Box, Picture, Sort
+from graphscope._report.familiar import familiar
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import counted, shape_text
@@ -18,6 +20,7 @@ from graphscope._report.rows import FROZEN
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
 _WIDEST = 60
 _MAX_SAVED = 4
+_NOTABLE, _UNEVEN = 1e2, 1e4  # ratios between the norms of the modules in one box
 
 
 def escape(text: str, width: int = 90) -> str:
@@ -25,6 +28,12 @@ def escape(text: str, width: int = 90) -> str:
     text = text if len(text) <= width else text[: width - 3] + "..."
     # Graphviz expands \N and its like even here, and its parser stumbles over a lone `]`.
     return html.escape(text).replace("\\", "\\\\").replace("]", "&#93;") or " "
+
+
+def tooltip(*lines: str) -> str:
+    """Graphviz reads the escapes and the entities in a tooltip twice."""
+    shown = (wording.printable(line)[:300].replace("\n", " ") for line in lines if line)
+    return "&#10;".join(html.escape(html.escape(line)).replace("\\", "\\" * 4) for line in shown)
 
 
 def row(
@@ -70,6 +79,8 @@ def call_out(report: Report, number: int) -> str:
 
 
 class Labeller:
+    """Writes the label and the tooltip of each box, for `dot`."""
+
     def __init__(self, report: Report, picture: Picture, *, detailed: bool) -> None:
         self._report = report
         self._graph = report.graph
@@ -84,6 +95,39 @@ class Labeller:
     def starved(self, box: Box) -> int:
         reasons = (self._rows[name].reason for name in box.parameters if name in self._rows)
         return sum(reason not in (None, FROZEN) for reason in reasons)
+
+    def spread(self, box: Box) -> tuple[float, float]:
+        """The least and greatest norm of its modules. A bias alone may rightly get next to none."""
+        modules = defaultdict(list)
+        for node in box.nodes:
+            each = self._rows.get(node.name) if node.role is Role.PARAMETER else None
+            if each and each.norm is not None:
+                modules[node.module or node.name].append(each.norm)
+        norms = [math.hypot(*norms) for norms in modules.values()] or [1.0]
+        return min(norms), max(norms)
+
+    def is_sound(self, box: Box) -> bool:
+        low, high = self.spread(box)
+        norms = (self._rows[name].norm for name in box.parameters if name in self._rows)
+        return high < low * _UNEVEN and all(math.isfinite(norm or 0) for norm in norms)
+
+    def name(self, box: Box) -> str:
+        last = box.nodes[-1]
+        if box.sort in (Sort.MODULE, Sort.LEAF):
+            return familiar(self._report, box.title)
+        place = self._graph.location(last)
+        return last.variable or ("the loss" if last.is_loss else str(place or last.name))
+
+    def tooltip(self, box: Box) -> str:
+        last, findings = box.nodes[-1], self._report.findings
+        place = self._graph.location(last)
+        sizes = {"operation": len(box.operations), "parameter": len(box.parameters)}
+        counts = (counted(size, noun) for noun, size in sizes.items() if size)
+        return tooltip(
+            _facts(self.name(box), *counts),
+            f"{place.cell or place.file}, line {place.line}, in {place.function}" if place else "",
+            *(findings[mark.finding].message for mark in last.marks),
+        )
 
     def label(self, box: Box) -> str:
         rows = self._marked(box) if box.sort is Sort.MARKED else self._plain(box)
@@ -102,11 +146,10 @@ class Labeller:
     def _plain(self, box: Box) -> Iterator[str]:
         operations = box.operations
         last = operations[-1] if operations else box.nodes[-1]
-        if box.sort is Sort.REST:
-            yield row(f"{counted(len(operations), 'more operation')}", MUTED, bold=True)
-            return
         if box.sort is Sort.LEAF:
-            yield row(_joined(box.title, _times(box.copies)), size=11, bold=True)
+            yield row(
+                _joined(familiar(self._report, box.title), _times(box.copies)), size=11, bold=True
+            )
             yield row(_facts(_shape(last), "a leaf" if last.role is Role.LEAF else ""), MUTED)
             return
         names = list(dict.fromkeys(node.name for node in operations))
@@ -114,7 +157,9 @@ class Labeller:
         variable = next((node.variable for node in reversed(operations) if node.variable), None)
         if box.sort is Sort.MODULE:
             module = ".".join(last.module.split(".")[: box.title.count(".") + 1])
-            yield row(_joined(self._titled(box.title), _times(box.copies)), size=12, bold=True)
+            yield row(
+                _joined(familiar(self._report, box.title), _times(box.copies)), size=12, bold=True
+            )
             doing = self._graph.modules.get(module, "")
             entries = [node for node in operations if node.module == module]
             place = self._graph.location(entries[-1] if entries else last)
@@ -128,16 +173,11 @@ class Labeller:
         loop = f"run ×{box.rounds:,}" if box.rounds > 1 else ""
         yield row(_facts(doing, _shape(last) if operations else "", loop), MUTED)
         if operations:
-            yield row(str(place or "not seen"), MUTED, 9)
-
-    def _titled(self, path: str) -> str:
-        """`policy.0` for a Sequential's `0`."""
-        full, name = next(iter(self._report.aliases.items()), ("", ""))
-        return full.removesuffix(name) + path if path[:1].isdigit() else path
+            yield row(str(place or "not seen"), MUTED)
 
     def _layer(self, box: Box, module: str) -> str:
         path = module if self._detailed else _joined(box.title, _times(box.copies))
-        return f"{self._titled(path)} ({self._graph.modules.get(module, '')})"
+        return f"{familiar(self._report, path)} ({self._graph.modules.get(module, '')})"
 
     def _gradients(self, box: Box) -> Iterator[str]:
         rows = [self._rows[name] for name in box.parameters if name in self._rows]
@@ -145,10 +185,13 @@ class Labeller:
         numbers = self.findings(box)
         if fed:
             norms = [each.norm for each in fed if each.norm is not None]
+            low, high = self.spread(box)
             norm = math.hypot(*norms)
             size = f", norm {norm:.3g}" if norms else ""
+            if high > low * _NOTABLE and math.isfinite(norm):
+                size = f", norms {low:.2g} to {high:.2g}"
             many = "" if len(rows) == 1 else f"{counted(len(fed), 'parameter')}: "
-            sound = not norms or 0 < norm < math.inf
+            sound = self.is_sound(box)
             yield row(f"{many}gradient{size}", GREEN if sound else AMBER, bold=not sound)
         if starved:
             many = "" if len(rows) == 1 else f"{counted(starved, 'parameter')}: "
@@ -160,18 +203,16 @@ class Labeller:
         if numbers:
             findings = self._report.findings
             which = ", ".join(str(number + 1) for number in numbers[:4])
-            yield row(f"affected by finding {which}", colour_of(findings[numbers[0]]), 9)
+            yield row(f"affected by finding {which}", colour_of(findings[numbers[0]]))
 
     def _saved(self, box: Box) -> Iterator[str]:
         saved = box.nodes[0].saved if self._detailed else ()
         for each in saved[:_MAX_SAVED]:
             size = counted(each.size, "byte")
-            yield row(
-                f"saves {each.slot} {shape_text(each.shape)}, v{each.version}, {size}", AMBER, 9
-            )
+            yield row(f"saves {each.slot} {shape_text(each.shape)}, v{each.version}, {size}", AMBER)
         if rest := saved[_MAX_SAVED:]:
             size = counted(sum(each.size for each in rest), "byte")
-            yield row(f"and {len(rest)} more, {size}", AMBER, 9)
+            yield row(f"and {len(rest)} more, {size}", AMBER)
 
 
 def _shape(node: Node) -> str:

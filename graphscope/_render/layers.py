@@ -18,6 +18,8 @@ def lineage(path: str) -> list[str]:
 
 
 class Layers:
+    """The modules as the picture sees them. `folding` asks it for each node's box and title."""
+
     def __init__(self, report: Report, accused: dict[str, frozenset[int]]) -> None:
         """`accused` gives, for each parameter, the findings that name it."""
         self._kinds = report.graph.modules

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
+
+import graphviz
 
 SECONDS = 30
 
@@ -19,18 +23,39 @@ _INSTALL = (
 )
 
 
+_NAME_BEFORE_TOOLTIP = re.compile(
+    rb'<title>[^<]*</title>(\s*<g id="a_[^"]*"><a [^>]*?)xlink:title="([^"]*)"'
+)
+
+
 class LayoutError(Exception):
-    pass
+    """No Graphviz gave a result. Its message says why, and is shown in the picture's place."""
+
+
+class Digraph(graphviz.Digraph):  # type: ignore[misc]
+    """What `to_dot` and `make_dot` return: it shows in a notebook with no `dot` installed."""
+
+    @classmethod
+    def of(cls, dot: graphviz.Digraph) -> Digraph:
+        looks = {name: getattr(dot, name) for name in ("graph_attr", "node_attr", "edge_attr")}
+        return cls(dot.name, body=dot.body, **looks)
+
+    def _repr_mimebundle_(
+        self, include: Iterable[str] | None = None, exclude: Iterable[str] | None = None
+    ) -> dict[str, str | bytes]:
+        if include is not None or exclude is not None:
+            return dict(super()._repr_mimebundle_(include, exclude))
+        return {"image/svg+xml": run(self.source, "svg").decode()}
 
 
 def _commands(form: str) -> list[list[str]]:
     system = shutil.which("dot")
     bundled = [sys.executable, "-P", "-c", _BUNDLED, form]
-    return [[system, f"-T{form}"], bundled] if system else [bundled]
+    return [bundled, [system, f"-T{form}"]] if system else [bundled]
 
 
 def run(source: str, form: str) -> bytes:
-    """Lay a graph out with the system's `dot`, or else with the one that pygraphviz bundles."""
+    """Lay a graph out with the bundled Graphviz, which is the same everywhere, or else `dot`."""
     complaint = ""
     for command in _commands(form):
         try:
@@ -45,7 +70,11 @@ def run(source: str, form: str) -> bytes:
             complaint = str(error)
             continue
         if done.returncode == 0 and done.stdout:
-            # With its hyphens spelt out, an SVG cannot be searched for "graph-cut".
-            return done.stdout.replace(b"&#45;", b"-") if form == "svg" else done.stdout
+            return _tidied(done.stdout) if form == "svg" else done.stdout
         complaint = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
     raise LayoutError(f"Graphviz could not be run ({complaint}). {_INSTALL}")
+
+
+def _tidied(svg: bytes) -> bytes:
+    """Tooltips replace titles like `n0->n8`, and hyphens can be searched for."""
+    return _NAME_BEFORE_TOOLTIP.sub(rb"<title>\2</title>\1", svg).replace(b"&#45;", b"-")

@@ -1,12 +1,17 @@
-"""The diagnosis in a notebook's cell."""
+"""The diagnosis in a notebook's cell. Drawings are images: an untrusted one strips inline SVG."""
 
 from __future__ import annotations
 
 import base64
+import re
 import sys
+from collections.abc import Iterable
 
-from graphscope._render import dot, html, layout, terminal
+from graphscope._render import dot, html, layout, plots, terminal
+from graphscope._render.chart import Chart
 from graphscope._report.report import Report
+
+_LEAST_SCALE = 1.1  # pixels for each of Graphviz's points, at which the smallest text has 11
 
 
 def is_running() -> bool:
@@ -14,27 +19,45 @@ def is_running() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def show(report: Report, *, notes: bool) -> None:
+def cell_number() -> int:
+    return int(sys.modules["IPython"].get_ipython().execution_count)
+
+
+def show(content: dict[str, str]) -> None:
     from IPython.display import display
 
-    display(bundle(report, notes=notes), raw=True)
+    display(content, raw=True)
 
 
 def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
+    charts = plots_as_images(plots.every(report))
+    drawings = _picture(report) + (charts and html.folded("Plots", charts))
     return {
-        "text/plain": terminal.plain(terminal.diagnosis(report, notes=notes)),
-        "text/html": html.diagnosis(report, notes=notes, picture=_picture(report)),
+        "text/plain": terminal.plain(terminal.diagnosis(report, notes=notes, in_notebook=True)),
+        "text/html": html.diagnosis(report, notes=notes, picture=drawings),
     }
 
 
+def plots_as_images(charts: Iterable[Chart]) -> str:
+    style = "display:inline-block;margin:0 6px 6px 0"
+    return "".join(_image(chart.svg().encode(), chart.title, style) for chart in charts)
+
+
 def _picture(report: Report) -> str:
-    """As an image, because an untrusted notebook strips inline SVG."""
     if not report.graph.nodes:
         return ""
     try:
         svg = layout.run(dot.draw(report, "focus").source, "svg")
     except layout.LayoutError as error:
         return f"<p><b>No picture:</b> {html.text(str(error))}</p>"
+    # It shrinks to fit for as long as it can be read, and scrolls after that.
+    points = int(re.findall(rb'<svg width="(\d+)', svg)[0])
+    style = f"max-width:100%;min-width:{points * _LEAST_SCALE:.0f}px"
+    image = _image(svg, "The graph, with each finding marked", style)
+    scrolling = f'<div style="overflow-x:auto">{image}</div>'
+    return scrolling if report.alarms else html.folded("The graph", scrolling)
+
+
+def _image(svg: bytes, description: str, style: str) -> str:
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    image = f'<img src="{source}" alt="The graph, with each finding marked" style="max-width:100%">'
-    return image if report.alarms else html.folded("The graph", image)
+    return f'<img src="{source}" alt="{description}" style="{style}">'

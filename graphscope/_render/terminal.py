@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TextIO
 
 from rich import box
 from rich.cells import cell_len
@@ -13,14 +13,15 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table
 from rich.text import Text
 
-from graphscope._render import wording
+from graphscope._render import columns, sheets, streams, wording
 from graphscope._render.wording import Excerpt, printable
 from graphscope._report.finding import Finding, Severity
-from graphscope._report.names import counted, shape_text
-from graphscope._report.report import Report
-from graphscope._report.rows import ParameterRow
+from graphscope._report.names import counted
+from graphscope._report.report import Report, Verdict
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
+_EDIT_STYLES = {"-": "red", "+": "green"}
+_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _PLAIN_WIDTH = 100
 _ROOMY = 120  # columns at which each part of a finding gets its own
 
@@ -31,19 +32,16 @@ def show(report: Report, *, notes: bool = False) -> None:
 
 def emit(renderable: RenderableType) -> None:
     """Print in colour on a terminal, and as plain text anywhere else."""
-    console = Console(force_jupyter=False)
-    if console.is_terminal:
+
+    def text_for(stream: TextIO) -> str:
+        console = Console(file=stream, force_jupyter=False)
+        if not console.is_terminal:
+            return plain(renderable) + "\n"
         with console.capture() as capture:
             console.print(renderable)
-        text = capture.get()
-    else:
-        text = plain(renderable) + "\n"
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        text = (
-            text.translate(str.maketrans("│─", "|-")).encode(encoding, "replace").decode(encoding)
-        )
-    print(text, end="", flush=True)
+        return capture.get()
+
+    streams.write(text_for)
 
 
 def plain(renderable: RenderableType) -> str:
@@ -63,15 +61,19 @@ def _text(words: str, style: str = "") -> Text:
     return Text(printable(words), style, overflow="fold")
 
 
-def diagnosis(report: Report, *, notes: bool = False) -> RenderableType:
+def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False) -> RenderableType:
     findings = wording.listed(report, notes=notes)
     rank = f" (rank {report.rank.rank})" if report.rank and report.rank.size > 1 else ""
-    style = "bold" if report.alarms or not report.steps else "bold green"
+    style = "bold green" if report.verdict is Verdict.CLEAN else "bold"
     parts: list[RenderableType] = [_labelled(f"graphscope{rank}:", _text(report.headline, style))]
+    if advice := wording.advice(report):
+        parts.append(_text(advice))
     if findings:
         parts += ["", _Overview(report, findings)]
     for number, finding in findings:
-        parts += ["", *_detail(report, number, finding)]
+        parts += ["", *_detail(report, number, finding, in_notebook=in_notebook)]
+    if report.out_of_memory and report.memory:
+        parts += ["", _text(columns.text(sheets.memory(report)))]
     remarks = [_labelled("gap:", _text(gap)) for gap in report.gaps]
     if hidden := len(report.findings) - len(findings):
         hint = f"{counted(hidden, 'note')} not shown; t.show(notes=True) or --notes lists them"
@@ -81,14 +83,14 @@ def diagnosis(report: Report, *, notes: bool = False) -> RenderableType:
 
 def _labelled(label: str, body: Text, style: str = "dim") -> RenderableType:
     grid = Table.grid(padding=(0, 1))
-    grid.add_column(no_wrap=True)
+    grid.add_column(no_wrap=True, overflow="crop")
     grid.add_column(overflow="fold")
     grid.add_row(Text(label, style), body)
     return grid
 
 
 def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = Table(box=_RULED, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table
@@ -96,6 +98,8 @@ def _table(*headings: str) -> Table:
 
 @dataclass
 class _Overview:
+    """The table of findings. rich asks it to draw itself, once it knows the width."""
+
     report: Report
     findings: list[tuple[int, Finding]]
 
@@ -124,7 +128,9 @@ def _tail(text: str, width: int) -> str:
     return text if len(text) <= width else "..." + text[3 - width :]
 
 
-def _detail(report: Report, number: int, finding: Finding) -> Iterator[RenderableType]:
+def _detail(
+    report: Report, number: int, finding: Finding, *, in_notebook: bool
+) -> Iterator[RenderableType]:
     style = _STYLES[finding.severity]
     message = _text(finding.message + wording.repeats(finding), "bold")
     yield _labelled(printable(f"{number}. {finding.severity}[{finding.kind}]"), message, style)
@@ -136,15 +142,17 @@ def _detail(report: Report, number: int, finding: Finding) -> Iterator[Renderabl
         yield _labelled("  parameters:", _text(wording.suffering(report, finding, limit=8)))
     yield _labelled("  fix:", _text(finding.fix), "bold green")
     if edit := report.edits.get(number - 1):
-        yield _text(f"  {wording.UNTRIED}:", "dim")
+        yield _text(f"  {wording.edit_heading(finding, in_notebook=in_notebook)}:", "dim")
         for line in edit.splitlines():
-            yield _labelled(
-                f"    {line[:1]}", _text(line[1:], "red" if line[:1] == "-" else "green")
-            )
+            sign = line[:1] if line[:1] in _EDIT_STYLES else " "
+            code = _text(line.removeprefix(sign), _EDIT_STYLES.get(sign, "dim"))
+            yield _labelled(f"    {sign}", code)
 
 
 @dataclass
 class _Source:
+    """An excerpt with its underlines, cut to the width that rich gives it."""
+
     excerpt: Excerpt
     style: str
 
@@ -152,11 +160,11 @@ class _Source:
         yield _text(f"  {self.excerpt.heading}", "dim")
         digits = max(len(str(place.line)) for place, _ in self.excerpt.lines)
         indent, room = wording.common_indent(self.excerpt), max(options.max_width - digits - 5, 20)
-        blank, shown = f"  {'':>{digits}} │ ", None
+        blank, shown = f"  {'':>{digits}} | ", None
         for place, primary in self.excerpt.lines:
             code, start, end = wording.window(place, room, indent)
             if (place.line, code) != shown:
-                gutter = Text(f"  {place.line:>{digits}} │ ", "dim")
+                gutter = Text(f"  {place.line:>{digits}} | ", "dim")
                 yield Text.assemble(gutter, code or Text("(source not available)", "dim"))
             shown = (place.line, code)
             style = self.style if primary else "cyan"
@@ -169,11 +177,3 @@ class _Source:
                 lead = lead[: max(room - cell_len(label), 0)]
                 rows = [underline, *(lead + row.plain for row in Text(label).wrap(console, room))]
             yield from (Text.assemble((blank, "dim"), (row.rstrip(), style)) for row in rows)
-
-
-def parameter_table(rows: Iterable[ParameterRow]) -> RenderableType:
-    table = _table("parameter", "shape", "steps", "last norm, or why none")
-    for row in rows:
-        cells = (row.name, shape_text(row.shape), str(row.steps), wording.norm_text(row))
-        table.add_row(*map(_text, cells))
-    return table

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from graphscope._report.familiar import group
 from graphscope._report.finding import Finding, Location, is_alarm
-from graphscope._report.names import counted, summarise
-from graphscope._report.report import Report
-from graphscope._report.rows import ParameterRow
+from graphscope._report.names import counted
+from graphscope._report.names import printable as printable
+from graphscope._report.report import Report, Verdict
 
-UNTRIED = "suggested edit (not yet tried; `graphscope fix` tries it)"
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+UNTRIED = "suggested edit (not yet tried)"
+_UNTRIED_IN_A_FILE = "suggested edit (not yet tried; `graphscope fix` tries it)"
 
 
-def printable(text: str) -> str:
-    """Control characters would drive a terminal, and are not allowed in XML."""
-    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text.replace("\t", " "))
+def edit_heading(finding: Finding, *, in_notebook: bool) -> str:
+    """`graphscope fix` runs scripts, and is no help in a notebook."""
+    in_cell = any(place and place.cell for place in (finding.location, *finding.spans))
+    return UNTRIED if in_notebook or in_cell else _UNTRIED_IN_A_FILE
+
+
+def advice(report: Report) -> str:
+    """What to try next, after a clean verdict."""
+    return getattr(report, "advice", "") if report.verdict is Verdict.CLEAN else ""
 
 
 def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:
@@ -31,7 +37,7 @@ def suffering(report: Report, finding: Finding, limit: int = 4) -> str:
     names = finding.parameters
     if len(names) > 1 and set(names) == {row.name for row in report.parameters}:
         return f"all {len(names):,}"
-    text = summarise(names, (row.name for row in report.parameters), limit)
+    text = group(report, names, limit)
     return f"{text} ({len(names):,})" if len(names) > 1 else text
 
 
@@ -39,11 +45,9 @@ def repeats(finding: Finding) -> str:
     return f" ({counted(finding.count, 'time')})" if finding.count > 1 else ""
 
 
-def norm_text(row: ParameterRow) -> str:
-    return row.reason or ("got one" if row.norm is None else f"{row.norm:.3g}")
-
-
 class Excerpt(NamedTuple):
+    """The lines of one file that a finding points to. `terminal` and `html` draw it."""
+
     heading: str
     lines: list[tuple[Location, bool]]  # and whether it is the line to change
 
@@ -54,8 +58,8 @@ def excerpts(finding: Finding) -> Iterator[Excerpt]:
     every += [(span, False) for span in finding.spans]
     files = list(dict.fromkeys(place.file for place, _ in every))
     ordered = sorted(every, key=lambda pair: (files.index(pair[0].file), pair[0].line))
-    for _, group in itertools.groupby(ordered, lambda pair: pair[0].file):
-        lines = list(group)
+    for _, in_file in itertools.groupby(ordered, lambda pair: pair[0].file):
+        lines = list(in_file)
         first = next((place for place, primary in lines if primary), lines[0][0])
         inside = "" if first.function == "<module>" else f" in {first.function}"
         yield Excerpt(f"{first}{inside}", lines)

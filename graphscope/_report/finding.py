@@ -6,8 +6,12 @@ import enum
 import os
 from dataclasses import dataclass
 
+from graphscope._report.names import printable
+
 
 class Severity(enum.StrEnum):
+    """A failure or a contradiction; a likely fault; something that only looks odd."""
+
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
@@ -31,8 +35,8 @@ class Location:
 
     def __str__(self) -> str:
         if self.cell:
-            return f"{self.cell}, line {self.line}"
-        return f"{os.path.basename(self.file)}:{self.line}"
+            return printable(f"{self.cell}, line {self.line}")
+        return printable(f"{os.path.basename(self.file)}:{self.line}")
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Finding:
 
     def __str__(self) -> str:
         where = f"{self.location}: " if self.location else ""
-        return f"{where}{self.severity}[{self.kind}] {self.message}"
+        return printable(f"{where}{self.severity}[{self.kind}] {self.message}")
 
 
 def is_alarm(finding: Finding) -> bool:

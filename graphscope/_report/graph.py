@@ -12,18 +12,24 @@ from graphscope._report.finding import Location
 
 
 class Role(enum.StrEnum):
+    """What a node is."""
+
     OPERATION = "operation"
     PARAMETER = "parameter"
     LEAF = "leaf"  # requires grad, and is no parameter
 
 
 class Mark(NamedTuple):
+    """What a finding says of a node."""
+
     finding: int  # its index
     text: str
 
 
 @dataclass(frozen=True)
 class Node:
+    """One operation or leaf."""
+
     id: int
     role: Role
     name: str
@@ -42,6 +48,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A step's operations. `drawing` builds it; the picture and `why` read it."""
+
     nodes: tuple[Node, ...] = ()  # parents first
     locations: tuple[Location, ...] = ()
     modules: dict[str, str] = field(default_factory=dict)  # each path's class

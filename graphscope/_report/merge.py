@@ -49,6 +49,16 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
         draw=draw,
         edits={number: edit for number, (_, _, edit) in enumerate(entries) if edit},
         rank=None,
+        onsets={
+            numbers[_key(finding)]: report.onsets[number]
+            for report in reports
+            for number, finding in enumerate(report.findings)
+            if number in report.onsets
+        },
+        doubt=next((report.doubt for report in reports if report.doubt), ""),
+        faulty=any(report.faulty for report in reports),
+        out_of_memory=any(report.out_of_memory for report in reports),
+        memory=max(reports, key=lambda report: report.out_of_memory).memory,
     )
 
 

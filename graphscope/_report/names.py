@@ -7,7 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
-_INDEX = re.compile(r"(?<![^.\[])\d+(?![^.\]])")
+_INDEX = re.compile(r"(?<![^.\[])\d{1,9}(?![^.\]])")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Control characters would drive a terminal, and are not allowed in XML."""
+    return _UNPRINTABLE.sub("?", text.replace("\t", " "))
 
 
 def counted(number: int, noun: str) -> str:
@@ -24,6 +30,20 @@ def shape_text(shape: Iterable[int]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def size_text(size: float) -> str:
+    """`512 B`, `1.5 GiB`."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1000 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.3g} {unit}"
+
+
+def without_index(name: str) -> tuple[str, ...]:
+    """What `layers.0.attn` and `layers.1.attn` have in common."""
+    return tuple(_INDEX.split(name, maxsplit=1))
+
+
 def prefixes(name: str) -> Iterator[str]:
     """`a` and `a.b`, for `a.b.c`."""
     return (name[: match.start()] for match in re.finditer(r"\.", name))
@@ -37,8 +57,13 @@ def summarise(names: Collection[str], among: Iterable[str], limit: int = 4) -> s
         next((f"{p}.*" for p in prefixes(name) if chosen[p] == total[p] > 1), name)
         for name in names
     )
+    return numbered(folded, limit)
+
+
+def numbered(names: Iterable[str], limit: int = 4) -> str:
+    """`layers.{0..11}.attn, head`: only runs of layers are folded."""
     runs: dict[tuple[str, str], list[int]] = {}
-    for name in folded:
+    for name in dict.fromkeys(names):
         index = _INDEX.search(name)
         around = (name[: index.start()], name[index.end() :]) if index else (name, "")
         runs.setdefault(around, []).extend([int(index[0])] if index else [])

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import difflib
-import fnmatch
 import html
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from graphscope._report.finding import Location
+from graphscope._report import spellings
+from graphscope._report.familiar import group, variable
+from graphscope._report.finding import Finding, Location
 from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.names import counted, summarise
-from graphscope._report.report import Report
+from graphscope._report.names import counted, printable
+from graphscope._report.report import Report, Verdict
 
 _MAX_STOPS = 5
+_SUMS = ("add", "sub", "rsub", "stack")
 _MAX_CONSTANTS = 3
 
 
@@ -27,28 +30,28 @@ class Explanation:
     sentences: tuple[str, ...]
 
     def __repr__(self) -> str:
-        return "\n".join(self.sentences)
+        return printable("\n".join(self.sentences))
 
     def _repr_html_(self) -> str:
-        paragraphs = "".join(f"<p>{html.escape(sentence)}</p>" for sentence in self.sentences)
+        paragraphs = "".join(f"<p>{html.escape(printable(each))}</p>" for each in self.sentences)
         return re.sub(r"`([^`<]+)`", r"<code>\1</code>", paragraphs)
 
 
 def of_name(report: Report, name: str) -> Explanation:
-    known = {row.name: row.name for row in report.parameters} | report.aliases
-    matches = [
-        actual
-        for each, actual in known.items()
-        if each == name or each.startswith(f"{name}.") or fnmatch.fnmatchcase(each, name)
-    ]
-    if matches:
-        return _of_parameters(report, list(dict.fromkeys(matches)), f"`{name}`")
+    if matches := spellings.parameters(report, name):
+        return _of_parameters(report, matches, f"`{name}`")
+    told = tuple(_told(f) for f in report.findings if spellings.is_used_by(f, name))
+    modules = {each.removeprefix(variable(report)) for each in spellings.of(name)} - {""}
     nodes = report.graph.nodes
     for node in reversed(nodes):
-        if (node.variable and name in node.variable.split(", ")) or (
-            node.role is Role.LEAF and node.name == name
-        ):
-            return _of_node(report, node, None)
+        names = [node.name] if node.role is Role.LEAF else []
+        is_value = name in names + (node.variable.split(", ") if node.variable else [])
+        if is_value or (node.role is Role.OPERATION and node.module in modules):
+            answer = _of_node(report, node, None, f"`{name}`" + "'s output" * (not is_value))
+            return Explanation(answer.reached, answer.sentences + told)
+    if told:
+        return Explanation(False, (f"`{name}` is known only from what was found:", *told))
+    known = [*(row.name for row in report.parameters), *report.aliases]
     close = difflib.get_close_matches(name, [*known, *(n.variable for n in nodes if n.variable)])
     hint = f" Did you mean {' or '.join(map(repr, dict.fromkeys(close)))}?" if close else ""
     raise ValueError(
@@ -56,12 +59,22 @@ def of_name(report: Report, name: str) -> Explanation:
     )
 
 
+def _told(finding: Finding) -> str:
+    return f"{finding}. Fix: {finding.fix}."
+
+
+def _title(report: Report, names: Collection[str]) -> str:
+    """`policy` for the whole of a module, as its user would say."""
+    if len(set(names)) == len(report.parameters) > 1 and variable(report):
+        return f"`{variable(report).removesuffix('.')}`"
+    return f"`{group(report, names).removesuffix('.*')}`"
+
+
 def of_leaves(report: Report, ids: Collection[int]) -> Explanation:
     nodes = [node for node in report.graph.nodes if node.id in ids]
     names = [node.name for node in nodes if node.role is Role.PARAMETER]
     if names:
-        everything = (row.name for row in report.parameters)
-        return _of_parameters(report, names, f"`{summarise(names, everything)}`")
+        return _of_parameters(report, names, _title(report, names))
     return _of_node(report, nodes[0], None) if nodes else of_stranger()
 
 
@@ -84,16 +97,16 @@ def of_value(
 
 
 def _of_parameters(report: Report, names: list[str], title: str) -> Explanation:
-    wanted, everything = set(names), [row.name for row in report.parameters]
+    wanted = set(names)
     rows = [row for row in report.parameters if row.name in wanted]
     fed = [row for row in rows if row.reason is None]
     graph, sentences = report.graph, []
     if fed:
         fed_names = {row.name for row in fed}
-        who = title if len(fed) == len(rows) else f"`{summarise(fed_names, everything)}`"
+        who = title if len(fed) == len(rows) else f"`{group(report, [row.name for row in fed])}`"
         starts = [n for n in graph.nodes if n.role is Role.PARAMETER and n.name in fed_names]
         steps = f"{max(row.steps for row in fed)} of {counted(report.steps, report.unit)}"
-        norm = sum((row.norm or 0) ** 2 for row in fed) ** 0.5
+        norm = math.hypot(*(row.norm or 0 for row in fed))
         size = f"; its last norm was {norm:.3g}" if any(r.norm is not None for r in fed) else ""
         sentences.append(f"The gradient reaches {who}{_route(graph, starts)}, in {steps}{size}.")
     by_reason = defaultdict(list)
@@ -101,18 +114,18 @@ def _of_parameters(report: Report, names: list[str], title: str) -> Explanation:
         if row.reason is not None:
             by_reason[row.reason].append(row.name)
     for reason, starved in by_reason.items():
-        who = title if len(starved) == len(rows) else f"`{summarise(starved, everything)}`"
+        who = title if len(starved) == len(rows) else f"`{group(report, starved)}`"
         sentences.append(f"No gradient reaches {who}: {reason}.")
     about = [f for f in report.findings if not wanted.isdisjoint(f.parameters)]
-    sentences += [f"{finding}. Fix: {finding.fix}." for finding in about]
+    sentences += map(_told, about)
     if fed and not report.alarms:
-        sentences += _constants(graph)
+        sentences += _constants(report)
     return Explanation(len(fed) == len(rows), tuple(sentences))
 
 
-def _of_node(report: Report, node: Node, retained: float | None) -> Explanation:
+def _of_node(report: Report, node: Node, retained: float | None, name: str = "") -> Explanation:
     graph = report.graph
-    name = f"`{node.variable or node.name}`"
+    name = name or f"`{node.variable or node.name}`"
     if node.id in graph.on_gradient_path:
         route = _route(graph, [node])
         sentences = [
@@ -165,8 +178,9 @@ def _route(graph: Graph, starts: list[Node]) -> str:
     return ""
 
 
-def _constants(graph: Graph) -> Iterator[str]:
+def _constants(report: Report) -> Iterator[str]:
     """The values that enter the loss from behind a cut."""
+    graph = report.graph
     path = graph.on_gradient_path
     entering = (graph.by_id[p] for node in graph.nodes if node.id in path for p in node.parents)
     constants = {
@@ -174,14 +188,33 @@ def _constants(graph: Graph) -> Iterator[str]:
     }
     for node in list(constants.values())[-_MAX_CONSTANTS:]:
         name = f"`{node.variable}`" if node.variable else f"A value at {graph.location(node)}"
-        yield f"{name} is a constant{_origin(graph, node)}, and that is fine."
+        constant = f"{name} is a constant{_origin(graph, node)}"
+        if _is_harmless(report, node):
+            yield f"{constant}, and that is fine. Each parameter behind it has another path."
+        else:
+            yield f"{constant}: no gradient flows through it."
+
+
+def _is_harmless(report: Report, constant: Node) -> bool:
+    """Nothing is odd or unseen, it is no addend, and each parameter behind it gets a gradient."""
+    graph = report.graph
+    if report.verdict is not Verdict.CLEAN or report.findings or report.gaps or graph.truncated:
+        return False
+    if any(n.name.rstrip("_") in _SUMS for n in graph.nodes if constant.id in n.parents):
+        return False  # it may be a term of the loss, which then trains nothing
+    fed = {row.name for row in report.parameters if row.norm}
+    return all(n.name in fed for n in _behind(graph, constant) if n.role is not Role.OPERATION)
+
+
+def _behind(graph: Graph, node: Node) -> Iterator[Node]:
+    """The node and all that it was computed from, nearest first."""
+    todo, seen = [node], {node.id}
+    for each in todo:
+        yield each
+        todo += [graph.by_id[parent] for parent in each.parents if parent not in seen]
+        seen.update(each.parents)
 
 
 def _origin(graph: Graph, node: Node) -> str:
-    todo, seen = [node], {node.id}
-    for each in todo:
-        if each.cut:
-            return f" (since `{each.cut}` at {graph.location(each)})"
-        todo += [graph.by_id[parent] for parent in each.parents if parent not in seen]
-        seen.update(each.parents)
-    return ""
+    cut = next((each for each in _behind(graph, node) if each.cut), None)
+    return f" (since `{cut.cut}` at {graph.location(cut)})" if cut else ""

@@ -68,5 +68,7 @@ def test_what_cells_show():
     assert "Cell In[3], line 3" in diagnoses(cells[2])[0]["text/plain"]
     assert cells[3].outputs[-1].data["text/plain"] == "42"
     assert "error[none-gradient]" in diagnoses(cells[7])[0]["text/plain"]
-    assert "usage: %%graphscope" in cells[8].outputs[0].text
+    assert cells[8].outputs[0].text.splitlines() == [
+        "UsageError: unrecognized arguments: --colour (see %%graphscope --help)"
+    ]
     assert cells[9].outputs[0].text == "0 None 1\n"

@@ -160,13 +160,14 @@ def test_bad_requests_are_named(run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses a shell script")
-def test_the_systems_dot_comes_first_and_the_bundled_one_second(run, tmp_path, monkeypatch):
+def test_the_bundled_graphviz_comes_first_and_the_systems_second(tmp_path, monkeypatch):
     dot = tmp_path / "dot"
+    dot.write_text("#!/bin/sh\necho theirs\n")
+    dot.chmod(0o755)
     monkeypatch.setattr(shutil, "which", lambda name: str(dot))
-    for body, expected in (("echo theirs", "theirs"), ("exit 1", "<svg")):
-        dot.write_text(f"#!/bin/sh\n{body}\n")
-        dot.chmod(0o755)
-        assert expected in run(CUT).trace.render(tmp_path / "graph.svg").read_text(encoding="utf-8")
+    assert b"<svg" in layout.run("digraph { a }", "svg")
+    monkeypatch.setattr(layout, "_BUNDLED", "raise SystemExit('no libX11')")
+    assert layout.run("digraph { a }", "svg") == b"theirs\n"
 
 
 @pytest.mark.parametrize(

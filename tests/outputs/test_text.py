@@ -47,12 +47,12 @@ def test_a_conflict_in_the_users_words(run):
 error[inplace-conflict] `energy` was overwritten after `body.1` (Tanh) saved it for backward
 
   train.py:9 in Field.forward
-   7 │         energy = self.body(x)
-     │                  ------------ saved here by `body.1` (Tanh), [100, 1], at version 0
-   9 │             energy += x[:, :1]
-     │             ^^^^^^^^^^^^^^^^^^ overwritten here, 3 times: now version 3
-  11 │ Field()(torch.ones(100, 3)).sum().backward()
-     │ -------------------------------------------- needed here
+   7 |         energy = self.body(x)
+     |                  ------------ saved here by `body.1` (Tanh), [100, 1], at version 0
+   9 |             energy += x[:, :1]
+     |             ^^^^^^^^^^^^^^^^^^ overwritten here, 3 times: now version 3
+  11 | Field()(torch.ones(100, 3)).sum().backward()
+     | -------------------------------------------- needed here
 
   parameters: all 2
   fix: make a new tensor, as in x = x + y, or give the saving operation a .clone()
@@ -129,7 +129,7 @@ def test_why_on_a_healthy_run(run):
         why("policy")
     )
     assert why(names["policy"]).reached
-    assert "reaches `0.weight`" in str(why(names["policy"][0].weight))
+    assert "reaches `policy.0.weight`" in str(why(names["policy"][0].weight))
     assert "It retains its gradient" in str(why(names["log_probs"]))
     assert "retain_grad()" in str(why("log_probs"))
     assert "`reward` is a constant" in str(why(names["reward"]))

@@ -1,0 +1,158 @@
+"""A small line chart as SVG, on a white card like the picture's."""
+
+from __future__ import annotations
+
+import html
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphscope._render.labels import INK, MUTED, RED
+from graphscope._report.names import printable
+
+WIDTH, HEIGHT = 420, 200
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, WIDTH - 14, 44, HEIGHT - 40
+_MARGIN = 13  # outside the axis, for the values that it cannot hold
+_MOST_FLAGS = 6
+_HUGE = 1e150  # past it, the axis's own arithmetic would overflow
+
+
+class Line(NamedTuple):
+    """One series of a chart."""
+
+    points: tuple[tuple[int, float], ...]
+    colour: str
+    name: str = ""
+
+
+class Flag(NamedTuple):
+    """A finding, at the step where it begins."""
+
+    step: int
+    text: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One plot. `plots` makes it, and the page and the notebook embed its `svg`."""
+
+    title: str
+    lines: tuple[Line, ...]
+    log: bool
+    names: tuple[str, ...] = ()  # of the places along x, unless they are steps
+    flags: tuple[Flag, ...] = ()
+
+    def svg(self) -> str:
+        axes = _Axes(self)
+        parts = [
+            f'<rect width="{WIDTH}" height="{HEIGHT}" rx="6" fill="white"/>',
+            _text(10, 18, self.title, INK, extra=' font-weight="bold" font-size="13"'),
+            *self._legend(),
+            *self._grid(axes),
+            *self._flags(axes),
+            *(part for line in self.lines for part in self._line(line, axes)),
+        ]
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
+            f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="Arial,sans-serif" font-size="12" '
+            f'role="img" aria-label="{self.title}">{"".join(parts)}</svg>'
+        )
+
+    def _legend(self) -> Iterator[str]:
+        for number, line in enumerate(reversed(self.lines)):
+            if line.name:
+                yield _text(_RIGHT - 56 * number, 18, line.name, line.colour, "end")
+
+    def _grid(self, axes: _Axes) -> Iterator[str]:
+        for value, label in axes.ticks():
+            y = axes.y(value)
+            yield f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#e3e6ea"/>'
+            yield _text(_LEFT - 6, y + 4, label, anchor="end")
+        for at, anchor in ((axes.first, "start"), (axes.last, "end")):
+            label = self.names[at] if self.names else f"step {at:,}"
+            label = label if len(label) <= 28 else "..." + label[-25:].split(".", 1)[-1]
+            yield _text(axes.x(at), HEIGHT - 9, label, anchor=anchor)
+
+    def _flags(self, axes: _Axes) -> Iterator[str]:
+        for number, flag in enumerate(self.flags[:_MOST_FLAGS]):
+            x = axes.x(flag.step)
+            stroke = f'stroke="{flag.colour}" stroke-dasharray="4 3"'
+            yield f'<path d="M{x:.1f} {_TOP - 16}V{_BOTTOM}" {stroke}/>'
+            shift, anchor = (-5, "end") if x > WIDTH / 2 else (5, "start")
+            halo = ' stroke="white" stroke-width="3" paint-order="stroke"'
+            yield _text(x + shift, _TOP - 5 + 13 * number, flag.text, flag.colour, anchor, halo)
+
+    def _line(self, line: Line, axes: _Axes) -> Iterator[str]:
+        for held, stretch in itertools.groupby(line.points, lambda point: axes.holds(point[1])):
+            points = " ".join(f"{axes.x(at):.1f},{axes.y(value):.1f}" for at, value in stretch)
+            if held:
+                yield f'<polyline points="{points}" fill="none" stroke="{line.colour}"/>'
+        for at, value in line.points:
+            held = axes.holds(value)
+            size = 2.5 if len(line.points) < 50 or not held else 1.5
+            where = self.names[at] if self.names else f"step {at:,}"
+            yield (
+                f'<circle cx="{axes.x(at):.1f}" cy="{axes.y(value):.1f}" r="{size}" '
+                f'fill="{line.colour if held else RED}">'
+                f"<title>{_escape(where)}: {value:.3g}</title></circle>"
+            )
+
+
+class _Axes:
+    """From a chart's values to its pixels. Zero on a log axis lies below it, and NaN above."""
+
+    def __init__(self, chart: Chart) -> None:
+        self._log = chart.log
+        points = [point for line in chart.lines for point in line.points]
+        places = [*(at for at, _ in points), *(flag.step for flag in chart.flags)]
+        self.first, self.last = min(places), max(places)
+        self._strays = [value for _, value in points if not self.holds(value)]
+        held = [self._scaled(value) for _, value in points if self.holds(value)] or [0.0]
+        low, high = min(held), max(held)
+        if self._log:
+            self._step = float(max(math.ceil((math.ceil(high) - math.floor(low)) / 4), 1))
+        else:
+            # A loss that hardly moves must look flat, so the axis spans a quarter of it at least.
+            span = max(high - low, abs(high) / 4, 1e-30)
+            low, high = (low + high - span) / 2, (low + high + span) / 2
+            unit = 10.0 ** math.floor(math.log10(span / 4))
+            self._step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= span / 4)
+        self._low = math.floor(low / self._step + 1e-9)
+        self._high = max(math.ceil(high / self._step - 1e-9), self._low + 1)
+
+    def holds(self, value: float) -> bool:
+        return (1 / _HUGE if self._log else -_HUGE) < value < _HUGE
+
+    def _scaled(self, value: float) -> float:
+        return math.log10(value) if self._log else value
+
+    def x(self, at: int) -> float:
+        return _LEFT + (_RIGHT - _LEFT) * (at - self.first) / (self.last - self.first or 1)
+
+    def y(self, value: float) -> float:
+        if not self.holds(value):
+            return _BOTTOM + _MARGIN if value < 1 else _TOP - _MARGIN
+        share = (self._scaled(value) / self._step - self._low) / (self._high - self._low)
+        return _BOTTOM - (_BOTTOM - _TOP) * share
+
+    def ticks(self) -> Iterator[tuple[float, str]]:
+        for number in range(self._low, self._high + 1):
+            value = 10 ** (number * self._step) if self._log else number * self._step
+            if self.holds(value):
+                yield value, f"{value:.4g}"
+        for value in {self.y(value): value for value in self._strays}.values():
+            yield value, f"{value:.1g}"
+
+
+def _escape(words: str) -> str:
+    return html.escape(printable(words))
+
+
+def _text(
+    x: float, y: float, words: str, colour: str = MUTED, anchor: str = "start", extra: str = ""
+) -> str:
+    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text {place} fill="{colour}"{extra}>{_escape(words)}</text>'

@@ -1,0 +1,95 @@
+"""A picture before it is drawn: boxes of nodes, and the edges between them."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import statistics
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from graphscope._report.graph import Graph, Node, Role
+
+
+class Sort(enum.Enum):
+    """What a box stands for."""
+
+    MARKED = enum.auto()
+    LOSS = enum.auto()
+    MODULE = enum.auto()
+    LEAF = enum.auto()
+    CODE = enum.auto()
+
+
+@dataclass(eq=False)
+class Box:
+    """Nodes of the graph that are drawn as one. `folding` makes it, and `labels` fills it."""
+
+    sort: Sort
+    title: str = ""  # of a module or leaf
+    copies: int = 1  # layers that it stands for
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def operations(self) -> list[Node]:
+        return [node for node in self.nodes if node.role is Role.OPERATION]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [node.name for node in self.nodes if node.role is Role.PARAMETER]
+
+    @functools.cached_property
+    def rounds(self) -> int:
+        """How often a loop came through here."""
+        calls = Counter((n.module, n.where, n.name) for n in self.operations)
+        return statistics.median_low(calls.values() or [1])
+
+    @property
+    def repeats(self) -> bool:
+        return self.copies > 1 or self.rounds > 1
+
+
+@dataclass
+class Edge:
+    """All the ways from one box straight to another, or through nodes that are left out."""
+
+    flows: bool = False  # the gradient comes back along one of them
+    cut: Node | None = None  # the operation that takes one of them off the graph
+
+
+@dataclass(frozen=True)
+class Picture:
+    """The boxes that `dot` draws. A node that is in none is left out, and edges bridge it."""
+
+    boxes: list[Box]
+    accused: dict[str, frozenset[int]]  # for each parameter, the findings that name it
+    remark: str = ""
+
+    @functools.cached_property
+    def box_of(self) -> dict[int, Box]:
+        return {node.id: box for box in self.boxes for node in box.nodes}
+
+    def edges(self, graph: Graph) -> dict[tuple[Box, Box], Edge]:
+        edges: defaultdict[tuple[Box, Box], Edge] = defaultdict(Edge)
+        # The boxes that each node's value comes from, and whether the gradient goes back there.
+        sources: dict[int, dict[Box, bool]] = {}
+        for node in graph.nodes:
+            head, is_on_path = self.box_of.get(node.id), node.id in graph.on_gradient_path
+            passed: defaultdict[Box, bool] = defaultdict(bool)
+            for parent in map(graph.by_id.__getitem__, node.parents):
+                for tail, flows in sources[parent.id].items():
+                    if head is None:
+                        passed[tail] |= flows and is_on_path
+                    elif tail is not head and not _is_own(parent, tail, head):
+                        edge = edges[tail, head]
+                        edge.flows |= flows and is_on_path
+                        if node.cut and (parent.live or node.marks):
+                            edge.cut = edge.cut or node
+            sources[node.id] = {head: is_on_path} if head else passed
+        return edges
+
+
+def _is_own(operand: Node, tail: Box, head: Box) -> bool:
+    """A module that is drawn once for each call lists its parameters in one of its boxes."""
+    is_same_module = tail.sort is head.sort is Sort.MODULE and tail.title == head.title
+    return is_same_module and operand.role is not Role.OPERATION
