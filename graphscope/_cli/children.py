@@ -85,13 +85,14 @@ class Children:
 
     @property
     def alive(self) -> list[BaseProcess]:
-        return [each for each in multiprocessing.active_children() if each.pid in self._pids]
+        children = multiprocessing.active_children() if self._pids else ()
+        return [each for each in children if each.pid in self._pids]
 
     def terminate(self) -> None:
         """End those that still run. SIGTERM makes each leave its report."""
-        if self.alive:
-            # Pools end their own workers: they would replace one that they saw die.
-            multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+        # Pools end their own workers: they would replace one that they saw die. And queues give
+        # back their semaphores, or the resource tracker warns of a leak.
+        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
         alive, deadline = self.alive, time.monotonic() + _GRACE_SECONDS
         for process in alive:
             process.terminate()
@@ -116,8 +117,7 @@ class Children:
     def merged_with(self, own: Report) -> Report:
         """One report on all the processes that trained, this one among them."""
         reports = [own] if _says_something(own) else []
-        lost = max(0, self.count - len(list(self.plan.folder.glob("*.*"))))
-        lost += len(list(self.plan.folder.glob("*.running")))
+        lost = max(len(list(self.plan.folder.glob("*.running"))), len(self.alive))
         for path in sorted(self.plan.folder.glob("*.json")):
             try:
                 reports.append(graphscope.load(path)._report)
@@ -154,8 +154,6 @@ class _TracedRun:
 
     def __call__(self) -> None:
         file = self.plan.folder / f"{self.started}-{os.getpid()}.running"
-        with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
-            file.touch()
         trace, children = graphscope.trace(**self.plan.options), Children(self.plan)
 
         def leave_report(ending: BaseException | None) -> int:
@@ -173,16 +171,18 @@ class _TracedRun:
 
         def halt() -> NoReturn:
             """Wait to be terminated: a parent that saw this one end would carry on without it."""
-            words.say(None)
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 self.plan.limit_mark.touch()
                 sys.stdout.flush()
+            words.say(None)
             if parent := multiprocessing.parent_process():
                 parent.join()
             words.exit(None)
 
         listen(trace, halt, until_error=self.plan.until_error)
         with LastWords(leave_report) as words, children.followed():
+            with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
+                file.touch()
             trace.start()
             try:
                 self.own_run() if self.own_run else type(self.process).run(self.process)

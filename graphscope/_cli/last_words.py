@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, NoReturn, Self
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -22,6 +22,7 @@ _PACKAGE = os.path.dirname(_CLI) + os.sep
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
 _installed: list[LastWords] = []
+_forking = threading.local()
 
 
 class Terminated(KeyboardInterrupt):
@@ -38,44 +39,62 @@ class LastWords:
     def __init__(self, speak: Callable[[BaseException | None], int]) -> None:
         self._speak = speak
         self._status: int | None = None
-        self._speaking = threading.RLock()
+        self._lock = threading.RLock()
+        self._is_speaking = False
+        self._put_off: int | None = None  # a signal that came at a bad moment
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         _installed.append(self)
         self._undo.callback(_installed.remove, self)
-        self._replace(os, "_exit", self._on_exit)
+        self._replace(os, "_exit", _speak_and_exit)
         if threading.current_thread() is threading.main_thread():
             self._take_signals()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
+        if self._put_off and os.getpid() == self._pid:
+            signal.raise_signal(self._put_off)
 
     def say(self, ending: BaseException | None) -> int:
         if os.getpid() != self._pid:  # the program forked, and this copy has come to its end
             return 0
-        with self._speaking:
+        with self._lock:
             if self._status is None:
-                self._status = 0
-                self._status = self._speak(ending)
+                self._is_speaking, self._status = True, 0
+                try:
+                    self._status = self._speak(ending)
+                finally:
+                    self._is_speaking = False
             return self._status
 
     def exit(self, ending: BaseException | None, status: int = 0) -> NoReturn:
         """Speak, and end the process. Any thread may call it."""
+        ours = 1
         try:
             ours = self.say(ending)
-            status = status or ours
         finally:
-            _exit(status)
+            _exit(status or ours)
 
-    def _on_exit(self, status: int) -> NoReturn:
-        self.exit(SystemExit(status), status)
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        if self._is_speaking or _is_recording(frame):
+            self._put_off = number
+            self._rope.send(bytes([number]))  # `_watch` sends it again
+            return
+        try:
+            self.say(Terminated(signal.Signals(number).name))
+        finally:
+            _set_handler(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+            _exit(128 + number)  # a container's first process does not die of its own signal
 
-    def _replace(self, owner: object, name: str, replacement: object) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, replacement)
+    def _replace(self, module: ModuleType, name: str, function: Callable[..., object]) -> None:
+        # Named as the original, so that `Pool(initializer=signal.signal)` can be pickled.
+        function.__module__, function.__qualname__ = module.__name__, name
+        self._undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, function)
 
     def _take_signals(self) -> None:
         bell, self._rope = socket.socketpair()
@@ -83,46 +102,54 @@ class LastWords:
         self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._rope.fileno()))
         # Not a `threading.Thread`, which the program would see, and might join.
         _thread.start_new_thread(self._watch, (bell,))
-
-        def hidden(handler: Any) -> Any:
-            return signal.SIG_DFL if handler == self._on_signal else handler
-
-        def set_handler(number: int, handler: Any, /) -> Any:
-            ours = number in _SIGNALS and handler == signal.SIG_DFL and self in _installed
-            return hidden(_set_handler(number, self._on_signal if ours else handler))
-
-        self._replace(signal, "signal", set_handler)
-        self._replace(signal, "getsignal", lambda number, /: hidden(_get_handler(number)))
+        self._replace(signal, "signal", _set_hidden)
+        self._replace(signal, "getsignal", _get_hidden)
         for number in _SIGNALS:
-            self._undo.callback(self._give_back, number)
+            self._undo.callback(_give_back, number)
             if _get_handler(number) == signal.SIG_DFL:
-                _set_handler(number, self._on_signal)
-
-    def _give_back(self, number: int) -> None:
-        if _get_handler(number) == self._on_signal:
-            _set_handler(number, signal.SIG_DFL)
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._status is not None or _is_recording(frame):
-            self._rope.send(bytes([number]))  # not now: `_watch` sends it again
-            return
-        try:
-            self.say(Terminated(signal.Signals(number).name))
-        finally:
-            _set_handler(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+                _set_handler(number, _on_signal)
 
     def _watch(self, bell: socket.socket) -> None:
         """Python handles a signal between two lines, and a hung collective has no next line."""
-        with bell:
+        with bell, contextlib.suppress(OSError):  # a daemon closes every descriptor
             while rung := bell.recv(1):
                 number, deadline = rung[0], time.monotonic() + _PATIENCE_SECONDS
-                while _get_handler(number) == self._on_signal:
+                while _get_handler(number) is _on_signal:
                     if time.monotonic() > deadline:
                         self.exit(Terminated(signal.Signals(number).name), 128 + number)
                     time.sleep(0.01)
-                    if self._status is None:
+                    if not self._is_speaking:
                         _thread.interrupt_main(signal.Signals(number))
+
+
+# The replacements are functions: a forked child may hold its parent's `from os import _exit`.
+
+
+def _speak_and_exit(status: int) -> NoReturn:
+    if _installed:
+        _installed[-1].exit(SystemExit(status), status)
+    _exit(status)
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    _installed[-1].on_signal(number, frame)
+
+
+def _get_hidden(signalnum: int) -> Any:
+    handler = _get_handler(signalnum)
+    return signal.SIG_DFL if handler is _on_signal else handler
+
+
+def _set_hidden(signalnum: int, handler: Any) -> Any:
+    before = _get_hidden(signalnum)
+    ours = _installed and signalnum in _SIGNALS and handler == signal.SIG_DFL
+    _set_handler(signalnum, _on_signal if ours else handler)
+    return before
+
+
+def _give_back(number: int) -> None:
+    if _get_handler(number) is _on_signal:
+        _set_handler(number, signal.SIG_DFL)
 
 
 def _is_recording(frame: FrameType | None) -> bool:
@@ -132,10 +159,20 @@ def _is_recording(frame: FrameType | None) -> bool:
     return any(file.startswith(_PACKAGE) for file in inner)
 
 
-def _leave_in_child() -> None:
+def _before_fork() -> None:
+    """A child that is terminated at once would lose the signal, and ring its parent's bell."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _installed else ())
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
     for words in _installed[::-1]:
         words.__exit__()
+    _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -83,7 +83,7 @@ class _Run:
         if self._ticker.is_alive():
             self._ticker.join()
         self._trace._close(ending)
-        if ending is None or isinstance(ending, Terminated):
+        if self._children.alive and (ending is None or isinstance(ending, Terminated)):
             self._children.terminate()
         report = self._children.merged_with(self._trace._report)
         shutil.rmtree(self._children.plan.folder, ignore_errors=True)

@@ -9,7 +9,7 @@ import graphscope
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="signals and fork")
 
 WORK = """
-    import multiprocessing, os, time
+    import multiprocessing, os, signal, time
     from concurrent.futures import ProcessPoolExecutor
     fork = multiprocessing.get_context("fork")
     def work(cut, steps=2):
@@ -26,6 +26,14 @@ WORK = """
 """
 PROGRAMS = {
     "forkserver": "multiprocessing.get_context('forkserver').Process(target=work, args=[1]).start()",
+    "after children that were terminated at once": (
+        "[(p := fork.Process(target=time.sleep, args=[999]), p.start(), p.terminate(), p.join()) "
+        "for _ in range(20)]; work(True)"
+    ),
+    "a spawned pool that ignores Ctrl-C": (
+        "with multiprocessing.get_context('spawn').Pool(1, signal.signal, (2, signal.SIG_IGN)) "
+        "as pool: pool.map(work, [True])"
+    ),
     "a grandchild of a subclass": "Worker().start()",
     "a pool that is terminated": "with fork.Pool(2) as pool: pool.map(work, [True])",
     "a pool that is left open": "pool = fork.Pool(2); pool.map(work, [True])",
