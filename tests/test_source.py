@@ -2,7 +2,9 @@
 
 import ast
 import linecache
+import sys
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,3 +97,21 @@ def test_a_file_is_parsed_again_only_when_it_changes(source):
     linecache.clearcache()
     assert files.read(first.file) is first
     assert source("x = 22").text == "x = 22\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("<ipython-input-7-0a1b>", "Cell In[7]"), ("/kernel/42.py", "Cell In[2]"), ("train.py", None)],
+)
+@pytest.mark.parametrize("typed", ["x = 2", "%%graphscope\nx = 2"])
+def test_a_cell_of_ipython_7(monkeypatch, typed, file, name):
+    cells = {
+        each: (6, None, ["x = 2\n"], each) for each in ("<ipython-input-7-0a1b>", "/kernel/42.py")
+    }
+    inputs = ["", "x = 1", typed, "x = 3"]
+    history = SimpleNamespace(input_hist_raw=inputs, input_hist_parsed=inputs)
+    shell = SimpleNamespace(compile=object(), history_manager=history)
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setattr(linecache, "_ipython_cache", cells, raising=False)
+    monkeypatch.setattr(linecache, "cache", dict(cells))
+    assert files.cell_name(file) == name

@@ -33,8 +33,9 @@ def listen(trace: Trace, end: Callable[[], None], *, until_error: bool) -> None:
     """Have the trace call `end` at its step limit, and if asked at its first error."""
     from graphscope._record.recorder import Listener
 
-    moments = ("at_limit", "at_error") if until_error else ("at_limit",)
-    trace._listener = Listener(**dict.fromkeys(moments, end))
+    trace._listener = (
+        Listener(at_limit=end, at_error=end) if until_error else Listener(at_limit=end)
+    )
 
 
 @dataclass(frozen=True)

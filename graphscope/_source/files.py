@@ -161,8 +161,10 @@ def cell_name(file: str) -> str | None:
         return None
     if named := re.match(r"<ipython-input-(\d+)-", file):
         return f"Cell In[{named[1]}]"
-    text, inputs = "".join(linecache.getlines(file)).strip(), shell.history_manager
-    for number in reversed(range(len(inputs.input_hist_parsed))):
-        if inputs.input_hist_parsed[number].strip() == text:
+    text, history = "".join(linecache.getlines(file)).strip(), shell.history_manager
+    inputs = zip(history.input_hist_raw, history.input_hist_parsed, strict=False)
+    for number, (raw, parsed) in reversed(list(enumerate(inputs))):
+        is_magic = raw.startswith("%%") and text.endswith(raw.partition("\n")[2].strip() or raw)
+        if is_magic or parsed.strip() == text:
             return f"Cell In[{number}]"
     return "Cell"
