@@ -67,7 +67,8 @@ def test_a_detector_sees_neither_the_recorder_nor_another_detector():
 
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():
     users = {m for m in MODULES if any(name.split(".")[0] == "torch" for name in imports(m))}
-    assert users - {*inside("_record"), *inside("_probe")} == {"graphscope._api.make_dot"}
+    beside = {*inside("_record"), *inside("_probe"), *inside("_trial")}
+    assert users - beside == {"graphscope._api.make_dot"}
 
 
 def test_torchs_private_names_stand_in_compat():

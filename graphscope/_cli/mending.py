@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from graphscope._cli import trial
-from graphscope._cli.trial import Outcome, Trial, TrialError
+from graphscope._cli.trials.launch import Alarm, Launcher, Outcome, TrialError
+from graphscope._fixes import proof
 from graphscope._fixes.edits import Patch
+from graphscope._fixes.readings import Effect, Measurements
 from graphscope._fixes.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding
 
-MAX_TRIALS = 24
-_MAX_CHAIN = 3  # cuts in a row on one path
-_CUTS = {"graph-cut", "detached-leaf", "constant-loss-term"}
+MAX_RUNS = 40
+_MAX_CHAIN = 4  # edits that stand or fall together
+_RUNS_PER_EDIT = 4  # traced, measured, and its reference twice
+
+
+class Mend(NamedTuple):
+    """An edit that was kept: the findings that went with it, and what was compared."""
+
+    findings: list[Finding]
+    evidence: list[str]
 
 
 @dataclass
 class Result:
+    """The program as it was and as the kept edits leave it. `fix` prints this."""
+
     before: Outcome
     after: Outcome
     texts: dict[str, str] = field(default_factory=dict)
-    mended: list[Finding] = field(default_factory=list)
-    refusals: dict[object, str] = field(
-        default_factory=dict
-    )  # why the last patch tried was not kept
+    mends: list[Mend] = field(default_factory=list)
+    refusals: dict[object, str] = field(default_factory=dict)  # by the finding's identity
+
+
+class _RefusedError(Exception):
+    """Why an edit is not kept."""
 
 
 def identity(finding: Finding) -> object:
@@ -35,77 +47,114 @@ def identity(finding: Finding) -> object:
 
 
 class Mender:
-    def __init__(self, setup: Trial, workspace: Workspace, say: Callable[[str], None]) -> None:
-        self._setup = setup
+    """Goes through a program's findings. Each edit must pass a traced run, and then the proof."""
+
+    def __init__(
+        self, launcher: Launcher, workspace: Workspace, say: Callable[[str], None]
+    ) -> None:
+        self._launcher = launcher
         self._workspace = workspace
         self._say = say
-        self._trials = 0
+        self._references: dict[tuple[Effect, int], Measurements] = {}
 
     def mend(self) -> Result:
-        first = trial.run(self._setup)
+        first = self._launcher.trace({})
         result = Result(first, first)
-        while pending := [a for a in result.after.alarms if identity(a[0]) not in result.refusals]:
-            finding, patches = pending[0]
-            refusal = "no edit is safe to make without knowing what you meant"
-            for patch in patches:
-                self._say(f"trying an edit for {finding.kind} at {finding.location}")
-                verdict = self._attempt(result.texts, patch, finding, result.after, 1)
-                if not isinstance(verdict, str):
-                    result.texts, result.after = verdict
-                    result.mended.append(finding)
-                    break
-                refusal = f"an edit was tried, but {verdict}"
-            else:
-                result.refusals[identity(finding)] = refusal
+        while alarm := next(
+            (a for a in result.after.alarms if identity(a.finding) not in result.refusals), None
+        ):
+            if refusal := self._try(result, alarm):
+                result.refusals[identity(alarm.finding)] = refusal
         return result
 
-    def _attempt(
-        self, texts: dict[str, str], patch: Patch, finding: Finding, before: Outcome, depth: int
-    ) -> tuple[dict[str, str], Outcome] | str:
-        """The edited files and their run, or else the objection."""
-        if self._trials >= MAX_TRIALS:
-            return f"the limit of {MAX_TRIALS} trial runs was reached"
-        self._trials += 1
-        try:
-            texts = self._workspace.edited(texts, patch)
-            after = trial.run(replace(self._setup, texts=texts))
-        except (TrialError, WorkspaceError, OSError) as error:
-            return str(error)
-        problem = objection(finding, before, after)
+    def _try(self, result: Result, alarm: Alarm) -> str | None:
+        """Keep the first patch that passes, or else say why the likeliest did not."""
+        reasons = []
+        for patch in alarm.patches:
+            self._say(f"trying an edit for {alarm.finding.kind} at {alarm.finding.location}")
+            try:
+                texts, after = self._traced(result.texts, patch, alarm, result.after, 1)
+                evidence = self._proven(result.texts, texts, alarm)
+            except (_RefusedError, TrialError, WorkspaceError) as error:
+                reasons.append(f"an edit was tried, but {error.args[0]}")
+                continue
+            result.mends.append(Mend([a.finding for a in _new(after, result.after)], evidence))
+            result.texts, result.after = texts, after
+            self._references.clear()
+            return None
+        return reasons[0] if reasons else "no edit is safe to make without knowing what you meant"
+
+    def _traced(
+        self, texts: dict[str, str], patch: Patch, alarm: Alarm, before: Outcome, depth: int
+    ) -> tuple[dict[str, str], Outcome]:
+        """The edited files and their run, if the verdict is the better for it."""
+        if self._launcher.runs + _RUNS_PER_EDIT > MAX_RUNS:
+            raise _RefusedError(f"the limit of {MAX_RUNS} runs was reached")
+        texts = self._workspace.edited(texts, patch)
+        after = self._launcher.trace(texts)
+        problem = next(objections(alarm, before, after), None)
         if problem is None:
             return texts, after
-        # Mending one cut can uncover the next on the same path: they stand or fall together.
-        uncovered = [(f, p) for f, p in _new(before, after) if f.kind in _CUTS][:1]
-        for _, patches in uncovered if finding.kind in _CUTS and depth < _MAX_CHAIN else ():
-            for further in patches:
-                verdict = self._attempt(texts, further, finding, before, depth + 1)
-                if not isinstance(verdict, str):
-                    return verdict
-        return problem
+        # One cut can hide the next on its path, and a crash can have two causes.
+        others = after.alarms if after.error else _new(before, after)
+        alike = [each for each in others if each.effect is alarm.effect]
+        if alike and depth < _MAX_CHAIN and not _has(after, alarm.finding):
+            for further in alike[0].patches[:2]:
+                try:
+                    return self._traced(texts, further, alarm, before, depth + 1)
+                except _RefusedError:
+                    continue
+        raise _RefusedError(problem)
+
+    def _proven(self, original: dict[str, str], texts: dict[str, str], alarm: Alarm) -> list[str]:
+        effect = alarm.effect
+        old = self._reference(original, effect, 0)
+        new = self._launcher.measure(texts, proof.edited_setup(effect, old))
+        unsteady: set[str] = set()
+        if any(proof.changed_losses(old, new)) or any(proof.changed_values(old, new)):
+            again = self._reference(original, effect, 1)
+            if any(proof.changed_losses(old, again)):
+                raise _RefusedError("the loss differs between two runs even without it")
+            unsteady = set(proof.changed_values(old, again))
+        for objection in proof.objections(effect, old, new, unsteady):
+            raise _RefusedError(objection)
+        if alarm.inferred and effect.opens and not proof.fed(old, new):
+            raise _RefusedError("the cause was only inferred, and no starved parameter confirms it")
+        return proof.evidence(effect, old, new, unsteady)
+
+    def _reference(self, texts: dict[str, str], effect: Effect, repeat: int) -> Measurements:
+        if (effect, repeat) not in self._references:
+            setup = proof.reference_setup(effect)
+            self._references[effect, repeat] = self._launcher.measure(texts, setup)
+        return self._references[effect, repeat]
 
 
-def _new(before: Outcome, after: Outcome) -> list[tuple[Finding, list[Patch]]]:
-    known = {identity(finding) for finding, _ in before.alarms}
-    return [alarm for alarm in after.alarms if identity(alarm[0]) not in known]
+def _has(outcome: Outcome, finding: Finding) -> bool:
+    return any(identity(each.finding) == identity(finding) for each in outcome.alarms)
 
 
-def objection(finding: Finding, before: Outcome, after: Outcome) -> str | None:
-    """Why an edit is not to be kept."""
+def _new(before: Outcome, after: Outcome) -> list[Alarm]:
+    return [alarm for alarm in after.alarms if not _has(before, alarm.finding)]
+
+
+def objections(alarm: Alarm, before: Outcome, after: Outcome) -> Iterator[str]:
+    """Why the traced run, in which the weights move freely, speaks against an edit."""
+    finding = alarm.finding
     if after.error and after.error != before.error:
-        return f"the program then raised {after.error}"
-    if new := _new(before, after):
-        return f"it led to {new[0][0].kind} at {new[0][0].location}"
-    left = {identity(each) for each, _ in after.alarms}
-    if identity(finding) in left or (after.error and not after.finished):
-        return "the finding was still there"
-    if not (before.losses and after.losses):
-        return "there was no first loss to compare"
-    for old, new_loss in zip(before.losses, after.losses, strict=False):
-        if not math.isclose(old, new_loss, rel_tol=1e-5, abs_tol=1e-7):
-            return f"it changed the first loss from {old:.6g} to {new_loss:.6g}"
-    wanted = before.healthy | (set(finding.parameters) if finding.kind in _CUTS else set())
+        yield f"the program then raised {after.error}"
+    for new in _new(before, after):
+        yield f"it led to {new.finding.kind} at {new.finding.location}"
+    if _has(after, finding):
+        yield "the finding was still there"
+    crashed_on_it = alarm.effect in (Effect.SPARES_SAVED, Effect.CLOSES_WINDOW)
+    if after.error and (crashed_on_it or not after.steps):
+        yield f"the program still raised {after.error}"
+    if after.faulty or not after.steps or (after.doubt and not after.error):
+        yield f"the run was then inconclusive{f': {after.doubt}' if after.doubt else ''}"
+    wanted = before.healthy | (set(finding.parameters) if alarm.effect.opens else set())
     # Registering a layer or a parameter renames it, so those are counted instead.
     renames = finding.kind in ("optimizer-mismatch", "non-leaf-parameter")
     if len(after.healthy) < len(wanted) if renames else not after.healthy >= wanted:
-        return "some parameters were left without a finite gradient"
-    return None
+        yield "some parameters were left without a finite gradient"
+    if alarm.inferred and not alarm.effect.opens and not (before.error and not after.error):
+        yield "the cause was only inferred, and no run can confirm it"

@@ -10,6 +10,7 @@ from graphscope._source.files import Positioned, called_name
 
 _LEAVES = {"detach", "item", "numpy", "tolist", "requires_grad_"}
 _MOVES = {"cpu", "clone"}
+_TO_PYTHON = {"item", "numpy", "tolist", "float"}
 _WRAPPERS = {"float", "tensor", "as_tensor", "from_numpy", "Variable", "Tensor", "FloatTensor"}
 
 
@@ -45,21 +46,73 @@ def unwrap(editor: Editor, node: Positioned) -> Iterator[Patch]:
             return
     if not isinstance(node, ast.expr) or _inside(node) is None:
         return
-    outer = core = node
+    outer = node
     while wrapper := _outside(editor, outer):
         outer = wrapper
-    while inner := _inside(core):
-        core = inner
-    if _is_read_after_training(editor, statement):
+    *layers, core = _chain(outer)
+    if _is_read_after_training(editor, statement) or _is_straight_through(editor, outer, core):
         return
     torch = editor.imported("torch")
     if isinstance(core, ast.List | ast.Tuple | ast.ListComp):
         if torch:
             yield [editor.replace(outer, _stacked(editor, core, torch))]
         return
-    yield [_without(editor, outer, core)]
-    if torch and called_name(node) in _WRAPPERS - {"float"} and isinstance(core, ast.Name):
-        yield [editor.replace(outer, f"{torch}.stack({core.id})")]  # it may be a list
+    plain, stacked = [_without(editor, layers, core)], []
+    if torch and called_name(layers[-1]) in _WRAPPERS - {"float"}:  # it may be given a list
+        stacked = [[editor.replace(outer, f"{torch}.stack({editor.text(core)})")]]
+    is_list = any(isinstance(v, ast.List | ast.ListComp) for v in _assigned(editor, core))
+    yield from stacked if is_list else plain + stacked
+
+
+def _chain(node: ast.expr) -> list[ast.expr]:
+    """From the outermost cut or re-wrap down to what they are applied to."""
+    inner = _inside(node)
+    return [node, *_chain(inner)] if inner else [node]
+
+
+def _assigned(editor: Editor, target: ast.expr) -> list[ast.expr]:
+    """The values that a name is given in its scope."""
+    return [
+        statement.value
+        for statement in ast.walk(editor.source.scope(target))
+        if isinstance(statement, ast.Assign)
+        and ast.unparse(target) in map(ast.unparse, statement.targets)
+    ]
+
+
+def _is_straight_through(editor: Editor, cut: ast.expr, core: ast.expr) -> bool:
+    """`x + (q - x).detach()`, `q + x - x.detach()` and their like: the cut cancels a value.
+
+    The sum may be spread over statements, and a ratio such as `p / p.detach()` does the same.
+    """
+    parent = editor.source.parent[cut]
+    inside = _addends(core, 1)
+    for value in _assigned(editor, core)[:1] if isinstance(core, ast.Name) else ():
+        inside += _addends(value, 1)
+    aliases = list(map(ast.unparse, parent.targets)) if isinstance(parent, ast.Assign) else []
+    for total in ast.walk(editor.source.scope(cut)):
+        parts = _addends(total, 1) if isinstance(total, ast.BinOp | ast.AugAssign) else []
+        for sign in (s for s, part in parts if part is cut or ast.unparse(part) in aliases):
+            live = {(s, ast.unparse(part)) for s, part in parts if part is not cut}
+            if any((-sign * s, ast.unparse(part)) in live for s, part in inside):
+                return True
+    match parent:
+        case ast.BinOp(left=numerator, op=ast.Div()):
+            return ast.unparse(numerator) == ast.unparse(core)
+    return False
+
+
+def _addends(node: ast.AST, sign: int) -> list[tuple[int, ast.AST]]:
+    match node:
+        case (
+            ast.BinOp(left=left, op=op, right=right)
+            | ast.AugAssign(target=left, op=op, value=right)
+        ) if isinstance(op, ast.Add | ast.Sub):
+            second = sign if isinstance(op, ast.Add) else -sign
+            return _addends(left, sign) + _addends(right, second)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return _addends(operand, -sign)
+    return [(sign, node)]
 
 
 def _is_read_after_training(editor: Editor, statement: ast.stmt) -> bool:
@@ -73,15 +126,24 @@ def _is_read_after_training(editor: Editor, statement: ast.stmt) -> bool:
     return bool(ends) and any(n.id in names and n.lineno > max(ends) for n in later)
 
 
-def _without(editor: Editor, outer: ast.expr, core: ast.expr) -> Edit:
-    """If the array is indexed and then comes straight back into torch, drop that step too."""
+def _without(editor: Editor, layers: list[ast.expr], core: ast.expr) -> Patch:
+    """A `.clone()` stays, since a write may follow; so does a `.cpu()` that is not for numpy."""
+    outer = layers[0]
+    names = list(map(called_name, layers))
+    stay = {"clone"} if _TO_PYTHON & set(names) else _MOVES
+    moves = "".join(f".{name}()" for name in reversed(names) if name in stay)
     indexed = editor.source.parent[outer]
     if isinstance(indexed, ast.Subscript) and indexed.value is outer and _outside(editor, indexed):
-        whole: ast.expr = indexed
+        whole: ast.expr = indexed  # the array is indexed, and comes straight back into torch
         while wrapper := _outside(editor, whole):
             whole = wrapper
-        return editor.replace(whole, f"{editor.operand(core)}[{editor.text(indexed.slice)}]")
-    return editor.in_place_of(outer, core)
+        text = f"{editor.operand(core)}{moves}[{editor.text(indexed.slice)}]"
+        return [editor.replace(whole, text)]
+    if outer.lineno != outer.end_lineno and not _WRAPPERS & set(names):
+        return [editor.drop_link(each) for each in layers if called_name(each) not in stay]
+    if moves:
+        return [editor.replace(outer, editor.operand(core) + moves)]
+    return [editor.in_place_of(outer, core)]
 
 
 def _stacked(editor: Editor, node: ast.expr, torch: str) -> str:

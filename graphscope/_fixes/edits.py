@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import difflib
+import io
 import itertools
 import re
+import tokenize
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
@@ -48,12 +51,35 @@ def apply(text: str, edits: Iterable[Edit]) -> str:
     return text
 
 
-def changed_lines(before: str, after: str) -> str:
-    """A short diff: only the lines that differ, without their shared indentation."""
-    diff = list(difflib.unified_diff(lines_of(before), lines_of(after), n=0))[2:]
-    changes = [line.rstrip() for line in diff if line[:1] in "+-" and line[1:].strip()]
-    indent = min((len(line) - 1 - len(line[1:].lstrip()) for line in changes), default=0)
-    return "\n".join(f"{line[0]}{line[1 + indent :]}" for line in changes)
+def changed_lines(before: str, after: str, file: str, blamed: int | None) -> str:
+    """A short diff, without the indentation that its lines share.
+
+    A change of the blamed line speaks for itself. Any other says where it is, and one that only
+    inserts shows its neighbours too. Such lines start with a space.
+    """
+    old, new = lines_of(before), lines_of(after)
+    shown = []
+    for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        if tag == "equal":
+            continue
+        rows = [
+            *(("-", line) for line in old[start:end]),
+            *(("+", line) for line in new[first:last]),
+        ]
+        if tag == "insert":
+            above, below = old[max(start - 1, 0) : start], old[start : start + 1]
+            rows = [*((" ", line) for line in above), *rows, *((" ", line) for line in below)]
+        if blamed is None or not start < blamed <= end:
+            shown.append(f" {file}:{start + 1}")
+        rows = [(sign, line.rstrip()) for sign, line in rows if line.strip()]
+        indent = min((len(line) - len(line.lstrip()) for _, line in rows), default=0)
+        shown += [sign + line[indent:] for sign, line in rows]
+    return "\n".join(shown)
+
+
+def comments(text: str) -> Counter[str]:
+    tokens = tokenize.generate_tokens(io.StringIO(text, newline=None).readline)
+    return Counter(token.string for token in tokens if token.type == tokenize.COMMENT)
 
 
 class Editor:
@@ -84,14 +110,32 @@ class Editor:
         one_line = inner.lineno == inner.end_lineno
         return self.replace(node, self.text(inner) if free and one_line else self.operand(inner))
 
-    def remove(self, statement: ast.stmt) -> Edit:
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
         parent = self.source.parent[statement]
         blocks = (getattr(parent, part, []) for part in ("body", "orelse", "finalbody"))
-        end_line, _ = _end(statement)
-        alone = self._starts_line(statement) and not self._rest_of_line(statement)
-        if alone and any(statement in block and len(block) > 1 for block in blocks):
+        return next(block for block in blocks if statement in block)
+
+    def remove(self, statement: ast.stmt) -> Edit:
+        end_line, end_column = _end(statement)
+        rest = self._rest_of_line(statement)
+        alone = self._starts_line(statement) and not rest.startswith(";")
+        if not (alone and len(self.block_of(statement)) > 1):
+            return self.replace(statement, "pass")
+        if not rest:
             return Edit(self.source.file, statement.lineno, 0, end_line + 1, 0, "")
-        return self.replace(statement, "pass")
+        comment = self._lines[end_line - 1].encode().index(b"#", end_column)
+        return Edit(self.source.file, statement.lineno, statement.col_offset, end_line, comment, "")
+
+    def drop_link(self, link: ast.expr) -> Edit:
+        """Take `.detach()` or `.data` out of a chain, and leave the comments around it."""
+        named = link.func if isinstance(link, ast.Call) else link
+        assert isinstance(named, ast.Attribute)
+        line, column = _end(named)
+        start = self._lines[line - 1].encode().rfind(b".", 0, column)
+        whole_line = self._lines[line - 1].encode()[: max(start, 0)].isspace()
+        if whole_line and not self._rest_of_line(link):
+            return Edit(self.source.file, line, 0, _end(link)[0] + 1, 0, "")
+        return Edit(self.source.file, line, max(start, 0), *_end(link), "")
 
     def insert_before(self, statement: ast.stmt, text: str) -> Edit:
         joint = f"\n{self._indent(statement)}" if self._starts_line(statement) else "; "
@@ -113,8 +157,8 @@ class Editor:
     def _starts_line(self, statement: ast.stmt) -> bool:
         return not self._indent(statement).strip()
 
-    def _rest_of_line(self, statement: ast.stmt) -> str:
-        line, column = _end(statement)
+    def _rest_of_line(self, node: Positioned) -> str:
+        line, column = _end(node)
         return self._lines[line - 1].encode()[column:].decode().strip()
 
     def imported(self, module: str) -> str | None:

@@ -1,52 +1,12 @@
-"""Edits to a training loop: what it carries over, and the calls that it forgot."""
+"""Edits to a training loop: what it piles up, and the calls that it forgot."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from graphscope._fixes.edits import Editor, Patch
-from graphscope._source.files import Function, Positioned
-
-
-def detach_state(editor: Editor, backward: Positioned) -> Iterator[Patch]:
-    """Detach at the end of the step. Where the state is used, it could cut a loop over time too."""
-    loops = (n for n in editor.source.ancestors(backward) if isinstance(n, ast.For | ast.While))
-    loop = next(loops, None)
-    names = _carried(loop) if loop else []
-    if loop is None or not names:
-        return
-    for chosen in [names, *([name] for name in names[:3] if len(names) > 1)]:
-        values = ", ".join(f"{name}.detach()" for name in chosen)
-        yield [editor.insert_after(loop.body[-1], f"{', '.join(chosen)} = {values}")]
-    for name in names[:2]:
-        yield [editor.insert_after(loop.body[-1], f"{name} = tuple(s.detach() for s in {name})")]
-
-
-def _carried(loop: ast.For | ast.While) -> list[str]:
-    """The names that one round of the loop assigns, and the next reads before assigning."""
-    assigned = (
-        {name.id for name in _in_order([loop.target])} if isinstance(loop, ast.For) else set()
-    )
-    read_first: dict[str, None] = {}
-    for name in _in_order(loop.body):
-        if isinstance(name.ctx, ast.Store):
-            assigned.add(name.id)
-        elif name.id not in assigned:
-            read_first[name.id] = None
-    return [name for name in read_first if name in assigned]
-
-
-def _in_order(nodes: Iterable[ast.AST]) -> Iterator[ast.Name]:
-    for node in nodes:
-        if isinstance(node, ast.Name):
-            yield node
-        elif isinstance(node, ast.Assign):
-            yield from _in_order([node.value, *node.targets])
-        elif isinstance(node, ast.AugAssign):  # a counter or a total, not a state
-            yield from _in_order([node.value])
-        else:
-            yield from _in_order(ast.iter_child_nodes(node))
+from graphscope._source.files import Function, Positioned, called_name
 
 
 def detach_addend(editor: Editor, node: Positioned) -> Iterator[Patch]:
@@ -72,7 +32,7 @@ def zero_grad(editor: Editor, step: Positioned) -> Iterator[Patch]:
     statement = editor.source.statement(step)
     match step:
         case ast.Call(func=ast.Attribute(attr="step", value=optimizer), args=[], keywords=[]):
-            yield [editor.insert_after(statement, f"{editor.operand(optimizer)}.zero_grad()")]
+            yield from _on_every_path(editor, statement, f"{editor.operand(optimizer)}.zero_grad()")
         case ast.Call(func=ast.Attribute(attr="step", value=owner), args=[argument]):
             scope = ast.walk(editor.source.scope(step))
             closures = [
@@ -82,7 +42,64 @@ def zero_grad(editor: Editor, step: Positioned) -> Iterator[Patch]:
                 first = closures[0].body[bool(ast.get_docstring(closures[0]))]
                 yield [editor.insert_before(first, f"{editor.operand(owner)}.zero_grad()")]
             elif f"{editor.text(owner)}.scale(" in editor.source.text:
-                yield [editor.insert_after(statement, f"{editor.operand(argument)}.zero_grad()")]
+                call = f"{editor.operand(argument)}.zero_grad()"
+                yield from _on_every_path(editor, statement, call)
+
+
+def _on_every_path(editor: Editor, step: ast.stmt, call: str) -> Iterator[Patch]:
+    """Where the call runs also when the step is skipped, but not between accumulated batches."""
+    levels, backward = _up_to_backward(editor, step)
+    between = [
+        each
+        for level in levels
+        for statement in editor.block_of(level)
+        if (backward.lineno if backward else 0) <= statement.lineno <= level.lineno
+        for each in ast.walk(statement)
+    ]
+    accumulates = any(isinstance(n, ast.If) and _counts_batches(n.test) for n in between)
+    if backward and not accumulates:
+        yield [editor.insert_before(backward, call)]
+    exits = (
+        n for n in between if isinstance(n, ast.Continue | ast.Return) and n.lineno < step.lineno
+    )
+    if not all(_counts_batches(getattr(editor.source.parent[n], "test", n)) for n in exits):
+        return
+    for level in reversed(levels):
+        test = level.test if isinstance(level, ast.If) else None
+        if test is None or not _counts_batches(test):
+            yield [editor.insert_after(level, call)]
+        if test is not None and not (
+            _counts_batches(test) or isinstance(test, ast.Name | ast.Attribute)
+        ):
+            return  # it guards the step, and what is inside it may never run again
+
+
+def _up_to_backward(editor: Editor, step: ast.stmt) -> tuple[list[ast.stmt], ast.stmt | None]:
+    """The statements around a step, up to the one that follows its backward; and that backward."""
+    levels = []
+    for level in (step, *editor.source.ancestors(step)):
+        if isinstance(level, ast.For | ast.While | Function):
+            break
+        if not isinstance(level, ast.stmt):
+            continue
+        levels.append(level)
+        block = editor.block_of(level)
+        backward = None
+        for earlier in reversed(block[: block.index(level)]):
+            called = set(map(called_name, ast.walk(earlier)))
+            if "step" in called and backward:
+                break
+            backward = earlier if "backward" in called else backward
+        if backward:
+            return levels, backward
+    return levels, None
+
+
+def _counts_batches(test: ast.AST) -> bool:
+    """`if (i + 1) % every == 0`, with no second condition that could skip a due step."""
+    parts = list(ast.walk(test))
+    guarded = any(isinstance(p, ast.And) or called_name(p) not in ("", "len") for p in parts)
+    return any(isinstance(part, ast.Mod) for part in parts) and not guarded
 
 
 def unscale(editor: Editor, clip: Positioned, step: Positioned) -> Iterator[Patch]:

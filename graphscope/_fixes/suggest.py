@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 
 from graphscope._facts.places import Place
-from graphscope._fixes import cuts, definitions, edits, loops, writes
+from graphscope._fixes import cuts, definitions, edits, loops, states, writes
 from graphscope._fixes.edits import Editor, Patch
+from graphscope._fixes.readings import Effect
 from graphscope._report import leads
 from graphscope._report.leads import Lead
 from graphscope._source import files
@@ -18,18 +20,32 @@ _REWRITES: dict[type[Lead], Rewrite] = {
     leads.PlainSample: cuts.rsample,
     leads.FirstOrderGradient: cuts.create_graph,
     leads.FunctionCall: cuts.non_reentrant,
-    leads.CarriedState: loops.detach_state,
     leads.SummedWithGraph: loops.detach_addend,
     leads.StoredWithGraph: loops.detach_stored,
     leads.NeverCleared: loops.zero_grad,
     leads.NonLeaf: definitions.parameter_last,
     leads.Unregistered: definitions.registered,
 }
+_EFFECTS: dict[type[Lead], Effect] = {
+    leads.ExplicitCut: Effect.OPENS_PATH,
+    leads.FirstOrderGradient: Effect.OPENS_PATH,
+    leads.FunctionCall: Effect.OPENS_PATH,
+    leads.PlainSample: Effect.OPENS_SAMPLE,
+    leads.CarriedState: Effect.CLOSES_WINDOW,
+    leads.InPlaceWrite: Effect.SPARES_SAVED,
+    leads.NeverCleared: Effect.CLEARS,
+}
+
+
+def effect_of(lead: Lead) -> Effect:
+    return _EFFECTS.get(type(lead), Effect.NONE)
 
 
 def patches(lead: Lead) -> Iterator[Patch]:
+    seen = []
     for patch in _candidates(lead):
-        if _parses(patch):
+        if patch not in seen and _is_sound(patch):
+            seen.append(patch)
             yield patch
 
 
@@ -38,10 +54,15 @@ def previews(by_finding: Mapping[int, Lead]) -> dict[int, str]:
     shown: dict[int, str] = {}
     for number, lead in by_finding.items():
         patch = next(patches(lead), None)
-        diff = "\n".join(edits.changed_lines(*pair) for pair in _results(patch)) if patch else ""
+        diff = "\n".join(_preview(lead.place, *each) for each in _results(patch or []))
         if diff and diff not in shown.values():
             shown[number] = diff
     return shown
+
+
+def _preview(blamed: Place, file: str, before: str, after: str) -> str:
+    name = files.cell_name(file) or os.path.basename(file)
+    return edits.changed_lines(before, after, name, blamed.line if file == blamed.file else None)
 
 
 def _candidates(lead: Lead) -> Iterator[Patch]:
@@ -55,7 +76,11 @@ def _candidates(lead: Lead) -> Iterator[Patch]:
             if method == "forward":
                 yield from _at(place, lambda editor, _: writes.layer_out_of_place(editor, layer))
             yield from _at(place, writes.out_of_place)
-            yield from _at(save, writes.cloned_for_the_save)
+            if not ((found := files.find(place)) and writes.is_through_data(found[1])):
+                yield from _at(save, writes.cloned_for_the_save)
+        case leads.CarriedState(place, made, used):
+            holders = [found for each in (made, used) if each and (found := files.find(each))]
+            yield from _at(place, lambda editor, node: states.detach(editor, node, holders))
         case leads.ClippedWhileScaled(place, step):
             if step.file == place.file and (found := files.find(step)):
                 yield from _at(place, lambda editor, clip: loops.unscale(editor, clip, found[1]))
@@ -74,11 +99,16 @@ def _overlap(first: Patch, second: Patch) -> bool:
     )
 
 
-def _results(patch: Patch) -> Iterator[tuple[str, str]]:
-    """Each touched file's text, before and after."""
+def _results(patch: Patch) -> Iterator[tuple[str, str, str]]:
+    """Each touched file, and its text before and after."""
     for source in filter(None, map(files.read, dict.fromkeys(edit.file for edit in patch))):
-        yield source.text, edits.apply(source.text, (e for e in patch if e.file == source.file))
+        after = edits.apply(source.text, (e for e in patch if e.file == source.file))
+        yield source.file, source.text, after
 
 
-def _parses(patch: Patch) -> bool:
-    return all(files.parse(after) is not None for _, after in _results(patch))
+def _is_sound(patch: Patch) -> bool:
+    """Whether it leaves valid Python, with every comment in it."""
+    return all(
+        files.parse(after) is not None and edits.comments(before) <= edits.comments(after)
+        for _, before, after in _results(patch)
+    )

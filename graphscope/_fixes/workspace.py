@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import io
 import os
+import stat
 import sysconfig
 import tokenize
 from dataclasses import dataclass
@@ -14,13 +15,17 @@ from graphscope._fixes import edits
 from graphscope._fixes.edits import Patch
 from graphscope._report.storage import write_atomically
 
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+
 
 class WorkspaceError(Exception):
-    pass
+    """Why a file cannot be edited."""
 
 
 @dataclass(frozen=True)
 class _Original:
+    """A file as it was first read."""
+
     content: bytes
     encoding: str
 
@@ -30,6 +35,8 @@ class _Original:
 
 
 class Workspace:
+    """Holds the original of each file that an edit touches. `fix` and its mender call it."""
+
     def __init__(self, started: float) -> None:
         self._started = started
         self._originals: dict[str, _Original] = {}
@@ -52,6 +59,8 @@ class Workspace:
             if os.path.getmtime(path) > self._started and os.path.getctime(path) > self._started:
                 raise WorkspaceError(f"{path} changed while the program was running")
             encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
+            if content.decode(encoding).encode(encoding) != content:
+                raise WorkspaceError(f"{path} would not keep its bytes if written as {encoding}")
             self._originals[path] = _Original(content, encoding)
         return self._originals[path]
 
@@ -77,5 +86,12 @@ class Workspace:
         for path in texts:
             if Path(path).read_bytes() != self._originals[path].content:
                 raise WorkspaceError(f"{path} changed in the meantime")
+            # The mode as well: neither root nor a rename would be stopped by it.
+            if not (os.access(path, os.W_OK) and os.stat(path).st_mode & _WRITABLE):
+                raise WorkspaceError(f"{path} is read-only")
         for path, text in texts.items():
-            write_atomically(Path(path), text.encode(self._originals[path].encoding))
+            content = text.encode(self._originals[path].encoding)
+            if os.stat(path).st_nlink > 1:  # a rename would part it from its other names
+                Path(path).write_bytes(content)
+            else:
+                write_atomically(Path(path), content)

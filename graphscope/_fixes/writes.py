@@ -10,17 +10,20 @@ from graphscope._source.files import Function, Positioned, called_name
 
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}
 _VIEWS = {
-    "view",
-    "view_as",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "transpose",
-    "t",
-    "permute",
+    *("view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "t", "permute"),
+    *("expand", "narrow", "select", "chunk", "split", "unbind", "detach", "to", "contiguous"),
 }
-_VIEWS |= {"expand", "narrow", "select", "chunk", "split", "unbind", "detach", "to", "contiguous"}
+_NO_TWIN = {
+    "copy",
+    "fill",
+    "zero",
+    "set",
+    "normal",
+    "uniform",
+    "random",
+    "bernoulli",
+    "exponential",
+}
 
 
 def out_of_place(editor: Editor, node: Positioned) -> Iterator[Patch]:
@@ -32,27 +35,71 @@ def out_of_place(editor: Editor, node: Positioned) -> Iterator[Patch]:
                 binds_tighter = isinstance(op, ast.Add | ast.Sub) and _is_product(value)
                 right = editor.text(value) if binds_tighter else editor.operand(value)
                 yield [editor.replace(node, f"{name} = {name} {_SIGNS[type(op)]} {right}")]
-        case ast.Call(func=ast.Attribute(attr=method, value=target) as function) if _mutates(
-            method
-        ):
+        case ast.Call(func=ast.Attribute(attr=name, value=target) as function) if _has_twin(name):
             if isinstance(target, ast.Attribute) and target.attr == "data":
                 target = target.value
-            pure = f"{editor.operand(target)}.{method[:-1]}"
-            if not (isinstance(statement, ast.Expr) and statement.value is node):
-                yield [editor.replace(function, pure)]
+            pure = f"{editor.operand(target)}.{name[:-1]}"
+            chain = _whole_chain(editor, node)
+            if not _is_dropped(editor, chain):
+                if not isinstance(target, ast.Attribute | ast.Subscript):  # those outlive the line
+                    yield [editor.replace(function, pure)]
             elif isinstance(target, ast.Name) and _is_private(editor, target):
-                yield [editor.replace(function, f"{target.id} = {pure}")]
+                bare = editor.source.parent[chain] is statement
+                if bare and (chain is node or _has_twin(called_name(chain))):
+                    yield [editor.replace(function, f"{target.id} = {pure}")]
         case ast.Call(keywords=keywords) if any(k.arg == "inplace" for k in keywords):
-            if not isinstance(statement, ast.Expr):
+            if not _is_dropped(editor, _whole_chain(editor, node)):
                 yield [editor.replace(k.value, "False") for k in keywords if k.arg == "inplace"]
     indexed = node.target if isinstance(node, ast.AugAssign) else node
     whole = indexed.value if isinstance(indexed, ast.Subscript) else None
-    if isinstance(whole, ast.Name) and _is_private(editor, whole):
+    if isinstance(whole, ast.Name) and _is_private(editor, whole) and not _is_lent(editor, whole):
         yield [editor.insert_before(statement, f"{whole.id} = {whole.id}.clone()")]
 
 
-def _mutates(method: str) -> bool:
-    return method.endswith("_") and not method.endswith("__")
+def _has_twin(method: str) -> bool:
+    """Whether it writes in place, and is the same without its underscore."""
+    return method.endswith("_") and not method.endswith("__") and method[:-1] not in _NO_TWIN
+
+
+def _whole_chain(editor: Editor, call: ast.expr) -> ast.expr:
+    """`x.mul_(a).add_(b)`, for its first call."""
+    method = editor.source.parent[call]
+    outer = editor.source.parent.get(method)
+    if isinstance(method, ast.Attribute) and isinstance(outer, ast.Call) and outer.func is method:
+        return _whole_chain(editor, outer)
+    return call
+
+
+def _is_dropped(editor: Editor, node: ast.AST) -> bool:
+    """Whether an expression is there for its effect alone."""
+    parent = editor.source.parent[node]
+    if isinstance(parent, ast.Tuple | ast.List | ast.ListComp | ast.IfExp | ast.BoolOp):
+        return _is_dropped(editor, parent)
+    if isinstance(parent, ast.Assign):
+        return list(map(editor.text, parent.targets)) == ["_"]
+    return isinstance(parent, ast.Expr | ast.Lambda)
+
+
+def _is_lent(editor: Editor, name: ast.Name) -> bool:
+    """An argument that is not handed back: writing its items is how the caller gets them."""
+    scope = editor.source.scope(name)
+    if not isinstance(scope, Function):
+        return False
+    arguments = {each.arg for each in ast.walk(scope.args) if isinstance(each, ast.arg)}
+    returned = (each.value for each in ast.walk(scope) if isinstance(each, ast.Return))
+    return name.id in arguments and not any(v and _binds(v, name.id) for v in returned)
+
+
+def is_through_data(node: Positioned) -> bool:
+    """A copy for the save would leave the write hidden from the gradient, and silence it."""
+    match node:
+        case (
+            ast.Call(func=ast.Attribute(value=target))
+            | ast.AugAssign(target=target)
+            | ast.Subscript(value=target)
+        ):
+            return any(getattr(each, "attr", "") == "data" for each in ast.walk(target))
+    return False
 
 
 def _is_product(node: ast.expr) -> bool:

@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from graphscope._cli.mending import objection
-from graphscope._cli.trial import Outcome
+from graphscope._cli.mending import objections
+from graphscope._cli.trials.launch import Alarm, Outcome
 from graphscope._fixes import edits, suggest
 from graphscope._fixes.edits import Edit
+from graphscope._fixes.readings import Effect
 from graphscope._fixes.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding, Location, Severity
 
@@ -67,7 +68,11 @@ SCALED = """
         (HIDDEN.format("h[0] = 0"), "h = h.clone()\nh[0] = 0"),
         (HIDDEN.format("row = h[0]\nrow += 1"), "h = model[:2](x).clone()\nrow = h[0]\nrow += 1"),
         (HIDDEN.format("drop = nn.Dropout(0.5, True)\nh = drop(h)"), "nn.Dropout(0.5, False)"),
-        (HIDDEN.format("h = h.cpu().detach() * 2"), "h = h * 2"),
+        (HIDDEN.format("h = h.cpu().detach() * 2"), "h = h.cpu() * 2"),
+        (HIDDEN.format("h = h.detach().clone()\nh[0] = 0"), "h = h.clone()\nh[0] = 0"),
+        (HIDDEN.format("h.mul_(2).add_(1)"), "h = h.mul(2).add_(1)"),
+        (HIDDEN.format("h = (\n    h  # kept\n    .detach()\n)"), "h = (\n    h  # kept\n)"),
+        (HIDDEN.format("h = h.detach()  # why"), "(x)\n# why\n"),
         (HIDDEN.format("h = (h + 1).data.square()"), "h = (h + 1).square()"),
         (HIDDEN.format("h = torch.from_numpy(h.detach().numpy()[:2])"), "h = h[:2]"),
         (
@@ -95,7 +100,7 @@ SCALED = """
         (LOOP.format("kept.append(loss)"), "kept.append(loss.detach())"),
         (
             LOOP.replace("optimizer.zero_grad()", "pass").format(""),
-            "optimizer.step()\n    optimizer.zero_grad()",
+            "optimizer.zero_grad()\n    loss.backward()",
         ),
         (STATE, "other.step()  # apply\n    state = tuple(s.detach() for s in state)"),
         (SCALED, "scaler.unscale_(optimizer)\nnn.utils.clip"),
@@ -138,23 +143,33 @@ def finding(kind, source="x"):
     return Finding(kind, Severity.ERROR, "", Location("a.py", 1, source=source), parameters=("w",))
 
 
+CUT = Alarm(finding("graph-cut"), effect=Effect.OPENS_PATH)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"error": "TypeError: no"}, "then raised TypeError"),
-        ({"alarms": [(finding("graph-cut"), [])]}, "still there"),
-        ({"alarms": [(finding("zero-gradient"), [])]}, "led to zero-gradient"),
-        ({"losses": [1.01]}, "changed the first loss"),
-        ({"losses": []}, "no first loss"),
+        ({"alarms": [CUT]}, "still there"),
+        ({"alarms": [Alarm(finding("zero-gradient"))]}, "led to zero-gradient"),
         ({"healthy": {"b"}}, "without a finite gradient"),
         ({"healthy": {"w"}}, "without a finite gradient"),
+        ({"faulty": True}, "inconclusive"),
+        ({"steps": 0}, "inconclusive"),
+        ({"doubt": "every update was skipped"}, "every update was skipped"),
     ],
 )
-def test_each_objection_to_an_edit(change, words):
-    before = Outcome(None, [(finding("graph-cut"), [])], [1.0], {"b"}, "")
-    after = {"error": None, "alarms": [], "losses": [1.0], "healthy": {"w", "b"}, "coverage": ""}
-    assert objection(finding("graph-cut"), before, Outcome(**after)) is None
-    assert words in objection(finding("graph-cut"), before, Outcome(**after | change))
+def test_each_objection_of_the_traced_run(change, words):
+    before, after = Outcome(None, [CUT], {"b"}, steps=2), {"healthy": {"w", "b"}, "steps": 2}
+    assert not list(objections(CUT, before, Outcome(**after)))
+    assert words in next(objections(CUT, before, Outcome(**after | change)))
+
+
+def test_a_cause_that_no_run_can_confirm_is_patched_only_if_it_was_observed():
+    leak = Alarm(finding("graph-leak"))
+    before, after = Outcome(None, [leak], steps=2), Outcome(steps=2)
+    assert not list(objections(leak, before, after))
+    assert "only inferred" in next(objections(leak._replace(inferred=True), before, after))
 
 
 def test_only_the_users_own_unchanged_files_are_written(tmp_path):

@@ -1,0 +1,135 @@
+"""A copy-on-write view of the file system: writes land in a scratch folder, reads fall through."""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+
+_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_MAX_LINKS = 40
+
+
+class Overlay:
+    """Says which path stands for the one that the program names. `redirect` calls it.
+
+    Each real path has a twin under the scratch folder. The twin counts if it exists, or if the
+    program has removed the real one.
+    """
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch = os.path.realpath(scratch)
+        self._twins = os.path.join(self._scratch, "files")
+        self._removed: set[str] = set()
+
+    def is_free(self, path: str) -> bool:
+        """Whether writing here loses the user nothing: the scratch folder, a device, a pipe."""
+        if path.startswith(_SYSTEM) and not path.startswith("/dev/shm/"):
+            return True
+        special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        return special or _is_within(path, self._scratch)
+
+    def reading(self, path: str, *, follow: bool = True) -> str:
+        real = self._resolve(path, follow)
+        shown = self._shown(real)
+        untouched = os.path.realpath(path) if follow else os.path.abspath(path)
+        return path if shown == untouched or self._is_system(path) else shown
+
+    def writing(self, path: str, *, keep: bool = True, follow: bool = True) -> str:
+        """The twin, ready to be written. With `keep`, it starts as a copy of the file."""
+        real = self._resolve(path, follow)
+        if self._is_system(path) or self.is_free(real):
+            return path
+        twin, shown = self._twin(real), self._shown(real)
+        if os.path.isdir(self._shown(os.path.dirname(real))):
+            os.makedirs(os.path.dirname(twin), exist_ok=True)
+        if shown != twin and os.path.isdir(real) and not os.path.islink(real):
+            os.makedirs(twin, exist_ok=True)
+        elif shown != twin and keep and os.path.lexists(real):
+            shutil.copy2(real, twin, follow_symlinks=False)
+        return twin
+
+    def names_in(self, path: str) -> list[str] | None:
+        """A folder's listing, or None if the program has changed nothing in it."""
+        real = self._resolve(path, True)
+        twin = self._twin(real)
+        if not os.path.isdir(twin) and not self._removed:
+            return None
+        names = dict.fromkeys(os.listdir(self._shown(real)))
+        names.update(dict.fromkeys(os.listdir(twin) if os.path.isdir(twin) else ()))
+        return [name for name in names if os.path.lexists(self._shown(os.path.join(real, name)))]
+
+    def remove(self, path: str) -> None:
+        """A file, a link, or a folder with all that is in it."""
+        real = self._resolve(path, False)
+        if not os.path.lexists(self._shown(real)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        twin = self._twin(real)
+        if os.path.isdir(twin) and not os.path.islink(twin):
+            shutil.rmtree(twin)
+        elif os.path.lexists(twin):
+            os.remove(twin)
+        if twin != real:
+            self._removed.add(real)
+
+    def rename(self, source: str, target: str) -> None:
+        moved = self._copy_whole(source)
+        destination = self.writing(target, keep=False, follow=False)
+        if moved == destination:
+            return
+        os.replace(moved, destination)
+        self._removed.update(self._resolve(each, False) for each in (source, target))
+
+    def _copy_whole(self, path: str) -> str:
+        twin = self.writing(path, follow=False)
+        if os.path.isdir(twin) and not os.path.islink(twin):
+            for name in self.names_in(path) or ():
+                self._copy_whole(os.path.join(path, name))
+        return twin
+
+    def _is_system(self, path: str) -> bool:
+        """`/dev/stdout` and its like are links that mean something else once they are followed."""
+        return path.startswith(_SYSTEM) and self.is_free(path)
+
+    def _resolve(self, path: str, follow: bool, links: int = 0) -> str:
+        """`realpath` as the program sees it: through its own links, and from a twin's inside."""
+        whole = path if os.path.isabs(path) else os.path.join(self.unmapped(os.getcwd()), path)
+        parent, name = os.path.split(self.unmapped(whole))
+        if parent == self.unmapped(whole):
+            return parent
+        parent = self._resolve(parent, True, links)
+        real = os.path.normpath(os.path.join(parent, name))
+        if not (follow and os.path.islink(shown := self._shown(real))):
+            return real
+        if links == _MAX_LINKS:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+        return self._resolve(os.path.join(parent, os.readlink(shown)), True, links + 1)
+
+    def _shown(self, real: str) -> str:
+        twin = self._twin(real)
+        if self._removed and not self._removed.isdisjoint(_lineage(real)):
+            return twin
+        # A real folder stays itself, for the sake of what reads from it unseen.
+        return twin if os.path.lexists(twin) and not os.path.isdir(real) else real
+
+    def _twin(self, real: str) -> str:
+        if _is_within(real, self._scratch):
+            return real
+        drive, rest = os.path.splitdrive(real)
+        return os.path.join(self._twins, drive.encode().hex() or "_", rest.lstrip(os.sep))
+
+    def unmapped(self, path: str) -> str:
+        """The real path that a twin stands for."""
+        if not path.startswith(self._twins + os.sep):
+            return path
+        drive, _, rest = path[len(self._twins) + 1 :].partition(os.sep)
+        return bytes.fromhex(drive.strip("_")).decode() + os.sep + rest
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder + os.sep)
+
+
+def _lineage(path: str) -> list[str]:
+    parent = os.path.dirname(path)
+    return [path] if parent == path else [path, *_lineage(parent)]

@@ -1,0 +1,181 @@
+"""Comparing an edited program with its reference, both measured with the weights held equal.
+
+The reference is the program as written. Where that cannot run, it is the program as meant: with
+its saved tensors copied, or with each backward stopped at the earlier window.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Set
+
+from graphscope._fixes.readings import Effect, Gradients, Kept, Measurements, Setup
+from graphscope._report.names import counted
+
+_NOISE = 1e-6  # of a term's largest gradient; a bias before a norm gets less than that
+_VANISHED = 1e-3  # of what a gradient was
+
+
+def reference_setup(effect: Effect) -> Setup:
+    truncate = effect is Effect.CLOSES_WINDOW
+    return Setup(effect.opens, truncate or effect is Effect.SPARES_SAVED, truncate)
+
+
+def edited_setup(effect: Effect, reference: Measurements) -> Setup:
+    """An edit may hand more parameters to an optimizer, and those must stay equal as well."""
+    return Setup(effect.opens, movable=frozenset(itertools.chain(*reference.steps)))
+
+
+def objections(
+    effect: Effect, old: Measurements, new: Measurements, unsteady: Set[str] = frozenset()
+) -> Iterator[str]:
+    """Why the edit is not to be kept. `unsteady` values, such as times, differ in any two runs."""
+    if new.error and new.error != old.error:
+        yield f"with the weights held, the program then raised {new.error}"
+    if not old.backwards:
+        yield "the program as written reached no backward to compare it with"
+    if old.error and not new.error and effect in (Effect.SPARES_SAVED, Effect.CLOSES_WINDOW):
+        yield f"there was nothing to compare it with: the reference raised {old.error}"
+    ran, runs = len(old.backwards), len(new.backwards)
+    if runs < ran or (runs > ran and not old.error):
+        yield f"it changed the number of backward passes from {ran} to {runs}"
+    yield from changed_losses(old, new)
+    for name in changed_values(old, new):
+        if name not in unsteady:
+            yield f"it changed `{name}`, which the program keeps"
+    for before, after in _moments(old, new):
+        for name in sorted(after.old_graphs - before.old_graphs):
+            yield f"`{name}` would hold on to an earlier step's graph"
+    yield from _changed_gradients(effect, old, new)
+    if effect is Effect.CLEARS:
+        yield from _misplaced_clearing(old, new)
+
+
+def changed_losses(old: Measurements, new: Measurements) -> Iterator[str]:
+    for number, (before, after) in enumerate(zip(old.backwards, new.backwards, strict=False), 1):
+        for was, now in zip(before.losses, after.losses, strict=False):
+            if not was.matches(now):
+                values = f" from {was.sketch[0]:.6g} to {now.sketch[0]:.6g}" * (was.size == 1)
+                yield f"it changed the loss of backward pass {number}{values}"
+
+
+def changed_values(old: Measurements, new: Measurements) -> Iterator[str]:
+    for before, after in _moments(old, new):
+        for name, value in before.values.items():
+            if name in after.values and not value.matches(after.values[name]):
+                yield name
+
+
+def _moments(old: Measurements, new: Measurements) -> Iterator[tuple[Kept, Kept]]:
+    yield from ((a.kept, b.kept) for a, b in zip(old.backwards, new.backwards, strict=False))
+    if old.error == new.error:
+        yield old.kept, new.kept
+
+
+def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> Iterator[str]:
+    # A cut that starves nobody may be a stop-gradient or a baseline. Opening it may then give a
+    # term new parameters to train, but not alter what the term does to those that it trains.
+    may_alter = effect is Effect.OPENS_PATH and bool(fed(old, new))
+    gained = False
+    for before, after in zip(old.backwards, new.backwards, strict=False):
+        leaves = after.kept.leaves  # a re-wrapped tensor is a leaf no more
+        for term in before.terms:
+            # Terms have no names, and the edit may add one: any of the new ones may be this one.
+            faults = [list(_faults(term, each, leaves, may_alter)) for each in after.terms or [{}]]
+            yield from (f"for one loss term, {fault}" for fault in min(faults, key=len))
+        altered = list(_faults(before.total, after.total, leaves, may_alter=False))
+        gained |= bool(altered or _live(after.total) - _live(before.total))
+        yield from _faults(before.total, after.total, leaves, True) if effect.opens else altered
+    if effect.opens and not gained:
+        yield "no parameter's gradient gained anything"
+
+
+def _faults(old: Gradients, new: Gradients, leaves: Set[str], may_alter: bool) -> Iterator[str]:
+    floor = _floor(old)
+    for name, was in old.items():
+        now = new.get(name)
+        if name not in leaves:
+            continue
+        if now is None:
+            yield f"`{name}` then got no gradient"
+        elif was.value.matches(now.value, floor=floor, slack=10):
+            continue
+        elif now.value.non_finite > was.value.non_finite:
+            yield f"the gradient of `{name}` was then not finite"
+        elif now.value.norm < _VANISHED * was.value.norm:
+            yield f"the gradient of `{name}` became zero"
+        elif not (may_alter and now.paths > was.paths):
+            yield f"it changed the gradient of `{name}`"
+
+
+def _floor(gradients: Gradients) -> float:
+    return _NOISE * max((each.value.norm for each in gradients.values()), default=0)
+
+
+def _live(gradients: Gradients) -> set[str]:
+    floor = _floor(gradients)
+    return {name for name, each in gradients.items() if each.value.norm > floor}
+
+
+def fed(old: Measurements, new: Measurements) -> set[str]:
+    """The leaves that were starved, throughout or from some step on, and now get a gradient."""
+    pairs = list(zip(old.backwards, new.backwards, strict=False))
+    later = pairs[len(pairs) // 2 :]
+    had = {name for before, _ in later for name in _live(before.total)}
+    return {name for _, after in later for name in _live(after.total)} - had
+
+
+def _misplaced_clearing(old: Measurements, new: Measurements) -> Iterator[str]:
+    before, after = _applied(old), _applied(new)
+    for name, steps in after.items():
+        if steps == before.get(name, steps):
+            continue
+        if any(not set(a) <= set(b) for a, b in itertools.pairwise(before[name])):
+            yield f"the program does clear `{name}`, so some other call is out of place"
+        if max(Counter(itertools.chain(*steps)).values(), default=0) > 1:
+            yield f"a gradient of `{name}` was still applied twice"
+    was, now = ({n for step in run.steps for ns in step.values() for n in ns} for run in (old, new))
+    for number in sorted(was - now):
+        if not any(each.value.non_finite for each in old.backwards[number].total.values()):
+            yield f"it threw away the gradients of backward pass {number + 1}"
+
+
+def _applied(run: Measurements) -> dict[str, list[tuple[int, ...]]]:
+    by_leaf: dict[str, list[tuple[int, ...]]] = {}
+    for step in run.steps:
+        for name, backwards in step.items():
+            by_leaf.setdefault(name, []).append(backwards)
+    return by_leaf
+
+
+_GRADIENTS = {
+    Effect.NONE: "the gradients are equal",
+    Effect.SPARES_SAVED: "the gradients equal those of the original with its saved tensors copied",
+    Effect.CLOSES_WINDOW: "the gradients equal those of the original, cut at each window's end",
+    Effect.CLEARS: "the gradients are equal, and no step applies one twice or misses one",
+}
+
+
+def evidence(effect: Effect, old: Measurements, new: Measurements, unsteady: Set[str]) -> list[str]:
+    """What was compared, for an edit that met no objection."""
+    moments = list(_moments(old, new))
+    names = {name for a, b in moments for name in a.values.keys() & b.values.keys()} - unsteady
+    passes = counted(len(old.backwards), "backward pass")
+    crash = ", up to the original's crash" if old.error and not new.error else ""
+    lines = [
+        f"compared with the weights held equal, in {passes}{crash}:",
+        f"  the losses are equal, and so are {counted(len(names), 'value')} that the program keeps",
+    ]
+    if effect.opens:
+        terms = max(len(each.terms) for each in old.backwards)
+        which = f"each of {terms} loss terms" if terms > 1 else "the loss"
+        lines.append(f"  the gradient of {which} differs only along new paths; none became zero")
+    else:
+        lines.append(f"  {_GRADIENTS[effect]}")
+    if unsteady:
+        listed = ", ".join(sorted(unsteady)[:3]) + ", ..." * (len(unsteady) > 3)
+        lines.append(f"not compared, since they differ from run to run anyway: {listed}")
+    if not all(a.complete and b.complete for a, b in moments):
+        lines.append("not compared: some kept values that were too many, too large or unreadable")
+    return lines

@@ -1,0 +1,1 @@
+"""Measuring a trial run of `graphscope fix`. Unlike the recorder, it alters the run freely."""
