@@ -157,7 +157,7 @@ def cut_site(cut: Cut) -> Site | None:
         found = lookup.last_return(cut.site.place)
     elif cut.kind is CutKind.INFERENCE:
         found = lookup.enclosing_mode(_own(cut), "inference_mode")
-    return Site(found) if found else cut.site
+    return Site(found, None, cut.site.caller) if found else cut.site
 
 
 def _own(cut: Cut) -> list[Place]:
@@ -171,7 +171,7 @@ def definition(thing: Module | Leaf) -> tuple[Site | None, bool]:
     written = lookup.attribute_definition(parent.classes, attribute) if parent else None
     installed = bool(written and written[1])
     if thing.defined:
-        return thing.defined.plain, thing.defined.third_party
+        return thing.defined.plain, thing.defined.installed
     if written:
         return Site(written[0]), installed
     if parent:

@@ -11,6 +11,7 @@ from graphscope import _checks
 from graphscope._analysis import drawing, gaps, table
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.gaps import OwnFault
+from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fixes import suggest
 from graphscope._report import claims as claiming
@@ -35,7 +36,11 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
     claims, remarks = claiming.without_ignored(
         claiming.consolidate(found), ignore, qualified, kinds
     )
-    leads = {n: c.lead for n, c in enumerate(claims) if c.lead and c.severity is not Severity.NOTE}
+    leads = {
+        n: c.lead
+        for n, c in enumerate(claims)
+        if c.lead and c.severity is not Severity.NOTE and not is_installed(c.lead.place.file)
+    }
     try:
         edits = suggest.previews(leads)
     except Exception as error:
@@ -62,6 +67,7 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
         rank=rank,
         kinds=kinds,
         faulty=faulty,
+        onsets={n: c.onset for n, c in enumerate(claims) if c.onset is not None},
     )
 
 

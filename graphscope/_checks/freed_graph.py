@@ -92,7 +92,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             count,
             certain=True,
             marks=[(carried, "its graph is already freed")],
-            lead=leads.CarriedState(failure.site.place, made and made.place, used and used.place)
+            lead=leads.CarriedState(failure.site.own, made and made.place, used and used.place)
             if is_state and failure.site
             else None,
         )

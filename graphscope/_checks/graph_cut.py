@@ -109,14 +109,13 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         analysis.parameter_names(blame.mask),
         max(cut.losses if cut.kind.is_region else cut.count, 1),
         certain=bool(blame.failed_at),
+        inferred=blame.inferred,
         marks=[(cut, "the gradient stops here")],
         lead=_cuts.lead(cut, rewrap),
     )
 
 
 def _severity(analysis: Analysis, blame: Blame) -> Severity:
-    if blame.inferred:
-        return Severity.WARNING
     others_learn = analysis.reached & analysis.parameters
     if blame.failed_at or blame.mask & (analysis.held | analysis.demanded) or not others_learn:
         return Severity.ERROR

@@ -86,7 +86,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             message, label = f"{name} is stored in every step, with its graph", "made here"
             variable = lookup.result_name(site.place)
             for keeper in lookup.keepers(site.place, variable) if variable else ():
-                site, label, spans = Site(keeper), "stored here", [(leak.site, "made here")]
+                site, label, spans = (
+                    Site(keeper, None, site.caller),
+                    "stored here",
+                    [(leak.site, "made here")],
+                )
             fix = "store .detach() or .item() of it"
         elif leak.kind is LeakKind.SUMMED:
             message = f"{name} holds the graphs of forward passes that are never differentiated"

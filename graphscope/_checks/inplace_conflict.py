@@ -86,7 +86,7 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
     if writes and not by_step:
         lead = leads.InPlaceWrite(site.place, conflict.site and conflict.site.place, site.library)
     elif by_step and carried and analysis.is_remade(carried):
-        lead = leads.CarriedState(conflict.needed.place, carried.site and carried.site.place)
+        lead = leads.CarriedState(conflict.needed.own, carried.site and carried.site.place)
     return Claim(
         KIND,
         Severity.ERROR,

@@ -170,7 +170,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         [(use.site, "applied here")],
         analysis.parameter_names(tally.mask),
         tally.count,
-        lead=leads.NeverCleared(step.place) if step else None,
+        lead=leads.NeverCleared(step.own) if step else None,
     )
 
 
@@ -186,7 +186,7 @@ def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim
         [(use.backward, "scaled here")],
         analysis.parameter_names(tally.mask),
         tally.count,
-        lead=leads.ClippedWhileScaled(use.site.place, step.place) if clips and step else None,
+        lead=leads.ClippedWhileScaled(use.site.own, step.own) if clips and step else None,
     )
 
 

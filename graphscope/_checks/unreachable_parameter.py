@@ -98,7 +98,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
-        installed &= bool(last and last.third_party)
+        installed &= bool(last and last.installed)
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"

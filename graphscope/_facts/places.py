@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import os
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import NamedTuple
+
+_INSTALLED = {"site-packages", "dist-packages", "transformers_modules", "diffusers_modules"}
 
 
 class Place(NamedTuple):
@@ -18,21 +24,48 @@ class Place(NamedTuple):
 
 
 class Site(NamedTuple):
-    """The user's line, and the line of torch or a library that acted on its behalf."""
+    """The innermost line outside torch, whether the user wrote it or installed it.
+
+    So the analysis is the same for a library and for a checkout of it. Only when a finding is
+    published does the user's own call take the first place.
+    """
 
     place: Place
-    library: Place | None = None
-    third_party: bool = False  # `library` is not torch
+    library: Place | None = None  # the line of torch that acted on its behalf
+    caller: Place | None = None  # the user's line that led there, if `place` is installed code
 
     @property
     def via(self) -> str:
-        """The library function that acted, or "" if the user's own line did."""
+        """The function of torch that acted, or "" if the line itself did."""
         return self.library.function if self.library else ""
 
     @property
     def plain(self) -> Site:
-        """The user's line alone, where the library's would tell them nothing."""
-        return Site(self.place)
+        """Without torch's line, where that would tell the user nothing."""
+        return Site(self.place, None, self.caller)
+
+    @property
+    def own(self) -> Place:
+        """The user's own line."""
+        return self.caller or self.place
+
+    @property
+    def written(self) -> Place:
+        return self.place
+
+    @property
+    def installed(self) -> bool:
+        return is_installed(self.place.file)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    """Whether a package manager or a model hub put the file there."""
+    parts = PurePath(file).parts
+    if not _INSTALLED.isdisjoint(parts) or ("torch", "hub") in itertools.pairwise(parts):
+        return True
+    home = os.environ.get("TORCH_HOME")
+    return bool(home and PurePath(file).is_relative_to(os.path.join(home, "hub")))
 
 
 @dataclass(frozen=True)

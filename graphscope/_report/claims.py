@@ -32,6 +32,8 @@ class Claim:
     certain: bool = False  # torch raised: true even if the record has holes
     marks: list[tuple[Op | Cut | Site | None, str]] = field(default_factory=list)  # for the picture
     lead: Lead | None = None
+    inferred: bool = False  # its link from cause to symptom was not observed
+    onset: int | None = None  # the step in which it begins
 
     @property
     def line(self) -> tuple[str, int] | None:
@@ -41,7 +43,7 @@ class Claim:
 def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     """One claim for each cause, the likeliest root first."""
     merged: dict[object, Claim] = {}
-    for claim in sorted(claims, key=_rank):
+    for claim in sorted(map(_capped, claims), key=_rank):
         key = (claim.kind, claim.line or claim.message, claim.severity is Severity.NOTE)
         first = merged.setdefault(key, claim)
         if first is not claim:
@@ -57,6 +59,18 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
         for claim in merged.values()
         if not any((cause, claim.line) in alarms for cause in claim.kind.symptom_of)
     ]
+
+
+def _capped(claim: Claim) -> Claim:
+    """What was only inferred is never an error, says so, and is patched only after a trial."""
+    if not claim.inferred:
+        return claim
+    return replace(
+        claim,
+        severity=Severity.WARNING if claim.severity is Severity.ERROR else claim.severity,
+        message=claim.message if "probably" in claim.message else f"probably, {claim.message}",
+        lead=claim.lead and replace(claim.lead, inferred=True),
+    )
 
 
 def _rank(claim: Claim) -> tuple[int, int, int]:
@@ -84,7 +98,10 @@ def without_ignored(
     kept = []
     for claim in claims:
         left = tuple(name for name in claim.parameters if name not in muted)
-        commented = claim.site is not None and lookup.is_ignored(claim.site.place, claim.kind.name)
+        commented = claim.site is not None and any(
+            lookup.is_ignored(place, claim.kind.name)
+            for place in {claim.site.place, claim.site.own}
+        )
         if claim.kind.name not in ignore and not commented and (left or not claim.parameters):
             kept.append(replace(claim, parameters=left))
     return kept, remarks
@@ -96,9 +113,19 @@ def _matches(pattern: str, *names: str) -> bool:
 
 def publish(claim: Claim) -> Finding:
     site = claim.site
-    spans = [(other.place, label) for other, label in claim.spans if other]
+    spans = [
+        (place, label)
+        for other, label in claim.spans
+        if other
+        for place in (other.place, other.caller)
+        if place
+    ]
     if site and site.library:
         spans.append((site.library, f"done here, by {site.library.function}"))
+    location = locate(site.place, claim.label) if site else None
+    if site and site.caller:  # the user's call comes first, and the library's line next
+        location = locate(site.caller, f"leads into {site.place.function}")
+        spans = [(site.place, claim.label), *(span for span in spans if span[0] != site.caller)]
     distinct: dict[object, Location] = {}
     for place, label in spans:  # one "saved here" for a line is enough
         distinct.setdefault((place[:2], label.partition(" ")[0]), locate(place, label))
@@ -106,7 +133,7 @@ def publish(claim: Claim) -> Finding:
         claim.kind.name,
         claim.severity,
         claim.message,
-        locate(site.place, claim.label) if site else None,
+        location,
         tuple(distinct.values())[:_MAX_SPANS],
         claim.parameters,
         claim.fix,

@@ -6,19 +6,19 @@ import ast
 import enum
 import functools
 import os
-import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from graphscope._facts.places import Place, Site
+from graphscope._facts.places import Place, Site, is_installed
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_OURS = str(Path(__file__).parents[2]) + os.sep
+_STDLIB = os.path.dirname(ast.__file__) + os.sep  # sysconfig's path may lead there by a link
 _PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
 DISPATCHER = torch.overrides.handle_torch_function.__code__
 
@@ -47,12 +47,12 @@ class Context(enum.Enum):
     SHARDING = enum.auto()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def owner_of(file: str) -> Owner:
     if file.startswith(_TORCH):
         return Owner.PLUMBING if os.path.basename(file) in _PLUMBING else Owner.TORCH
-    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
-        return Owner.PLUMBING if file.startswith(_OURS) else Owner.LIBRARY
+    if is_installed(file) and not file.startswith(_OURS):
+        return Owner.LIBRARY
     if file.startswith((_OURS, _STDLIB, "<frozen ", "<eval_with_key>")):
         return Owner.PLUMBING
     return Owner.USER
@@ -108,7 +108,12 @@ class Point:
     owner: Owner
     context: Context
     invoke: Callable[[Any, Any, Any], Any] | None = None
-    calls: dict[tuple[Point | None, Point | None], CallSite] = field(default_factory=dict)
+    calls: dict[_Stack, CallSite] = field(default_factory=dict)
+
+
+# The innermost frames of torch, of a library, and of the user.
+_Stack: TypeAlias = tuple[Point | None, Point | None, Point | None]
+_ITSELF: _Stack = (None, None, None)
 
 
 @dataclass(eq=False, slots=True)
@@ -117,7 +122,6 @@ class CallSite:
 
     site: Site
     context: Context
-    author: Place  # the innermost line outside torch
     recorded: bool = False
     sampled: int = -1  # the count of updates when its result was last `Sampled`
     reach: int = 0  # of that result
@@ -130,6 +134,7 @@ class Frames:
     """Turns frames into sites, and remembers each, so that a line is only worked out once."""
 
     def __init__(self) -> None:
+        self.authors: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
 
     def forget(self) -> None:
@@ -145,23 +150,21 @@ class Frames:
         return code.points.get(frame.f_lasti) or code.add_point(frame)
 
     def call(self, frame: FrameType, point: Point) -> CallSite:
-        library, user = key = (None, None) if point.owner is _USER else self._search(frame)
+        key = _ITSELF if point.owner is _USER else self._search(frame)
         call = point.calls.get(key)
         if call is None:
-            blamed = user or library or point
-            beside = library.place if library and library is not blamed else None
-            author = library if library and library.owner is Owner.LIBRARY else blamed
-            call = CallSite(
-                Site(blamed.place, beside, author is not blamed), point.context, author.place
-            )
-            point.calls[key] = call
+            in_torch, in_library, user = key
+            author = in_library or user or in_torch or point
+            library = in_torch.place if in_torch and in_torch is not author else None
+            site = Site(author.place, library, user.place if user and in_library else None)
+            call = point.calls[key] = CallSite(site, point.context)
+            self.authors.add(author.place.file)
         return call
 
     def site(self, frame: FrameType) -> Site:
         return self.call(frame, self.point(frame)).site
 
-    def _search(self, start: FrameType) -> tuple[Point | None, Point | None]:
-        """The innermost frame of a library (or else of torch), and that of the user."""
+    def _search(self, start: FrameType) -> _Stack:
         codes = self._codes
         in_torch = in_library = None
         frame: FrameType | None = start
@@ -169,13 +172,13 @@ class Frames:
             owner = (codes.get(id(frame.f_code)) or self._code(frame)).owner
             if owner is _USER:
                 break
-            if owner is _LIBRARY:
-                in_library = in_library or frame
-            elif owner is _IN_TORCH:
-                in_torch = in_torch or frame
+            if in_library is None:
+                if owner is _LIBRARY:
+                    in_library = self.point(frame)
+                elif owner is _IN_TORCH and in_torch is None:
+                    in_torch = self.point(frame)
             frame = frame.f_back
-        beside = in_library or in_torch
-        return (self.point(beside) if beside else None), (self.point(frame) if frame else None)
+        return in_torch, in_library, self.point(frame) if frame else None
 
     def callers(self, frame: FrameType) -> tuple[Place, ...]:
         """The lines outside torch that led here, innermost first."""

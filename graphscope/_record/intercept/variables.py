@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphscope._facts.places import Place
+from graphscope._facts.places import Place, is_installed
 from graphscope._record.intercept.frames import Owner, owner_of
 
 _WANTED = (nn.Module, Optimizer, Tensor)
@@ -46,10 +46,15 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def search(frames: Iterable[FrameType]) -> Iterator[Variable]:
-    """Yield what the user's frames can name, plainest names first."""
+def search(frames: Iterable[FrameType], authors: Container[str]) -> Iterator[Variable]:
+    """Yield what the program's frames can name, plainest names first.
+
+    Of installed code only the `authors` count, the files that have called into torch: the rest
+    is a test runner or a notebook's kernel.
+    """
     level: list[Variable] = []
-    for frame in reversed([f for f in frames if owner_of(f.f_code.co_filename) is Owner.USER]):
+    own = [frame for frame in frames if _takes_part(frame.f_code.co_filename, authors)]
+    for frame in sorted(own[::-1], key=lambda each: is_installed(each.f_code.co_filename)):
         here = Place(frame.f_code.co_filename, frame.f_lineno or 0)
         for name, value in (dict(frame.f_globals) | local_variables(frame)).items():
             if str(name)[:1].isalpha() and name not in _NOTEBOOK_HISTORY:
@@ -66,7 +71,7 @@ def search(frames: Iterable[FrameType]) -> Iterator[Variable]:
             if issubclass(type(value), _WANTED):
                 yield Variable(name, value, here)
             elif len(deeper) < _MOST_VALUES:
-                for suffix, part in itertools.chain(items(value), _attributes(value)):
+                for suffix, part in itertools.chain(items(value), _attributes(value, authors)):
                     deeper.append(Variable(f"{name}{suffix}".removeprefix("self."), part, here))
         level = deeper
 
@@ -85,11 +90,16 @@ def items(container: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]", value
 
 
-def _attributes(value: object) -> Iterator[tuple[str, Any]]:
-    """The attributes of an instance of one of the user's classes."""
+def _takes_part(file: str, authors: Container[str]) -> bool:
+    owner = owner_of(file)
+    return owner is Owner.USER or (owner is Owner.LIBRARY and file in authors)
+
+
+def _attributes(value: object, authors: Container[str]) -> Iterator[tuple[str, Any]]:
+    """The attributes of an instance of one of the program's classes."""
     home = sys.modules.get(type(value).__module__)
     file = getattr(home, "__file__", None)
-    if owner_of(file) is Owner.USER if file else type(value).__module__ == "__main__":
+    if _takes_part(file, authors) if file else type(value).__module__ == "__main__":
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:

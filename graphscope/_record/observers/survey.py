@@ -16,7 +16,7 @@ from graphscope._record.state.shared import State
 def survey(state: State, frames: Iterable[FrameType]) -> None:
     """Find the modules and optimizers that took part in the block, and name them and the leaves."""
     state.optimizers.settle()
-    found = list(variables.search(frames))
+    found = list(variables.search(frames, state.frames.authors))
     for variable in found:
         if isinstance(variable.value, torch.optim.Optimizer):
             state.optimizers.found(variable.value)

@@ -62,8 +62,12 @@ class Cuts:
         if code is None:
             return site
         decorator = Place(code.co_filename, code.co_firstlineno, function=code.co_qualname)
-        is_users = owner_of(decorator.file) is Owner.USER
-        return Site(decorator) if is_users else Site(site.place, decorator)
+        match owner_of(decorator.file):
+            case Owner.USER:
+                return Site(decorator)
+            case Owner.LIBRARY:
+                return Site(decorator, None, site.own)
+        return Site(site.place, decorator, site.caller)
 
     def in_function(self) -> bool:
         """Inside a custom Function's forward, where forward-mode AD is off too."""
@@ -133,7 +137,8 @@ class Cuts:
 
     def note_scoring(self, invocation: Invocation, sources: list[Op | None]) -> None:
         """A sample that meets its own distribution again needs no gradient through it."""
-        scoring = invocation.call.site.via.endswith("log_prob")
+        site = invocation.call.site
+        scoring = (site.via or site.place.function).endswith("log_prob")
         if not scoring and invocation.operator.name not in operations.SCORES:
             return
         operands = [op for op in sources if op]

@@ -51,9 +51,9 @@ class Escapes:
             sever(op, cut)
         if cut_before := op.cut or source.cut:
             cut_before.escapes = True
-        for place in {site.place, invocation.call.author}:
-            if earlier := self.pending.get(place):
-                op.lost = merge(op.lost, earlier.lost)
+        if earlier := self.pending.get(site.place):
+            op.lost = merge(op.lost, earlier.lost)
+        for place in (site.place, site.own):
             self.pending[place] = op
             self._places[place] = None
             self._files.add(place.file)
@@ -72,7 +72,7 @@ class Escapes:
     def track(self, call: CallSite) -> None:
         """This line's results are followed exactly, so the source need not be asked about them."""
         call.recorded = True
-        self._tracked.add(dataflow.span(call.author))
+        self._tracked.add(dataflow.span(call.site.place))
 
     def returning(
         self, invocation: Invocation, operands: list[Tensor], known: list[Op | None]
@@ -87,7 +87,7 @@ class Escapes:
         borrowed = any(s is not None and not s.resizable() for s in map(storage_of, strangers))
         adds = bool(values) and invocation.operator.name in operations.SUMS
         if not found and (
-            constructs or borrowed or adds or invocation.call.author.file in self._files
+            constructs or borrowed or adds or invocation.call.site.place.file in self._files
         ):
             # The source cannot say which operand a value came by: leave out what a tensor brought.
             brought = [op.lost for op in known if op and op.lost]
@@ -107,7 +107,7 @@ class Escapes:
         call = invocation.call
         if call.links[0] != len(self._places):
             callers = self._frames.callers(invocation.frame)[1:]
-            places = dataflow.origins(call.author, callers, list(self._places), self._tracked)
+            places = dataflow.origins(call.site.place, callers, list(self._places), self._tracked)
             call.links = (len(self._places), places)
         return [op for place in call.links[1] if (op := self.pending.get(place))]
 
