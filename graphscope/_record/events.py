@@ -66,6 +66,11 @@ class Computed:
 
 
 @dataclass(slots=True)
+class FirstComputed(Computed):
+    """The first operation from its call site, whatever its name."""
+
+
+@dataclass(slots=True)
 class NodeMade:
     """An operation has put a node on the graph. Subscribe by the node's type, such as `Sqrt`."""
 

@@ -198,6 +198,10 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_modules", {})  # type: ignore[no-any-return]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(vars(module).get("_forward_hooks") or vars(module).get("_forward_pre_hooks"))
+
+
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
     """What a module holds outside torch's registries."""
     return ((k, v) for k, v in list(vars(module).items()) if k not in _MODULE_INTERNALS)

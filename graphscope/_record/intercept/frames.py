@@ -122,6 +122,7 @@ class CallSite:
 
     site: Site
     context: Context
+    met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
     sampled: int = -1  # the count of updates when its result was last `Sampled`
     reach: int = 0  # of that result

@@ -54,7 +54,8 @@ def search(frames: Iterable[FrameType], authors: Container[str]) -> Iterator[Var
     """
     level: list[Variable] = []
     own = [frame for frame in frames if _takes_part(frame.f_code.co_filename, authors)]
-    for frame in sorted(own[::-1], key=lambda each: is_installed(each.f_code.co_filename)):
+    own.reverse()
+    for frame in sorted(own, key=lambda each: is_installed(each.f_code.co_filename)):
         here = Place(frame.f_code.co_filename, frame.f_lineno or 0)
         for name, value in (dict(frame.f_globals) | local_variables(frame)).items():
             if str(name)[:1].isalpha() and name not in _NOTEBOOK_HISTORY:

@@ -105,6 +105,9 @@ class Operations:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )
+        if not invocation.call.met:
+            invocation.call.met = True
+            self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))
 
     def _record_pairs(
         self,
