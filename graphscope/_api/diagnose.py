@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TypeAlias
 
 from graphscope import _checks
-from graphscope._analysis import drawing, gaps, table
+from graphscope._analysis import drawing, gaps, memory, table, terms
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
@@ -65,6 +65,8 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
         leads=leads,
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
+        terms=tuple(terms.rows(analysis)),
+        memory=tuple(memory.rows(analysis)),
         kinds=kinds,
         faulty=faulty,
         onsets={n: c.onset for n, c in enumerate(claims) if c.onset is not None},

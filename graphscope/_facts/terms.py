@@ -1,0 +1,73 @@
+"""The addends of each loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.gaps import Gap
+from graphscope._facts.operations import _names
+
+# The operations by which scalars become a weighted sum. A sum gives the sign of each operand.
+SIGNS = {
+    "add": (1, 1),
+    "add_": (1, 1),
+    "sub": (1, -1),
+    "sub_": (1, -1),
+    "subtract": (1, -1),
+    "rsub": (-1, 1),
+}
+JOINS = frozenset({"stack", "cat", "hstack"})
+MULTIPLIES = frozenset({"mul", "mul_", "multiply"})
+DIVIDES = frozenset({"div", "div_", "truediv", "true_divide", "divide"})
+NEGATES = frozenset({"neg", "neg_", "negative"})
+KEEPS = _names("""
+    sum mean to float double type type_as view reshape flatten squeeze unsqueeze clone contiguous
+    cpu cuda
+""")
+
+TOO_MANY_TERMS = Gap("The losses have too many terms to list: the table has the latest of them.")
+
+
+class Stage(NamedTuple):
+    """A value on a term's way into the loss."""
+
+    op: Op | None  # None for a constant that owes nothing to any leaf
+    value: float | None
+    weight: float | None  # by which the loss takes it
+
+
+@dataclass(eq=False, slots=True)
+class Addend:
+    """One operand of a sum in a loss, or the whole of a loss that has no sum."""
+
+    op: Op | None  # as the sum took it, its own weights included
+    origin: Op | None  # what those weights were applied to
+    added_by: Op | None = None
+    position: int = 0  # among the tensors and numbers that the sum's line added
+    is_alone: bool = True  # that line added only once
+    beside_number: Op | None = None  # the sum's tensor, where its other operand was a number
+    key: str = ""  # in the dict that it was taken from
+    # From `op` down to `origin`. Empty until the numbers have been read.
+    stages: tuple[Stage, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class LossTerm:
+    """One addend, or all those that a loop made on one line."""
+
+    addends: list[Addend]
+
+    @property
+    def reach(self) -> Mask:
+        return union(each.op.reach for each in self.addends if each.op)
+
+
+@dataclass
+class TermFacts:
+    """The detector `Terms` writes it, before each backward."""
+
+    latest: list[LossTerm] = field(default_factory=list)  # of the last loss
+    # The last that each line made for each loss, in the order in which they were first met.
+    by_line: dict[object, list[LossTerm]] = field(default_factory=dict)

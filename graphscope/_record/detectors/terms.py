@@ -1,0 +1,222 @@
+"""Taking each loss apart into its addends."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from graphscope._facts import terms
+from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import nodes, norms, variables
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+from graphscope._record.state.sums import Combination, Part, combination
+
+COMBINATION = "graphscope.combination"
+
+_LINEAR = {*terms.SIGNS, *terms.JOINS, *terms.MULTIPLIES, *terms.DIVIDES, *terms.NEGATES}
+_LINEAR |= terms.KEEPS
+_MAX_STEPS = 2048  # of arithmetic on scalars, for one backward: past it, a loss is one term
+_MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
+_MAX_LINES = 64
+
+
+class _Step(NamedTuple):
+    """One part of the tree under a loss. Those above it come before it."""
+
+    part: Part
+    above: int | None
+    position: int
+    made: Combination | None
+
+
+class Terms(Detector):
+    """Follows the arithmetic on scalars, and reads it back from each loss."""
+
+    doing = "taking a loss apart"
+    writes = (TermFacts,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._own = self.facts.section(TermFacts)
+        self._made: weakref.WeakValueDictionary[int, Combination] = weakref.WeakValueDictionary()
+        self._turns: Counter[object] = Counter()  # of each line, since the last backward
+        self._keys: dict[int, str] = {}  # by the operation's id
+        self._steps = 0
+
+    @on(events.Sampled)
+    def computed(self, event: events.Sampled) -> None:
+        op, call = event.op, event.invocation.call
+        if op.name not in _LINEAR or self._steps >= _MAX_STEPS:
+            return
+        live = next((each for each in event.sources if each and each.reach), None)
+        made = combination(event, self._made.get(live.id) if live else None)
+        if made is None:
+            return
+        self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
+        self._steps += 1
+        call.sampled = -1  # this line's next result is wanted too, and no other line pays for that
+        self._turns[call] += 1
+        if op.name in terms.JOINS or (made.adds and self._turns[call] == 2):
+            self._note_keys(variables.local_variables(event.invocation.frame).values())
+
+    def _note_keys(self, values: Iterable[Any]) -> None:
+        """A line that adds in a loop does not say what it adds, but a dict of losses does."""
+        for value in values:
+            if issubclass(type(value), dict) and dict.__len__(value) <= _MAX_LINES:
+                for key, item in list(dict.items(value)):
+                    node = nodes.node_of(item) if type(item) is Tensor else None
+                    if node and type(key) is str and (op := self.state.flow.op_of(node)):
+                        self._keys[op.id] = key
+
+    @on(events.BeforeBackward)
+    def before(self, event: events.BeforeBackward) -> None:
+        this = event.backward
+        leaves = self.facts.leaves.all
+        asked = (
+            op and op.leaf is not None and leaves[op.leaf].is_parameter for _, op in this.inputs
+        )
+        if this.accumulates or any(asked):  # a derivative by the input is no loss
+            self._own.latest = []
+            for output, end in zip(this.outputs, this.ends, strict=True):
+                if end:
+                    found = self._take_apart(Part(end, norms.number(output)))
+                    self._keep(found, (this.site, end.reach & -end.reach))
+        self._turns.clear()
+        self._steps = 0
+
+    @on(events.AfterUpdate)
+    def updated(self, event: events.AfterUpdate) -> None:
+        if len(self._keys) > _MAX_STEPS:
+            self._keys.clear()
+
+    def _take_apart(self, loss: Part) -> list[Addend]:
+        tree = self._tree(loss)
+        sums = Counter(step.made.op.site for step in tree if step.made and step.made.adds)
+        places = _positions(tree)
+        found: list[tuple[Addend, list[int]]] = []
+        for at, (part, _, _, made) in enumerate(tree):
+            if made is not None or (
+                part.op is None and isinstance(part.value, float) and not part.value
+            ):
+                continue  # a zero is what `sum` starts from
+            chain, adder = _chain(tree, at)
+            keys = (self._keys.get(op.id) for each in chain if (op := tree[each].part.op))
+            addend = Addend(tree[chain[0]].part.op, part.op, key=next(filter(None, keys), ""))
+            if adder:
+                line = adder.op.site
+                addend.added_by, addend.is_alone = adder.op, sums[line] == 1
+                addend.position = places[chain[0]]
+                addend.beside_number = adder.parts[0].op if adder.took_number else None
+            found.append((addend, chain))
+        readings = [
+            reading
+            for part, _, _, made in tree
+            for reading in (made.value if made else part.value, part.weight)
+        ]
+        self.later(readings, lambda numbers: _fill_in(found, list(_stages(tree, numbers))))
+        return [addend for addend, _ in found]
+
+    def _tree(self, loss: Part) -> list[_Step]:
+        """Depth first, so that the addends come in the order in which they were written."""
+        tree: list[_Step] = []
+        todo: list[tuple[Part, int | None, int]] = [(loss, None, 0)]
+        while todo:
+            part, above, position = todo.pop()
+            made = self._made.get(part.op.id) if part.op and len(tree) < 4 * _MAX_STEPS else None
+            tree.append(_Step(part, above, position, made))
+            if made:
+                todo += reversed([(p, len(tree) - 1, n) for n, p in enumerate(made.parts)])
+        return tree
+
+    def _keep(self, addends: list[Addend], loss: object) -> None:
+        lines: defaultdict[object, list[Addend]] = defaultdict(list)
+        for addend in addends:
+            maker = addend.origin if addend.origin and addend.origin.site else addend.added_by
+            lines[loss, maker and maker.site, addend.key].append(addend)
+        known = self._own.by_line
+        for line, group in lines.items():
+            reaches = [addend.op.reach.bit_count() if addend.op else 0 for addend in group]
+            is_penalty = set(reaches) == {1} and not group[0].is_alone  # one on each parameter
+            together = len(group) > _MAX_APART or (is_penalty and _are_distinct(group))
+            known[line] = [LossTerm(group)] if together else [LossTerm([each]) for each in group]
+            self._own.latest += known[line]
+        while len(known) > _MAX_LINES:
+            del known[next(iter(known))]
+            self.facts.gap(terms.TOO_MANY_TERMS)
+
+
+def _are_distinct(group: list[Addend]) -> bool:
+    return LossTerm(group).reach.bit_count() == len(group)
+
+
+def _chain(tree: list[_Step], at: int) -> tuple[list[int], Combination | None]:
+    """The steps from a sum's operand down to this one, and that sum."""
+    chain = [at]
+    while (above := tree[chain[-1]].above) is not None:
+        made = tree[above].made
+        if made and made.adds:
+            return chain[::-1], made
+        chain.append(above)
+    return chain[::-1], None
+
+
+def _positions(tree: list[_Step]) -> dict[int, int]:
+    """Where each operand of a sum stands among all that its line added, as in `sum([a, b, c])`."""
+    positions: dict[int, int] = {}
+    counts: Counter[object] = Counter()
+    for at, (part, above, position, made) in enumerate(tree):
+        outer = None if above is None else tree[above].made
+        if outer and outer.adds and not (made and made.adds and made.op.site == outer.op.site):
+            positions[at] = counts[outer.op.site]
+            is_start = outer.took_number and position == 1 and part.value == 0
+            counts[outer.op.site] += not is_start
+    return positions
+
+
+def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[Stage]:
+    """Each step's value, and its weight in the outermost sum. Unknown numbers work as NaN."""
+    values, factors = numbers[::2], [math.nan if n is None else n for n in numbers[1::2]]
+    below: defaultdict[int | None, list[int]] = defaultdict(list)
+    for at, step in enumerate(tree):
+        below[step.above].append(at)
+        if step.part.divides:
+            factors[at] = 1 / factors[at] if factors[at] else math.nan
+    weights: list[float] = []
+    in_sum: list[bool] = []
+    for at, (part, above, position, made) in enumerate(tree):
+        weight, is_summed = factors[at], False
+        if above is not None and (outer := tree[above].made):
+            weight *= weights[above]
+            is_summed = in_sum[above]
+            if outer.adds and not is_summed:
+                # A factor on the whole loss, as from a scaler or from accumulation, is left out.
+                weight, is_summed = factors[at] * (-1 if weights[above] < 0 else 1), True
+            if outer.overwrote_first and not position and made is None:
+                others = [(values[other], factors[other]) for other in below[above][1:]]
+                values[at] = _former(values[above], factors[at], others)
+        weights.append(weight)
+        in_sum.append(is_summed)
+        yield Stage(part.op, values[at], None if math.isnan(weight) else weight)
+
+
+def _former(
+    result: float | None, factor: float, others: list[tuple[float | None, float]]
+) -> float | None:
+    """The value that an in-place operation has overwritten."""
+    rest = sum(math.nan if value is None else value * weight for value, weight in others)
+    if result is None or not (factor and math.isfinite(rest * factor)):
+        return None
+    return (result - rest) / factor
+
+
+def _fill_in(found: list[tuple[Addend, list[int]]], stages: list[Stage]) -> None:
+    for addend, chain in found:
+        addend.stages = tuple(stages[at] for at in chain)

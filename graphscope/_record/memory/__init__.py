@@ -1,0 +1,1 @@
+"""What a node keeps alive for its backward."""
