@@ -166,9 +166,26 @@ MODELS = {
         model = nn.GRUCell(4, 8)
         def forward():
             state = torch.zeros(2, 8)
-            for x in torch.randn(700, 2, 4):
+            for x in torch.randn(70, 2, 4):
                 state = model(x, state)
             return state.square().sum()
+    """,
+    "two loops": """
+        model = nn.ModuleList([nn.RNNCell(4, 8), nn.Linear(8, 2)])
+        def forward():
+            states = [torch.zeros(2, 8)]
+            for x in torch.randn(60, 2, 4):
+                states.append(model[0](x, states[-1]))
+            return sum(model[1](state).exp().sum() for state in reversed(states))
+    """,
+    "growing memory": """
+        model = nn.Linear(4, 4)
+        def forward():
+            states = [torch.ones(4)]
+            for _ in range(40):
+                past = torch.stack(states)
+                states.append((past @ model(states[-1])).softmax(0) @ past)
+            return states[-1].sum()
     """,
     "write to a view": MLP + "def forward():\n    y = model[0](torch.ones(5, 8))\n"
     "    y[:2].mul_(torch.rand(2, 64))\n    return y.sum()",

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
@@ -13,13 +16,29 @@ from graphscope._facts.memory import Keeper, MemoryFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
-from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.compat import AccumulateGrad, Node
 from graphscope._record.memory.compat import kept_by
 from graphscope._record.state.saves import SAVES
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 
 _MAX_LOSSES = 8
+# A loop over small tensors is read at its two ends. In between, a line that has kept the same
+# bytes so many times in a row, at the same shapes, is taken to keep them again.
+_STEADY = 8
+_SMALL = 2**16  # bytes: beside the work on a larger tensor, reading it costs nothing
+
+
+@dataclass(slots=True)
+class _Line:
+    """The operations of one line and module, at one shape, in the graph that is being walked."""
+
+    keeper: Keeper
+    left: int = 0
+    total: int = 0
+    last: int = 0  # bytes
+    repeats: int = 0
+    skipped: bool = False
 
 
 class Memory(Detector):
@@ -55,17 +74,59 @@ class Memory(Detector):
     def _measure(self, roots: Iterable[Node]) -> None:
         if not self.state.saves.may_read_slots():
             return
-        savers: dict[UntypedStorage, Op] = {}
-        for node, op, _ in nodes.walk(roots, self.state.flow.key):
-            for storage in _storages(node) if op else ():
-                if op and op.id <= savers.get(storage, op).id:
-                    savers[storage] = op
+        graph = _nodes_by_op(roots, self.state.flow.key)
+        ops = sorted(graph, key=attrgetter("id"))  # a storage goes to the first that saved it
+        lines: dict[object, _Line] = {}
+        turns = [_line_of(op, lines) for op in ops]
+        seen: set[UntypedStorage] = set()
         kept: Counter[Keeper] = Counter()
-        for storage, op in savers.items():
-            record = self.state.storages.known.get(id(storage))
-            leaf = record.leaf.index if record and record.leaf else None
-            kept[Keeper(op.site, op.module, leaf)] += storage.nbytes()
+        for op, line in zip(ops, turns, strict=True):
+            line.left -= 1
+            is_steady = line.repeats >= _STEADY and line.last < _SMALL
+            if is_steady and line.left >= _STEADY:
+                line.total += line.last
+                line.skipped = True
+                continue
+            fresh = {storage for node in graph[op] for storage in _storages(node)} - seen
+            seen |= fresh
+            size = 0
+            for storage in fresh:
+                record = self.state.storages.known.get(id(storage))
+                if record and record.leaf:
+                    kept[Keeper(op.site, op.module, record.leaf.index)] += storage.nbytes()
+                else:
+                    size += storage.nbytes()
+            if is_steady and line.skipped:
+                size = line.last  # read only so that what follows the loop does not count it again
+            line.repeats, line.last = line.repeats + 1 if size == line.last else 0, size
+            line.total += size
+        for line in lines.values():
+            kept[line.keeper] += line.total
         self._own.kept |= kept
+
+
+def _line_of(op: Op, lines: dict[object, _Line]) -> _Line:
+    key = (id(op.site), op.module, op.shape, op.data, len(op.parents))
+    line = lines.get(key) or lines.setdefault(key, _Line(Keeper(op.site, op.module, None)))
+    line.left += 1
+    return line
+
+
+def _nodes_by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
+    """`nodes.walk` at a third of the cost, which a long recurrence would feel."""
+    graph: defaultdict[Any, list[Node]] = defaultdict(list)
+    todo = [(root, None) for root in roots]
+    seen = {None, *(root for root, _ in todo)}
+    for node, outer in todo:
+        metadata = node.metadata
+        op = metadata.get(key, outer)
+        graph[op].append(node)
+        for edge, _ in metadata.get(nodes.PINNED) or nodes.pin(node):
+            if edge not in seen and type(edge) is not AccumulateGrad:
+                seen.add(edge)
+                todo.append((edge, op))
+    graph.pop(None, None)
+    return graph
 
 
 def _storages(node: Node) -> list[UntypedStorage]:
