@@ -92,7 +92,7 @@ class Chart:
                 yield f'<polyline points="{points}" fill="none" stroke="{line.colour}"/>'
         for at, value in line.points:
             held = axes.holds(value)
-            size = 2.5 if len(line.points) < 50 or not held else 1.5
+            size = 2.5 if axes.count < 60 or not held else 1.5
             where = self.names[at] if self.names else f"step {at:,}"
             yield (
                 f'<circle cx="{axes.x(at):.1f}" cy="{axes.y(value):.1f}" r="{size}" '
@@ -108,6 +108,7 @@ class _Axes:
         self._log = chart.log
         points = [point for line in chart.lines for point in line.points]
         places = [*(at for at, _ in points), *(flag.step for flag in chart.flags)]
+        self.count = len(points)
         self.first, self.last = min(places), max(places)
         self._strays = [value for _, value in points if not self.holds(value)]
         held = [self._scaled(value) for _, value in points if self.holds(value)] or [0.0]

@@ -70,6 +70,10 @@ class _Drawing:
             self._dot.node(self._names[box], self._labeller.label(box), **self._look(box))
         for (tail, head), edge in self._edges.items():
             self._edge(tail, head, edge)
+        for owner, user in self._picture.ties(self._graph):
+            look = {"dir": "none", "constraint": "false", "color": _GREY}
+            label, tip = table([row("tied", MUTED)]), "these modules share a parameter"
+            self._dot.edge(self._names[owner], self._names[user], label, tooltip=tip, **look)
         self._call_outs()
         self._inputs()
         self._dot.attr(label=table(self._legend()), labelloc="b")

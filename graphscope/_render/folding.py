@@ -18,6 +18,7 @@ MAX_BOXES = 32  # leaves room for inputs and call-outs, in a picture of 40
 MAX_OPERATIONS = 600  # in the full view
 _COMFORTABLE = 20
 _SPARSE = 5
+_EXAMPLES = 3  # of the places of one finding, so that it leaves room for the others
 
 
 Key = Callable[[Node], tuple[Sort, Hashable, str, int]]
@@ -42,16 +43,17 @@ def full(report: Report) -> Picture:
 def focus(report: Report) -> Picture:
     graph = report.graph
     layers = Layers(report, _accused(report))
-    picture = _group(report, _key(graph, layers, _by_line(graph)))
+
+    def folded(code: Callable[[Node], Hashable]) -> Picture:
+        return paths.without_plumbing(_group(report, _key(graph, layers, code)), graph)
+
+    picture = folded(_by_line(graph))
     # A model that is all one box says nothing: look inside, while there is room.
     while len(picture.boxes) < _SPARSE and (largest := _largest_module(picture, layers)):
         layers.opened.add(largest)
-        picture = _group(report, _key(graph, layers, _by_line(graph)))
-    picture = paths.without_plumbing(picture, graph)
+        picture = folded(_by_line(graph))
     if len(picture.boxes) > _COMFORTABLE:
-        picture = paths.without_plumbing(
-            _group(report, _key(graph, layers, _by_side(graph))), graph
-        )
+        picture = folded(_by_side(graph))
     return _trimmed(report, picture) if len(picture.boxes) > MAX_BOXES else picture
 
 
@@ -152,15 +154,23 @@ def _trimmed(report: Report, picture: Picture) -> Picture:
     for tail, head in picture.edges(report.graph):
         neighbours[tail].append(head)
         neighbours[head].append(tail)
-    nearest = [box for box in picture.boxes if box.sort in (Sort.MARKED, Sort.LOSS)]
+    marked = defaultdict(list)
+    for box in picture.boxes:
+        for mark in box.nodes[-1].marks:
+            marked[mark.finding].append(box)
+    nearest = [box for box in picture.boxes if box.sort is Sort.LOSS][-_EXAMPLES:]
+    nearest += [
+        box for n in range(_EXAMPLES) for boxes in marked.values() for box in boxes[n : n + 1]
+    ]
     nearest += [b for b in picture.boxes if any(n in picture.accused for n in b.parameters)][:8]
     order = dict.fromkeys(nearest)
     for box in nearest:
         nearest += _unseen(neighbours[box], order)
     kept = set([*order, *_unseen(picture.boxes, order)][:MAX_BOXES])
     rest = sum(len(box.operations) for box in picture.boxes if box not in kept)
-    remark = f"Left out: {counted(rest, 'more operation')}, far from the findings and the loss."
-    return Picture([box for box in picture.boxes if box in kept], picture.accused, remark)
+    remark = f"Left out: {counted(rest, 'more operation')}. Arrows pass over them."
+    boxes = [box for box in picture.boxes if box in kept]
+    return replace(picture, boxes=boxes, remark=remark, is_trimmed=True)
 
 
 def _unseen(boxes: Iterable[Box], seen: dict[Box, None]) -> list[Box]:

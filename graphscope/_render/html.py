@@ -97,8 +97,7 @@ def _detail(report: Report, number: int, finding: Finding) -> str:
     parts += [_block(_source(excerpt)) for excerpt in wording.excerpts(finding)]
     if names := finding.parameters:
         summary = _names(wording.suffering(report, finding, limit=_MOST_GROUPS))
-        parts.append(f"<p><b>Parameters:</b> {summary}</p>")
-        parts += [folded("Each by name", _block(map(text, names)))] if len(names) > 1 else []
+        parts.append(folded(f"<b>Parameters:</b> {summary}", _block(map(text, names))))
     parts.append(f"<p><b>Fix:</b> {_prose(finding.fix)}</p>")
     if edit := report.edits.get(number - 1):
         parts.append(_block([f"<i>{wording.UNTRIED}</i>", *map(_edited, edit.splitlines())]))

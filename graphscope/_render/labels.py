@@ -20,7 +20,7 @@ from graphscope._report.rows import FROZEN
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
 _WIDEST = 60
 _MAX_SAVED = 4
-_NOTABLE, _UNEVEN = 1e2, 1e4  # ratios between the norms of the modules in one box
+_NOTABLE, _UNEVEN = 1e2, 1e6  # ratios between the norms of the modules in one box
 
 
 def escape(text: str, width: int = 90) -> str:

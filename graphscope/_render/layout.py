@@ -57,6 +57,8 @@ def _commands(form: str) -> list[list[str]]:
 def run(source: str, form: str) -> bytes:
     """Lay a graph out with the bundled Graphviz, which is the same everywhere, or else `dot`."""
     complaint = ""
+    # The bundled one can crash on an empty line in a label, as torchviz gives an unnamed tensor.
+    source = re.sub(r'(?<=["\n])\n', " \n", source)
     for command in _commands(form):
         try:
             done = subprocess.run(

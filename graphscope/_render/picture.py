@@ -30,7 +30,7 @@ class Box:
     copies: int = 1  # layers that it stands for
     nodes: list[Node] = field(default_factory=list)
 
-    @property
+    @functools.cached_property
     def operations(self) -> list[Node]:
         return [node for node in self.nodes if node.role is Role.OPERATION]
 
@@ -54,6 +54,7 @@ class Edge:
     """All the ways from one box straight to another, or through nodes that are left out."""
 
     flows: bool = False  # the gradient comes back along one of them
+    is_direct: bool = False  # one of them passes nothing that is left out
     cut: Node | None = None  # the operation that takes one of them off the graph
 
 
@@ -64,10 +65,22 @@ class Picture:
     boxes: list[Box]
     accused: dict[str, frozenset[int]]  # for each parameter, the findings that name it
     remark: str = ""
+    is_trimmed: bool = False  # more than plumbing is left out
 
     @functools.cached_property
     def box_of(self) -> dict[int, Box]:
         return {node.id: box for box in self.boxes for node in box.nodes}
+
+    def ties(self, graph: Graph) -> list[tuple[Box, Box]]:
+        """Pairs of different modules, the second of which uses a parameter of the first."""
+        pairs = (
+            (self.box_of.get(parent), head)
+            for head in self.boxes
+            for node in head.nodes
+            for parent in node.parents
+            if _is_shared(graph.by_id[parent], self.box_of.get(parent), head)
+        )
+        return list(dict.fromkeys((a, b) for a, b in pairs if a and a.title != b.title))
 
     def edges(self, graph: Graph) -> dict[tuple[Box, Box], Edge]:
         edges: defaultdict[tuple[Box, Box], Edge] = defaultdict(Edge)
@@ -80,16 +93,36 @@ class Picture:
                 for tail, flows in sources[parent.id].items():
                     if head is None:
                         passed[tail] |= flows and is_on_path
-                    elif tail is not head and not _is_own(parent, tail, head):
+                    elif tail is not head and not _is_shared(parent, tail, head):
                         edge = edges[tail, head]
                         edge.flows |= flows and is_on_path
+                        edge.is_direct |= parent.id in self.box_of
                         if node.cut and (parent.live or node.marks):
                             edge.cut = edge.cut or node
             sources[node.id] = {head: is_on_path} if head else passed
-        return edges
+        return _thinned(edges) if self.is_trimmed else edges
 
 
-def _is_own(operand: Node, tail: Box, head: Box) -> bool:
-    """A module that is drawn once for each call lists its parameters in one of its boxes."""
-    is_same_module = tail.sort is head.sort is Sort.MODULE and tail.title == head.title
-    return is_same_module and operand.role is not Role.OPERATION
+def _thinned(edges: dict[tuple[Box, Box], Edge]) -> dict[tuple[Box, Box], Edge]:
+    """Drop the bridges that other edges imply. Past a residual stream, all would join all."""
+    onward: defaultdict[Box, dict[Box, Edge]] = defaultdict(dict)
+    for (tail, head), edge in edges.items():
+        onward[tail][head] = edge
+    for (tail, head), edge in edges.items():
+        if edge.is_direct:
+            continue
+        del onward[tail][head]
+        reached = [tail]
+        for box in reached:
+            ways = onward[box].items()
+            reached += [to for to, way in ways if way.flows >= edge.flows and to not in reached]
+        if head not in reached:
+            onward[tail][head] = edge
+    return {(tail, head): edge for (tail, head), edge in edges.items() if head in onward[tail]}
+
+
+def _is_shared(operand: Node, tail: Box | None, head: Box) -> bool:
+    """An arrow for a parameter that two module boxes use would look like a path for their data."""
+    if operand.role is Role.OPERATION or tail is None or tail is head:
+        return False
+    return tail.sort is head.sort is Sort.MODULE and bool(tail.operations)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from collections.abc import Iterator
 from graphscope._render.chart import Chart, Flag, Line
 from graphscope._render.labels import colour_of
 from graphscope._report.familiar import familiar
-from graphscope._report.names import prefixes
+from graphscope._report.names import prefixes, without_index
 from graphscope._report.report import Report
 from graphscope._report.rows import LayerRow, ParameterRow
 
 _BLUE, _PURPLE, _TEAL = "#2563b0", "#7c3aad", "#0f766e"
+_COLOURS = (_BLUE, _TEAL, _PURPLE, "#8a6d00", "#59636e", "#0e8fb5")  # red is for strays
 _RANKS = (("largest", _PURPLE, 1), ("median", _BLUE, 0.5), ("smallest", _TEAL, 0))
 
 
@@ -24,13 +26,21 @@ def by_depth(report: Report) -> Iterator[Chart]:
     rows: list[LayerRow | ParameterRow] = [row for row in fed if row.name not in containers]
     rows = rows or [row for row in report.parameters if row.norm is not None]
     names = tuple(familiar(report, row.name) for row in rows)
-    for title, colour, values in (
-        ("Gradient norm by depth", _BLUE, [row.norm for row in rows]),
-        ("Update over weight size, by depth", _TEAL, [row.update for row in rows]),
+    # Each part of a repeated block gets its own line: one through them all would be a zigzag.
+    parts = [without_index(name) for name in names]
+    parts = parts if len(set(parts)) < len(parts) else [()] * len(parts)
+    for title, values in (
+        ("Gradient norm by depth", [row.norm for row in rows]),
+        ("Update over weight size, by depth", [row.update for row in rows]),
     ):
-        points = tuple((at, value) for at, value in enumerate(values) if value is not None)
-        if len(points) > 1:
-            yield Chart(title, (Line(points, colour),), log=True, names=names)
+        series = defaultdict(list)
+        for at, (part, value) in enumerate(zip(parts, values, strict=True)):
+            if value is not None:
+                series[part].append((at, value))
+        if sum(map(len, series.values())) > 1:
+            coloured = zip(series.values(), itertools.cycle(_COLOURS))
+            lines = tuple(Line(tuple(points), colour) for points, colour in coloured)
+            yield Chart(title, lines, log=True, names=names)
 
 
 def over_steps(report: Report) -> Iterator[Chart]:

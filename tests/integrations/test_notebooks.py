@@ -72,3 +72,47 @@ def test_what_cells_show():
         "UsageError: unrecognized arguments: --colour (see %%graphscope --help)"
     ]
     assert cells[9].outputs[0].text == "0 None 1\n"
+
+
+def test_the_magic_runs_what_a_plain_cell_runs(tmp_path):
+    step = "model(torch.ones(2)).backward()"
+    cut = "torch.nn.Linear(1, 1)(model(torch.ones(2)).detach()).backward()"
+    sources = {
+        "setup": "import asyncio, torch, graphscope\n%load_ext graphscope\n%reload_ext graphscope\n"
+        "model = torch.nn.Linear(2, 1)",
+        "await": f"%%graphscope\nawait asyncio.sleep(0)\n{step}\nawait asyncio.sleep(0, 42)",
+        "time": f"%%graphscope\n%%time\n{cut}",
+        "quiet": f"%%graphscope\n{step}\n42;",
+        "path": f"%%graphscope --svg 'a b\\c.dot'\n{step}",
+        "help": "%%graphscope --help",
+        "help, with a body": "%%graphscope -h\nawait 1 / 0",
+        "empty": "%%graphscope",
+        "suffix": "%%graphscope --svg graph.jpg\npass",
+        "quote": "%%graphscope 'open\npass",
+        "ends in t": f"with graphscope.trace() as t:\n    {step}\nt",
+        "t again": "t",
+        "not shown": f"with graphscope.trace(show=False) as t:\n    {step}\nt",
+    }
+    (tmp_path / "a b").mkdir()  # for Windows, where the backslash is a separator
+    notebook = nbformat.v4.new_notebook(
+        cells=list(map(nbformat.v4.new_code_cell, sources.values()))
+    )
+    execute(notebook, allow_errors=True, resources={"metadata": {"path": tmp_path}})
+    cells = dict(zip(sources, notebook.cells, strict=True))
+
+    def outputs(name, kind):
+        return [each for each in cells[name].outputs if each.output_type == kind]
+
+    assert [name for name in cells if outputs(name, "error")] == []
+    shown = {name: len(diagnoses(cell)) for name, cell in cells.items() if diagnoses(cell)}
+    once = ("await", "time", "quiet", "path", "ends in t", "t again", "not shown")
+    assert shown == dict.fromkeys(once, 1)
+    assert outputs("await", "execute_result")[0].data["text/plain"] == "42"
+    assert "Wall time" in outputs("time", "stream")[0].text
+    assert "[graph-cut]" in diagnoses(cells["time"])[0]["text/plain"]
+    assert outputs("quiet", "execute_result") == []
+    assert (tmp_path / "a b\\c.dot").exists()
+    for name in ("help", "help, with a body"):
+        assert "--probe" in outputs(name, "stream")[0].text
+    for name in ("empty", "suffix", "quote"):
+        assert re.fullmatch(r"UsageError: .*\n", outputs(name, "stream")[0].text)

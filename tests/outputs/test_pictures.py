@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import graphscope
 from graphscope import _checks
 from graphscope._render import layout
 
@@ -213,3 +214,17 @@ def test_the_users_text_stays_text_everywhere(run, tmp_path):
         parser = Text()
         parser.feed(html)
         assert NASTY in parser.content
+
+
+def test_pictures_show_in_a_notebook_with_no_dot(run, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = run(CUT)
+    for dot in (result.trace.to_dot(), graphscope.make_dot(result.names["last"].weight * 2)):
+        assert "<svg" in dot._repr_mimebundle_()["image/svg+xml"]
+
+
+def test_a_wide_picture_scrolls_in_a_notebook(run):
+    heads = "heads = nn.ModuleDict({name: nn.Linear(2, 1) for name in 'abcdefghijkl'})"
+    html = run(heads, "torch.cat([h(torch.ones(2)) for h in heads.values()]).sum().backward()")
+    width = re.search(r'overflow-x:auto"><img [^>]*min-width:(\d+)px', html.trace._repr_html_())
+    assert int(width[1]) > 2000

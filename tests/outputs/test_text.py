@@ -1,10 +1,16 @@
 """What a diagnosis reads like."""
 
+import contextlib
 import io
 import math
+import os
 import re
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
+import reports
 from rich.console import Console
 
 from graphscope._render import terminal
@@ -155,3 +161,102 @@ def test_many_names_in_few_words():
     assert summarise([name for name in every if "attn" in name], every) == "layers.{0..11}.attn.*"
     assert summarise([f"layers.{i}.mlp.w" for i in (1, 2, 3, 7)], every) == "layers.{1..3,7}.mlp.w"
     assert summarise(every, every) == "layers.*"
+
+
+def test_all_that_str_adds_is_ascii(run):
+    trace = run(CUT).trace
+    shown = (trace, trace.parameters, trace.findings[0], trace.why("first"))
+    assert all(str(each).isascii() and repr(each).isascii() for each in shown)
+
+
+def test_a_saved_reports_escapes_do_not_reach_the_terminal():
+    row = reports.starved("a.weight", "cut at \x1b[31m")
+    finding = replace(reports.finding(parameters=[row.name]), message="\x1b[2J\x9b")
+    diagnosis = reports.diagnosis(findings=(finding,), parameters=(row,))
+    for each in (diagnosis, diagnosis.parameters, finding, diagnosis.why("a")):
+        assert str(each).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("is_none", [False, True])
+def test_with_no_stdout_the_diagnosis_goes_to_stderr(capsys, is_none):
+    with io.StringIO() as closed:
+        pass
+    with contextlib.redirect_stdout(None if is_none else closed):
+        reports.diagnosis(findings=(reports.finding(),)).show()
+    assert "error[graph-cut]" in capsys.readouterr().err
+
+
+def test_importing_and_showing_draw_no_random_number(tmp_path):
+    program = """
+import random, torch, graphscope
+before = random.getstate()
+[getattr(graphscope, name) for name in graphscope.__all__]
+with graphscope.trace() as t:
+    torch.nn.Linear(2, 1)(torch.nn.Linear(2, 2)(torch.ones(2)).detach()).backward()
+str(t), str(t.parameters), t.save("report.json"), t.render("report.html")
+assert random.getstate() == before
+"""
+    environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"}
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=False)
+    assert (done.returncode, b"\x1b[1" in done.stdout) == (0, True), done.stderr
+
+
+def coloured(diagnosis):
+    screen = io.StringIO()
+    console = Console(file=screen, force_terminal=True, color_system="standard", no_color=False)
+    console.print(terminal.diagnosis(diagnosis._report))
+    return screen.getvalue()
+
+
+@pytest.mark.parametrize("fields", [{}, {"faulty": True}, {"doubt": "it failed"}, {"steps": 0}])
+def test_only_a_clean_verdict_is_green(fields):
+    assert ("32m" in coloured(reports.diagnosis(**fields))) == (not fields)
+
+
+def test_an_edit_has_context_and_a_notebook_no_command():
+    diagnosis = reports.diagnosis(
+        findings=(reports.finding(),), edits={0: " keep\n-old\n+new\n..."}
+    )
+    assert str(diagnosis).endswith("tries it):\n      keep\n    - old\n    + new\n      ...")
+    assert all(part in coloured(diagnosis) for part in ("[2mkeep", "[31mold", "[32mnew"))
+    bundle = diagnosis._repr_mimebundle_()
+    assert '0.65"> keep' in bundle["text/html"]
+    assert not any("graphscope fix" in text for text in bundle.values())
+
+
+def test_why_takes_every_name_that_a_finding_or_a_table_uses(run):
+    trace = run("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3)), nn.Tanh())
+                self.head = nn.Linear(3, 1)
+            def forward(self, rows):
+                pooled = self.layers(rows).mean(0) if self.training else rows
+                pooled = pooled.detach().float()
+                return self.head(pooled)
+        net = Net()
+        net(torch.ones(2, 3)).backward()
+    """).trace
+    quoted = re.findall(r"`([^`]+)`", trace.findings[0].message)
+    assert "pooled" in quoted
+    for name in (*quoted, "layers.3", "net.layers.3", "self.layers[1]", "layers.{0..1}.*"):
+        assert not trace.why(name).reached
+    assert "reaches `layers.{0,2}.bias`: cut off" in str(trace.why("layers.{0,2}.bias"))
+    assert "No gradient reaches `layers.0.bias`" in str(trace.why("layers.0.bias, head.*"))
+    with pytest.raises(ValueError, match="No parameter"):
+        trace.why("layers.{5..9}.*")
+
+
+def test_why_calls_a_module_what_its_user_does(run):
+    result = run(REINFORCE.replace("nn.LogSoftmax", "nn.Tanh(), nn.Linear(4, 4), nn.LogSoftmax"))
+    assert str(result.trace.why(result.names["policy"])).startswith(
+        "The gradient reaches `policy` "
+    )
+
+
+def test_why_does_not_call_a_constant_addend_fine(run):
+    answer = str(run(REINFORCE.replace("* reward", "+ reward")).trace.why("policy"))
+    assert "`reward` is a constant" in answer
+    assert "fine" not in answer
