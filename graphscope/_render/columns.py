@@ -23,8 +23,9 @@ def text(sheet: Sheet) -> str:
     if sheet.rows:
         rows = [list(sheet.headings), *([*map(_words, row)] for row in sheet.rows)]
         starts = _starts(rows)
-        head, *body = (list(_lines(row, starts)) for row in rows)
-        below = [line for row in body for line in row]
+        head, below = list(_lines(rows[0], starts)), list[str]()
+        for cells, row in zip(sheet.rows, rows[1:], strict=True):
+            below += [*_lines(row, starts), *(f"    {cell.code}" for cell in cells if cell.code)]
         lines = [*head, "-" * min(max(map(cell_len, head + below)), WIDTH), *below]
     for remark in sheet.remarks:
         lines += _wrapped(printable(remark), WIDTH, indent=2)
@@ -39,7 +40,7 @@ def sparkline(heights: Iterable[float], levels: str = _LEVELS) -> str:
 def _words(cell: Cell) -> str:
     if cell.bar is None:
         return printable(cell.text).replace("\n", " ") + sparkline(cell.spark)
-    bar = "#" * math.ceil(cell.bar * _BAR)
+    bar = "#" * round(cell.bar * _BAR)
     return f"{cell.text:>4} {bar}" if cell.text else bar
 
 

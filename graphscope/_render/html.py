@@ -21,7 +21,7 @@ _BADGES = {Severity.ERROR: "#c62828", Severity.WARNING: "#9a5b00", Severity.NOTE
 _RED, _GREEN, _GREY = "rgba(229,57,53,0.25)", "rgba(67,160,71,0.25)", "rgba(128,128,128,0.13)"
 _CELL = "text-align:left;vertical-align:top;padding:4px 8px"
 _BAR = "display:inline-block;background-color:#5b8fd6;height:9px"
-_LINE = 160
+_LINE = 76  # characters of source, which fit beside the picture
 _WRAPS = 24  # characters, from which a cell may take several lines
 _MOST_GROUPS = 24
 _EDIT_TINTS = {"-": _RED, "+": _GREEN}
@@ -132,9 +132,11 @@ def _source(excerpt: Excerpt) -> Iterator[str]:
             )
             yield f"{place.line:>{digits}} │ {body}"
         shown = (place.line, code)
-        words = text(place.label.replace("`", ""))
-        label = f"<b>^ {words}</b>" if primary else f"<i>- {words}</i>"
-        yield f"{'':>{digits}} │ {' ' * min(start, 40)}{label}"
+        words, sign = place.label.replace("`", ""), "^" if primary else "-"
+        is_late = start + len(words) > _LINE and start > len(words)
+        label = f"{words} {sign}".rjust(start + 1) if is_late else f"{' ' * start}{sign} {words}"
+        tag = "b" if primary else "i"
+        yield f"{'':>{digits}} │ <{tag}>{text(label)}</{tag}>"
 
 
 def sheet(sheet: Sheet) -> str:
@@ -148,10 +150,12 @@ def sheet(sheet: Sheet) -> str:
 
 
 def _cell(cell: Cell, span: int) -> str:
-    is_short = len(cell.text) < _WRAPS
+    is_short = len(cell.text + cell.code) < _WRAPS
     content = (_prose if is_short else _names)(cell.text) + columns.sparkline(cell.spark, _BLOCKS)
     if cell.bar is not None:
         content = f'<span style="{_BAR};width:{cell.bar * 80:.0f}px"></span> {content}'
+    if cell.code:
+        content += f"{'<br>' * bool(content)}<code>{text(cell.code)}</code>"
     attributes = f' colspan="{span}"' if span > 1 else ""
     attributes += "" if cell.value is None else f' data-value="{cell.value}"'
     return f'<td style="{_CELL}{";white-space:nowrap" * is_short}"{attributes}>{content}</td>'

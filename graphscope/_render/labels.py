@@ -64,8 +64,7 @@ def banner(report: Report, number: int) -> str:
 
 
 def _source(place: Location) -> Iterator[str]:
-    indent = len(place.source) - len(place.source.lstrip())
-    if code := wording.window(place, _WIDEST, indent)[0]:
+    if code := wording.snippet(place, _WIDEST):
         yield row(code, code=True, bold=True)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from graphscope._render import wording
 from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import Location
 from graphscope._report.names import counted, numbered, shape_text, size_text, without_index
@@ -17,6 +18,7 @@ from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, Parame
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one
 _SPARK = 8
+_CODE = 76
 
 Row = TypeVar("Row", ParameterRow, LayerRow)
 
@@ -28,6 +30,7 @@ class Cell(NamedTuple):
     value: float | None = None  # what it sorts by
     bar: float | None = None  # from 0 to 1
     spark: tuple[float, ...] = ()  # each from 0 to 1, or NaN
+    code: str = ""  # a line of source, shown below
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,7 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
     def cells(size: int, rows: list[MemoryRow]) -> list[Cell]:
         share, place = size / (total or 1), rows[0].location
         modules = numbered([row.module for row in rows if row.module], limit=2)
-        what = [f"`{place.source.strip()}`" if place and place.source.strip() else "", modules]
-        words = Cell(" in ".join(filter(None, what)))
+        words = Cell(modules, code=wording.snippet(place, _CODE) if place else "")
         return [_where(place), _size(size), Cell(f"{share:.0%}", share, bar=share), words]
 
     shown = sized[:_SHORT] if fold else sized
@@ -132,7 +134,7 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
     if rest := sized[len(shown) :]:
         size = size_text(sum(size for size, _ in rest))
         remarks.insert(0, f"and {counted(len(rest), 'more line')}, with {size}")
-    headings = ("line", "saved", "share", "by")
+    headings = ("line", "saved", "share", "module")
     return _sheet(
         headings, (cells(*each) for each in shown), remarks, "No saved tensors were seen."
     )

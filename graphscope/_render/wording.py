@@ -71,12 +71,16 @@ def window(place: Location, width: int, indent: int) -> tuple[str, int, int]:
     start = min(max(place.column - indent, 0), len(text))
     end = min(max(place.end_column - indent, start + 1), len(text))
     if len(text) > width:
-        skip = max(0, min(start - 8, end - width + 3))
+        skip = max(0, min(start - 8, end - width + 6))
         if skip > 3:
             text, start, end = "..." + text[skip:], start - skip + 3, end - skip + 3
         if len(text) > width:
             text = text[: width - 3] + "..."
     return printable(text), start, min(end, len(text))
+
+
+def snippet(place: Location, width: int) -> str:
+    return window(place, width, len(place.source) - len(place.source.lstrip()))[0]
 
 
 def common_indent(excerpt: Excerpt) -> int:

@@ -31,8 +31,8 @@ def test_a_notebook_goes_from_broken_to_clean_as_committed(path):
         pytest.importorskip("transformers")
     committed = texts(nbformat.read(path, 4))
     fresh = texts(execute(nbformat.read(path, 4)))
-    assert "error[" in fresh[0]
-    assert "No problems" in fresh[-1]
+    alarmed = [bool(re.search(r"(error|warning)\[", text)) for text in fresh]
+    assert (any(alarmed), alarmed[-1]) == (True, False)
     assert [
         re.findall(r"^graphscope: [^:]*|\w+\[[\w-]+\]|Cell In.*? line \d+", text) for text in fresh
     ] == [

@@ -70,7 +70,7 @@ def test_a_table_is_ascii_in_80_columns_and_breaks_no_word(name):
         parameters=(replace(reports.fed(long), shape=(1024, 512, 3, 3)), *report.parameters),
         layers=(replace(report.layers[1], name=long), *report.layers),
         terms=(TermRow(" + ".join(words), reports.place(3), -1.5e-7, (long,), 0.25),),
-        memory=(MemoryRow(reports.place(3, " * ".join(words)), long, 2**33),),
+        memory=(MemoryRow(reports.place(3, "y = f(x)" + " * scale" * 20), long, 2**33),),
     )
     text = str(getattr(diagnosis, name))
     assert text.isascii()
@@ -109,7 +109,8 @@ def test_memory_adds_up_a_line_and_counts_what_it_leaves_out():
     rows = [MemoryRow(reports.place(4, "s = q @ k"), f"h.{n}", 2**28) for n in range(12)]
     rows += [MemoryRow(reports.place(line), "", 1024) for line in range(10, 30)]
     lines = str(reports.diagnosis(memory=tuple(rows)).memory).splitlines()
-    assert re.fullmatch(r"train.py:4 +3 GiB +100% #{10} +`s = q @ k` in h.\{0..11\}", lines[2])
+    assert re.fullmatch(r"train.py:4 +3 GiB +100% #{10} +h.\{0..11\}", lines[2])
+    assert lines[3] == "    s = q @ k"
     assert lines[-2] == "and 5 more lines, with 5 KiB"
 
 
