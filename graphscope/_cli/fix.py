@@ -28,12 +28,12 @@ _MAX_NAMED = 20
 
 
 def main(options: Namespace) -> int:
-    if any(word.lower().endswith(".ipynb") for word in options.program[:1]):
+    program, workspace = program_of(options), Workspace(started=time.time())
+    if program.target.lower().endswith(".ipynb"):
         raise MisuseError(
             "fix edits scripts, not notebooks. Export this one with `jupyter nbconvert --to "
             "script`, or make the edit that its finding suggests by hand."
         )
-    program, workspace = program_of(options), Workspace(started=time.time())
     launcher = Launcher(program, options.steps, options.timeout)
     for line in _NOTICE:
         say(line.format(target=program.target, steps=counted(options.steps, "step")))

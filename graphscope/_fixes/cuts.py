@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from graphscope._fixes import intent
 from graphscope._fixes.edits import Edit, Editor, Patch
 from graphscope._source.files import Positioned, called_name
 
@@ -50,7 +51,8 @@ def unwrap(editor: Editor, node: Positioned) -> Iterator[Patch]:
     while wrapper := _outside(editor, outer):
         outer = wrapper
     *layers, core = _chain(outer)
-    if _is_read_after_training(editor, statement) or _is_straight_through(editor, outer, core):
+    source = editor.source
+    if intent.is_wanted_plain(source, statement) or intent.is_straight_through(source, outer, core):
         return
     torch = editor.imported("torch")
     if isinstance(core, ast.List | ast.Tuple | ast.ListComp):
@@ -60,7 +62,7 @@ def unwrap(editor: Editor, node: Positioned) -> Iterator[Patch]:
     plain, stacked = [_without(editor, layers, core)], []
     if torch and called_name(layers[-1]) in _WRAPPERS - {"float"}:  # it may be given a list
         stacked = [[editor.replace(outer, f"{torch}.stack({editor.text(core)})")]]
-    is_list = any(isinstance(v, ast.List | ast.ListComp) for v in _assigned(editor, core))
+    is_list = any(isinstance(v, ast.List | ast.ListComp) for v in intent.assigned(source, core))
     yield from stacked if is_list else plain + stacked
 
 
@@ -68,62 +70,6 @@ def _chain(node: ast.expr) -> list[ast.expr]:
     """From the outermost cut or re-wrap down to what they are applied to."""
     inner = _inside(node)
     return [node, *_chain(inner)] if inner else [node]
-
-
-def _assigned(editor: Editor, target: ast.expr) -> list[ast.expr]:
-    """The values that a name is given in its scope."""
-    return [
-        statement.value
-        for statement in ast.walk(editor.source.scope(target))
-        if isinstance(statement, ast.Assign)
-        and ast.unparse(target) in map(ast.unparse, statement.targets)
-    ]
-
-
-def _is_straight_through(editor: Editor, cut: ast.expr, core: ast.expr) -> bool:
-    """`x + (q - x).detach()`, `q + x - x.detach()` and their like: the cut cancels a value.
-
-    The sum may be spread over statements, and a ratio such as `p / p.detach()` does the same.
-    """
-    parent = editor.source.parent[cut]
-    inside = _addends(core, 1)
-    for value in _assigned(editor, core)[:1] if isinstance(core, ast.Name) else ():
-        inside += _addends(value, 1)
-    aliases = list(map(ast.unparse, parent.targets)) if isinstance(parent, ast.Assign) else []
-    for total in ast.walk(editor.source.scope(cut)):
-        parts = _addends(total, 1) if isinstance(total, ast.BinOp | ast.AugAssign) else []
-        for sign in (s for s, part in parts if part is cut or ast.unparse(part) in aliases):
-            live = {(s, ast.unparse(part)) for s, part in parts if part is not cut}
-            if any((-sign * s, ast.unparse(part)) in live for s, part in inside):
-                return True
-    match parent:
-        case ast.BinOp(left=numerator, op=ast.Div()):
-            return ast.unparse(numerator) == ast.unparse(core)
-    return False
-
-
-def _addends(node: ast.AST, sign: int) -> list[tuple[int, ast.AST]]:
-    match node:
-        case (
-            ast.BinOp(left=left, op=op, right=right)
-            | ast.AugAssign(target=left, op=op, value=right)
-        ) if isinstance(op, ast.Add | ast.Sub):
-            second = sign if isinstance(op, ast.Add) else -sign
-            return _addends(left, sign) + _addends(right, second)
-        case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return _addends(operand, -sign)
-    return [(sign, node)]
-
-
-def _is_read_after_training(editor: Editor, statement: ast.stmt) -> bool:
-    """Code after the loop may count on a plain number, and a trial run never gets that far."""
-    if not isinstance(statement, ast.Assign):
-        return False
-    names = {target.id for target in statement.targets if isinstance(target, ast.Name)}
-    loops = (n for n in editor.source.ancestors(statement) if isinstance(n, ast.For | ast.While))
-    ends = [n.end_lineno or 0 for n in loops if "step" in map(called_name, ast.walk(n))]
-    later = (n for n in ast.walk(editor.source.scope(statement)) if isinstance(n, ast.Name))
-    return bool(ends) and any(n.id in names and n.lineno > max(ends) for n in later)
 
 
 def _without(editor: Editor, layers: list[ast.expr], core: ast.expr) -> Patch:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from graphscope._fixes import intent
 from graphscope._fixes.edits import Editor, Patch
 from graphscope._source.files import Function, Positioned, called_name
 
@@ -12,20 +13,22 @@ from graphscope._source.files import Function, Positioned, called_name
 def detach_addend(editor: Editor, node: Positioned) -> Iterator[Patch]:
     statement = editor.source.statement(node)
     match statement:
-        case ast.AugAssign(op=ast.Add(), value=addend):
+        case ast.AugAssign(target=total, op=ast.Add(), value=addend):
             pass
         case ast.Assign(targets=[total], value=ast.BinOp(left=left, op=ast.Add(), right=addend)):
             if editor.text(total) not in map(editor.text, ast.walk(left)):
                 return
         case _:
             return
-    yield [editor.replace(addend, f"{editor.operand(addend)}.detach()")]
+    if not intent.reaches_backward(editor.source, total):
+        yield [editor.replace(addend, f"{editor.operand(addend)}.detach()")]
 
 
 def detach_stored(editor: Editor, node: Positioned) -> Iterator[Patch]:
     match node:
-        case ast.Call(func=ast.Attribute(attr="append"), args=[ast.Name() as stored]):
-            yield [editor.replace(stored, f"{stored.id}.detach()")]
+        case ast.Call(func=ast.Attribute(attr="append", value=pile), args=[ast.Name() as stored]):
+            if not intent.reaches_backward(editor.source, pile):
+                yield [editor.replace(stored, f"{stored.id}.detach()")]
 
 
 def zero_grad(editor: Editor, step: Positioned) -> Iterator[Patch]:

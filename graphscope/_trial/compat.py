@@ -24,9 +24,9 @@ def fitted(gradient: Tensor, node: Any, number: int) -> Tensor:
 
 
 def members(module: nn.Module) -> dict[str, Any]:
-    """What a module holds, without the bookkeeping that every module has."""
+    """What a module holds, without torch's own bookkeeping."""
     plain = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
     return {**module._parameters, **module._buffers, **module._modules, **plain}
 
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_BOOKKEEPING = {*vars(nn.Module()), "inplace"}  # an edit may turn that one off

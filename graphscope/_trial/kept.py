@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import FrameType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -71,6 +72,8 @@ class Inventory:
         if isinstance(value, list | tuple | deque | dict):
             self.kept.values[f"len({name})"] = Reading(1, (len(value),), precision=0)
             return self._items(value)
+        if isinstance(value, FunctionType) and _is_own(value.__code__.co_filename):
+            return _closure(value)
         if isinstance(value, type):
             return list(vars(value).items()) if _is_own_class(value) else []
         if isinstance(value, Namespace | SimpleNamespace) or _is_own_class(type(value)):
@@ -133,6 +136,14 @@ def _variables(frame: FrameType | None) -> Iterator[tuple[str, object]]:
 
 def _named(prefix: str, namespace: Mapping[str, object]) -> list[tuple[str, object]]:
     return [(prefix + name, v) for name, v in namespace.items() if not name.startswith("__")]
+
+
+def _closure(function: FunctionType) -> list[tuple[object, object]]:
+    held: list[tuple[object, object]] = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            held.append((name, cell.cell_contents))
+    return held
 
 
 def _is_own_class(cls: type) -> bool:

@@ -1,5 +1,6 @@
 """`graphscope fix`: the edits that it derives, the evidence that it asks for, and the command."""
 
+import os
 import subprocess
 import time
 
@@ -198,6 +199,9 @@ def objective(model, x):
 \treturn torch.tensor(values).mean()"""
 
 
+ASCII = {"PYTHONIOENCODING": "ascii"}
+
+
 def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
     library = tmp_path / "library.py"
     original = LIBRARY.replace("\n", "\r\n").encode("latin-1")
@@ -209,9 +213,10 @@ def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
     script(MODEL, "from library import objective", loop)
     mended = original.replace(b".item()", b"").replace(b"torch.tensor(", b"torch.stack(")
 
-    shown = cli("fix", "--steps", 2, "train.py", encoding=None)
+    shown = cli("fix", "--steps", 2, "train.py", encoding=None, env=os.environ | ASCII)
     assert (shown.returncode, library.read_bytes()) == (0, original), shown.stdout
     assert b"several times" in shown.stderr.splitlines()[0]
+    assert b"with the weights held equal, in 2 backward passes" in shown.stdout
     assert b"before: 0 of 4 parameters got a gradient; after: 4 of 4" in shown.stdout
     subprocess.run(["git", "apply"], input=shown.stdout, cwd=tmp_path, check=True)
     assert library.read_bytes() == mended
@@ -238,6 +243,29 @@ def test_a_correct_program_is_left_alone(script, cli):
         0,
         "Nothing to fix: 4 of 4 parameters got a gradient in 4 steps.\n",
     )
+
+
+@pytest.mark.parametrize(
+    ("program", "said", "stderr"),
+    [
+        (
+            "import argparse; argparse.ArgumentParser().error('needs --data')",
+            "failed",
+            "needs --data",
+        ),
+        ("import sys; print('no data', file=sys.stderr)", "no backward ran", "no data"),
+    ],
+)
+def test_a_program_that_does_not_train_is_no_success(script, cli, program, said, stderr):
+    done = cli("fix", script(program))
+    assert (done.returncode, said in done.stdout, stderr in done.stderr) == (1, True, True)
+    assert "Nothing to fix" not in done.stdout
+
+
+def test_a_notebook_is_refused(cli, tmp_path):
+    (tmp_path / "x.ipynb").write_text("{}")
+    done = cli("fix", "x.ipynb")
+    assert (done.returncode, "notebook" in done.stderr, done.stdout) == (2, True, "")
 
 
 def test_a_run_that_never_ends_is_stopped(script, cli):

@@ -15,8 +15,6 @@ from typing import Any, NoReturn, Self
 
 from graphscope._api.trace import Trace, trace
 from graphscope._cli.trials.launch import ANSWER, Alarm, Outcome, Trial
-from graphscope._cli.trials.overlay import Overlay
-from graphscope._cli.trials.redirect import Redirection
 from graphscope._fixes import suggest
 from graphscope._fixes.edits import lines_of
 from graphscope._fixes.readings import Setup
@@ -42,7 +40,6 @@ def serve() -> None:
 
 def carry_out(trial: Trial, scratch: Path) -> NoReturn:
     _install_hook(trial.texts)
-    Redirection(Overlay(str(scratch))).install()
     seed(0)
     _answer(scratch, _measured(trial, trial.setup, scratch) if trial.setup else _traced(trial))
 

@@ -20,7 +20,11 @@ from graphscope._fixes.readings import Effect, Measurements, Setup
 from graphscope._report.finding import Finding
 
 ANSWER = "answer"  # the file in the scratch folder that the child leaves its result in
-_HOME = str(Path(__file__).parents[3])
+_START = f"""\
+import sys; sys.path[0] = {str(Path(__file__).parents[3])!r}
+from graphscope._cli.trials.redirect import redirect; redirect(sys.argv[1])
+from graphscope._cli.trials.child import serve; serve()
+"""
 _TAIL = 12  # lines of standard error
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -131,10 +135,9 @@ def environment(scratch: Path) -> dict[str, str]:
 
 
 def _start(scratch: Path) -> subprocess.Popen[bytes]:
-    start = "from graphscope._cli.trials.child import serve; serve()"
     with (scratch / "stderr").open("wb") as stderr:
         return subprocess.Popen(
-            [sys.executable, "-c", f"import sys; sys.path[0] = {_HOME!r}; {start}", scratch],
+            [sys.executable, "-c", _START, scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=stderr,

@@ -48,7 +48,12 @@ _AUDITED = {
 Function = Callable[..., Any]
 
 
-class Redirection:
+def redirect(scratch: str) -> None:
+    """Call this before anything else is imported."""
+    _Redirection(Overlay(scratch)).install()
+
+
+class _Redirection:
     """Replaces the functions that take a path. `shutil`, `pathlib` and numpy rest on those."""
 
     def __init__(self, overlay: Overlay) -> None:
@@ -77,6 +82,13 @@ class Redirection:
             (_WRITERS, partial(overlay.writing, keep=False)),
         ):
             handlers |= {name: partial(self._mapped, mapping, *at) for name, at in table.items()}
+        # Python's own first: a library keeps whichever `open` it finds when it is imported.
+        own = {n: h for n, h in handlers.items() if n.partition(":")[0] in sys.stdlib_module_names}
+        self._replace(own)
+        self._replace({name: handler for name, handler in handlers.items() if name not in own})
+        sys.addaudithook(self._refuse_the_rest)
+
+    def _replace(self, handlers: dict[str, Function]) -> None:
         replacements = {}
         for name, handler in handlers.items():
             if found := _find(name):
@@ -84,7 +96,6 @@ class Redirection:
                 replacements[id(original)] = self._wrapped(original, handler)
                 setattr(*found, replacements[id(original)])
         _rebind(replacements)
-        sys.addaudithook(self._refuse_the_rest)
 
     def _wrapped(self, original: Function, handler: Function) -> Function:
         @functools.wraps(original, updated=())

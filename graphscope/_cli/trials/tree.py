@@ -20,19 +20,23 @@ class Tree:
         queue, seen = deque(folders), {scratch}
         while queue and len(self._files) < MAX_FILES:
             folder = queue.popleft()
-            if folder in seen or os.path.exists(os.path.join(folder, "pyvenv.cfg")):
-                continue
-            seen.add(folder)
-            with contextlib.suppress(OSError), os.scandir(folder) as entries:
-                for entry in entries:
-                    if entry.is_dir(follow_symlinks=False):
-                        queue += [entry.path] * (entry.name not in _SKIPPED)
-                    elif (
-                        (at := entry.stat(follow_symlinks=False)).st_dev,
-                        at.st_ino,
-                    ) not in streams:
-                        self._files[entry.path] = at.st_size, at.st_mtime_ns
+            if folder not in seen:
+                seen.add(folder)
+                queue += self._add(folder, streams)
         self.complete = not queue
+
+    def _add(self, folder: str, streams: set[tuple[int, int]]) -> list[str]:
+        """Note the files in a folder, and return the folders in it."""
+        folders = []
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                if not entry.is_dir(follow_symlinks=False):
+                    if (status.st_dev, status.st_ino) not in streams:
+                        self._files[entry.path] = status.st_size, status.st_mtime_ns
+                elif entry.name not in _SKIPPED and not os.path.exists(f"{entry.path}/pyvenv.cfg"):
+                    folders.append(entry.path)
+        return folders
 
     def changes_since(self, earlier: Tree) -> list[str]:
         differing = self._files.items() ^ earlier._files.items()
