@@ -21,8 +21,9 @@ def examples(kind):
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "rank-mismatch"])
 def test_the_broken_example_is_found_and_the_fixed_one_is_quiet(run, kind):
     broken, fixed = examples(kind)
-    run(broken).assert_blames(kind)
-    run(fixed).assert_quiet()
+    probe = getattr(_checks.modules()[kind], "PROBED", False)
+    run(broken, probe=probe).assert_blames(kind)
+    run(fixed, probe=probe).assert_quiet()
 
 
 def test_the_examples_of_rank_mismatch(run):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
+from graphscope._probe.structure import Structure
 from graphscope._record.detector import Detector
 
 # Those that `probe=True` adds to a trace.
-DETECTORS: tuple[type[Detector], ...] = ()
+DETECTORS: tuple[type[Detector], ...] = (Structure,)

@@ -1,0 +1,107 @@
+"""Different samples get the same output, step after step. It needs `probe=True`.
+
+## What it finds
+
+The operation at which the samples become equal, although their inputs differ: reading the first
+position of a causal model, where every sequence has the same start token; reading a position that
+is always padding; a softmax or a norm over a dimension of size 1; a mask that hides everything.
+
+Dropout behind that operation does not hide it. A model that starts out constant is looked at again
+after 1, 2, 4 and 16 updates, and one difference clears it. See [probing](../probing.md).
+
+## Why it matters
+
+Every parameter may get a gradient, and the loss even falls a little, as the model learns the mean
+of the targets. It can learn nothing else.
+
+## Broken
+
+```python
+embed, gru, head = nn.Embedding(9, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 2)
+optimizer = torch.optim.Adam(nn.ModuleList([embed, gru, head]).parameters())
+for ids in torch.randint(1, 9, (4, 16, 5)):
+    ids[:, 0] = 0
+    states, _ = gru(embed(ids))
+    summary = states[:, 0]  # <-
+    optimizer.zero_grad()
+    F.cross_entropy(head(summary), ids[:, -1] % 2).backward()
+    optimizer.step()
+```
+
+## Fixed
+
+```python
+embed, gru, head = nn.Embedding(9, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 2)
+optimizer = torch.optim.Adam(nn.ModuleList([embed, gru, head]).parameters())
+for ids in torch.randint(1, 9, (4, 16, 5)):
+    ids[:, 0] = 0
+    states, _ = gru(embed(ids))
+    summary = states[:, -1]
+    optimizer.zero_grad()
+    F.cross_entropy(head(summary), ids[:, -1] % 2).backward()
+    optimizer.step()
+```
+
+## When it can be wrong
+
+One step cannot tell a fault from a start, so it gives a note. So does a layer whose weights start
+at zero and have not left it. Outputs that fade together over many layers, or only late in training,
+are not found.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._facts import probing
+from graphscope._facts.probing import Collapse, Collapses
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+
+KIND = Kind("constant-output", rank=134, sign="■", symptom_of=("zero-gradient", "sample-mixing"))
+RESTS_ON = (Collapses,)
+PROBED = True
+
+_PATIENCE = 3  # steps in which weights that start at zero may stay there
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    collapses = analysis.facts.section(Collapses)
+    for loss, seen in collapses.seen.items():
+        steps = len({each.updates for each in seen})
+        by_zeros = any(each.by_zeros for each in seen)
+        if loss in collapses.ended or (by_zeros and steps < _PATIENCE):
+            continue
+        first = seen[0]
+        when = f"each of the {steps} steps that were probed" if steps > 1 else "the one step probed"
+        yield Claim(
+            KIND,
+            Severity.WARNING if steps > 1 and not by_zeros else Severity.NOTE,
+            f"all {first.samples} samples get the same output in {when}: their inputs differ, "
+            f"and they become equal at {_actor(analysis, first)}",
+            first.op.site and first.op.site.plain,
+            "the samples are equal from here on",
+            _fix(first, by_zeros),
+            spans=[(loss and loss.plain, "compared with the targets here")],
+            count=len(seen),
+            marks=[(first.op, "samples become equal here")],
+        )
+
+
+def _actor(analysis: Analysis, collapse: Collapse) -> str:
+    return "this index" if collapse.op.name == "getitem" else analysis.names.actor(collapse.op)
+
+
+def _fix(collapse: Collapse, by_zeros: bool) -> str:
+    name = collapse.op.name
+    if by_zeros:
+        return (
+            "its weights start at zero. Check that they are trained, or initialise them otherwise"
+        )
+    if name in ("getitem", "select", "gather", "narrow"):
+        return "read a position that has seen the input: in a causal model, the last real token"
+    if name in probing.NORMALISES | probing.REDUCTIONS:
+        return "check its dim: it must hold several values, all of one sample"
+    return "check the range of its input, and any mask or factor that it applies"

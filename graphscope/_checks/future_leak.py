@@ -1,0 +1,111 @@
+"""A model that predicts the next token can see it. It needs `probe=True`.
+
+## What it finds
+
+Where the targets are the inputs shifted, the operation through which an output depends on a later
+input: attention with no causal mask, or with one that is transposed or off by one; a convolution
+that is padded on both sides; a bidirectional RNN; a norm or a mean over time.
+
+The shift is found from the values, so it may be made in the data, in the loop or inside the model.
+Only positions that the loss scores are tried, which leaves a prefix model its prefix. See
+[probing](../probing.md).
+
+## Why it matters
+
+The loss falls fast and far, in validation too, because the model copies its answer. When it
+generates there is nothing to copy, and the result is noise.
+
+## Broken
+
+```python
+embed, head = nn.Embedding(50, 8), nn.Linear(8, 50)
+text = torch.randint(50, (4, 13))
+x = embed(text[:, :-1])
+x = F.scaled_dot_product_attention(x, x, x)  # <-
+F.cross_entropy(head(x).transpose(1, 2), text[:, 1:]).backward()
+```
+
+## Fixed
+
+```python
+embed, head = nn.Embedding(50, 8), nn.Linear(8, 50)
+text = torch.randint(50, (4, 13))
+x = embed(text[:, :-1])
+x = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+F.cross_entropy(head(x).transpose(1, 2), text[:, 1:]).backward()
+```
+
+## When it can be wrong
+
+An autoencoder's decoder is meant to get a summary of the whole sequence, so a leak by way of an
+encoder's summary is a note. So is one at only some positions, as in a scored prefix.
+
+Two positions of one sequence are tried. A leak through a frozen part, a BatchNorm or a discrete
+choice carries no gradient that could show it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import definition
+from graphscope._checks._layers import built_layer
+from graphscope._facts import probing
+from graphscope._facts.places import Site
+from graphscope._facts.probing import FutureLeak
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+
+KIND = Kind("future-leak", rank=136, sign="→", symptom_of=("sample-mixing",))
+RESTS_ON = (FutureLeak,)
+PROBED = True
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    for leak, count in analysis.incidents(FutureLeak):
+        layer = built_layer(leak.op)
+        actor = analysis.names.module(layer) if layer else f"`{leak.name}`"
+        message = (
+            f"the targets are the inputs shifted, and {actor} lets an output see its own target: "
+            f"the output at position {leak.position} depends on the input at {leak.furthest}"
+        )
+        if leak.encoded:
+            message += ". That is fine if an encoder is meant to summarise the whole sequence"
+        elif not leak.everywhere:
+            message += ". Not every position does, so that is fine if this one is in a prefix"
+        spans: list[tuple[Site | None, str]] = [
+            (s.plain, "a mask is made here") for s in leak.masks
+        ]
+        spans.append((leak.masked_at and leak.masked_at.plain, "masked here"))
+        if layer:
+            spans.append((definition(layer)[0], "built here"))
+        yield Claim(
+            KIND,
+            Severity.WARNING if leak.everywhere and not leak.encoded else Severity.NOTE,
+            message,
+            leak.site and leak.site.plain,
+            "later positions get in here",
+            _fix(leak),
+            spans=spans,
+            count=count,
+            marks=[(leak.op, "later positions get in here")],
+        )
+
+
+def _fix(leak: FutureLeak) -> str:
+    name = leak.name
+    if name in probing.RECURRENT:
+        return "build it with bidirectional=False"
+    if name.startswith("conv") or name == "pad":
+        return "pad on the left only, by (kernel_size - 1) * dilation"
+    if name in probing.RESHAPES:
+        return f"move the dimensions with permute or transpose: {name} keeps the elements' order"
+    if name == "softmax":
+        return "mask the scores before the softmax, and take it over the keys, which is dim=-1"
+    if name not in probing.ATTENDS | probing.PRODUCTS:
+        return "let each position use only itself and those before it"
+    if leak.furthest == leak.position + 1:
+        return "the mask is off by one: position t may attend to 0..t, and not to t + 1"
+    return "give it a causal mask, by which position t attends to 0..t only"

@@ -1,0 +1,172 @@
+"""One sample's output depends on another sample's input. It needs `probe=True`.
+
+## What it finds
+
+The operation at which the samples of a batch mix: an `LSTM`, a `MultiheadAttention` or a
+transformer layer whose `batch_first` does not match its input, a `view` or `reshape` in the place
+of a `permute`, and a softmax, a `normalize` or a mean over the batch's dimension.
+
+graphscope sends a gradient back from one element of the output, and sees in which rows it arrives.
+See [probing](../probing.md).
+
+BatchNorm is left out, and so is mixing that the code spells out: a product of samples with samples,
+as in a contrastive loss, or an index, as in a graph network.
+
+## Why it matters
+
+Every shape fits and every gradient arrives, so nothing fails. The model learns little, and its
+answer for a sample changes with the size and the order of the batch.
+
+## Broken
+
+```python
+embed, head = nn.Embedding(50, 8), nn.Linear(8, 2)
+lstm = nn.LSTM(8, 8)
+ids, labels = torch.randint(50, (12, 5)), torch.randint(2, (12,))
+states, _ = lstm(embed(ids))  # <-
+F.cross_entropy(head(states[:, -1]), labels).backward()
+```
+
+## Fixed
+
+```python
+embed, head = nn.Embedding(50, 8), nn.Linear(8, 2)
+lstm = nn.LSTM(8, 8, batch_first=True)
+ids, labels = torch.randint(50, (12, 5)), torch.randint(2, (12,))
+states, _ = lstm(embed(ids))
+F.cross_entropy(head(states[:, -1]), labels).backward()
+```
+
+## When it can be wrong
+
+The rows may be the members of one set, graph or sequence, each with a label of its own. It is only
+a note if their number changes from step to step, or if the module's name says so.
+
+A model with an output for each position and a missing `batch_first` runs exactly as a correct
+sequence-first model does. It is found only if a `DataLoader` or shifted targets show which
+dimension is the batch.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import definition
+from graphscope._checks._layers import built_layer
+from graphscope._facts import probing
+from graphscope._facts.probing import BatchSizes, Mixing
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+
+KIND = Kind("sample-mixing", rank=132, sign="‡")
+RESTS_ON = (Mixing, BatchSizes)
+PROBED = True
+
+# Words in the name of a class or a function that say that its rows are meant to meet.
+_OF_THE_BATCH = frozenset({"batch", "minibatch", "batchnorm", "bn", "sinkhorn", "whiten"})
+_OF_A_LOSS = frozenset({"loss", "criterion"})
+_OF_A_SET = re.compile(r"(deep)?sets?|bag|mil|graph|nodes?|points?|pair|gnn|gcn|gat|equivariant")
+_OF_ONE_SAMPLE = frozenset({"layer", "layernorm", "rms", "instance", "group"})
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_DECIDES = (
+    ". That is fine if the rows are one set, graph or sequence, and a fault if they are a batch"
+)
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    found = sorted((each for each, _ in analysis.incidents(Mixing)), key=lambda each: each.op.id)
+    judged = [(each, severity) for each in found if (severity := _severity(analysis, each))]
+    alarms = [pair for pair in judged if pair[1] is not Severity.NOTE]
+    for mixing, severity in (alarms or judged)[:1]:  # the others may be its echoes
+        yield _claim(analysis, mixing, severity)
+
+
+def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
+    name = mixing.name
+    if name in probing.JOINS or mixing.is_pairwise or mixing.keeps_statistics:
+        return None
+    if name in probing.RESHAPES:
+        return Severity.WARNING if mixing.samples in mixing.operand else None
+    if name in probing.SEQUENCE_LAYERS:
+        is_batched = len(mixing.operand) == 3 and min(mixing.operand[:2]) > 1
+        return Severity.WARNING if mixing.is_batch or is_batched else Severity.NOTE
+    words = _words(mixing)
+    if words & _OF_THE_BATCH or (name not in probing.NORMALISES and _is_in_loss(analysis, mixing)):
+        return None
+    if name not in probing.NORMALISES | probing.POOLS:
+        return Severity.NOTE
+    has_one_axis = sum(size > 1 for size in mixing.operand) == 1
+    is_like_batch_norm = mixing.standardises and not words & _OF_ONE_SAMPLE
+    is_written_out = _is_in_loss(analysis, mixing) and mixing.loss.name not in probing.LOSSES
+    if is_like_batch_norm or is_written_out or _may_be_set(analysis, mixing):
+        return Severity.NOTE
+    return Severity.NOTE if has_one_axis and not mixing.is_batch else Severity.WARNING
+
+
+def _words(mixing: Mixing) -> set[str]:
+    function = mixing.site.place.function if mixing.site else ""
+    names = f"{function} {mixing.op.module.class_name if mixing.op.module else ''}"
+    return {word.lower() for word in _WORD.findall(names)}
+
+
+def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
+    """Statistics of the batch are a loss's own business, as in a correlation or an advantage."""
+    op = mixing.op
+    if mixing.precedes_layer:
+        return False
+    lineage = op.module.lineage() if op.module else ()
+    is_in_model = any(analysis.under.get(module) for module in lineage)
+    return not is_in_model or op.module is mixing.loss.module or bool(_words(mixing) & _OF_A_LOSS)
+
+
+def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
+    if mixing.is_batch:
+        return False
+    lineage = mixing.op.module.lineage() if mixing.op.module else ()
+    words = _words(mixing).union(*(_WORD.findall(module.class_name) for module in lineage))
+    sizes = analysis.facts.section(BatchSizes).at[mixing.site]
+    varies = len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
+    return varies or any(_OF_A_SET.fullmatch(word.lower()) for word in words)
+
+
+def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
+    name, op, shape = mixing.name, mixing.op, list(mixing.operand)
+    layer = built_layer(op) if name not in probing.RESHAPES else None
+    actor = analysis.names.module(layer) if layer else f"`{name}`"
+    samples = f"the {mixing.samples} samples"
+    if name in probing.SEQUENCE_LAYERS:
+        how = f"takes {samples} for the steps of one sequence"
+        fix = _sequence_fix(mixing)
+    elif name in probing.RESHAPES:
+        how = f"deals the elements of {samples} in {shape} out to other rows"
+        fix = f"move the dimensions with permute or transpose: {name} keeps the elements' order"
+    elif name in probing.NORMALISES | probing.REDUCTIONS:
+        how = f"runs across {samples} in {shape}"
+        fix = "give it a dim that lies within one sample, such as dim=-1"
+    else:
+        how, fix = f"mixes {samples}", "check which dimension of its input holds the samples"
+    message = f"one sample's output depends on other samples' inputs: {actor} {how}"
+    spans = [(site, "and so does this") for site in mixing.others]
+    if layer:
+        spans.append((definition(layer)[0], "built here"))
+    return Claim(
+        KIND,
+        severity,
+        message + (_DECIDES if severity is Severity.NOTE else ""),
+        mixing.site and mixing.site.plain,
+        "samples mix here",
+        fix,
+        spans=spans,
+        marks=[(op, "samples mix here")],
+    )
+
+
+def _sequence_fix(mixing: Mixing) -> str:
+    if len(mixing.operand) < 3:
+        return "give it a dimension of time: it reads an input with two as a single sequence"
+    if mixing.batch_first:
+        return "it has batch_first=True, so give it [batch, time, features], or drop that argument"
+    return "build the layer with batch_first=True, or give it [time, batch, features]"

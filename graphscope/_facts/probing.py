@@ -1,0 +1,145 @@
+"""What `probe=True` measured, and the operations that it tells apart."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphscope._facts.flow import Op, Shape
+from graphscope._facts.gaps import Gap
+from graphscope._facts.incidents import Incident
+from graphscope._facts.operations import _names
+from graphscope._facts.places import Place, Site
+
+# Where an output meets its target: in one of torch's losses, or in one that is written out.
+LOSSES = _names("""
+    cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
+    binary_cross_entropy_with_logits kl_div poisson_nll_loss gaussian_nll_loss soft_margin_loss
+    multi_margin_loss multilabel_soft_margin_loss hinge_embedding_loss ctc_loss
+""")
+COMPARES = _names("sub subtract rsub mul multiply gather")
+
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+ATTENTION = "multi_head_attention_forward"
+SEQUENCE_LAYERS = RECURRENT | {ATTENTION}
+ATTENDS = _names("scaled_dot_product_attention softmax") | {ATTENTION}
+RESHAPES = _names("view reshape view_as reshape_as flatten unflatten")
+NORMALISES = _names("softmax log_softmax softmin gumbel_softmax normalize layer_norm rms_norm")
+POOLS = _names("mean nanmean sum std var var_mean std_mean norm linalg_norm linalg_vector_norm")
+REDUCTIONS = POOLS | _names("max min amax amin median logsumexp adaptive_avg_pool1d")
+PRODUCTS = _names("matmul rmatmul mm bmm addmm baddbmm einsum linear cdist cosine_similarity")
+# They hand a pooled value back to each of the rows that it was pooled from.
+SPREADS = _names("""
+    add add_ sub sub_ rsub mul mul_ div div_ rdiv truediv true_divide addcmul where expand expand_as
+    repeat repeat_interleave tile broadcast_to broadcast_tensors cat concat stack
+""")
+# Whoever writes one of these across the batch means to bring samples together.
+JOINS = (PRODUCTS | SPREADS) | _names("""
+    getitem setitem gather take_along_dim index_select index_add index_add_ index_put index_put_
+    index_copy index_copy_ index_reduce index_reduce_ scatter scatter_ scatter_add scatter_add_
+    scatter_reduce scatter_reduce_ masked_select masked_scatter roll flip sort topk chunk split
+    unbind narrow embedding sparse_mm spmm mv lerp conv1d conv2d conv3d
+    t T mT transpose permute squeeze unsqueeze diagonal pack_padded_sequence pad_packed_sequence
+""")
+TRIANGLES = _names("tril tril_ triu triu_")
+DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+
+
+@dataclass(frozen=True)
+class Mixing(Incident):
+    """Behind the operation at `site`, one sample's gradient is in other samples' rows."""
+
+    name: str
+    op: Op = field(compare=False)
+    operand: Shape = field(compare=False)
+    samples: int = field(compare=False)
+    is_batch: bool = field(compare=False)  # a DataLoader, or shifted targets, show the axis
+    loss: Op = field(compare=False)
+    precedes_layer: bool = field(default=False, compare=False)  # so it is no part of the loss
+    is_pairwise: bool = field(default=False, compare=False)  # it acts on samples by samples
+    standardises: bool = field(default=False, compare=False)  # as a BatchNorm does
+    keeps_statistics: bool = field(default=False, compare=False)  # its module has running ones
+    batch_first: bool | None = field(default=None, compare=False)  # of a sequence layer
+    others: tuple[Site | None, ...] = field(default=(), compare=False)  # reshapes like this one
+
+
+@dataclass
+class BatchSizes:
+    """How many rows each probed step had, where they mixed. The detector `Structure` writes it."""
+
+    at: defaultdict[Site | None, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+@dataclass(frozen=True)
+class FutureLeak(Incident):
+    """Through the operation at `site`, an output depends on the input that is its own target."""
+
+    name: str
+    op: Op = field(compare=False)
+    loss: Op = field(compare=False)
+    position: int = field(compare=False)  # the last input that this output may depend on
+    furthest: int = field(compare=False)  # and the last that it does
+    everywhere: bool = field(compare=False)  # at each position that was tried
+    encoded: bool = field(compare=False)  # by way of an encoder's summary of the whole sequence
+    masks: tuple[Site, ...] = field(compare=False)  # where triangles were made, if it attends
+    masked_at: Site | None = field(compare=False)
+
+
+class Collapse(NamedTuple):
+    """In one step, all samples had the same output, and had become equal at `op`."""
+
+    op: Op
+    samples: int
+    updates: int  # before it
+    by_zeros: bool  # a parameter of that operation held nothing else
+
+
+@dataclass
+class Collapses:
+    """By the line of each loss. The detector `Structure` writes it."""
+
+    seen: dict[Site | None, list[Collapse]] = field(default_factory=dict)
+    ended: set[Site | None] = field(default_factory=set)  # the outputs came to differ
+
+
+class Slope(NamedTuple):
+    """A custom backward's answer for one input, against finite differences of its forward."""
+
+    argument: str
+    error: float  # relative
+    factor: float | None  # the one by which it is off, if that is all
+    ignores_upstream: bool
+    passes_upstream: bool  # it returns the incoming gradient as it came
+    is_linear: bool  # in the incoming gradient
+    error_where_sloped: float  # without the outputs on which the forward is flat
+
+
+class Forward(enum.Flag):
+    """What a custom forward does that is a reason for a backward of another kind."""
+
+    IDENTITY = enum.auto()
+    DISCRETE = enum.auto()  # it rounds, or is flat in one of its inputs
+    ITERATES = enum.auto()  # as a solver does, whose result is approximate
+    SCALAR = enum.auto()  # it returns a loss
+
+
+@dataclass(frozen=True)
+class WrongBackward(Incident):
+    """The Function that is applied at `site` has a backward that is not its derivative."""
+
+    name: str
+    backward: Place
+    slope: Slope = field(compare=False)
+    forward: Forward = field(compare=False)
+    numbers: tuple[float, ...] = field(compare=False)  # that it was given, or kept for backward
+
+
+@dataclass(frozen=True)
+class WeightedLoss(Incident):
+    """The scalar result of the Function at `site` got a gradient other than 1."""
+
+
+def unprobed(what: str, why: str) -> Gap:
+    return Gap(f"probe=True did not test {what}: {why}.")

@@ -1,0 +1,93 @@
+"""Do different samples get the same output, and from which operation on?"""
+
+from __future__ import annotations
+
+from graphscope._facts import probing
+from graphscope._facts.flow import Op
+from graphscope._facts.probing import Collapse
+from graphscope._probe.notes import Note
+from graphscope._probe.step import Output, Step
+
+# Of a tensor's largest value. Equal rows may differ by round-off, as kernels treat them in blocks.
+_EQUAL = 1e-6
+_DISTINCT = 1e-3  # rows that fade together over many layers become equal at no one operation
+
+
+class CollapseProbe:
+    """Tests one output of one step, from what the forward pass noted. `Structure` runs it."""
+
+    def __init__(self, step: Step, output: Output) -> None:
+        self._step = step
+        self._output = output
+        self._notes = step.graph.notes
+        self._entries = {entry.op: entry for entry in step.entries_of(output)}
+        self._samples = output.edge.gradient.shape[0]
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether the output has a row for each sample of a batch, and those are not all alike."""
+        return self._samples > 1 and any(map(self._differs, self._entries.values()))
+
+    def run(self, updates: int) -> Collapse | None:
+        step = self._step
+        equal: set[Op] = set()
+        noisy: set[Op] = set()  # equal, but for dropout
+        behind = step.graph.ancestors(self._output.op, step.fed.__contains__)
+        for op in sorted(behind, key=lambda op: op.id):
+            spread, parents = self._spread(op), step.fed_parents(op)
+            if spread is not None and spread <= _EQUAL:
+                equal.add(op)
+            elif parents and equal.issuperset(parents) and not self._takes_data(op):
+                if op.name in probing.DROPOUTS or not noisy.isdisjoint(parents):
+                    noisy.add(op)
+                if op in noisy or spread is None:
+                    equal.add(op)
+        if self._output.op not in equal:
+            return None
+        firsts = (
+            op
+            for op in step.graph.ancestors(self._output.op, equal.__contains__)
+            if self._joins(op, equal)
+        )
+        if (first := next(firsts, None)) is None:
+            return None
+        op = self._pooling(first) or first
+        by_zeros = self._notes[op].by_zeros
+        return Collapse(op, self._samples, updates, by_zeros is not None and bool(by_zeros))
+
+    def _joins(self, op: Op, equal: set[Op]) -> bool:
+        """Its operands told the samples apart, and its result does not."""
+        if op not in self._notes:
+            return False
+        if op in self._entries:
+            return self._differs(self._entries[op])
+        spreads = [self._spread(p) for p in self._step.fed_parents(op) if p not in equal]
+        return any(spread is None or spread > _DISTINCT for spread in spreads)
+
+    def _pooling(self, op: Op) -> Op | None:
+        """The operation that dropped the samples' axis, if `op` only brings it back."""
+        dropped = None
+        while parents := [p for p in self._step.fed_parents(op) if p in self._notes]:
+            op = parents[-1]
+            if self._samples in (op.shape or ())[:2]:
+                break
+            dropped = op
+        return dropped
+
+    def _spread(self, op: Op) -> float | None:
+        """How far the samples' values differ. None if no leading axis can be theirs."""
+        note, shape = self._notes.get(op), op.shape or ()
+        axes = [a for a, n in enumerate(shape[: 2 if len(shape) > 2 else 1]) if n == self._samples]
+        if note is None or note.spread is None or not axes:
+            return None
+        *ranges, largest = note.spread.tolist()
+        return float(max(ranges[axis] for axis in axes) / largest) if largest else 0.0
+
+    def _takes_data(self, op: Op) -> bool:
+        return op not in self._notes or self._notes[op].data is not None
+
+    def _differs(self, entry: Note) -> bool:
+        data = entry.data
+        assert data is not None
+        axes = [axis for axis, size in enumerate(data.shape[:2]) if size == self._samples]
+        return bool(axes) and bool((data != data.narrow(axes[0], 0, 1)).any())

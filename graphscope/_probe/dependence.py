@@ -1,0 +1,157 @@
+"""What one element of an output depends on: where its gradient is not zero, edge by edge."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from graphscope._facts import probing
+from graphscope._facts.flow import Op, Shape
+from graphscope._probe import compat
+from graphscope._probe.notes import Call, Note, is_plain
+from graphscope._probe.step import Output, Step
+from graphscope._record.intercept import compat as recorder_compat
+from graphscope._record.intercept import tensors
+
+# Of the largest element. Below it lies the round-off of an FFT, or of a maximum that cancels.
+_NEGLIGIBLE = 1e-5
+
+
+class Support:
+    """The indices, along each axis, at which a gradient is not zero."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        self.shape: Shape = tuple(gradient.shape)
+        sizes, axes = gradient.abs().nan_to_num_(0.0, 0.0), range(gradient.dim())
+        self._peaks = [sizes.amax([a for a in axes if a != axis]) for axis in axes]
+        if gradient.dim() == 1:
+            self._peaks = [sizes]
+
+    @functools.cached_property
+    def indices(self) -> list[list[int]]:
+        peaks = [each.cpu().double() for each in self._peaks]
+        return [(p > p.max() * _NEGLIGIBLE).nonzero().flatten().tolist() for p in peaks]
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.shape) and not self.indices[0]
+
+
+Test = Callable[[Support], bool]
+
+
+class Dependence:
+    """One replay, seeded in part of an output. The probes of mixing and of the future read it."""
+
+    def __init__(self, step: Step, output: Output, seed: Tensor) -> None:
+        self._step = step
+        self._into: defaultdict[Op, list[tuple[Op, Support]]] = defaultdict(list)
+        self._at_data: dict[Op, Tensor] = {}
+        graph = step.graph
+        entries = {entry.op: entry for entry in step.entries}
+        first = output.edge._replace(consumer=None, gradient=seed / seed.abs().max())
+        arrivals: defaultdict[Op, dict[tuple[object, int], Tensor]] = defaultdict(dict)
+        inner = {op for op in step.fed if step.fed_parents(op)}
+        for edge in itertools.chain([first], graph.replay([first], inner.__contains__)):
+            consumer, op = graph.op_of.get(edge.consumer), graph.op_of.get(edge.node)
+            if op is None or op is consumer or op not in step.fed:
+                continue
+            if not is_plain(edge.gradient) or not edge.gradient.numel():
+                continue
+            if consumer:
+                self._into[op].append((consumer, Support(edge.gradient)))
+            if op in entries:
+                key = edge.node, edge.slot
+                arrivals[op][key] = arrivals[op].get(key, 0) + edge.gradient
+        for op, gradients in arrivals.items():
+            if (gradient := _at_data(entries[op], list(gradients.values()))) is not None:
+                self._at_data[op] = gradient
+
+    def at(self, entry: Note) -> Tensor | None:
+        """The gradient of an entry's data, or else of its result, whose leading axes are those."""
+        return self._at_data.get(entry.op)
+
+    @property
+    def has_idle_branch(self) -> bool:
+        """Nothing came through some layer, as when the weights behind it start at zero."""
+        notes = self._step.graph.notes
+        return any(
+            n.by_zeros is not None and n.op in self._into and n.by_zeros for n in notes.values()
+        )
+
+    def sources(self, entries: list[Note], is_sound: Test) -> list[tuple[Op, Op | None]]:
+        """Where sound gradients turn into what these entries got, the latest first.
+
+        With each operation comes the operand that it sent the unsound gradient to.
+        """
+        found: dict[Op, Op | None] = {}
+        todo: list[tuple[Op, Op | None]] = [(entry.op, None) for entry in entries]
+        seen = {entry.op for entry in entries}
+        for op, operand in todo:
+            unsound = [c for c, each in self._into[op] if not (each.is_empty or is_sound(each))]
+            if not unsound:
+                found[op] = operand
+            todo += [(consumer, op) for consumer in dict.fromkeys(unsound) if consumer not in seen]
+            seen.update(unsound)
+        return sorted(found.items(), key=lambda pair: -pair[0].id)
+
+    def pooling(self, op: Op, operand: Op | None, length: int) -> Op | None:
+        """The reduction over an axis of this length, whose result `op` hands back to all of it."""
+        if op.name not in probing.SPREADS:
+            return None
+        notes = self._step.graph.notes
+        while operand is not None:
+            note, after = notes.get(operand), (operand.shape or ()).count(length)
+            if note and operand.name in probing.REDUCTIONS and note.operand.count(length) > after:
+                return operand
+            parents = self._step.fed_parents(operand)
+            operand = parents[-1] if parents and not after else None
+        return None
+
+
+def _at_data(entry: Note, gradients: list[Tensor]) -> Tensor | None:
+    if entry.call is None:
+        return next((g for g in gradients if g.shape == entry.op.shape), None)
+    try:
+        return _through(entry.call, gradients)
+    except RuntimeError:
+        return None
+
+
+def _through(call: Call, gradients: list[Tensor]) -> Tensor | None:
+    """Make the call again, with no dropout, and with data that requires grad."""
+    first = call.args[0]
+    weights = (each for each in tensors.gather(call.args[1:]) if each.is_floating_point())
+    data = first.to(next(weights, first).dtype).detach().requires_grad_()  # autocast may have cast
+    args = compat.map_tensors(lambda each: data if each is first else each, call.args)
+    with torch.enable_grad(), _own_saves(), warnings.catch_warnings(action="ignore"):
+        results = tensors.gather([compat.sequence_function(call.name)(*args, **call.kwargs)])
+        pairs = [(r, g.to(r.dtype)) for g in gradients for r in _matching(results, g)]
+        if not pairs:
+            return None
+        outputs, seeds = zip(*pairs, strict=True)
+        gradient: Tensor = torch.autograd.grad(outputs, data, seeds)[0]
+        return gradient
+
+
+def _matching(results: list[Tensor], gradient: Tensor) -> list[Tensor]:
+    """An LSTM's two states have one shape, and depend on the same inputs."""
+    return [result for result in results if result.shape == gradient.shape][:1]
+
+
+@contextlib.contextmanager
+def _own_saves() -> Iterator[None]:
+    """The program's saved-tensor hooks, if it has any on, must not see what we compute."""
+    if recorder_compat.foreign_hooks() is None:
+        yield
+    else:
+        with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            yield

@@ -1,0 +1,138 @@
+"""What is noted of each operation in a forward pass that is going to be probed."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from graphscope._facts import probing
+from graphscope._facts.flow import Op, Shape
+from graphscope._probe import compat
+from graphscope._record import events
+from graphscope._record.intercept import compat as recorder_compat
+from graphscope._record.intercept.frames import stack
+
+NOTE = "graphscope.probe"  # in the metadata of each of the operation's nodes, so it dies with them
+_PACKED_RANK = 1  # of the `batch_sizes` that a packed sequence has in the place of a state
+_DROPOUT, _BATCH_FIRST = 5, 8  # among the arguments of a recurrent layer's function
+_ATTENTION_DROPOUT = list(
+    inspect.signature(nn.functional.multi_head_attention_forward).parameters
+).index("dropout_p")
+
+
+class Call(NamedTuple):
+    """A sequence layer's call on plain data, for which the graph has no edge to measure at."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Note:
+    """One operation. `Structure` writes it, and `Graph` reads it back from the nodes.
+
+    Its tensors are detached aliases, and are let go when their backward has been probed.
+    """
+
+    op: Op
+    operand: Shape  # of the first that is on the graph, or of a sequence layer's input
+    hooked: bool  # what it saved went through the program's saved-tensor hooks
+    spread: Tensor | None  # how far its rows differ along each leading axis, then its size
+    by_zeros: Tensor | None = None  # whether a parameter of it holds only zeros
+    data: Tensor | None = None  # its operand that is off the graph, and has as many rows
+    call: Call | None = None
+    batch_first: bool | None = None
+    keeps_statistics: bool = False
+
+    @property
+    def has_weights(self) -> bool:
+        return self.by_zeros is not None
+
+    def release(self) -> None:
+        self.data = self.call = None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """An ordinary dense tensor, on which any operation is local and means what it says."""
+    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in (Tensor, nn.Parameter) and dense
+
+
+def take(event: events.Sampled) -> Note:
+    op, output = event.op, event.output
+    operands = [each for each in event.operands if is_plain(each)]
+    live = [each for each in operands if each.requires_grad]
+    note = Note(
+        op,
+        tuple(live[0].shape) if live else (),
+        hooked=recorder_compat.foreign_hooks() is not None,
+        spread=None,
+    )
+    if len(operands) < len(event.operands) or not is_plain(output):
+        return note
+    note.spread = spread_of(output)
+    weights = [each for each in live if each.grad_fn is None and each.numel()]
+    if weights:
+        note.by_zeros = ~weights[0].any()
+    if op.name in probing.REDUCTIONS:
+        note.keeps_statistics = _keeps_statistics(event)
+    if op.name in probing.SEQUENCE_LAYERS or op.name == "conv1d":
+        _note_sequence(note, event)
+    else:
+        note.data = _data_of(op, operands, live, output)
+    return note
+
+
+def spread_of(tensor: Tensor) -> Tensor | None:
+    """The widest range of an element along axis 0, the same along axis 1, and the largest value."""
+    if not tensor.dim() or not tensor.numel() or tensor.is_complex() or tensor.dtype.itemsize < 2:
+        return None
+    ranges = [torch.aminmax(tensor, dim=axis) for axis in (0, min(1, tensor.dim() - 1))]
+    largest = torch.maximum(ranges[0].max.max(), -ranges[0].min.min())
+    return torch.stack([*((high - low).max() for low, high in ranges), largest])
+
+
+def _data_of(op: Op, operands: list[Tensor], live: list[Tensor], output: Tensor) -> Tensor | None:
+    if op.name in probing.LOSSES:
+        return operands[1].detach() if len(operands) > 1 else None
+    if any(each.grad_fn is None and each.shape == output.shape for each in live):
+        return None  # a mask or noise on a weight
+    plain = (each for each in operands if not each.requires_grad and each.dim())
+    return next((each.detach() for each in plain if each.shape[:1] == output.shape[:1]), None)
+
+
+def _note_sequence(note: Note, event: events.Sampled) -> None:
+    name, args, kwargs = event.op.name, list(event.invocation.args), event.invocation.kwargs
+    if not args:
+        return
+    note.operand = tuple(args[0].shape)
+    if name in probing.RECURRENT:
+        if isinstance(args[1], Tensor) and args[1].dim() == _PACKED_RANK:
+            return
+        note.batch_first, args[_DROPOUT] = args[_BATCH_FIRST], 0.0
+    elif name == probing.ATTENTION:
+        note.batch_first = getattr(_running_module(event), "batch_first", False)
+        args[_ATTENTION_DROPOUT] = 0.0
+    if not args[0].requires_grad:
+        first, note.data = args[0], args[0].detach()
+        # Self-attention is handed one tensor three times.
+        detached = compat.map_tensors(
+            lambda each: note.data if each is first else each.detach(), (tuple(args), kwargs)
+        )
+        note.call = Call(name, *detached)
+
+
+def _running_module(event: events.Sampled) -> nn.Module | None:
+    calls = (f for f in stack(event.invocation.frame) if f.f_code is recorder_compat.MODULE_CALL)
+    return next((frame.f_locals["self"] for frame in calls), None)
+
+
+def _keeps_statistics(event: events.Sampled) -> bool:
+    module = _running_module(event)
+    names = [*compat.buffer_names(module), *vars(module)] if module is not None else []
+    return any("running" in name or "moving" in name for name in names)

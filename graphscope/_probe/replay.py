@@ -1,0 +1,191 @@
+"""A backward pass of our own, which leaves no trace.
+
+`autograd.grad` would fire the program's hooks, fill `retain_grad` and recompute checkpoints. A node
+that is called directly does none of that, and frees nothing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphscope._facts.flow import Op
+from graphscope._probe import compat
+from graphscope._probe.isolation import Copier, Unsafe, isolated
+from graphscope._probe.notes import NOTE, Note, is_plain
+from graphscope._record.intercept import compat as recorder_compat
+from graphscope._record.intercept import nodes
+from graphscope._record.intercept.compat import Node
+from graphscope._record.state.saves import SAVES
+
+HOOKED = (
+    "its saved tensors are behind hooks, as under checkpointing, and reading them would run those "
+    "again"
+)
+SHARDED = "its tensors are sharded, or of a subclass"
+
+
+class Edge(NamedTuple):
+    """A gradient on its way from one node to an input of the next."""
+
+    consumer: Node | None  # None for a seed
+    node: Node
+    slot: int
+    gradient: Tensor
+
+
+class Graph:
+    """The nodes behind one backward, in the order in which they run. Keep it no longer than that.
+
+    `obstacles` gathers why a replay had to stop at some node.
+    """
+
+    def __init__(self, roots: Sequence[Node], key: object) -> None:
+        self.op_of: dict[Node, Op | None] = {v.node: v.op for v in nodes.walk(roots, key)}
+        self.notes: dict[Op, Note] = {}
+        self.parents: defaultdict[Op, list[Op]] = defaultdict(list)
+        self.obstacles: dict[str, Op | None] = {}
+        self._refusals: dict[Node, str | None] = {}
+        waiting = Counter(each for node in self.op_of for each in nodes.inputs(node))
+        self.order = [node for node in self.op_of if not waiting[node]]
+        for node in self.order:
+            op = self.op_of[node]
+            if note := node.metadata.get(NOTE):
+                self.notes[note.op] = note
+            for each in nodes.inputs(node):
+                parent = self.op_of[each]
+                if op and parent and parent is not op and parent not in self.parents[op]:
+                    self.parents[op].append(parent)
+                waiting[each] -= 1
+                if not waiting[each]:
+                    self.order.append(each)
+
+    def ancestors(self, op: Op, enter: Callable[[Op], bool] = lambda op: True) -> list[Op]:
+        """Nearest first, with the operation itself."""
+        found, seen = [op], {op}
+        for each in found:
+            fresh = [p for p in self.parents[each] if p not in seen and enter(p)]
+            seen.update(fresh)
+            found += fresh
+        return found
+
+    def replay(
+        self, seeds: Iterable[Edge], runs: Callable[[Op], bool], *, exact: bool = False
+    ) -> Iterator[Edge]:
+        """Yield each gradient that these seeds give rise to, from the nodes that it `runs`.
+
+        Unless it is `exact`, a BatchNorm counts as keeping its rows apart.
+        """
+        pending: defaultdict[Node, dict[int, Tensor]] = defaultdict(dict)
+        for seed in seeds:
+            _accumulate(pending[seed.node], seed)
+        for node in self.order:
+            got, op = pending.pop(node, None), self.op_of[node]
+            if not got or op is None or not runs(op):
+                continue
+            try:
+                made = self._call(node, got, exact)
+            except Unsafe as reason:
+                self.obstacles.setdefault(str(reason), op)
+                continue
+            for (following, slot), gradient in zip(nodes.pin(node), made, strict=False):
+                if following is not None and gradient is not None:
+                    edge = Edge(node, following, slot, _fitted(gradient, following, slot))
+                    if following in self.op_of:
+                        _accumulate(pending[following], edge)
+                    yield edge
+
+    def _call(self, node: Node, got: dict[int, Tensor], exact: bool) -> Sequence[Tensor | None]:
+        gradients = [got.get(slot) for slot in range(len(compat.expected_by(node)))]
+        function, name = recorder_compat.function_of(node), nodes.name_of(node)
+        if "BatchNorm" in name and not exact and (function is None or name == "SyncBatchNorm"):
+            return gradients[:1]
+        if name in compat.PASS_THROUGH:
+            return gradients
+        if node not in self._refusals:
+            self._refusals[node] = self._refusal(node)
+        if reason := self._refusals[node]:
+            raise Unsafe(reason)
+        if function:
+            return _call_copy(node, function, gradients)
+        try:
+            made = node(*gradients)
+        except RuntimeError as error:  # the program's own backward is about to meet this too
+            raise Unsafe(f"the backward of {name} raised {type(error).__name__}") from None
+        return made if isinstance(made, tuple) else (made,)
+
+    def _refusal(self, node: Node) -> str | None:
+        """Why it is not safe to run this node once more."""
+        function, name, op = (
+            recorder_compat.function_of(node),
+            nodes.name_of(node),
+            self.op_of[node],
+        )
+        note = self.notes.get(op) if op else None
+        if name == "CheckpointFunction" or (note and note.hooked):
+            return HOOKED
+        if SAVES not in node.metadata and name != "CopySlices" and any(compat.unpack_hooks(node)):
+            return HOOKED
+        if name == recorder_compat.COMPILED:
+            return "it is compiled (eager=True runs it eagerly)"
+        if not function and (not compat.is_built_in(node) or (name == "CopySlices" and not note)):
+            return "it is not one of torch's own operations"
+        if getattr(function, "clear_saved_tensors_on_access", False):
+            return "its saved tensors can be read only once"
+        for _, saved in recorder_compat.saved_values(node):
+            if isinstance(saved, Tensor) and _is_elsewhere(saved):
+                return SHARDED
+        return None
+
+
+def _is_elsewhere(saved: Tensor) -> bool:
+    """FSDP frees a weight's memory until a hook gathers it again. Reading it now would crash."""
+    if is_plain(saved):
+        return bool(saved.numel()) and not saved.untyped_storage().nbytes()
+    return type(saved) not in (Tensor, torch.nn.Parameter)
+
+
+def _call_copy(node: Node, function: Any, got: list[Tensor | None]) -> Sequence[Tensor | None]:
+    try:
+        with isolated():
+            copy = Copier()
+            gradients = [
+                torch.zeros(e.shape, dtype=e.dtype, device=e.device) if g is None else g.clone()
+                for g, e in zip(got, compat.expected_by(node), strict=True)
+            ]
+            answers = copy(function.backward)(copy.context(node), *gradients)
+            answers = answers if isinstance(answers, tuple | list) else (answers,)
+            # Only tensors have an edge, but both lists show which arguments need a gradient.
+            wanted = iter(a for a, n in zip(answers, node.needs_input_grad, strict=False) if n)
+            return [
+                None if following is None else _checked(next(wanted), following, slot)
+                for following, slot in nodes.pin(node)
+            ]
+    except Unsafe as reason:
+        raise Unsafe(f"{function.__name__}.backward cannot be run again, as {reason}") from None
+
+
+def _checked(gradient: Tensor | None, node: Node, slot: int) -> Tensor | None:
+    """A user's backward may return anything. Here that is its failure, and not ours."""
+    return None if gradient is None else _fitted(gradient, node, slot)
+
+
+def _fitted(gradient: Tensor, node: Node, slot: int) -> Tensor:
+    """What the engine does between two nodes: it sums over broadcast axes, and casts."""
+    expected = compat.expected_by(node)[slot]
+    if expected.is_nested_tensor or not is_plain(gradient):
+        return gradient
+    if gradient.shape != tuple(expected.shape):
+        gradient = gradient.sum_to_size(expected.shape)
+    if gradient.is_complex() and not expected.dtype.is_complex:
+        gradient = gradient.real
+    return gradient.to(expected.device, expected.dtype)
+
+
+def _accumulate(slots: dict[int, Tensor], edge: Edge) -> None:
+    known = slots.get(edge.slot)
+    slots[edge.slot] = edge.gradient if known is None else known + edge.gradient

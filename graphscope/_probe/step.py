@@ -1,0 +1,100 @@
+"""One step's graph as a model: where the data enters, and where outputs meet their targets."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphscope._facts import probing
+from graphscope._facts.flow import Op
+from graphscope._probe.notes import Note, is_plain
+from graphscope._probe.replay import Edge, Graph
+from graphscope._record.events import Backward
+
+_MAX_OUTPUTS = 2
+
+
+class Output(NamedTuple):
+    """A value that the loss compares with a target."""
+
+    op: Op
+    loss: Op
+    target: Tensor | None
+    edge: Edge  # with the gradient that the loss sends it
+
+
+class Step:
+    """Finds the two ends of the model in a `Graph`. Each probe is handed one."""
+
+    def __init__(self, graph: Graph, backward: Backward) -> None:
+        self.graph = graph
+        self.entries: list[Note] = []
+        self.fed: set[Op] = set()  # owes something to the data, unlike a transposed weight
+        for op in sorted({op for op in graph.op_of.values() if op}, key=lambda op: op.id):
+            note, is_fed = graph.notes.get(op), not self.fed.isdisjoint(graph.parents[op])
+            if note and note.data is not None and (note.call or not is_fed):
+                self.entries.append(note)
+                is_fed = True
+            if is_fed:
+                self.fed.add(op)
+        self.outputs = list(self._outputs(backward))
+
+    def fed_parents(self, op: Op) -> list[Op]:
+        return [parent for parent in self.graph.parents[op] if parent in self.fed]
+
+    def entries_of(self, output: Output) -> list[Note]:
+        behind = set(self.graph.ancestors(output.op))
+        return [entry for entry in self.entries if entry.op in behind]
+
+    def _outputs(self, backward: Backward) -> Iterator[Output]:
+        graph, losses = self.graph, self._losses(backward)
+        if not losses:
+            return
+        seeds = [
+            Edge(None, each.grad_fn, each.output_nr, torch.ones_like(each))
+            for each in backward.outputs
+            if each.grad_fn in graph.op_of and is_plain(each)
+        ]
+        first = min(loss.id for loss in losses)
+        found: dict[Op, Output] = {}
+        for edge in graph.replay(seeds, lambda op: op.id >= first):
+            loss, op = graph.op_of[edge.consumer], graph.op_of.get(edge.node)
+            if loss in losses and loss and op in self.fed and op and op is not loss:
+                note = graph.notes[loss]
+                if edge.gradient.shape == note.operand and is_plain(edge.gradient):
+                    found.setdefault(loss, Output(op, loss, note.data, edge))
+        yield from found.values()
+
+    def _losses(self, backward: Backward) -> list[Op]:
+        """The last from each line, and of those the ones with most parameters behind them."""
+        candidates = [op for op in self.graph.notes if op.name in probing.LOSSES]
+        candidates = candidates or list(self._comparisons(backward))
+        by_line = defaultdict(list)
+        for op in sorted(candidates, key=lambda op: op.id):
+            if self.fed_parents(op) and self.graph.notes[op].operand:
+                by_line[op.site].append(op)
+        lasts = [ops[-1] for ops in by_line.values()]
+        return sorted(lasts, key=lambda op: -op.reach.bit_count())[:_MAX_OUTPUTS]
+
+    def _comparisons(self, backward: Backward) -> list[Op]:
+        """In a loss that is written out, those that meet data after the last parameter."""
+        graph = self.graph
+
+        def has_no_parameter(op: Op) -> bool:
+            return len(set(op.parents)) <= len(graph.parents[op]) or _compares(graph, op)
+
+        ends = [end for end in backward.ends if end]
+        tail = {op for end in ends for op in graph.ancestors(end, has_no_parameter)}
+        found = [op for op in tail if _compares(graph, op)]
+        # A mask or a weight is applied later than the target is met.
+        differences = [op for op in found if not op.name.startswith("mul")]
+        return differences or found
+
+
+def _compares(graph: Graph, op: Op) -> bool:
+    note = graph.notes.get(op)
+    return op.name in probing.COMPARES and note is not None and note.data is not None

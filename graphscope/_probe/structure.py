@@ -1,0 +1,141 @@
+"""The detector that probes the model's structure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from graphscope._facts import probing
+from graphscope._facts.flow import Op
+from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing
+from graphscope._probe import compat, notes
+from graphscope._probe.clues import Clues, watch_loaders
+from graphscope._probe.collapse import CollapseProbe
+from graphscope._probe.future import FutureProbe
+from graphscope._probe.mixing import MixingProbe
+from graphscope._probe.replay import SHARDED, Graph
+from graphscope._probe.schedule import Schedule
+from graphscope._probe.shifts import Shift, find_shifts
+from graphscope._probe.step import Output, Step
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.events import Backward
+from graphscope._record.intercept import nodes
+from graphscope._record.state.shared import State
+
+_MAX_OPERATIONS = 50_000  # between two backward passes
+
+
+class Structure(Detector):
+    """Notes the forward passes of a few steps, and runs the probes before their backward."""
+
+    doing = "probing the model's structure"
+    writes = (Mixing, BatchSizes, FutureLeak, Collapses)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._schedule = Schedule(state.clock)
+        self._clues = Clues()
+        self._noted = 0
+        self._has_answer = False  # it found an output, or has said what was in the way
+
+    def start(self, hooks: contextlib.ExitStack) -> None:
+        self._schedule.before_forward()
+        hooks.enter_context(watch_loaders(self.guarded(self._clues.loading)))
+
+    @on(events.Computed, probing.TRIANGLES)
+    def masked(self, event: events.Computed) -> None:
+        self._clues.masked(event.invocation.call.site)
+
+    @on(events.Computed, {"view", "reshape"})
+    def reshaped(self, event: events.Computed) -> None:
+        if self._schedule.is_open:
+            self._clues.reshaped(event)
+
+    @on(events.Sampled)
+    def sampled(self, event: events.Sampled) -> None:
+        if not self._schedule.is_open:
+            return
+        self._noted += 1
+        if self._noted <= _MAX_OPERATIONS:
+            with compat.unobserved():
+                note = notes.take(event)
+            for node in nodes.own_nodes(event.node, self.state.flow.key):
+                node.metadata[notes.NOTE] = note
+
+    @on(events.BeforeBackward)
+    def before_backward(self, event: events.BeforeBackward) -> None:
+        backward, noted, self._noted = event.backward, self._noted, 0
+        if not backward.nodes or not self._schedule.takes(backward):
+            return
+        if noted > _MAX_OPERATIONS:
+            self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
+            return
+        graph = Graph(backward.nodes, self.state.flow.key)
+        if any(op.module and op.module.sharded for op in graph.notes):
+            self._skip(None, SHARDED)
+        else:
+            with compat.unobserved():
+                step = Step(graph, backward)
+                for output in step.outputs:
+                    self._probe(step, output, backward)
+        for why, op in graph.obstacles.items():
+            self._skip(op, why)
+        for note in graph.notes.values() if backward.frees else ():
+            note.release()
+
+    def _skip(self, op: Op | None, why: str) -> None:
+        part = "the model's structure"
+        if op and op.site:
+            file, line = op.site.own[:2]
+            part = f"the part of the model that leads up to {os.path.basename(file)}:{line}"
+        self._has_answer = True
+        self.facts.gap(probing.unprobed(part, why))
+
+    def _probe(self, step: Step, output: Output, backward: Backward) -> None:
+        self._has_answer = True
+        shifts = find_shifts(step, output)
+        self._probe_collapse(step, output)
+        self._probe_mixing(step, output, shifts, backward)
+        if shifts:
+            probe = FutureProbe(step, output, shifts, self._clues.masks)
+            if leak := probe.run():
+                self.report(leak, leak.op, during=backward)
+            self._schedule.in_doubt |= probe.in_doubt and not leak
+
+    def _probe_mixing(
+        self, step: Step, output: Output, shifts: list[Shift], backward: Backward
+    ) -> None:
+        probe = MixingProbe(step, output, shifts, self._clues)
+        found = probe.run()
+        for site, samples in {each.site: each.samples for each in found}.items():
+            self.facts.section(BatchSizes).at[site].append(samples)
+        for each in dict.fromkeys(found):
+            self.report(each, each.op, during=backward)
+        # A set changes its size from step to step, and a batch does not.
+        may_be_set = any(not each.is_batch and each.name not in probing.JOINS for each in found)
+        self._schedule.in_doubt |= may_be_set or (probe.in_doubt and not found)
+
+    def _probe_collapse(self, step: Step, output: Output) -> None:
+        collapses, probe = self.facts.section(Collapses), CollapseProbe(step, output)
+        if output.loss.site in collapses.ended or not probe.can_tell:
+            return
+        if collapse := probe.run(self.facts.clock.updates):
+            collapses.seen.setdefault(output.loss.site, []).append(collapse)
+            self._schedule.in_doubt = True
+        else:
+            collapses.ended.add(output.loss.site)
+
+    @on(events.AfterBackward)
+    def after_backward(self, event: events.AfterBackward) -> None:
+        self._clues.swaps.clear()
+        self._schedule.before_forward()
+
+    @on(events.AfterUpdate)
+    def after_update(self, event: events.AfterUpdate) -> None:
+        self._schedule.updated(self.facts.clock.updates + 1)
+
+    @on(events.Reporting)
+    def reporting(self, event: events.Reporting) -> None:
+        if self._schedule.probed and not self._has_answer:
+            self._skip(None, "it found no output that the loss compares with a batch of targets")

@@ -1,0 +1,189 @@
+import pytest
+
+# Each case is the body of a forward, from `x` [12, 5, 6] or `ids` [12, 5] to logits [12, 3].
+PROGRAM = """
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.project, self.head = nn.Embedding(30, 6), nn.Linear(6, 6), nn.LazyLinear(3)
+        self.layer = {layer}
+
+    def forward(self, x, ids):
+        {body}
+
+model = {name}()
+with torch.no_grad():
+    model(torch.randn(12, 5, 6), torch.randint(30, (12, 5)))
+optimizer = torch.optim.SGD([p for p in model.parameters()], lr=0.1)
+for rows in {sizes}:
+    x, ids, y = torch.randn(rows, 5, 6), torch.randint(30, (rows, 5)), torch.randint(3, (rows,))
+    logits = model(x, ids)
+    loss = {loss}
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+ENCODER = (
+    "nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8{}), 2, enable_nested_tensor=False)"
+)
+
+
+@pytest.fixture
+def train(run):
+    def train_(layer, *body, name="Net", sizes=(12, 12, 12), loss="F.cross_entropy(logits, y)"):
+        body = "\n        ".join(body)
+        program = PROGRAM.format(name=name, layer=layer, body=body, sizes=sizes, loss=loss)
+        return run(program, probe=True, ignore="unreachable-parameter")
+
+    return train_
+
+
+def mixing(result):
+    assert result.error is None
+    return [each for each in result.trace.findings if each.kind == "sample-mixing"]
+
+
+@pytest.mark.parametrize("source", ["x", "self.embed(ids)", "self.project(x)"])
+@pytest.mark.parametrize(
+    ("layer", "call", "summary"),
+    [
+        ("nn.LSTM(6, 4, 2, dropout=0.1{})", "self.layer(h)[0]", "h[:, -1]"),
+        ("nn.GRU(6, 4, bidirectional=True{})", "self.layer(h)[0]", "h.mean(1)"),
+        ("nn.MultiheadAttention(6, 2{})", "self.layer(h, h, h)[0]", "h.flatten(1)"),
+        (ENCODER, "self.layer(h)", "h[:, 0]"),
+    ],
+    ids=["lstm", "gru", "attention", "encoder"],
+)
+def test_a_missing_batch_first(train, source, layer, call, summary):
+    body = f"h = {source}", f"h = {call}  # <-", f"return self.head({summary})"
+    finding = train(layer.format(""), *body).assert_blames("sample-mixing")
+    assert "batch_first=True" in finding.fix
+    assert "`layer`" in finding.message
+    assert not mixing(train(layer.format(", batch_first=True"), *body))
+
+
+def test_batch_first_on_sequence_first_data(train):
+    body = "h, _ = self.layer(x.transpose(0, 1))  # <-", "return self.head(h[-1])"
+    finding = train("nn.GRU(6, 4, batch_first=True)", *body).assert_blames("sample-mixing")
+    assert "drop that argument" in finding.fix
+    assert not mixing(train("nn.GRU(6, 4)", *body))
+
+
+@pytest.mark.parametrize(
+    ("layer", "body", "wrong", "right"),
+    [
+        ("nn.LSTM(6, 4)", ["h = x.{}  # <-", "h = self.layer(h)[0][-1]"], "view(5, -1, 6)", "transpose(0, 1)"),
+        ("nn.LSTM(6, 4)", ["h = self.embed(ids).{}  # <-", "h = self.layer(h)[1][0][0]"], "view(5, -1, 6)", "permute(1, 0, 2)"),
+        ("nn.GRU(6, 4)", ["h = self.embed(ids.{})  # <-", "h = self.layer(h)[0][-1]"], "reshape(5, -1)", "t()"),
+        ("nn.GRU(6, 4)", ["h = self.layer(x.transpose(0, 1))[0]", "h = h.{}[:, -1]  # <-"], "view(-1, 5, 4)", "transpose(0, 1)"),
+        ("nn.GRU(6, 4, batch_first=True, bidirectional=True)", ["h = self.layer(x)[1]", "h = h.{}(len(x), -1)  # <-"], "view", "transpose(0, 1).reshape"),
+        ("None", ["h = self.project(x).flatten(1)", "h = h.softmax({})  # <-"], "0", "1"),
+        ("None", ["h = self.project(x).flatten(1)", "h = F.normalize(h, dim={})  # <-"], "0", "1"),
+        ("None", ["h = self.project(x).flatten(1)", "mean = h.mean({}, keepdim=True)  # <-", "h = h - mean"], "0", "1"),
+        ("None", ["h = self.project(x).flatten(1)", "size = h.norm({})  # <-", "h = h / (size + 1e-6)"], "", "dim=1, keepdim=True"),
+        ("nn.Linear(6, 1)", ["w = self.layer(x).softmax({})  # <-", "h = (w * x).sum(1)"], "0", "1"),
+    ],
+)  # fmt: skip
+def test_a_wrong_dimension(train, layer, body, wrong, right):
+    broken, fixed = ([line.format(each) for line in body] for each in (wrong, right))
+    train(layer, *broken, "return self.head(h)").assert_blames("sample-mixing")
+    assert not mixing(train(layer, *fixed, "return self.head(h)"))
+
+
+def test_a_dueling_head_that_takes_the_mean_of_the_whole_batch(train):
+    body = "a = self.head(x.flatten(1))", "return self.layer(x[:, 0]) + a - a.mean({})  # <-"
+    loss = "(logits.gather(1, y[:, None]) - torch.randn(rows, 1)).square().mean()"
+    train("nn.Linear(6, 1)", body[0], body[1].format(""), loss=loss).assert_blames("sample-mixing")
+    assert not mixing(train("nn.Linear(6, 1)", body[0], body[1].format("1, True"), loss=loss))
+
+
+def test_a_batch_norm_does_not_hide_it(train):
+    layer = "nn.ModuleList([nn.LSTM(6, 4), nn.BatchNorm1d(4)])"
+    body = "h = self.layer[0](x)[0]  # <-", "return self.head(self.layer[1](h[:, -1]))"
+    train(layer, *body).assert_blames("sample-mixing")
+
+
+def test_a_branch_that_starts_at_zero_is_probed_again(train):
+    layer = "nn.ModuleList([nn.LSTM(6, 6), nn.Linear(6, 6)]); nn.init.zeros_(self.layer[1].weight)"
+    body = "h = self.project(x)", "h = h + self.layer[1](self.layer[0](h)[0])  # <-"
+    train(layer, *body, "return self.head(h.mean(1))").assert_blames("sample-mixing")
+
+
+TAGGER = """
+    embed, lstm, head = nn.Embedding(30, 6), nn.LSTM(6, 6{}), nn.Linear(6, 30)
+    text = torch.randint(30, (24, 8))
+    for ids, tags in {}:
+        states, _ = lstm(embed(ids))  # <-
+        F.cross_entropy(head(states).reshape(-1, 30), tags.reshape(-1)).backward()
+        break
+"""
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        "torch.utils.data.DataLoader(list(zip(text, text % 3)), batch_size=12)",
+        "[(text[:, :-1], text[:, 1:])]",
+    ],
+    ids=["loader", "shift"],
+)
+def test_outputs_for_each_position_need_to_be_shown_the_batch(run, batches):
+    run(TAGGER.format("", batches), probe=True).assert_blames("sample-mixing")
+    run(TAGGER.format(", batch_first=True", batches), probe=True).assert_quiet()
+
+
+@pytest.mark.parametrize("batches", ["[(text, text % 3)]", "[(text[:-1], text[1:])]"])
+def test_a_sequence_first_model(run, batches):
+    assert not mixing(run(TAGGER.format("", batches), probe=True))
+
+
+@pytest.mark.parametrize(
+    ("layer", "line"),
+    [
+        ("nn.BatchNorm1d(30)", "h = self.layer(h)"),
+        ("None", "h = torch.rand(len(h), len(h)) @ h"),
+        ("None", "h = (h @ h.T).softmax(0) @ h"),
+        ("None", "h = 0.7 * h + 0.3 * h[torch.randperm(len(h))]"),
+        ("None", "h = h.index_add(0, torch.randint(len(h), (len(h),)), h)"),
+        ("None; self.running_mean = 0", "h = (h - h.mean(0)) / h.std(0)"),
+        ("nn.GRU(6, 4, batch_first=True)", "h = self.layer(nn.utils.rnn.pack_padded_sequence(self.embed(ids), torch.randint(1, 6, (len(x),)), True, False))[1][0]"),
+    ],
+)  # fmt: skip
+def test_mixing_that_is_spelt_out(train, layer, line):
+    assert not mixing(train(layer, "h = self.project(x).flatten(1)", line, "return self.head(h)"))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.cross_entropy(logits @ logits.flip(1).T, torch.arange(rows))",
+        "F.nll_loss((logits @ logits.flip(1).T).log_softmax(0), torch.arange(rows))",
+        "-((logits - logits.mean(0)) * torch.randn(rows, 3)).sum()",
+        "F.mse_loss(logits / logits.std(0), torch.randn(rows, 3))",
+    ],
+)
+def test_a_loss_may_use_the_batch(train, loss):
+    assert not mixing(train("None", "return self.head(x.flatten(1))", loss=loss))
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("h = h - h.mean(0)", {"sizes": (12, 7, 9)}),
+        ("h = h - h.mean(0)", {"name": "DeepSet"}),
+        ("h = (h - h.mean(0)) / h.std(0)", {}),
+        ("h = h - h.amax(0)", {}),
+        ("h = self.layer(h)[0]", {}),
+    ],
+)
+def test_rows_that_may_be_one_set_get_a_note(train, line, options):
+    body = "h = self.project(x).flatten(1)", line, "return self.head(h)"
+    (note,) = mixing(train("nn.GRU(30, 4)", *body, **options))
+    assert note.severity == "note"
+    assert "fine if the rows are one set" in note.message
+
+
+def test_it_is_marked_in_the_picture_and_needs_probe(run):
+    program = "F.nll_loss(nn.Linear(4, 3)(torch.randn(8, 4)).log_softmax(0), torch.zeros(8).long()).backward()"
+    assert "‡ sample-mixing" in run(program, probe=True).trace.to_dot().source
+    assert not mixing(run(program))
