@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from graphscope._render.picture import Box, Picture, Sort
@@ -60,21 +62,26 @@ def _pieces(box: Box, picture: Picture, graph: Graph, children: dict[int, list[i
     if box.sort not in (Sort.CODE, Sort.MODULE) or box.copies > 1:
         return [box]
     operations = box.operations
-    exits: dict[int, frozenset[Box]] = {}  # the boxes that each one leads to, from within this one
+    bits: dict[Box, int] = {}
+    exits: dict[int, int] = {}  # a mask of the boxes that each one leads to, from within this one
+
+    def exits_through(child: int) -> int:
+        if child in exits:
+            return exits[child]
+        return bits.setdefault(picture.box_of[child], 1 << len(bits))
+
     for node in reversed(operations):
-        ways = (exits.get(child, {picture.box_of[child]}) for child in children[node.id])
-        exits[node.id] = frozenset().union(*ways)
-    entries: defaultdict[Box, set[Box]] = defaultdict(set)
+        exits[node.id] = _union(map(exits_through, children[node.id]))
+    entries: defaultdict[Box, int] = defaultdict(int)
     for node in operations:
         for source in (picture.box_of[parent] for parent in node.parents):
             if source is not box and source.operations:
                 entries[source] |= exits[node.id]
-    every_exit = frozenset().union(*exits.values())
-    if all(reached == every_exit for reached in entries.values()):
+    if set(entries.values()) <= {_union(bits.values())}:
         return [box]
     for call in _calls(operations) if box.sort is Sort.MODULE else ():
-        exits |= dict.fromkeys(call, frozenset().union(*map(exits.__getitem__, call)))
-    groups: defaultdict[Hashable, list[Node]] = defaultdict(list)
+        exits |= dict.fromkeys(call, _union(map(exits.__getitem__, call)))
+    groups: defaultdict[int, list[Node]] = defaultdict(list)
     for node in operations:
         groups[exits[node.id]].append(node)
     pieces = [replace(box, nodes=nodes) for nodes in groups.values()]
@@ -82,6 +89,10 @@ def _pieces(box: Box, picture: Picture, graph: Graph, children: dict[int, list[i
     owner = max(pieces, key=lambda piece: piece.nodes[-1].id in graph.on_gradient_path)
     owner.nodes[:0] = [node for node in box.nodes if node.role is not Role.OPERATION]
     return pieces
+
+
+def _union(masks: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, masks, 0)
 
 
 def _calls(operations: list[Node]) -> Iterable[list[int]]:
