@@ -52,8 +52,8 @@ class Chart:
             _text(10, 18, self.title, INK, extra=' font-weight="bold" font-size="13"'),
             *self._legend(),
             *self._grid(axes),
-            *self._flags(axes),
             *(part for line in self.lines for part in self._line(line, axes)),
+            *self._flags(axes),
         ]
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '

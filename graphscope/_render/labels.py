@@ -124,7 +124,7 @@ class Labeller:
         counts = (counted(size, noun) for noun, size in sizes.items() if size)
         return tooltip(
             _facts(self.name(box), *counts),
-            f"{place.cell or place.file}, line {place.line}, in {place.function}" if place else "",
+            f"{place} in {place.function}" if place else "",
             *(findings[mark.finding].message for mark in last.marks),
         )
 

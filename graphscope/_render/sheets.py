@@ -96,22 +96,16 @@ def terms(report: Report, *, fold: bool = True) -> Sheet:
         text = f"{group(report, names, limit=8 if fold else len(names))} ({len(names):,})"
         return Cell(text if names else "nothing", len(names))
 
-    rows = (
+    rows = [
         [Cell(t.name), _where(t.location), _spread([t.value]), _spread([t.norm]), trains(t.trains)]
         for t in report.terms
-    )
+    ]
     if fold and len(report.losses) > 1:
         (start, first), (end, last) = report.losses[0], report.losses[-1]
-        course = [
-            Cell(f"loss, steps {start:,}-{end:,}"),
-            Cell(),
-            Cell(f"{first:.3g} -> {last:.3g}"),
-        ]
-        ends = [[*course, Cell(), Cell(spark=_spark([report.losses], log=False))]]
-    else:
-        ends = []
+        course = Cell(f"{first:.3g} -> {last:.3g}  ", spark=_spark([report.losses], log=False))
+        rows.append([Cell("whole loss"), Cell(f"steps {start:,}-{end:,}"), course])
     headings = ("term", "where", "value", "norm", "trains")
-    return _sheet(headings, [*rows, *ends], (), "No loss was seen.")
+    return _sheet(headings, rows, (), "No loss was seen.")
 
 
 def memory(report: Report, *, fold: bool = True) -> Sheet:
