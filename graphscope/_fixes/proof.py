@@ -37,6 +37,12 @@ def objections(
         yield "the program as written reached no backward to compare it with"
     if old.error and not new.error and effect in (Effect.SPARES_SAVED, Effect.CLOSES_WINDOW):
         yield f"there was nothing to compare it with: the reference raised {old.error}"
+    if not any(each.total for each in new.backwards):
+        yield "no parameter's gradient could be measured"
+    # As when the program divides by the norm of the zeros that it finds in `.grad`.
+    broken = [any(loss.non_finite for loss in each.losses) for each in old.backwards]
+    if broken and broken[-1] and 2 * sum(broken) >= len(broken):
+        yield "with the weights held, the loss was not finite, which leaves nothing to compare"
     ran, runs = len(old.backwards), len(new.backwards)
     if runs < ran or (runs > ran and not old.error):
         yield f"it changed the number of backward passes from {ran} to {runs}"
@@ -85,8 +91,13 @@ def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> 
             faults = [list(_faults(term, each, leaves, may_alter)) for each in after.terms or [{}]]
             yield from (f"for one loss term, {fault}" for fault in min(faults, key=len))
         altered = list(_faults(before.total, after.total, leaves, may_alter=False))
-        gained |= bool(altered or _live(after.total) - _live(before.total))
-        yield from _faults(before.total, after.total, leaves, True) if effect.opens else altered
+        reached = _live(after.total) - before.total.keys()
+        gained |= bool(altered or reached)
+        if effect.opens:
+            yield from _faults(before.total, after.total, leaves, may_alter=True)
+        else:
+            yield from altered
+            yield from (f"it gave `{n}` a gradient" for n in sorted(reached & before.kept.leaves))
     if effect.opens and not gained:
         yield "no parameter's gradient gained anything"
 
@@ -177,5 +188,5 @@ def evidence(effect: Effect, old: Measurements, new: Measurements, unsteady: Set
         listed = ", ".join(sorted(unsteady)[:3]) + ", ..." * (len(unsteady) > 3)
         lines.append(f"not compared, since they differ from run to run anyway: {listed}")
     if not all(a.complete and b.complete for a, b in moments):
-        lines.append("not compared: some kept values that were too many, too large or unreadable")
+        lines.append("not compared: some values that were too many, too large or out of reach")
     return lines

@@ -21,12 +21,14 @@ def detach(
     scope = editor.source.scope(backward)
     around = editor.source.ancestors(backward)
     loop = next((n for n in around if isinstance(n, ast.For | ast.While | Function)), scope)
-    names = _carried(loop) if isinstance(loop, ast.For | ast.While) else _handed_on(loop, backward)
+    names = _carried(loop) if isinstance(loop, ast.For | ast.While) else _handed_on(loop)
+    piles = _piles(editor, backward)
+    names = [name for name in names if name not in piles]
     methods = [(source, source.scope(node)) for source, node in holders]
     pairs = any("LSTM" in source.text for source in (editor.source, *(s for s, _ in holders)))
     groups = [names, *([name] for name in names[:3])] if names else []
     for source, method in methods:
-        if attributes := _own_state(method):
+        if attributes := [n for n in _own_state(method) if f"self.{n}" not in piles]:
             owners = ["self"] if method is scope else _owners(editor, loop, source, method)
             groups += [[f"{owner}.{name}" for name in attributes] for owner in owners[:2]]
     for group in groups:
@@ -44,6 +46,16 @@ def _detaching(names: list[str], pairs: bool) -> list[str]:
     pair = f"{names[0]} = tuple(s.detach() for s in {names[0]})"
     listed = f"{names[0]} = [s.detach() for s in {names[0]}]"
     return [pair, plain, listed] if pairs else [plain, listed]
+
+
+def _piles(editor: Editor, backward: Positioned) -> set[str]:
+    """The loss, and lists that grow. If those are carried on, what they lack is a fresh start."""
+    calls = (n for n in ast.walk(editor.source.tree) if isinstance(n, ast.Call))
+    return {
+        ast.unparse(call.func.value)
+        for call in calls
+        if isinstance(call.func, ast.Attribute) and (call is backward or call.func.attr == "append")
+    }
 
 
 def _window_end(editor: Editor, backward: ast.stmt) -> list[ast.stmt]:
@@ -103,14 +115,13 @@ def _elements(node: ast.expr) -> list[ast.expr]:
     return [n for e in node.elts for n in _elements(e)] if isinstance(node, ast.Tuple) else [node]
 
 
-def _handed_on(helper: ast.AST, backward: Positioned) -> list[str]:
+def _handed_on(helper: ast.AST) -> list[str]:
     """What a function that takes one step leaves for its next call: results and attributes."""
     if not isinstance(helper, Function):
         return []
     last = helper.body[-1]
     results = _elements(last.value) if isinstance(last, ast.Return) and last.value else []
-    losses = {each.id for each in ast.walk(backward) if isinstance(each, ast.Name)}
-    returned = [r.id for r in results if isinstance(r, ast.Name) and r.id not in losses]
+    returned = [r.id for r in results if isinstance(r, ast.Name)]
     shared = {n for s in helper.body if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names}
     kept = [name for name in _carried(helper) if "." in name or name in shared]
     return [name for name in returned if name not in _numbers(helper)] + kept

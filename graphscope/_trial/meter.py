@@ -96,6 +96,9 @@ class Meter:
         inventory = self._inventory(nodes)
         leaves = inventory.leaves
         self._names = {id(leaf): name for name, leaf in leaves.items()}
+        reached = (getattr(node, "variable", None) for node in nodes)
+        if any(isinstance(p, torch.nn.Parameter) and id(p) not in self._names for p in reached):
+            inventory.kept.complete = False
         record = Backward(list(map(sketches.read, losses)), inventory.kept)
         retains = create_graph if retain_graph is None else retain_graph
 

@@ -137,6 +137,14 @@ def test_a_state_is_detached_where_its_window_ends(place, mended):
     assert_first_edit(place, textwrap.dedent(mended).lstrip("\n"), "loss.backward()")
 
 
+@pytest.mark.parametrize(
+    "carried", ["loss = loss + f(x)", "parts.append(f(x)); loss = g(parts); parts = parts[-9:]"]
+)
+def test_what_was_never_reset_is_no_state(place, carried):
+    program = f"for x in data:\n    {carried}\n    loss.backward()\n"
+    assert not results(leads.CarriedState(place(program, "loss.backward()")))
+
+
 def assert_first_edit(place, mended, blamed):
     """The lines that start with a plus are those to be inserted."""
     lines = mended.splitlines(keepends=True)

@@ -56,6 +56,7 @@ PATH, SAMPLE = Effect.OPENS_PATH, Effect.OPENS_SAMPLE
 SAVED, WINDOW, CLEARS = Effect.SPARES_SAVED, Effect.CLOSES_WINDOW, Effect.CLEARS
 
 PLAIN = loop("loss = dec(enc(x).detach()).square().mean()" + STEP)
+NORMED = PLAIN + "    dec.bias.data -= dec.bias.grad / dec.bias.grad.norm()\n"
 RESIDUAL = loop("z = enc(x); loss = dec(z + aux(z).detach()).square().mean()" + STEP)
 CONSTANT = loop("z = enc(x); loss = 2 * aux(z).mean().item() + dec(z).square().mean()" + STEP)
 CUT_OFF = loop("loss = dec(enc(x)).mean().detach()" + STEP)
@@ -99,6 +100,8 @@ UNLISTED = loop("loss = dec(parts[0](x)).sum()" + STEP, "parts = [nn.Linear(4, 4
         (PLAIN, PATH, ".detach()", "", None),
         (PLAIN, PATH, ".detach()", ".detach().clone()", "gained anything"),
         (PLAIN, Effect.NONE, ".detach()", ".detach() * 2", "loss of backward pass 1"),
+        (PLAIN, Effect.NONE, ".detach()", "", "gave `enc.weight` a gradient"),
+        (NORMED, PATH, ".detach()", "", "nothing to compare"),
         (RESIDUAL, PATH, ".detach()", "", None),
         (CONSTANT, PATH, ".item()", "", None),
         (CUT_OFF, PATH, ".detach()", "", None),

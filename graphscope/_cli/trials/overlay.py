@@ -30,8 +30,9 @@ class Overlay:
         return special or _is_within(path, self._scratch)
 
     def reading(self, path: str, *, follow: bool = True) -> str:
-        real = self._resolve(path, follow)
-        shown = self._shown(real)
+        if not (self._removed or os.path.isdir(self._twins)):  # nothing has been written yet
+            return path
+        shown = self._shown(self._resolve(path, follow))
         untouched = os.path.realpath(path) if follow else os.path.abspath(path)
         return path if shown == untouched or self._is_system(path) else shown
 
