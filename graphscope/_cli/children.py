@@ -183,7 +183,7 @@ class _TracedRun:
         with LastWords(leave_report) as words, children.followed():
             with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
                 file.touch()
-            trace.start()
+            trace.__enter__()  # not `start()`, which a callback's own would supersede
             try:
                 self.own_run() if self.own_run else type(self.process).run(self.process)
             except BaseException as error:

@@ -93,3 +93,9 @@ def test_data_workers_stay_untraced(diagnose):
 def test_a_killed_child_is_a_gap(diagnose):
     _, report = diagnose("work(0); fork.Process(target=lambda: os.kill(os.getpid(), 9)).start()")
     assert report.gaps == ("No report came from 1 child process: killed, or still running.",)
+
+
+def test_sigterm_for_the_parent_brings_in_its_childrens_reports(diagnose):
+    child = "lambda: (work(True), os.kill(os.getppid(), 15), time.sleep(60))"
+    done, report = diagnose(f"fork.Process(target={child}).start(); time.sleep(60)")
+    assert (done.returncode, [each.kind for each in report.findings]) == (-15, ["graph-cut"])
