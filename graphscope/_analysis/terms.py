@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.flow import Op
+from graphscope._facts.probing import TermGradient, TermGradients
 from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
 from graphscope._report.claims import locate
 from graphscope._report.rows import TermRow
@@ -19,8 +20,9 @@ _LONGEST_NAME = 40
 
 def rows(analysis: Analysis) -> Iterator[TermRow]:
     seen: Counter[str] = Counter()
-    for group in list(analysis.facts.section(TermFacts).by_line.values()):
-        for term in group:
+    gradients = analysis.facts.section(TermGradients).of
+    for line, group in list(analysis.facts.section(TermFacts).by_line.items()):
+        for index, term in enumerate(group):
             first, value = term.addends[0], _value(term)
             if first.op is None and value == 0:
                 continue  # the zero that the sum began with
@@ -32,6 +34,7 @@ def rows(analysis: Analysis) -> Iterator[TermRow]:
                 site and locate(site.place),
                 value,
                 analysis.parameter_names(term.reach),
+                _norm(analysis, gradients.get((line, index))),
             )
 
 
@@ -47,10 +50,25 @@ def _value(term: LossTerm) -> float | None:
     return total
 
 
+def _norm(analysis: Analysis, gradient: TermGradient | None) -> float | None:
+    if gradient is None:
+        return None
+    own = (norm for leaf, norm in gradient.norms.items() if analysis.parameters >> leaf & 1)
+    norm, first = math.hypot(*own), gradient.term.addends[0]
+    if first.added_by:
+        return norm
+    innermost, named = first.stages[-1].weight, _first_named(first).weight
+    return norm * abs(innermost / named) if innermost is not None and named else None
+
+
+def _first_named(loss: Addend) -> Stage:
+    named = (stage for stage in reversed(loss.stages) if _assigned_to(stage.op))
+    return next(named, loss.stages[-1])
+
+
 def _whole(loss: Addend) -> Stage:
     """A loss with no sum, as the user first named it: before any scaler or division."""
-    named = (stage for stage in reversed(loss.stages) if _assigned_to(stage.op))
-    stage = next(named, loss.stages[-1])
+    stage = _first_named(loss)
     return stage._replace(weight=math.copysign(1, stage.weight or 1))
 
 

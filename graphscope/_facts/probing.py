@@ -12,6 +12,7 @@ from graphscope._facts.gaps import Gap
 from graphscope._facts.incidents import Incident
 from graphscope._facts.operations import _names
 from graphscope._facts.places import Place, Site
+from graphscope._facts.terms import LossTerm
 
 # Where an output meets its target: in one of torch's losses, or in one that is written out.
 LOSSES = _names("""
@@ -44,6 +45,7 @@ JOINS = (PRODUCTS | SPREADS) | _names("""
     t T mT transpose permute squeeze unsqueeze diagonal pack_padded_sequence pad_packed_sequence
 """)
 TRIANGLES = _names("tril tril_ triu triu_")
+ROUNDS = _names("round floor ceil trunc sign sgn argmax argmin heaviside bucketize one_hot")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 
 
@@ -114,6 +116,7 @@ class Slope(NamedTuple):
     passes_upstream: bool  # it returns the incoming gradient as it came
     is_linear: bool  # in the incoming gradient
     error_where_sloped: float  # without the outputs on which the forward is flat
+    error_for_ones: float  # as the incoming gradient
 
 
 class Forward(enum.Flag):
@@ -126,19 +129,34 @@ class Forward(enum.Flag):
 
 
 @dataclass(frozen=True)
-class WrongBackward(Incident):
-    """The Function that is applied at `site` has a backward that is not its derivative."""
+class TestedFunction(Incident):
+    """The Function that is applied at `site` was compared with finite differences."""
 
     name: str
     backward: Place
-    slope: Slope = field(compare=False)
+    op: Op = field(compare=False)
+    slopes: tuple[Slope, ...] = field(compare=False)
     forward: Forward = field(compare=False)
-    numbers: tuple[float, ...] = field(compare=False)  # that it was given, or kept for backward
+    numbers: tuple[float, ...] = field(compare=False)  # arguments that its forward does not use
 
 
 @dataclass(frozen=True)
 class WeightedLoss(Incident):
-    """The scalar result of the Function at `site` got a gradient other than 1."""
+    """The scalar result of the Function whose backward is at `site` got a gradient other than 1."""
+
+
+class TermGradient(NamedTuple):
+    """The gradient of one term, as it was in the step that was probed."""
+
+    term: LossTerm
+    norms: dict[int, float]  # by leaf. For a loss with no sum, before any factor on it
+
+
+@dataclass
+class TermGradients:
+    """By the key and the position in `TermFacts.by_line`. The detector `TermNorms` writes it."""
+
+    of: dict[tuple[object, int], TermGradient] = field(default_factory=dict)
 
 
 def unprobed(what: str, why: str) -> Gap:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from graphscope._probe.functions import Functions
 from graphscope._probe.structure import Structure
+from graphscope._probe.term_norms import TermNorms
 from graphscope._record.detector import Detector
 
 # Those that `probe=True` adds to a trace.
-DETECTORS: tuple[type[Detector], ...] = (Structure,)
+DETECTORS: tuple[type[Detector], ...] = (Structure, Functions, TermNorms)

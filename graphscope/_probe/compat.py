@@ -18,8 +18,8 @@ DispatchMode: Any = _python_dispatch.TorchDispatchMode
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 _BUILT_IN: Any = torch._C._functions
 _VF: Any = torch._VF
-# torch's own Functions that leave each row where it is, and whose backward may talk to other ranks.
-PASS_THROUGH = ("_DDPSink", "BackwardHookFunction", "SyncBatchNorm")
+# torch's own Functions that leave each row where it is, and that are there to call hooks.
+PASS_THROUGH = ("_DDPSink", "BackwardHookFunction")
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

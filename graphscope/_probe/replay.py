@@ -64,6 +64,10 @@ class Graph:
                 if not waiting[each]:
                     self.order.append(each)
 
+    @property
+    def is_sharded(self) -> bool:
+        return any(op and op.module and op.module.sharded for op in self.op_of.values())
+
     def ancestors(self, op: Op, enter: Callable[[Op], bool] = lambda op: True) -> list[Op]:
         """Nearest first, with the operation itself."""
         found, seen = [op], {op}

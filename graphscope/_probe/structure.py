@@ -72,7 +72,7 @@ class Structure(Detector):
             self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
             return
         graph = Graph(backward.nodes, self.state.flow.key)
-        if any(op.module and op.module.sharded for op in graph.notes):
+        if graph.is_sharded:
             self._skip(None, SHARDED)
         else:
             with compat.unobserved():

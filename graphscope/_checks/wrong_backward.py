@@ -1,0 +1,145 @@
+"""A custom Function's backward is not the derivative of its forward. It needs `probe=True`.
+
+## What it finds
+
+A `backward` that ignores the incoming gradient, that is off by a sign or a factor, that returns its
+gradients in the wrong order, or whose formula is wrong.
+
+A copy of the Function runs in float64 on the arguments of its first call, and its backward is
+compared with finite differences of its forward. See [probing](../probing.md).
+
+Gradients that are made up on purpose are left out: those of a forward that is the identity, or that
+rounds; a straight-through estimator; one that differs only where the forward is flat; and one that
+is scaled by an argument which the forward does not use.
+
+## Why it matters
+
+torch checks only the number and the shapes of what a backward returns. With wrong values every
+layer before the Function still trains, in the wrong direction.
+
+## Broken
+
+```python
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        (x,) = ctx.saved_tensors
+        return 3 * x**2  # <-
+
+Cube.apply(nn.Linear(4, 4)(torch.randn(8, 4))).mean().backward()
+```
+
+## Fixed
+
+```python
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad_output):
+        (x,) = ctx.saved_tensors
+        return grad_output * 3 * x**2
+
+Cube.apply(nn.Linear(4, 4)(torch.randn(8, 4))).mean().backward()
+```
+
+## When it can be wrong
+
+A surrogate gradient for a smooth forward runs like a wrong one. It is a note if the class's name
+says what it is, if the forward iterates as a solver does, or if the backward clips or filters the
+incoming gradient. So is a loss that ignores an incoming gradient which was always 1.
+
+An error of less than 5% is not reported.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._facts.places import Site
+from graphscope._facts.probing import Forward, Slope, TestedFunction, WeightedLoss
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import lookup
+
+KIND = Kind("wrong-backward", rank=85, sign="±")
+RESTS_ON = (TestedFunction, WeightedLoss)
+PROBED = True
+
+_TOLERANCE = 0.05
+_ON_PURPOSE = re.compile(
+    r"STE|(?i:straight|surrogate|revers(?!ible)|approx|fake|pseudo|guided|quant|spik|trunc|implicit"
+    r"|grad\w*(scal|mult|clip)|(scal|mult|clip)\w*grad)"
+)
+_DECIDES = ". That is fine if it is meant as a surrogate"
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    weighted = {each.site.place for each, _ in analysis.incidents(WeightedLoss) if each.site}
+    for tested, _ in analysis.incidents(TestedFunction):
+        for slope in tested.slopes:
+            if severity := _severity(tested, slope, is_weighted=tested.backward in weighted):
+                yield _claim(analysis, tested, slope, severity)
+
+
+def _severity(tested: TestedFunction, slope: Slope, *, is_weighted: bool) -> Severity | None:
+    forward = tested.forward
+    if slope.ignores_upstream:
+        is_harmless = Forward.SCALAR in forward and not is_weighted
+        if not is_harmless:
+            return Severity.WARNING
+        if slope.error_for_ones < _TOLERANCE:
+            return Severity.NOTE
+    if slope.error < _TOLERANCE or slope.error_where_sloped < _TOLERANCE:
+        return None
+    if forward & (Forward.IDENTITY | Forward.DISCRETE) or slope.passes_upstream:
+        return None
+    factor = abs(slope.factor or 0)
+    if any(abs(factor - abs(n)) < _TOLERANCE * factor for n in tested.numbers):
+        return None
+    is_filter = not slope.is_linear and not slope.ignores_upstream
+    is_of_a_library = tested.site is not None and tested.site.caller is not None
+    if is_filter or is_of_a_library or Forward.ITERATES in forward:
+        return Severity.NOTE
+    return Severity.NOTE if _ON_PURPOSE.search(tested.name) else Severity.WARNING
+
+
+def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: Severity) -> Claim:
+    subject = f"`{tested.name}.backward`"
+    fix = "derive it again, and confirm it with torch.autograd.gradcheck in float64"
+    doubt = _DECIDES
+    if slope.ignores_upstream:
+        message = f"{subject} ignores the incoming gradient: for `{slope.argument}` it returns the "
+        message += "same whatever it is given"
+        fix = "multiply the result by the incoming gradient, as the chain rule does"
+        doubt = ". That is fine for as long as this loss is never weighted, averaged or scaled"
+    elif slope.factor is not None:
+        message = f"{subject} returns {slope.factor:.3g} times the gradient of `{slope.argument}`"
+    else:
+        message = (
+            f"{subject} disagrees with its forward: the gradient of `{slope.argument}` is "
+            f"{slope.error:.0%} off from finite differences"
+        )
+    returns = lookup.last_return(tested.backward) or tested.backward
+    return Claim(
+        KIND,
+        severity,
+        message + (doubt if severity is Severity.NOTE else ""),
+        Site(returns, None, tested.site.caller if tested.site else None),
+        "not the derivative of forward",
+        fix,
+        spans=[(tested.site, "applied here")],
+        parameters=analysis.parameter_names(tested.op.reach),
+        marks=[(tested.site, "its backward is wrong")],
+    )

@@ -1,0 +1,96 @@
+"""The detector that measures each loss term's own gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from graphscope._facts import probing
+from graphscope._facts.probing import TermGradient, TermGradients
+from graphscope._facts.terms import LossTerm, TermFacts
+from graphscope._probe import compat
+from graphscope._probe.replay import Edge, Graph
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import norms
+from graphscope._record.intercept.compat import AccumulateGrad
+from graphscope._record.state.shared import State
+
+_MAX_TERMS = 16  # in a trace: each costs a backward pass
+
+
+class TermNorms(Detector):
+    """Replays the backward of each term alone, the first time that its line makes one."""
+
+    doing = "measuring the gradient of each loss term"
+    writes = (TermGradients,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._tried: set[tuple[object, int]] = set()
+
+    @on(events.BeforeBackward)
+    def before_backward(self, event: events.BeforeBackward) -> None:
+        terms = self.facts.section(TermFacts)
+        new = {
+            (line, index): term
+            for line, group in terms.by_line.items()
+            for index, term in enumerate(group)
+            if (line, index) not in self._tried and term in terms.latest
+        }
+        if len(self._tried) + len(new) > _MAX_TERMS:
+            what = "the gradient of every loss term"
+            self.facts.gap(probing.unprobed(what, f"there are over {_MAX_TERMS}"))
+        chosen = list(new)[: _MAX_TERMS - len(self._tried)]
+        if not chosen:
+            return
+        self._tried.update(chosen)
+        self.state.readings.flush()  # the terms' weights
+        graph = Graph(event.backward.nodes, self.state.flow.key)
+        for key in () if graph.is_sharded else chosen:
+            with compat.unobserved():
+                found = self._norms(graph, new[key])
+            if found is not None:
+                self.facts.section(TermGradients).of[key] = TermGradient(new[key], found)
+
+    def _norms(self, graph: Graph, term: LossTerm) -> dict[int, float] | None:
+        """By leaf. None if any part of the gradient is unknown."""
+        totals: dict[int, Tensor] = {}
+        seeds: list[Edge] = []
+        for addend in term.addends:
+            if not addend.stages:
+                return None
+            op, _, weight = addend.stages[0] if addend.added_by else (addend.origin, None, 1.0)
+            if op is None or not op.reach:
+                continue
+            if weight is not None and op.leaf is not None:
+                totals[op.leaf] = torch.tensor(weight)
+            elif weight is not None and (own := list(self._seeds(graph, op.id, weight))):
+                seeds += own
+            else:
+                return None
+        graph.obstacles.clear()
+        for edge in graph.replay(seeds, lambda op: True, exact=True):
+            source = self.state.flow.edge_source(edge.node)
+            if type(edge.node) is AccumulateGrad and source and source.leaf is not None:
+                known, new = totals.get(source.leaf), edge.gradient
+                totals[source.leaf] = new if known is None else known.to_dense() + new
+        if graph.obstacles:
+            return None
+        sizes = (norms.values_of(g.coalesce() if g.is_sparse else g) for g in totals.values())
+        return {leaf: _norm(each) for leaf, each in zip(totals, sizes, strict=True)}
+
+    def _seeds(self, graph: Graph, op: int, weight: float) -> Iterator[Edge]:
+        """Only where it is beyond doubt which of the operation's results the term is."""
+        made = [n for n in graph.order if (own := self.state.flow.op_of(n)) and own.id == op]
+        if len(made) == 1 and len(expected := compat.expected_by(made[0])) == 1:
+            shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
+            yield Edge(None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device))
+
+
+def _norm(values: Tensor | None) -> float:
+    if values is None:
+        return float("nan")
+    return float(torch.linalg.vector_norm(values.float() if values.itemsize < 4 else values))

@@ -1,0 +1,137 @@
+import pytest
+
+PROGRAM = """
+class {name}(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w, alpha):
+        ctx.save_for_backward(x, w)
+        ctx.alpha = alpha
+        return {forward}
+
+    @staticmethod
+    def backward(ctx, g):
+        x, w = ctx.saved_tensors
+        return {backward}  # <-
+
+layer, w = nn.Linear(4, 6), {w}
+y = {name}.apply(layer(torch.randn(8, 4)), w, 0.3)
+({loss}).backward()
+"""
+
+
+@pytest.fixture
+def train(run):
+    def train_(forward, backward, name="Unit", w="torch.rand(8, 6)", loss="y.mean()"):
+        backward += ", None" * (2 - w.endswith("_()"))
+        program = PROGRAM.format(name=name, forward=forward, backward=backward, w=w, loss=loss)
+        return run(program, probe=True)
+
+    return train_
+
+
+def wrong(result):
+    assert result.error is None
+    assert not [gap for gap in result.trace.gaps if "backward" in gap]
+    return [each for each in result.trace.findings if each.kind == "wrong-backward"]
+
+
+@pytest.mark.parametrize(
+    ("forward", "broken", "fixed", "words"),
+    [
+        ("x.sin()", "x.cos()", "g * x.cos()", "ignores the incoming"),
+        ("x.cos()", "g * x.sin()", "-g * x.sin()", "returns -1 times"),
+        ("x**2", "g * x", "2 * g * x", "returns 0.5 times"),
+        ("x * x.sigmoid()", "g * x.sigmoid()", "g * x.sigmoid() * (1 + x * (-x).sigmoid())", "disagrees"),
+        ("x.clamp(min=0)", "g * (x < 0)", "g * (x > 0)", "disagrees"),
+        ("x.softmax(1)", "g * x.softmax(1) * (1 - x.softmax(1))", "x.softmax(1) * (g - (g * x.softmax(1)).sum(1, True))", "disagrees"),
+        ("torch.from_numpy(np.exp(x.detach().numpy()))", "g * x", "g * x.exp()", "disagrees"),
+        ("x.mul(alpha).exp()", "g * x.mul(ctx.alpha).exp()", "g * x.mul(ctx.alpha).exp() * ctx.alpha", "returns 3.33 times"),
+    ],
+)  # fmt: skip
+def test_a_wrong_formula(train, forward, broken, fixed, words):
+    result = train(forward, broken)
+    finding = result.assert_blames("wrong-backward")
+    assert words in finding.message
+    assert set(finding.parameters) == {"weight", "bias"}
+    assert "± wrong-backward" in result.trace.to_dot().source
+    assert not wrong(train(forward, fixed))
+
+
+def test_gradients_in_the_wrong_order(train):
+    w = "torch.rand(8, 6).requires_grad_()"
+    train("x * w", "g * x, g * w", w=w).assert_blames("wrong-backward")
+    assert not wrong(train("x * w", "g * w, g * x", w=w))
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward"),
+    [
+        ("x.sign()", "g * (x.abs() < 1)"),
+        ("(x > 0).float()", "g / (1 + x.abs()) ** 2"),
+        ("x.sign() * x.abs().mean()", "g * (x.abs() < 1)"),
+        ("(x * 255).round() / 255", "g"),
+        ("x.view_as(x)", "-ctx.alpha * g"),
+        ("x.clone()", "g.clamp(-0.1, 0.1)"),
+        ("x.clamp(-0.5, 0.5)", "g"),
+        ("x.clamp(min=0)", "g * torch.where(x > 0, 1, 0.1)"),
+        ("x.tanh()", "g * ctx.alpha * (1 - x.tanh() ** 2)"),
+        ("x * alpha", "g"),
+    ],
+)
+def test_a_gradient_that_is_made_up_on_purpose(train, forward, backward):
+    assert not wrong(train(forward, backward))
+
+
+@pytest.mark.parametrize(
+    ("backward", "name"), [("g * x.sigmoid()", "SurrogateReLU"), ("g.relu() * (x > 0)", "Unit")]
+)
+def test_a_likely_surrogate_gets_a_note(train, backward, name):
+    (note,) = wrong(train("x.relu()", backward, name=name))
+    assert note.severity == "note"
+
+
+def test_a_loss_may_ignore_a_gradient_of_one(train):
+    (note,) = wrong(train("x.square().sum()", "2 * x", loss="y"))
+    assert note.severity == "note"
+    train("x.square().sum()", "2 * x", loss="0.1 * y").assert_blames("wrong-backward")
+    train("x.square().sum()", "x", loss="y").assert_blames("wrong-backward")
+
+
+def test_setup_context_helpers_and_several_results(run):
+    program = """
+        def slope(x):
+            return x.{}()
+
+        class Pair(torch.autograd.Function):
+            @staticmethod
+            def forward(x):
+                return x.sin(), x.argsort()
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(inputs[0])
+
+            @staticmethod
+            @torch.autograd.function.once_differentiable
+            def backward(ctx, g, _):
+                return g * slope(ctx.saved_tensors[0])
+
+        Pair.apply(nn.Linear(4, 4)(torch.randn(8, 4)))[0].sum().backward()
+    """
+    assert not wrong(run(program.format("cos"), probe=True))
+    (finding,) = wrong(run(program.replace("x.argsort()", "x.int()").format("sin"), probe=True))
+    assert finding.severity == "warning"
+
+
+@pytest.mark.parametrize(
+    ("forward", "why"),
+    [
+        ("x * torch.rand_like(x)", "it draws random numbers"),
+        ("x * np.random.rand()", "it uses `random`"),
+        ("x * layer.bias", "it uses `layer`, which cannot be copied"),
+    ],
+)
+def test_what_cannot_be_copied_is_a_gap(train, forward, why):
+    result = train(forward, "g * 7")
+    result.assert_quiet()
+    assert f"probe=True did not test Unit.backward: {why}." in result.trace.gaps
