@@ -98,3 +98,17 @@ def follow_new_threads(mode: Mode) -> contextlib.AbstractContextManager[None]:
             mode.uninstall()
 
     return _patched(threading.Thread, "_bootstrap_inner", bootstrap)
+
+
+def watch_train(
+    called: Callable[[torch.nn.Module, bool], None],
+) -> contextlib.AbstractContextManager[None]:
+    """No hook shows `train()` and `eval()`. Each reaches every submodule through this method."""
+    original = torch.nn.Module.train
+
+    @functools.wraps(original)
+    def train(self: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+        called(self, mode)
+        return original(self, mode)
+
+    return _patched(torch.nn.Module, "train", train)

@@ -1,0 +1,242 @@
+"""A loss function is given another sort of number than it takes.
+
+## What it finds
+
+| The function | Takes | Was given |
+|---|---|---|
+| `cross_entropy`, `log_softmax`, `Categorical(logits=...)` | logits | a softmax or a sigmoid |
+| `binary_cross_entropy_with_logits` | logits | those, or their logarithm |
+| A last `softmax` or `sigmoid` | logits | the result of another |
+| `nll_loss`, `ctc_loss`, `kl_div` | log-probabilities | probabilities, or raw scores |
+| `nll_loss` | log-probabilities | a `log_softmax` over another axis than the classes |
+| The target of `kl_div` | what `log_target` says | the other, or raw scores |
+| `binary_cross_entropy`, `Categorical(probs)` | probabilities | logarithms, or raw scores |
+
+Views, slices, permutes, dropout and averages may stand between the activation and the loss.
+
+## Why it matters
+
+Every parameter gets a gradient, and the loss falls a little. But logits between 0 and 1 can never
+make the model sure: with ten classes, the loss stays above 1.46. And `nll_loss` of raw scores has
+no floor, so the scores only grow.
+
+## Broken
+
+```python
+model = nn.Linear(4, 3)
+scores = model(torch.randn(8, 4))
+output = scores.softmax(dim=1)  # <-
+F.cross_entropy(output, torch.randint(3, (8,))).backward()
+```
+
+## Fixed
+
+```python
+model = nn.Linear(4, 3)
+scores = model(torch.randn(8, 4))
+F.cross_entropy(scores, torch.randint(3, (8,))).backward()
+```
+
+## When it can be wrong
+
+Logits that are bounded on purpose by a bare sigmoid are reported. `log_softmax` before
+`cross_entropy` changes nothing, and is not. Nor is `nll_loss` where it only picks out the target's
+entry for a further formula.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.losses import LossGraph, graphs
+from graphscope._analysis.naming import definition
+from graphscope._facts import losses
+from graphscope._facts.flow import Op
+from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities
+from graphscope._facts.places import Site
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import files
+
+KIND = Kind("loss-input", rank=62, sign="§")
+RESTS_ON = (LossFacts, NotProbabilities)
+
+_PROBABILITIES = {"softmax", "sigmoid", "sigmoid_"}
+_LOGS = {"log_softmax", "log_sigmoid"}
+_SLACK = 1e-3  # above zero, as the logarithm of `p + eps` may be
+_OFF_ONE = 0.05  # in a sum of probabilities, which half precision blurs
+
+# By the function, the activations that it must not be given.
+_APPLIES_ITSELF = {
+    "cross_entropy": _PROBABILITIES,
+    "log_softmax": _PROBABILITIES,
+    "Categorical(logits=...)": _PROBABILITIES,
+    "binary_cross_entropy_with_logits": _PROBABILITIES | _LOGS,
+    "multilabel_soft_margin_loss": _PROBABILITIES | _LOGS,
+    "softmax": {"softmax"},
+    "sigmoid": {"sigmoid", "sigmoid_"},
+    "log_sigmoid": {"sigmoid", "sigmoid_"},
+}
+_IN_CATEGORICAL = {"logsumexp": "Categorical(logits=...)", "sum": "Categorical(probs=...)"}
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    calls = analysis.facts.section(LossFacts).calls
+    for graph in graphs(analysis):
+        for op in graph.tail:
+            name, parents = _function(op), graph.parents(op)
+            if not (op.reach and parents):
+                continue
+            call = calls.get((op.site, parents[0].site))
+            if name in losses.TAKES_LOGITS and not (call and parents[0].reach):
+                continue  # only its target is trained
+            if name in _APPLIES_ITSELF:
+                yield from _squashed_twice(analysis, graph, op, call)
+            elif name in losses.TAKES_LOGS and call and not _only_picks(graph, op):
+                yield from _not_logs(analysis, graph, op, call)
+            elif name == "Categorical(probs=...)" and (made := _made_by(graph, op, _LOGS)):
+                fix = "pass them as `logits=`"
+                yield _claim(analysis, op, "probabilities", "log-probabilities", fix, made)
+            if name == "kl_div" and call:
+                yield from _wrong_target(op, call)
+    for refusal, _ in analysis.incidents(NotProbabilities):
+        source = refusal.source
+        yield Claim(
+            KIND,
+            Severity.ERROR,
+            "`binary_cross_entropy` takes probabilities, and "
+            f"{analysis.names.value(source, 'its input')} has values that are not between 0 and 1",
+            refusal.site,
+            "takes probabilities",
+            "give raw scores to binary_cross_entropy_with_logits; if they are probabilities, "
+            "look for a NaN",
+            [(source.site, "made here")] if source else [],
+            certain=True,
+            marks=[(source, "not probabilities")],
+        )
+
+
+def _function(op: Op) -> str:
+    if op.site and op.site.via == "Categorical.__init__":
+        return _IN_CATEGORICAL.get(op.name, op.name)
+    return op.name
+
+
+def _made_by(
+    graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = losses.SELECTS
+) -> Op | None:
+    """The activation behind an operation's input, if all of that input comes from such a one."""
+    origins = graph.origins(graph.parents(op)[0], through)
+    return origins[0] if origins and all(each.name in names for each in origins) else None
+
+
+def _squashed_twice(
+    analysis: Analysis, graph: LossGraph, op: Op, call: LossCall | None
+) -> Iterator[Claim]:
+    made = _made_by(graph, op, _APPLIES_ITSELF[_function(op)]) or _mixture(graph, op, call)
+    if made:
+        given = "log-probabilities" if made.name in _LOGS else "probabilities"
+        fix = (
+            f"give it the scores from before the {_plain(made)}, which is then only for predicting"
+        )
+        yield _claim(analysis, op, "logits", given, fix, made)
+
+
+def _mixture(graph: LossGraph, op: Op, call: LossCall | None) -> Op | None:
+    """A weighted sum of softmaxes, which is measured to be a distribution still."""
+    values = call.input if call else None
+    if values and values.low >= 0 and abs(values.total - 1) < _OFF_ONE:
+        return _made_by(graph, op, {"softmax"}, losses.SELECTS | losses.ARITHMETIC)
+    return None
+
+
+def _only_picks(graph: LossGraph, op: Op) -> bool:
+    """As in a focal loss, or beside a log-sum-exp of the same scores."""
+    if op.name != "nll_loss":
+        return False
+    linear = losses.ARITHMETIC | losses.SELECTS | {"outputs"}
+    is_added = op in graph.behind(graph.roots, lambda each: each.name in linear)
+    beside = graph.users[graph.parents(op)[0]]
+    return not is_added or any(each.name in ("logsumexp", "exp") for each in beside)
+
+
+def _not_logs(analysis: Analysis, graph: LossGraph, op: Op, call: LossCall) -> Iterator[Claim]:
+    source, values, takes = graph.parents(op)[0], call.input, "log-probabilities"
+    if made := _made_by(graph, op, _PROBABILITIES) or _mixture(graph, op, call):
+        better = "log_softmax" if made.name == "softmax" else "logsigmoid"
+        fix = f"use {better} in place of {_plain(made)}"
+        yield _claim(analysis, op, takes, "probabilities", fix, made)
+    elif values and values.high > _SLACK:
+        if not any(
+            each.name in losses.LOGARITHMS for each in graph.behind([source], graph.is_plain)
+        ):
+            fix = "apply log_softmax first" + (", or use cross_entropy" * (op.name == "nll_loss"))
+            claim = _claim(analysis, op, takes, f"raw scores, up to {values.high:.2g}", fix)
+            claim.spans.append((source.site, "no logarithm is taken of this"))
+            yield claim
+    elif values and op.name == "nll_loss" and abs(values.total_of_exps - 1) > _OFF_ONE:
+        made = _made_by(graph, op, {"log_softmax"}, losses.RESHAPES)
+        shape = source.shape or ()
+        # In a square of similarities, the diagonal is right whichever way it is normalised.
+        if made and not (len(shape) == 2 and shape[0] == shape[1]):
+            given = "ones that are normalised over another axis"
+            fix = "set `dim` to the axis of the classes"
+            yield _claim(analysis, op, f"{takes} over the classes", given, fix, made)
+
+
+def _wrong_target(op: Op, call: LossCall) -> Iterator[Claim]:
+    target = call.target
+    if target and call.log_target and target.high > _SLACK:
+        wrong = f"log-probabilities under `log_target=True`, and it reaches {target.high:.2g}"
+        fix = "take the target's log_softmax, or drop log_target=True if it holds probabilities"
+    elif target and not call.log_target and target.low < -_SLACK:
+        wrong = f"probabilities, and it goes down to {target.low:.2g}"
+        fix = "take the target's softmax, or pass log_target=True if it holds log-probabilities"
+    else:
+        return
+    message = f"the target of `kl_div` must be {wrong}"
+    marks: list[tuple[Op, str]] = [(op, "wrong target")]
+    yield Claim(KIND, Severity.WARNING, message, op.site, "given here", fix, marks=[*marks])
+
+
+def _claim(
+    analysis: Analysis, op: Op, takes: str, given: str, fix: str, made: Op | None = None
+) -> Claim:
+    """The activation is blamed where there is one, and else the loss."""
+    message = f"`{_function(op)}` takes {takes}, and is given {given}"
+    claim = Claim(KIND, Severity.WARNING, message, op.site, f"takes {takes}", fix)
+    claim.parameters = analysis.parameter_names(op.reach)
+    claim.marks.append((made or op, f"not {takes}"))
+    if made:
+        claim.message += f", by {analysis.names.actor(made)}"
+        claim.spans.append((op.site, claim.label))
+        claim.site, claim.label = _written(made), f"the {_plain(made)} is taken here"
+    return claim
+
+
+def _plain(op: Op) -> str:
+    return op.name.rstrip("_")
+
+
+def _written(activation: Op) -> Site | None:
+    """No line calls a layer in a `Sequential`, so its constructor stands for it."""
+    layer, site = activation.module, activation.site
+    if not (
+        layer and not layer.classes and layer.parent and layer.parent.class_name == "Sequential"
+    ):
+        return site
+    built, _ = definition(layer)
+    source = files.read(built.place.file) if built else None
+    if built is None or source is None:
+        return site
+    calls = [node for node in source.parent if files.called_name(node) == layer.class_name]
+    lines = range(built.place.line, (built.place.end_line or built.place.line) + 1)
+    found = [node for node in calls if isinstance(node, ast.Call)]
+    near = [node for node in found if node.lineno in lines]
+    if not near and len(found) != 1:
+        return site
+    last = max(near or found, key=lambda node: (node.lineno, node.col_offset))
+    return Site(source.place(last), None, site.caller if site else None)

@@ -1,0 +1,158 @@
+"""A model trains in `eval()`, or is evaluated as if it were training.
+
+## What it finds
+
+- Training that goes on in `eval()` after a validation, in a model with dropout or BatchNorm.
+- A validation in `train()`: a pass with grad mode off that is scored, reaches no loss that is
+  differentiated, and updates BatchNorm's statistics. With dropout alone, this is a note.
+- Dropout that stays on in `eval()`: `F.dropout` with no `training=`, a `dropout_p` for
+  `scaled_dot_product_attention`, and an `nn.Dropout` that is built in `forward` or kept in a list.
+
+## Why it matters
+
+In `eval()`, dropout is off and BatchNorm's statistics stand still while the weights move on. In
+`train()`, held-out data enters those statistics, and each evaluation gives another number.
+
+## Broken
+
+```python
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    optimizer.zero_grad()
+    model(torch.randn(16, 4)).square().mean().backward()
+    optimizer.step()
+    model.eval()  # <-
+    with torch.no_grad():
+        error = model(torch.randn(16, 4)).square().mean()
+```
+
+## Fixed
+
+```python
+model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(2):
+    model.train()
+    optimizer.zero_grad()
+    model(torch.randn(16, 4)).square().mean().backward()
+    optimizer.step()
+    model.eval()
+    with torch.no_grad():
+        error = model(torch.randn(16, 4)).square().mean()
+```
+
+## When it can be wrong
+
+A last phase that is meant to train in `eval()`, straight after a validation, is reported: call
+`eval()` once more where that phase begins. Training in `eval()` from the start, frozen norms, a
+momentum encoder, `update_bn` and an explicit `training=True` are not. The trace must hold the
+validation, and for the first fault an update after it.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import cut_site
+from graphscope._facts import modes
+from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
+from graphscope._facts.places import Site
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import files
+
+KIND = Kind("train-eval-mode", rank=146, sign="¶")
+RESTS_ON = (TrainedInEval, UntrainedPass, DroppedInEval, ModeFacts)
+
+_VALIDATES = re.compile(
+    r"(^|[._])(val|valid|validat\w+|eval|evaluat\w+|test)(_?(step|epoch|model))?$"
+)
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _left_in_eval(analysis)
+    yield from _validated_in_train(analysis)
+    yield from _dropped_in_eval(analysis)
+
+
+def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
+    for left, count in analysis.incidents(TrainedInEval):
+        # A critic in eval() passes gradients on to a generator, and is not itself being trained.
+        if mask := left.mask & analysis.under.get(left.module, 0):
+            yield Claim(
+                KIND,
+                Severity.WARNING,
+                f"training goes on in `eval()` from step {left.step}, after a validation: "
+                f"{analysis.names.module(left.layer)} stays as it is for inference",
+                left.site,
+                "no train() follows this",
+                "call .train() after the validation, or at the start of each epoch",
+                [(left.op.site, "trained in eval() here")],
+                analysis.parameter_names(mask),
+                count,
+                marks=[(left.op, "in eval()")],
+                onset=left.step,
+            )
+
+
+def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
+    scored = analysis.facts.section(ModeFacts).scored
+    passes = [each for each, _ in analysis.incidents(UntrainedPass) if not each.cut.losses]
+    with_statistics = {each.cut for each in passes if each.keeps_statistics}
+    for each in passes:
+        cut, site = each.cut, cut_site(each.cut)
+        is_named = bool(site and _VALIDATES.search(site.place.function))
+        if not (cut in scored or is_named) or each.keeps_statistics != (cut in with_statistics):
+            continue
+        effect = "takes its data into its statistics" if each.keeps_statistics else "drops values"
+        yield Claim(
+            KIND,
+            Severity.WARNING if each.keeps_statistics else Severity.NOTE,
+            f"a validation runs in `train()`: {analysis.names.module(each.layer)} {effect}",
+            site,
+            "this turns off gradients, and not training mode",
+            "call .eval() before the validation, and .train() after it"
+            + ("" if each.keeps_statistics else "; nothing, if the noise is meant"),
+            [(each.op.site, "runs in train() here"), (scored.get(cut), "scored here")],
+            marks=[(each.op, "in train()")],
+            inferred=cut not in scored,
+        )
+
+
+def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
+    for drop, count in analysis.incidents(DroppedInEval):
+        if drop.by_layer:
+            why = "this layer is no submodule, so `eval()` does not reach it"
+            fix = "build it in __init__, as an attribute or in an nn.ModuleList"
+        elif drop.name == modes.ATTENTION:
+            why = f"`{drop.name}` applies `dropout_p` in either mode"
+            fix = "pass dropout_p=(p if self.training else 0.0)"
+        elif _leaves_mode_out(drop.site, drop.name):
+            why, fix = f"`{drop.name}` defaults to `training=True`", "pass training=self.training"
+        else:
+            continue
+        yield Claim(
+            KIND,
+            Severity.WARNING,
+            f"dropout stays on while {analysis.names.module(drop.owner)} is in `eval()`: {why}",
+            drop.site,
+            "drops values in eval() too",
+            fix,
+            count=count,
+            marks=[(drop.op or drop.site, "on in eval()")],
+        )
+
+
+def _leaves_mode_out(site: Site | None, name: str) -> bool:
+    found = files.find(site.place) if site else None
+    call = found[1] if found else None
+    if not isinstance(call, ast.Call) or files.called_name(call) != name:
+        return False  # under another name, a `partial` may have given it
+    before = 2 if name in modes.DROPOUTS else 13  # the arguments that come before `training`
+    given = len(call.args) > before or any(isinstance(each, ast.Starred) for each in call.args)
+    return not given and not any(each.arg in ("training", None) for each in call.keywords)

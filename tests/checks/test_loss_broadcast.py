@@ -1,0 +1,74 @@
+"""loss-broadcast: `[N, 1]` against `[N]` on the way to the loss."""
+
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+
+SETUP = """
+from torch.distributions import Bernoulli, Categorical, Normal
+model, x, y = nn.Linear(4, 1), torch.randn(8, 4), torch.rand(8)
+column, labels = y[:, None], (y[:, None] > 0.5).long()
+out = model(x)
+flat = out.squeeze(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("crossing", "loss"),
+    [
+        ("F.mse_loss(out, y)", "z"),
+        ("nn.L1Loss()(flat.unsqueeze(1), y)", "z"),
+        ("F.smooth_l1_loss(out, y, reduction='none')", "(z * y).mean()"),
+        ("out - y", "z.pow(2).mean()"),
+        ("column - out.squeeze()", "z.abs().sum(1).mean()"),
+        ("(flat - y) ** 2 * column", "z.mean()"),
+        ("out - y", "-torch.min(z.exp() * y, z.exp().clamp(0.8, 1.2) * y).mean()"),
+        ("Normal(out, 1.0).log_prob(y)", "-z.mean()"),
+        ("Normal(out, y + 1)", "-z.log_prob(column).mean()"),
+        ("Bernoulli(logits=out).log_prob(y.round())", "-z.mean()"),
+        ("Categorical(logits=torch.cat([out, -out], 1)).log_prob(labels)", "-(z * y).mean()"),
+        ("y + 0.9 * model(x + 1).detach()", "F.mse_loss(out, z)"),
+    ],
+)
+def test_the_line_that_broadcasts_is_blamed(run, crossing, loss):
+    result = run(SETUP, f"z = {crossing}  # <-\n({loss}).backward()")
+    assert "[8, 1] and [8] broadcast to [8, 8]" in result.assert_blames("loss-broadcast").message
+    assert any(node.marks for node in result.trace._report.graph.nodes)
+
+
+def test_a_target_with_no_channel_axis(run):
+    run("""
+        model, image = nn.Conv2d(3, 1, 1), torch.randn(5, 3, 6, 6)
+        F.l1_loss(model(image), image[:, 0]).backward()  # <-
+    """).assert_blames("loss-broadcast")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.mse_loss(flat, y) + (out - column).square().mean()",
+        "(out[:1] - y[:1]).square().mean()",
+        "(out - y[:5]).abs().mean()",
+        "(flat[:, None] - y).abs().mean()",
+        "(flat - y.view(-1, 1)).abs().mean()",
+        "(out - y[None]).abs().mean()",
+        "(out * flat).mean()",
+        "((out - y).relu() * (column > y)).mean()",
+        "(out - y).abs().min(1).values.mean()",
+        "(out - y).square().neg().logsumexp(1).mean()",
+        "(out - y).exp().sum(1).log().mean()",
+        "(out.square() + y.square() - 2 * out @ column.T).mean()",
+        "F.cross_entropy(out * y, torch.arange(8))",
+        "Normal(out, 1.0).log_prob(y).logsumexp(0).mean()",
+        "Bernoulli(logits=flat).log_prob(torch.rand(8, 8).round()).mean()",
+        "nn.Linear(8, 1)((out * y).sin()).mean()",
+    ],
+)
+def test_look_alikes_are_quiet(run, loss):
+    run(SETUP, f"({loss}).backward()").assert_quiet()
+
+
+def test_two_outputs_that_the_loss_itself_pairs_are_quiet(run):
+    run(
+        SETUP, "wins = model(x + 1)[:, 0].unsqueeze(1)\n(wins - flat).square().mean().backward()"
+    ).assert_quiet()

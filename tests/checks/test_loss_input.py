@@ -1,0 +1,101 @@
+"""loss-input: the wrong sort of number into a loss function."""
+
+import pytest
+
+SETUP = """
+from torch.distributions import Bernoulli, Categorical
+model, x, y = nn.Linear(4, 3), torch.randn(8, 4), torch.arange(8) % 3
+hot = F.one_hot(y).float()
+scores = model(x)
+"""
+BCE = "F.binary_cross_entropy_with_logits"
+KL = "nn.KLDivLoss(reduction='batchmean'"
+
+
+@pytest.mark.parametrize(
+    ("output", "loss"),
+    [
+        ("scores.softmax(1)", "F.cross_entropy(out, y)"),
+        ("nn.Softmax(1)(scores)", "nn.CrossEntropyLoss()(F.dropout(out).view(-1, 3)[1:], y[1:])"),
+        ("scores.softmax(1)", "F.cross_entropy(out[None].permute(0, 2, 1), y[None])"),
+        ("scores.softmax(1)", "F.cross_entropy(0.3 * out + 0.7 * out.clone(), y)"),
+        ("scores.sigmoid()", "F.cross_entropy(out, y)"),
+        ("torch.sigmoid(scores)", f"{BCE}(out.flatten(), hot.flatten())"),
+        ("scores.log_softmax(1)", f"{BCE}(out, hot)"),
+        ("scores.softmax(1)", "F.nll_loss(out.log_softmax(1), y)"),
+        ("scores.softmax(1)", "-(hot * F.log_softmax(out, 1)).sum()"),
+        ("scores.sigmoid()", "F.binary_cross_entropy(out.sigmoid(), hot)"),
+        ("scores.softmax(1)", "-Categorical(logits=out).log_prob(y).mean()"),
+        ("scores.log_softmax(1)", "-Categorical(out).log_prob(y).mean()"),
+        ("scores.sigmoid()", "-Bernoulli(logits=out).log_prob(hot).mean()"),
+        ("scores.softmax(1)", "nn.NLLLoss()(out, y)"),
+        ("scores.log_softmax(0)", "F.nll_loss(out, y)"),
+        ("scores.softmax(1)", f"{KL})(out, hot)"),
+    ],
+)
+def test_the_activation_is_blamed(run, output, loss):
+    result = run(SETUP, f"out = {output}  # <-\n({loss}).backward()")
+    result.assert_blames("loss-input")
+    assert any(node.marks for node in result.trace._report.graph.nodes)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.nll_loss(scores, y)",
+        "F.nll_loss(scores.relu(), y, reduction='none').mean()",
+        f"{KL})(scores, hot)",
+        f"{KL}, log_target=True)(scores.log_softmax(1), hot)",
+        "F.binary_cross_entropy(scores.log_softmax(1), hot)",
+    ],
+)
+def test_with_no_activation_to_blame_the_loss_is(run, loss):
+    run(SETUP, f"loss = {loss}  # <-\nloss.backward()").assert_blames("loss-input")
+
+
+def test_a_target_of_logarithms_comes_before_the_nan_that_it_makes(run):
+    result = run(SETUP, f"{KL})(scores.log_softmax(1), hot.log_softmax(1)).backward()")
+    assert (
+        "must be probabilities" in next(f for f in result.alarms if f.kind == "loss-input").message
+    )
+
+
+def test_a_last_layer_is_blamed_where_it_is_listed(run):
+    run("""
+        model = nn.Sequential(
+            nn.Linear(4, 8),
+            nn.Sigmoid(),
+            nn.Linear(8, 1),
+            nn.Sigmoid(),  # <-
+        )
+        nn.BCEWithLogitsLoss()(model(torch.randn(8, 4)).squeeze(1), torch.ones(8)).backward()
+    """).assert_blames("loss-input")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.cross_entropy(scores, y)",
+        "F.cross_entropy(scores.log_softmax(1), y)",
+        "F.cross_entropy(scores.sigmoid() * scores, y)",
+        "F.cross_entropy(30 * scores.sigmoid(), y)",
+        "F.cross_entropy(scores.softmax(1).log(), y)",
+        "F.cross_entropy(scores, scores.detach().mul(2).softmax(1))",
+        "F.cross_entropy(x[:, :3], scores.softmax(1))",
+        "F.cross_entropy(nn.Linear(3, 3)(scores.softmax(1)), y)",
+        "F.nll_loss(scores.log_softmax(1).log_softmax(1), y)",
+        "F.nll_loss(((scores.softmax(1) + (2 * scores).softmax(1)) / 2 + 1e-8).log(), y)",
+        "F.nll_loss((1 - scores.softmax(1)) ** 2 * scores.log_softmax(1), y)",
+        "F.nll_loss(scores, y) + scores.logsumexp(1).mean()",
+        "(-F.nll_loss(scores.softmax(1), y, reduction='none')).pow(0.7).neg().mean()",
+        "F.nll_loss((scores @ scores.T).log_softmax(0), torch.arange(8))",
+        "F.binary_cross_entropy(scores.sigmoid(), hot)",
+        f"{KL})(scores.log_softmax(1), hot)",
+        f"{KL}, log_target=True)(scores.log_softmax(1), hot.log_softmax(1))",
+        "-Categorical(scores.softmax(1)).log_prob(y).mean()",
+        "-Categorical(logits=scores.log_softmax(1)).entropy().mean()",
+        "-Bernoulli(scores.sigmoid()).log_prob(hot).mean()",
+    ],
+)
+def test_look_alikes_are_quiet(run, loss):
+    run(SETUP, f"({loss}).backward()").assert_quiet()
