@@ -6,7 +6,7 @@ The operation at which the samples become equal, although their inputs differ: r
 position of a causal model, where every sequence has the same start token; reading a position that
 is always padding; a softmax or a norm over a dimension of size 1; a mask that hides everything.
 
-Dropout behind that operation does not hide it. A model that starts out constant is looked at again
+Dropout does not hide it. A model that starts out constant is looked at again
 after 1, 2, 4 and 16 updates, and one difference clears it. See [probing](../probing.md).
 
 ## Why it matters
@@ -100,7 +100,7 @@ def _fix(collapse: Collapse, by_zeros: bool) -> str:
         return (
             "its weights start at zero. Check that they are trained, or initialise them otherwise"
         )
-    if name in ("getitem", "select", "gather", "narrow"):
+    if name in probing.PICKS:
         return "read a position that has seen the input: in a causal model, the last real token"
     if name in probing.NORMALISES | probing.REDUCTIONS:
         return "check its dim: it must hold several values, all of one sample"

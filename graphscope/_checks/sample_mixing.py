@@ -49,6 +49,7 @@ dimension is the batch.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -89,14 +90,17 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     if name in probing.JOINS or mixing.is_pairwise or mixing.keeps_statistics:
         return None
     if name in probing.RESHAPES:
-        return Severity.WARNING if mixing.samples in mixing.operand else None
+        # Rows that were a whole batch of sequences, flattened, are rightly split again.
+        is_merged = math.prod(mixing.operand[:2]) == mixing.samples and 1 not in mixing.operand[:2]
+        has_samples = mixing.samples in mixing.operand[: max(2, len(mixing.operand) - 1)]
+        return Severity.WARNING if has_samples and not is_merged else None
     if name in probing.SEQUENCE_LAYERS:
         is_batched = len(mixing.operand) == 3 and min(mixing.operand[:2]) > 1
         return Severity.WARNING if mixing.is_batch or is_batched else Severity.NOTE
     words = _words(mixing)
-    if words & _OF_THE_BATCH or (name not in probing.NORMALISES and _is_in_loss(analysis, mixing)):
+    if name not in probing.NORMALISES and (words & _OF_THE_BATCH or _is_in_loss(analysis, mixing)):
         return None
-    if name not in probing.NORMALISES | probing.POOLS:
+    if name not in probing.NORMALISES | probing.POOLS or words & _OF_THE_BATCH:
         return Severity.NOTE
     has_one_axis = sum(size > 1 for size in mixing.operand) == 1
     is_like_batch_norm = mixing.standardises and not words & _OF_ONE_SAMPLE
@@ -125,6 +129,8 @@ def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
 def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
     if mixing.is_batch:
         return False
+    if mixing.is_context and mixing.name in probing.POOLS:
+        return True  # as a neural process pools the points that it is given
     lineage = mixing.op.module.lineage() if mixing.op.module else ()
     words = _words(mixing).union(*(_WORD.findall(module.class_name) for module in lineage))
     sizes = analysis.facts.section(BatchSizes).at[mixing.site]

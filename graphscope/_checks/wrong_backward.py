@@ -109,8 +109,7 @@ def _severity(tested: TestedFunction, slope: Slope, *, is_weighted: bool) -> Sev
     if any(abs(factor - abs(n)) < _TOLERANCE * factor for n in tested.numbers):
         return None
     is_filter = not slope.is_linear and not slope.ignores_upstream
-    is_of_a_library = tested.site is not None and tested.site.caller is not None
-    if is_filter or is_of_a_library or Forward.ITERATES in forward:
+    if is_filter or Forward.ITERATES in forward:
         return Severity.NOTE
     return Severity.NOTE if _ON_PURPOSE.search(tested.name) else Severity.WARNING
 

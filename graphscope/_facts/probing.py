@@ -47,6 +47,8 @@ JOINS = (PRODUCTS | SPREADS) | _names("""
 TRIANGLES = _names("tril tril_ triu triu_")
 ROUNDS = _names("round floor ceil trunc sign sgn argmax argmin heaviside bucketize one_hot")
 DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+MAY_DROP = DROPOUTS | ATTENDS | RECURRENT
+PICKS = _names("getitem select gather narrow")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Mixing(Incident):
     is_batch: bool = field(compare=False)  # a DataLoader, or shifted targets, show the axis
     loss: Op = field(compare=False)
     precedes_layer: bool = field(default=False, compare=False)  # so it is no part of the loss
+    is_context: bool = field(default=False, compare=False)  # all that a second input is for
     is_pairwise: bool = field(default=False, compare=False)  # it acts on samples by samples
     standardises: bool = field(default=False, compare=False)  # as a BatchNorm does
     keeps_statistics: bool = field(default=False, compare=False)  # its module has running ones
@@ -110,13 +113,13 @@ class Slope(NamedTuple):
     """A custom backward's answer for one input, against finite differences of its forward."""
 
     argument: str
-    error: float  # relative
-    factor: float | None  # the one by which it is off, if that is all
-    ignores_upstream: bool
-    passes_upstream: bool  # it returns the incoming gradient as it came
-    is_linear: bool  # in the incoming gradient
-    error_where_sloped: float  # without the outputs on which the forward is flat
-    error_for_ones: float  # as the incoming gradient
+    error: float = 0.0  # relative
+    factor: float | None = None  # the one by which it is off, if that is all
+    ignores_upstream: bool = False
+    passes_upstream: bool = False  # it returns the incoming gradient as it came
+    is_linear: bool = True  # in the incoming gradient
+    error_where_sloped: float = 0.0  # without the outputs on which the forward is flat
+    error_for_ones: float = 0.0  # as the incoming gradient
 
 
 class Forward(enum.Flag):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphscope._facts import probing
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import Collapse
+from graphscope._probe.dependence import Dependence
 from graphscope._probe.notes import Note
 from graphscope._probe.step import Output, Step
 
@@ -43,7 +44,8 @@ class CollapseProbe:
                 if op in noisy or spread is None:
                     equal.add(op)
         if self._output.op not in equal:
-            return None
+            has_dropout = any(op.name in probing.MAY_DROP for op in behind)
+            return self._by_dependence(behind, updates) if has_dropout else None
         firsts = (
             op
             for op in step.graph.ancestors(self._output.op, equal.__contains__)
@@ -54,6 +56,29 @@ class CollapseProbe:
         op = self._pooling(first) or first
         by_zeros = self._notes[op].by_zeros
         return Collapse(op, self._samples, updates, by_zeros is not None and bool(by_zeros))
+
+    def _by_dependence(self, behind: list[Op], updates: int) -> Collapse | None:
+        """Dropout makes any rows differ. They are equal if they read only what samples share."""
+        picks = (op for op in behind if op.name in probing.PICKS and self._drops_time(op))
+        if (op := next(picks, None)) is None or not self._output.edge.gradient.any():
+            return None
+        dependence = Dependence(self._step, self._output, self._output.edge.gradient)
+        for entry in filter(self._differs, self._entries.values()):
+            data, gradient = entry.data, dependence.at(entry)
+            if data is None or gradient is None or gradient.dim() != 3 or data.dim() < 2:
+                return None
+            if gradient.shape[:2] != data.shape[:2]:
+                return None
+            if len(data) != self._samples:
+                data, gradient = data.transpose(0, 1), gradient.transpose(0, 1)
+            read = data[:, (gradient != 0).any(2).any(0).to(data.device)]
+            if not read.numel() or (read != read[:1]).any():
+                return None
+        return Collapse(op, self._samples, updates, dependence.has_idle_branch)
+
+    def _drops_time(self, op: Op) -> bool:
+        is_of_sequence = op in self._notes and len(self._notes[op].operand) == 3
+        return is_of_sequence and len(op.shape or ()) == 2
 
     def _joins(self, op: Op, equal: set[Op]) -> bool:
         """Its operands told the samples apart, and its result does not."""

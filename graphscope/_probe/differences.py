@@ -18,7 +18,8 @@ from graphscope._probe.notes import is_plain
 
 _MAX_ELEMENTS = 1 << 22
 _DIRECTIONS = 4
-_STEP = 1e-4  # relative to each element, so that none crosses zero and leaves a domain
+# Relative to each element, so that none crosses zero and leaves a domain.
+_STEPS = {torch.float64: 1e-4, torch.float32: 1e-2}
 _AGREE = 0.02  # two estimates that are this close are the same
 
 Tensors = list[Tensor]
@@ -42,9 +43,10 @@ def in_double(tensor: Tensor) -> Tensor:
 
 
 class Comparison:
-    """Tests one Function on one sample. `Functions` runs it, and it may raise `Unsafe`."""
+    """Tests one Function on one sample. `compare` runs it, and it may raise `Unsafe`."""
 
-    def __init__(self, function: Any, sample: Sample) -> None:
+    def __init__(self, function: Any, sample: Sample, dtype: torch.dtype) -> None:
+        self._dtype, self._step = dtype, _STEPS[dtype]
         self._function = function
         self._sample = sample
         self._random = torch.Generator().manual_seed(0)
@@ -65,14 +67,16 @@ class Comparison:
         if gradient is None or not gradient.isfinite().all():
             return None  # other kinds report these
         directions = [self._direction(argument) for _ in range(_DIRECTIONS)]
-        changes = [self._change(position, direction, _STEP) for direction in directions]
-        finer = self._change(position, directions[0], _STEP / 4)
-        if (
-            not any(each.any() for each in finer)
-            or _apart(_flat(changes[0]), _flat(finer)) > _AGREE
-        ):
+        changes = [self._change(position, direction, self._step) for direction in directions]
+        finer = self._change(position, directions[0], self._step / 4)
+        reversed_ = self._answer([-2 * each for each in upstream], position)
+        ignores = bool(gradient.any()) and torch.equal(gradient, reversed_)
+        name, is_flat = self._sample.names[position], not any(each.any() for each in finer)
+        if is_flat or _apart(_flat(changes[0]), _flat(finer)) > _AGREE:
             self.forward |= Forward.DISCRETE
-            return None
+            # A surrogate may have any slope, but the chain rule holds for it too.
+            is_elementwise = gradient.numel() > 1 and gradient.shape == upstream[0].shape
+            return Slope(name, ignores_upstream=True) if ignores and is_elementwise else None
 
         def along(upstream: Tensors, gradient: Tensor) -> tuple[Tensor, Tensor]:
             claimed = torch.stack([(gradient * each).sum() for each in directions])
@@ -81,25 +85,28 @@ class Comparison:
         claimed, measured = along(upstream, gradient)
         factor = float(claimed @ measured / (measured @ measured))
         sloped = [u * (change != 0) for u, change in zip(upstream, changes[0], strict=True)]
-        reversed_ = self._answer([-2 * each for each in upstream], position)
         ones = [torch.ones_like(each) for each in upstream]
         return Slope(
-            self._sample.names[position],
+            name,
             _apart(claimed, measured),
             factor if _apart(claimed, factor * measured) < _AGREE else None,
-            ignores_upstream=bool(gradient.any()) and torch.equal(gradient, reversed_),
+            ignores_upstream=ignores,
             passes_upstream=any(_is_same(gradient, each) for each in upstream),
             is_linear=_apart(reversed_, -2 * gradient) < _AGREE,
             error_where_sloped=_apart(*along(sloped, self._answer(sloped, position))),
             error_for_ones=_apart(*along(ones, self._answer(ones, position))),
         )
 
+    def _cast(self, tensor: Tensor) -> Tensor:
+        copy = in_double(tensor)
+        return copy.to(self._dtype) if copy.is_floating_point() else copy
+
     def _forward(self, args: tuple[Any, ...]) -> Tensors:
         return self._run(args)[0]
 
     def _run(self, args: tuple[Any, ...]) -> tuple[Tensors, Context, list[Any]]:
         """The differentiable results, the `ctx`, and all the results."""
-        function, copy = self._function, Copier(in_double)
+        function, copy = self._function, Copier(self._cast)
         context = Context(needs_input_grad=self._sample.needs, non_differentiable=())
         with isolated():
             args = copy(args)
@@ -125,7 +132,7 @@ class Comparison:
             for each in results
         ]  # fmt: skip
         with isolated():
-            answers = Copier(in_double)(self._function.backward)(context, *gradients)
+            answers = Copier(self._cast)(self._function.backward)(context, *gradients)
             answer = (answers if isinstance(answers, tuple | list) else [answers])[position]
             shape = self._sample.args[position].shape
             return None if answer is None else answer.double().sum_to_size(shape)
@@ -159,7 +166,9 @@ class Comparison:
         code = inspect.unwrap(self._function.forward).__code__
         tensors = [each for each in self._sample.args if isinstance(each, Tensor)]
         traits = {
-            Forward.IDENTITY: any(torch.equal(self._outputs[0], each.double()) for each in tensors),
+            Forward.IDENTITY: any(
+                torch.equal(self._outputs[0], self._cast(each).double()) for each in tensors
+            ),
             Forward.DISCRETE: not probing.ROUNDS.isdisjoint(n.strip("_") for n in names_in(code)),
             Forward.ITERATES: uses(code, "JUMP_BACKWARD"),
             Forward.SCALAR: all(output.numel() == 1 for output in self._outputs),
@@ -178,6 +187,15 @@ class Comparison:
                     if torch.equal(self._forward(tuple(args))[0], self._outputs[0]):
                         unused.append(float(value))
         return tuple(unused)
+
+
+def compare(function: Any, sample: Sample) -> tuple[Comparison, tuple[Slope, ...]]:
+    try:
+        comparison = Comparison(function, sample, torch.float64)
+        return comparison, tuple(comparison.slopes())
+    except Unsafe:  # it may make float32 tensors of its own, which a product does not promote
+        comparison = Comparison(function, sample, torch.float32)
+        return comparison, tuple(comparison.slopes())
 
 
 def has_context(function: Any) -> bool:

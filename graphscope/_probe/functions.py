@@ -13,7 +13,7 @@ from torch import Tensor
 from graphscope._facts import probing
 from graphscope._facts.probing import Forward, TestedFunction, WeightedLoss
 from graphscope._probe import compat
-from graphscope._probe.differences import Comparison, Sample, has_context, in_double
+from graphscope._probe.differences import Sample, compare, has_context, in_double
 from graphscope._probe.isolation import Copier, Unsafe
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -72,9 +72,9 @@ class Functions(Detector):
             if isinstance(value, Unsafe):
                 raise value
         names, args = zip(*arguments, strict=True)
-        needs = tuple(n and isinstance(a, Tensor) for n, a in zip(needs, args, strict=False))
-        comparison = Comparison(function, Sample(list(names), args, needs))
-        slopes = tuple(comparison.slopes())
+        if any(n and not isinstance(a, Tensor) for n, a in zip(needs, args, strict=False)):
+            raise Unsafe("the arguments of its forward were not seen")
+        comparison, slopes = compare(function, Sample(list(names), args, needs))
         if Forward.SCALAR in comparison.forward and any(s.ignores_upstream for s in slopes):
             self._losses.add(code)
         self.facts.count(

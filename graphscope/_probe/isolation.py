@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Variable
 
 from graphscope._probe import compat
 
@@ -148,7 +149,7 @@ def _is_of_a_library(value: Any) -> bool:
             return False  # such as the `append` of one of the program's lists
         name = f"{getattr(value, '__module__', '')}.{value.__name__}"
     else:
-        name = "numpy" if type(value).__name__ == "ufunc" else "torch" if value is Tensor else ""
+        return type(value).__name__ == "ufunc" or value is Tensor or value is Variable
     parts = name.split(".")
     return parts[0] in _LIBRARIES and not any(map(_STATEFUL.search, parts))
 

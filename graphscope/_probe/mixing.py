@@ -140,7 +140,7 @@ class MixingProbe:
                 mixed.setdefault(samples, []).append(entry)
         readings = []
         for samples, entries in mixed.items():
-            if samples in apart or not apart:
+            if apart <= {samples}:
                 # Of two ways to read a flattened output, the right one holds further back.
                 ways = [
                     (dependence.sources(entries, r.holds), r) for r in self._rows(samples, element)
@@ -187,6 +187,7 @@ class MixingProbe:
                     is_batch,
                     self._output.loss,
                     precedes_layer=self._precedes_layer(op),
+                    is_context=len(entries) < len(self._entries) and self._is_sole_use(op),
                     is_pairwise=self._is_pairwise(op, samples),
                     standardises=self._standardises(op, samples),
                     keeps_statistics=note.keeps_statistics,
@@ -198,6 +199,11 @@ class MixingProbe:
         graph = self._step.graph
         later = graph.ancestors(self._output.op, lambda each: each.id > op.id)
         return any(e.id > op.id and e in graph.notes and graph.notes[e].has_weights for e in later)
+
+    def _is_sole_use(self, op: Op) -> bool:
+        step = self._step
+        others = {p for each in step.fed if each is not op for p in step.fed_parents(each)}
+        return others.isdisjoint(step.fed_parents(op))
 
     def _swaps(self, last: Op, samples: int) -> list[Op]:
         """A view that trades two axes is often undone by another. The first is the cause."""

@@ -44,6 +44,12 @@ def test_samples_that_become_equal(train, body):
     assert "■ constant-output" in result.trace.to_dot().source
 
 
+def test_dropout_before_the_position_is_read(train):
+    noisy = "states, _ = gru(F.dropout(embed(ids), 0.2))"
+    train(noisy, "h = states[:, 0]  # <-").assert_blames("constant-output")
+    assert not constants(train(noisy, "h = states[:, 1]"))
+
+
 def test_a_norm_over_one_value_is_one_finding(train):
     result = train("h = F.layer_norm(states[:, -1, :, None], [1]).squeeze(2)  # <-")
     assert len(result.alarms) == 1

@@ -173,6 +173,7 @@ def test_a_loss_may_use_the_batch(train, loss):
         ("h = h - h.mean(0)", {"name": "DeepSet"}),
         ("h = (h - h.mean(0)) / h.std(0)", {}),
         ("h = h - h.amax(0)", {}),
+        ("h = h + self.embed(ids).flatten(1).mean(0)", {}),
         ("h = self.layer(h)[0]", {}),
     ],
 )
@@ -181,6 +182,11 @@ def test_rows_that_may_be_one_set_get_a_note(train, line, options):
     (note,) = mixing(train("nn.GRU(30, 4)", *body, **options))
     assert note.severity == "note"
     assert "fine if the rows are one set" in note.message
+
+
+def test_frames_that_were_flattened_with_their_clips(train):
+    body = "h = self.project(x).view(3, 4, 30)", "h = self.layer(h)[0].reshape(12, 12)"
+    assert not mixing(train("nn.GRU(30, 12, batch_first=True)", *body, "return self.head(h)"))
 
 
 def test_it_is_marked_in_the_picture_and_needs_probe(run):

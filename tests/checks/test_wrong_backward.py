@@ -39,6 +39,8 @@ def wrong(result):
     ("forward", "broken", "fixed", "words"),
     [
         ("x.sin()", "x.cos()", "g * x.cos()", "ignores the incoming"),
+        ("x.sign()", "(x.abs() < 1).float()", "g * (x.abs() < 1)", "ignores the incoming"),
+        ("x @ torch.ones(6, 6).tril()", "g @ torch.ones(6, 6).tril()", "g @ torch.ones(6, 6).triu()", "disagrees"),
         ("x.cos()", "g * x.sin()", "-g * x.sin()", "returns -1 times"),
         ("x**2", "g * x", "2 * g * x", "returns 0.5 times"),
         ("x * x.sigmoid()", "g * x.sigmoid()", "g * x.sigmoid() * (1 + x * (-x).sigmoid())", "disagrees"),
