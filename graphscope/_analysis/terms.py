@@ -69,7 +69,7 @@ def _first_named(loss: Addend) -> Stage:
 def _whole(loss: Addend) -> Stage:
     """A loss with no sum, as the user first named it: before any scaler or division."""
     stage = _first_named(loss)
-    return stage._replace(weight=math.copysign(1, stage.weight or 1))
+    return stage._replace(weight=math.copysign(1 / stage.size, stage.weight or 1))
 
 
 def _name(analysis: Analysis, addend: Addend) -> str:
@@ -79,11 +79,11 @@ def _name(analysis: Analysis, addend: Addend) -> str:
     elif addend.key:
         return addend.key
     elif written := _as_added(addend):
-        return _times(stages[0].weight, written)
-    for op, _, weight in stages:
-        if name := _assigned_to(op):
-            return _times(weight, name)
-    return _times(stages[-1].weight, _described(analysis, stages[-1].op))
+        return _times(addend, stages[0], written)
+    for stage in stages:
+        if name := _assigned_to(stage.op):
+            return _times(addend, stage, name)
+    return _times(addend, stages[-1], _described(analysis, stages[-1].op))
 
 
 def _loop_name(analysis: Analysis, term: LossTerm) -> str:
@@ -92,14 +92,16 @@ def _loop_name(analysis: Analysis, term: LossTerm) -> str:
     adder = last.added_by
     found = files.find(adder.site.place) if adder and adder.site else None
     if found and isinstance(found[1], ast.Call) and (name := _assigned_to(adder)):
-        return _times(last.stages[0].weight if last.stages else 1, name)
+        return _times(last, last.stages[0], name) if last.stages else name
     return f"sum of {_name(analysis, last)}"
 
 
-def _times(weight: float | None, name: str) -> str:
-    if weight is None or weight == 1:
+def _times(addend: Addend, stage: Stage, name: str) -> str:
+    """The name with its weight, which leaves out a mean or a sum over samples."""
+    if stage.weight is None:
         return name
-    return f"-{name}" if weight == -1 else f"{weight:.3g} * {name}"
+    weight = f"{stage.weight * stage.size / addend.samples:.3g}"
+    return {"1": name, "-1": f"-{name}"}.get(weight, f"{weight} * {name}")
 
 
 def _described(analysis: Analysis, op: Op | None) -> str:

@@ -64,6 +64,7 @@ _JOINS = (losses.ARITHMETIC | losses.COMPARES | {"subtract", "multiply", "kl_div
 }
 _VIEWS = losses.RESHAPES | {"getitem"}
 _ON_EACH = losses.ELEMENTWISE | losses.COMPARES | losses.RESHAPES - {"t", "T", "mT", "transpose"}
+_LINEAR = losses.RESHAPES | {"add", "sub", "rsub", "neg", "mean"}
 _AVERAGES = {"sum", "mean", "nanmean", "norm", "vector_norm"}
 
 
@@ -92,7 +93,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             line = op.site and op.site.place
             if line not in lines:  # a loop's turns are alike, and the first speaks for them
                 lines.add(line)
-                if _is_only_averaged(graph, op, spread):
+                if _is_only_averaged(graph, op, spread) and not _is_harmless(graph, op):
                     yield _claim(analysis, graph, op, crossing)
 
 
@@ -184,6 +185,20 @@ def _is_only_averaged(graph: LossGraph, start: Op, spread: set[Op]) -> bool:
             if user not in seen:
                 seen.add(user)
                 todo.append(user)
+    return True
+
+
+def _is_harmless(graph: LossGraph, start: Op) -> bool:
+    """The mean of all the sums `a[i] + b[j]` is that of `a[i] + b[i]`."""
+    todo, seen = [start], {start}
+    for op in todo:
+        operands = (*(parent.shape for parent in graph.parents(op)), op.data)
+        scales = op.name in ("mul", "div") and sum(_size(shape) > 1 for shape in operands) == 1
+        if not (scales or op.name in _LINEAR):
+            return False
+        fresh = set(graph.users.get(op, ())) - seen if _size(op.shape) > 1 else set()
+        seen |= fresh
+        todo += fresh
     return True
 
 

@@ -129,7 +129,7 @@ def _made_by(
     graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = losses.SELECTS
 ) -> Op | None:
     """The activation behind an operation's input, if all of that input comes from such a one."""
-    origins = graph.origins(graph.parents(op)[0], through)
+    origins = [each for each in graph.origins(graph.parents(op)[0], through) if each.reach]
     return origins[0] if origins and all(each.name in names for each in origins) else None
 
 

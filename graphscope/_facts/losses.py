@@ -26,6 +26,7 @@ SELECTS = RESHAPES | _names("""
     getitem index_select masked_select narrow select chunk split unbind cat concat stack vstack
     expand repeat clamp clamp_ clip clamp_min dropout dropout1d dropout2d dropout3d mean
     interpolate avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d pack_padded_sequence
+    setitem copy_ gather masked_fill pad
 """)
 ARITHMETIC = _names("add add_ sub sub_ rsub mul mul_ div div_ rdiv neg sum mean nanmean")
 LOGARITHMS = _names("log log_ log1p log_softmax log_sigmoid logsumexp logaddexp logcumsumexp")

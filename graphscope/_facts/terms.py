@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,8 +35,12 @@ class Stage(NamedTuple):
     """A value on a term's way into the loss."""
 
     op: Op | None  # None for a constant that owes nothing to any leaf
-    value: float | None
-    weight: float | None  # by which the loss takes it
+    value: float | None  # of a vector, its sum
+    weight: float | None  # by which the loss takes each element
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.op.shape or ()) or 1 if self.op else 1
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +53,7 @@ class Addend:
     position: int = 0  # among the tensors and numbers that the sum's line added
     is_alone: bool = True  # that line added only once
     beside_number: Op | None = None  # the sum's tensor, where its other operand was a number
+    samples: int = 1  # over which a vector was summed: its weights count them
     key: str = ""  # in the dict that it was taken from
     # From `op` down to `origin`. Empty until the numbers have been read.
     stages: tuple[Stage, ...] = ()

@@ -53,6 +53,7 @@ def test_a_target_with_no_channel_axis(run):
         "(flat - y.view(-1, 1)).abs().mean()",
         "(out - y[None]).abs().mean()",
         "(out * flat).mean()",
+        "(0.5 * (out.square() + (flat - y).abs())).mean()",
         "((out - y).relu() * (column > y)).mean()",
         "(out - y).abs().min(1).values.mean()",
         "(out - y).square().neg().logsumexp(1).mean()",

@@ -19,6 +19,8 @@ KL = "nn.KLDivLoss(reduction='batchmean'"
         ("nn.Softmax(1)(scores)", "nn.CrossEntropyLoss()(F.dropout(out).view(-1, 3)[1:], y[1:])"),
         ("scores.softmax(1)", "F.cross_entropy(out[None].permute(0, 2, 1), y[None])"),
         ("scores.softmax(1)", "F.cross_entropy(0.3 * out + 0.7 * out.clone(), y)"),
+        ("scores.softmax(1)", "F.cross_entropy(torch.zeros(8, 3).copy_(out), y)"),
+        ("scores.softmax(1)", "F.cross_entropy(out[scores[:, 0].argsort()], y)"),
         ("scores.sigmoid()", "F.cross_entropy(out, y)"),
         ("torch.sigmoid(scores)", f"{BCE}(out.flatten(), hot.flatten())"),
         ("scores.log_softmax(1)", f"{BCE}(out, hot)"),

@@ -72,6 +72,26 @@ def test_each_addend_has_its_name_and_its_latest_value(run, code, expected):
         assert list(terms(result)) == list(expected)
 
 
+@pytest.mark.parametrize(
+    ("loss", "reduce"),
+    [
+        ("(fit - 2 * kl).mean()", "mean"),
+        ("(-(2 * kl - fit)).mean()", "mean"),
+        ("(fit - 2 * kl).sum()", "sum"),
+    ],
+)
+def test_terms_may_be_added_for_each_sample(run, loss, reduce):
+    code = "hidden = trunk(torch.randn(6, 4))\nfit, kl = actor(hidden), critic(hidden)"
+    result = run(HEADS, code, f"{loss}.backward(retain_graph=True)", probe=True)
+    slopes = torch.autograd.grad(
+        eval(f"fit.{reduce}()", result.names), result.names["parameters"][:4]
+    )
+    norm = torch.nn.utils.get_total_norm(slopes).item()
+    assert next(row.norm for row in result.trace.terms if row.name == "fit") == pytest.approx(norm)
+    fit, kl = (getattr(result.names[name], reduce)().item() for name in ("fit", "kl"))
+    assert terms(result) == pytest.approx({"fit": fit, "-2 * kl": -2 * kl})
+
+
 def test_a_term_lists_what_it_has_a_path_to(run):
     result = run(
         HEADS,

@@ -56,11 +56,12 @@ class Terms(Detector):
         op, call = event.op, event.invocation.call
         if op.name not in _LINEAR or self._steps >= _MAX_STEPS:
             return
-        live = next((each for each in event.sources if each and each.reach), None)
-        made = combination(event, self._made.get(live.id) if live else None)
+        made = combination(event, self._made)
         if made is None:
             return
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
+        if made.is_per_sample:
+            return  # a line's first vector is enough: a model may add thousands
         self._steps += 1
         call.sampled = -1  # this line's next result is wanted too, and no other line pays for that
         self._turns[call] += 1
@@ -111,6 +112,7 @@ class Terms(Detector):
             keys = (self._keys.get(op.id) for each in chain if (op := tree[each].part.op))
             addend = Addend(tree[chain[0]].part.op, part.op, key=next(filter(None, keys), ""))
             if adder:
+                addend.samples = tree[chain[0]].part.samples
                 line = adder.op.site
                 addend.added_by, addend.is_alone = adder.op, sums[line] == 1
                 addend.position = places[chain[0]]
@@ -131,6 +133,8 @@ class Terms(Detector):
         while todo:
             part, above, position = todo.pop()
             made = self._made.get(part.op.id) if part.op and len(tree) < 4 * _MAX_STEPS else None
+            if above is not None and (outer := tree[above].part.samples) > 1:
+                part = part._replace(samples=part.samples * outer)
             tree.append(_Step(part, above, position, made))
             if made:
                 todo += reversed([(p, len(tree) - 1, n) for n, p in enumerate(made.parts)])
@@ -198,13 +202,15 @@ def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[Stage]:
             is_summed = in_sum[above]
             if outer.adds and not is_summed:
                 # A factor on the whole loss, as from a scaler or from accumulation, is left out.
-                weight, is_summed = factors[at] * (-1 if weights[above] < 0 else 1), True
+                weight = factors[at] * part.samples * (-1 if weights[above] < 0 else 1)
+                is_summed = True
             if outer.overwrote_first and not position and made is None:
                 others = [(values[other], factors[other]) for other in below[above][1:]]
                 values[at] = _former(values[above], factors[at], others)
         weights.append(weight)
         in_sum.append(is_summed)
-        yield Stage(part.op, values[at], None if math.isnan(weight) else weight)
+        value, size = values[at], Stage(part.op, None, None).size  # a vector was read as its mean
+        yield Stage(part.op, value and value * size, None if math.isnan(weight) else weight / size)
 
 
 def _former(

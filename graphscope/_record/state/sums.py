@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Part(NamedTuple):
     value: Reading
     weight: Reading = 1.0
     divides: bool = False
+    samples: int = 1  # that were summed, which is all that the weight stands for
 
 
 @dataclass(eq=False)
@@ -34,35 +36,51 @@ class Combination:
     parts: list[Part]
     overwrote_first: bool = False  # so that part's value has to be worked out from the others
     took_number: bool = False
+    is_per_sample: bool = False  # a vector, of which the mean is meant
 
     @property
     def adds(self) -> bool:
         return self.op.name in terms.SIGNS or len(self.parts) > 1
 
 
-def combination(event: events.Sampled, first: Combination | None) -> Combination | None:
-    """None for any other operation. `first` is the combination behind its operand on the graph."""
+def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Combination | None:
+    """None for any other operation. `known` has those of earlier operations, by their ids."""
     op, output, args = event.op, event.output, event.invocation.args
-    if op.name in terms.JOINS:
-        parts = _joined(event)
-    elif output.numel() != 1:
-        if first is None or op.name not in terms.MULTIPLIES:
+    earlier = [known[each.id] for each in event.sources if each and each.id in known]
+    first = earlier[0] if earlier else None
+    if output.numel() != 1 and op.name not in terms.JOINS:
+        if first and any(each.op.name in terms.JOINS for each in earlier):
+            parts = _weighted(event, first) if op.name in terms.MULTIPLIES else []
+            return Combination(first.op, None, parts) if parts else None  # as its line spells it
+        is_per_sample = output.dim() <= 2 and 0 < output.numel() == len(output)
+        if not is_per_sample or not (op.name in terms.SIGNS or first):
             return None
-        op, parts = first.op, _weighted(event, first)  # still that stack, as its line spells it
-    elif op.name in terms.SIGNS:
-        parts = _added(event)
-    elif op.name in terms.MULTIPLIES or op.name in terms.DIVIDES:
-        parts = _scaled(event)
-    elif (op.name in terms.KEEPS or op.name in terms.NEGATES) and args:
-        count = event.operands[0].numel()
-        weight = -1 if op.name in terms.NEGATES else 1 / count if op.name == "mean" and count else 1
-        passes = first or (count == 1 and op.name not in ("sum", "mean"))
-        parts = [Part(event.sources[0], _read(args[0]), weight)] if passes else []
-    else:
-        parts = []
-    overwrote = bool(args) and args[0] is output
-    took_number = len(event.operands) == 1 < len(parts)
-    return Combination(op, norms.number(output), parts, overwrote, took_number) if parts else None
+    if not (parts := _parts(event, first)):
+        return None
+    made = Combination(op, None if op.name in terms.JOINS else _read(output), parts)
+    made.overwrote_first = bool(args) and args[0] is output
+    made.took_number = len(event.operands) == 1 < len(parts)
+    made.is_per_sample = output.numel() != 1 and op.name not in terms.JOINS
+    return made
+
+
+def _parts(event: events.Sampled, first: Combination | None) -> list[Part]:
+    name = event.op.name
+    if name in terms.JOINS:
+        return _joined(event)
+    if name in terms.SIGNS:
+        return _added(event)
+    if name in terms.MULTIPLIES or name in terms.DIVIDES:
+        return _scaled(event)
+    operand, weight = event.operands[0], -1.0 if name in terms.NEGATES else 1.0
+    if first is None and (operand.numel() != 1 or name in ("sum", "mean")):
+        return []
+    if first and first.is_per_sample and name == "sum":
+        samples = operand.numel() // event.output.numel()
+        return [Part(event.sources[0], _read(operand), float(samples), samples=samples)]
+    if first and not first.is_per_sample and name == "mean":
+        weight = 1 / operand.numel()
+    return [Part(event.sources[0], _read(operand), weight)]
 
 
 def _added(event: events.Sampled) -> list[Part]:
@@ -86,6 +104,8 @@ def _scaled(event: events.Sampled) -> list[Part]:
     scaled, weight = args if args[0] is event.operands[live[0]] else args[::-1]
     if divides and scaled is not args[0]:
         return []
+    if isinstance(weight, Tensor) and weight.numel() != 1:
+        return []
     return [Part(event.sources[live[0]], _read(scaled), _read(weight), divides)]
 
 
@@ -100,7 +120,7 @@ def _weighted(event: events.Sampled, stack: Combination) -> list[Part]:
     """A stack of terms times a vector of constant weights."""
     pairs = zip(event.operands, event.sources, strict=False)
     constants = [norms.values_of(t) for t, source in pairs if not (source and source.reach)]
-    if stack.op.name not in terms.JOINS or len(constants) != 1 or constants[0] is None:
+    if len(constants) != 1 or constants[0] is None:
         return []
     if not constants[0].numel() == event.output.numel() == len(stack.parts):
         return []
@@ -110,6 +130,11 @@ def _weighted(event: events.Sampled, stack: Combination) -> list[Part]:
 
 
 def _read(operand: Any) -> Reading:
+    """A vector, with a number for each sample, stands for its mean."""
     if isinstance(operand, Tensor):
-        return norms.number(operand)
+        values = norms.values_of(operand)
+        if values is None or values.numel() == 1 or values.is_complex():
+            return norms.number(operand)
+        with compat.no_dispatch():
+            return norms.number(values.float().mean())
     return float(operand) if isinstance(operand, int | float) else None
