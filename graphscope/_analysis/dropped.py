@@ -1,0 +1,181 @@
+"""Calls whose results nothing reads, while their input goes on to the loss.
+
+The record says that no operation took the result. The source says that nothing else could have.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._facts.flow import GraphSnapshot, Module, Op, ancestors
+from graphscope._facts.models import KEEPS_STATISTICS, LayerFacts
+from graphscope._facts.places import Place, Site
+from graphscope._source import bindings, files, liveness
+from graphscope._source.files import Function, Source
+from graphscope._source.liveness import Unread
+
+_MAX_CALLS = 3  # through which a result is followed as it is returned
+
+
+class Dropped(NamedTuple):
+    """One call whose result is lost."""
+
+    site: Site
+    fate: Unread
+    end: Op  # the result
+    given: Op  # the input
+    taker: Op  # that uses the input in the result's place
+    layer: Module | None  # if the call is a module's
+    inferred: bool  # the call was found by the function's name
+    is_last: bool  # no trained layer comes after the input
+
+
+class _Call(NamedTuple):
+    """An expression that had a result as its value, or as this element of it."""
+
+    source: Source
+    node: ast.AST
+    item: int | None = None
+    layer: Module | None = None
+    callee: ast.AST | None = None  # the function that returned it
+    inferred: bool = False
+
+
+def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
+    seen: set[object] = set()
+    for snapshot in analysis.facts.snapshots:
+        if not snapshot.roots:
+            continue
+        graph = _Graph(analysis, snapshot)
+        for end in graph.dead_ends():
+            key = end.site, end.module
+            # A starved layer is `unreachable-parameter`'s to tell of.
+            if key not in seen and not end.reach & analysis.starved:
+                seen.add(key)
+                yield from graph.explain(end)
+
+
+class _Graph:
+    """The operations around one backward, with what each was used by."""
+
+    def __init__(self, analysis: Analysis, snapshot: GraphSnapshot) -> None:
+        self._layers = analysis.facts.section(LayerFacts)
+        self._ops = ops = {op.id: op for op in analysis.facts.leaves.ops.values()} | snapshot.ops()
+        self._roots = [ops[root] for root in snapshot.roots if root in ops]
+        self._useful = ancestors(ops, snapshot.roots)
+        self._users: defaultdict[int, list[Op]] = defaultdict(list)
+        for op in ops.values():
+            for parent in op.parents:
+                self._users[parent].append(op)
+
+    def dead_ends(self) -> list[Op]:
+        ends = (op for op in self._ops.values() if op.reach and op.leaf is None and op.site)
+        unused = (op for op in ends if op.id not in self._users and op.id not in self._useful)
+        return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
+
+    def explain(self, end: Op) -> Iterator[Dropped]:
+        assert end.site is not None
+        wasted = self._wasted(end)
+        if not (passed := list(self._passed_over(end, wasted))):
+            return
+        given, taker = max(passed, key=lambda pair: (pair[0].shape == end.shape, pair[0].id))
+        for call in self._calls(end):
+            fate = liveness.unread(call.source, call.node, call.item)
+            if fate and not self._has_a_use(call, fate, wasted, given, taker):
+                site = Site(call.source.place(call.node), None, end.site.caller)  # type: ignore[arg-type]
+                is_last = all(root.reach == given.reach for root in self._roots)
+                yield Dropped(
+                    site.plain, fate, end, given, taker, call.layer, call.inferred, is_last
+                )
+                return
+
+    def _wasted(self, end: Op) -> list[Op]:
+        """The operations that lead here, and not to the loss."""
+        found, seen = [end], {end.id}
+        for op in found:
+            for parent in map(self._ops.get, op.parents):
+                is_new = parent and parent.id not in seen and parent.id not in self._useful
+                if parent and is_new and parent.leaf is None:
+                    seen.add(parent.id)
+                    found.append(parent)
+        return found
+
+    def _passed_over(self, end: Op, wasted: list[Op]) -> Iterator[tuple[Op, Op]]:
+        """Each input that a later operation takes on to the loss, with the first that does."""
+        inputs = [self._ops[i] for i in {p for op in wasted for p in op.parents} & self._useful]
+        # A weight is the input only of what changes it alone, and not of a layer that uses it.
+        changes_weight = len(inputs) == 1 and not any(op.data for op in wasted)
+        for given in inputs:
+            if given.reach and (given.leaf is None or changes_weight):
+                later = (op for op in self._users[given.id] if op.id > end.id)
+                if taker := next((op for op in later if op.id in self._useful), None):
+                    yield given, taker
+
+    def _calls(self, end: Op) -> Iterator[_Call]:
+        """The operation's own expression, and then the calls that return its value."""
+        site = end.site
+        assert site is not None
+        found = files.find(site.place)
+        inside = list(end.module.lineage()) if end.module else []
+        torchs = list(itertools.takewhile(lambda m: m.called and not m.classes, inside))
+        whole = (m for m in reversed(torchs) if m.called and m.called.place == site.place)
+        layer = next(whole, torchs[0]) if torchs and site.library else None
+        calls = [_Call(*found, layer=layer)] if found else []
+        for _ in range(_MAX_CALLS + 1):
+            yield from calls
+            calls = [caller for call in calls for caller in self._callers(call, inside)]
+
+    def _callers(self, call: _Call, inside: list[Module]) -> Iterator[_Call]:
+        source, function = call.source, call.source.scope(call.node)
+        if not isinstance(function, Function):
+            return
+        for item in set(liveness.returned_as(source, call.node)):
+            item = call.item if item is None else item
+            if function.name != "forward":
+                for home in filter(None, map(files.read, self._homes(source, function))):
+                    for _, node, _ in bindings.of(home).calls.get(function.name, ()):
+                        yield _Call(home, node, item, None, function, inferred=True)
+                continue
+            owner = getattr(source.parent[function], "name", "")
+            layer = next((m for m in inside if any(c.name == owner for c in m.classes)), None)
+            if layer and layer.called and (found := files.find(layer.called.place)):
+                yield _Call(*found, item, layer, function, call.inferred)
+
+    def _homes(self, source: Source, function: Function) -> list[str]:
+        """The files that ran operations, and may call this function."""
+        ran = {op.site.place.file for op in self._ops.values() if op.site}
+        call = f"{function.name}("
+        return sorted(f for f in ran | {source.file} if call in "".join(linecache.getlines(f)))
+
+    def _has_a_use(self, call: _Call, fate: Unread, wasted: list[Op], given: Op, taker: Op) -> bool:
+        """Whether the call does something else, or is one that is made again for its result."""
+        modules = {module for op in wasted if op.module for module in op.module.lineage()}
+        if call.layer:
+            around = {module for module in modules if call.layer in module.lineage()}
+            if around & self._layers.hooked or taker.module in around:
+                return True
+        is_torchs = wasted[0].site and wasted[0].site.library and not call.callee
+        if not fate.name and (
+            any(op.name in KEEPS_STATISTICS for op in wasted)
+            or (call.callee and liveness.has_effects(call.callee))
+            or (is_torchs and not call.layer)  # a utility, such as pruning
+        ):
+            return True
+        if call.callee is None:
+            return False
+        # If an operation of the callee's leads to the loss, another of its results is in use.
+        between = (self._ops[i] for i in self._useful if given.id <= i <= taker.id)
+        return any(op.site and _is_in(op.site.place, call) for op in between)
+
+
+def _is_in(place: Place, call: _Call) -> bool:
+    callee = call.callee
+    assert isinstance(callee, Function)
+    lines = range(callee.lineno, (callee.end_lineno or 0) + 1)
+    return place.line in lines and place.function.endswith(callee.name)

@@ -1,0 +1,188 @@
+"""A value is computed, or a layer is built, and nothing keeps it.
+
+## What it finds
+
+- An operation that stands as a statement, as if it worked in place: `scores.masked_fill(...)`,
+  `weight.data.clamp(...)`, `x.to(...)`, `F.relu(x)`, `self.dropout(x)`.
+- A call whose differentiable results go to names that nothing reads, while its input goes on to
+  the loss: `out = self.pool(x)`, and then `x`.
+- A layer that is built and lost: its own constructor assigns the attribute again, a local variable
+  takes it, or it is given to a constructor that never reads that argument.
+
+A dropped call that leaves a layer's parameters with no gradient is an `unreachable-parameter`.
+
+It is quiet about a dry run, a call that is made for its hook or its statistics, a result that is
+unread beside one that is used, a name that starts with `_`, and a head that is swapped or cut off
+a finished model. These are notes: a `.to(...)` that had nothing to change, and an unread value
+that could not stand in its input's place.
+
+## Why it matters
+
+Every parameter gets a gradient, and the loss may well fall. But the mask, the activation or the
+layer that the source shows is no part of the model that is trained.
+
+## Broken
+
+```python
+query, mask = nn.Linear(4, 4), torch.ones(6, 6).triu(1).bool()
+x = torch.randn(6, 4)
+scores = query(x) @ x.T
+scores.masked_fill(mask, -torch.inf)  # <-
+(scores.softmax(-1) @ x).square().mean().backward()
+```
+
+## Fixed
+
+```python
+query, mask = nn.Linear(4, 4), torch.ones(6, 6).triu(1).bool()
+x = torch.randn(6, 4)
+scores = query(x) @ x.T
+scores = scores.masked_fill(mask, -torch.inf)
+(scores.softmax(-1) @ x).square().mean().backward()
+```
+
+## When it can be wrong
+
+A line that is only left over does no harm: delete it. The source must be at hand. A layer that
+was built before the block is judged by the source alone, and the finding says "probably". A
+layer's call is only followed if its input requires grad.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.dropped import Dropped, dropped_calls
+from graphscope._facts.models import (
+    CONVERSIONS,
+    HARMLESS_ALONE,
+    KEEPS_ORDER,
+    PROBABILITIES,
+    RESHAPES,
+    BareCall,
+    LayerFacts,
+)
+from graphscope._facts.places import Site, is_installed
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import construction, liveness
+from graphscope._source.construction import Loss, LostLayer
+
+KIND = Kind("discarded-result", rank=55, sign="¬")
+RESTS_ON = (BareCall, LayerFacts)
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    told = set()
+    for call, _ in analysis.incidents(BareCall):
+        if claim := _bare(analysis, call):
+            told.add(call.site)
+            yield claim
+    yield from (_dropped(analysis, d) for d in dropped_calls(analysis) if d.end.site not in told)
+    yield from _lost_layers(analysis)
+
+
+def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
+    """An operation that reads as if it changed its operand, which the program goes on with."""
+    reads_so = call.has_twin or call.name in CONVERSIONS | RESHAPES or _is_functional(call)
+    subject = liveness.left_unchanged(call.site.place) if call.site and reads_so else None
+    if subject is None or (call.op and call.op.reach & analysis.starved):
+        return None
+    fix = f"assign the result to `{subject}`"
+    if call.has_twin:
+        fix += f", or use `{call.name}_`, which works in place"
+    message = f"the result of `{call.name}` is thrown away, and `{subject}` stays as it was"
+    is_idle = not call.changed or (call.same_shape and call.name in KEEPS_ORDER)
+    if is_idle:
+        message = f"the result of `{call.name}` is thrown away, though here it changes nothing"
+    return Claim(
+        KIND,
+        Severity.NOTE if is_idle else Severity.WARNING,
+        message,
+        call.site,
+        "this does not work in place",
+        fix,
+        marks=[(call.op, "thrown away")],
+    )
+
+
+def _is_functional(call: BareCall) -> bool:
+    """Such as `F.dropout(x)` or `x.softmax(-1)`, whose result could take its operand's place."""
+    return call.same_shape and call.name not in HARMLESS_ALONE
+
+
+def _dropped(analysis: Analysis, case: Dropped) -> Claim:
+    names, name = analysis.names, case.fate.name
+    called = construction.built_name(case.site.place) or case.end.name
+    who = names.module(case.layer) if case.layer else f"`{called}`"
+    given = names.value(case.given, "its input")
+    what = f"goes to `{name}`, which nothing reads" if name else "is thrown away"
+    is_fault = _takes_its_place(case)
+    return Claim(
+        KIND,
+        Severity.WARNING if is_fault else Severity.NOTE,
+        f"the result of {who} {what}, and {given} goes on without it",
+        case.site,
+        "this result is lost",
+        "go on with the result, or delete the call",
+        [(case.taker.site and case.taker.site.plain, "this takes the input instead")],
+        marks=[(case.end, "never read")],
+        inferred=case.inferred,
+    )
+
+
+def _takes_its_place(case: Dropped) -> bool:
+    """Whether the input stands where the result was meant to, or the line is only left over."""
+    is_left_over = case.is_last and case.end.name in PROBABILITIES  # the loss takes the logits
+    if is_left_over or case.end.name in HARMLESS_ALONE:
+        return False
+    if case.layer or (case.end.shape and not case.fate.name):
+        return True
+    return case.end.shape == case.given.shape and not case.site.caller
+
+
+def _lost_layers(analysis: Analysis) -> Iterator[Claim]:
+    layers = analysis.facts.section(LayerFacts)
+    classes = list(dict.fromkeys(c for module in layers.ran.values() for c in module.classes))
+    if not analysis.facts.clock.backwards:
+        return
+    seen = {site.place[:3] for site in layers.built}
+    for site, layer in layers.built.items():
+        lost = None if layer.called else construction.lost_layer(site.place, classes)
+        if not (lost or layer.called) and (replaced := layers.replaced.get(layer)):
+            lost = construction.replaced_at_once(site.place, replaced.place)
+        if lost:
+            yield from _lost(site, layer.class_name, lost, seen_built=True)
+    own = [each for each in classes if not each.installed]
+    callers = sorted(file for file in layers.files if not is_installed(file))
+    for place in construction.spelt_layers(own, callers):
+        if place[:3] not in seen and (lost := construction.lost_layer(place, own)):
+            yield from _lost(Site(place), construction.built_name(place), lost, seen_built=False)
+
+
+def _lost(built: Site, layer: str, lost: LostLayer, *, seen_built: bool) -> Iterator[Claim]:
+    other = Site(lost.where, None, built.caller) if lost.where else None
+    site, label, spans, is_fault = built, "built here", [], True
+    fix = "keep it in an attribute and call it, or delete it"
+    if lost.how is Loss.IGNORED:
+        taker = lost.where.function.partition(".")[0] if lost.where else ""
+        message = (
+            f"this {layer} is lost: {taker} is given it as `{lost.name}`, and never reads that"
+        )
+        fix, spans = f"keep `{lost.name}` in an attribute and call it", [(other, "never read")]
+    elif other:
+        slot = f"`{lost.name}`" if lost.name else "one attribute"
+        message = f"{slot} is assigned again, and the first {layer} is lost"
+        site, label, spans = other, "assigned again here", [(built, "built here, and never used")]
+        fix = "give each layer a name of its own, or delete the first"
+        is_fault = lost.how is Loss.OVERWRITTEN
+    elif built.place.function.endswith(("__init__", "forward")):
+        kept = f"only in `{lost.name}`, which nothing reads" if lost.name else "nowhere"
+        message = f"this {layer} is lost: it is kept {kept}"
+        is_fault = not built.caller
+    else:
+        return
+    severity = Severity.WARNING if is_fault else Severity.NOTE
+    yield Claim(KIND, severity, message, site, label, fix, [*spans], inferred=not seen_built)

@@ -1,0 +1,190 @@
+"""A parameter that is meant to stay fixed moves.
+
+## What it finds
+
+A parameter that an update moves, although:
+
+- a flag that torch does not read is False: `module.requires_grad`, `p.require_grad`,
+  `p.requires_grad_`, `p.trainable`, or `requires_grad` of `p.data` or of a `state_dict()`'s values;
+- it was frozen after it had trained, and its `.grad` is not None. An optimizer goes by `.grad`, so
+  it applies the old gradient again, or its momentum and weight decay to one that is zero;
+- a hook or a write to `.grad` sets the gradient of some rows to zero, and weight decay or momentum
+  moves those rows.
+
+It is quiet about a moving average, which no optimizer writes; a flag that the program itself reads;
+pruned weights that stay at zero; rows that are put back after each step; and a mask that changes
+from step to step.
+
+## Why it matters
+
+A pretrained part drifts, or a comparison with a fixed baseline is none, and nothing says so.
+
+## Broken
+
+```python
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+model[0].requires_grad = False  # <-
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model(torch.randn(16, 4)).square().mean().backward()
+optimizer.step()
+```
+
+## Fixed
+
+```python
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+model[0].requires_grad_(False)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model(torch.randn(16, 4)).square().mean().backward()
+optimizer.step()
+```
+
+## When it can be wrong
+
+Setting an attribute calls nothing that can be traced, so the flag's line is found in the source;
+where several could have set it, the finding says "probably". A flag on `p.data` is only seen if it
+is set inside the block. Movement is measured on a sample of at most 16,384 elements, and masked
+rows over the first five updates that have the mask, of which it takes two.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import definition
+from graphscope._facts.flow import Mask
+from graphscope._facts.models import (
+    Flag,
+    FreezeFacts,
+    LayerFacts,
+    MaskedDrift,
+    MaskFacts,
+    StaleGradient,
+)
+from graphscope._facts.places import Site
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import freezing
+from graphscope._source.freezing import Setting
+
+KIND = Kind("frozen-parameter", rank=142, sign="*")
+RESTS_ON = (FreezeFacts, MaskFacts)
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    for cause, mask in analysis.facts.section(FreezeFacts).moved.items():
+        if isinstance(cause, StaleGradient):
+            yield _stale(analysis, cause, mask)
+        else:
+            yield from _flagged(analysis, cause, mask)
+    drifts: defaultdict[MaskedDrift, Mask] = defaultdict(int)
+    for index, drift in analysis.facts.section(MaskFacts).drifts.items():
+        if drift.moved and not drift.let_through:
+            drifts[drift._replace(masked=0, moved=0)] |= 1 << index
+    yield from (_masked(analysis, drift, mask) for drift, mask in drifts.items())
+
+
+def _claim(
+    analysis: Analysis, mask: Mask, message: str, site: Site | None, label: str, fix: str
+) -> Claim:
+    ops = analysis.facts.leaves.ops
+    return Claim(
+        KIND,
+        Severity.WARNING,
+        message,
+        site,
+        label,
+        fix,
+        parameters=analysis.parameter_names(mask),
+        marks=[(ops[leaf.index], "still moves") for leaf in analysis.leaves(mask)],
+    )
+
+
+def _flagged(analysis: Analysis, flag: Flag, mask: Mask) -> Iterator[Claim]:
+    fix = "write `.requires_grad_(False)` on the parameter or on its module"
+    if flag.site:
+        message = f"`{flag.name}` is set on a detached tensor, and the parameter itself still moves"
+        yield _claim(analysis, mask, message, flag.site, "this freezes nothing", fix)
+        return
+    files = _files(analysis, mask)
+    found = _settings(analysis, flag, files)
+    if _is_read(flag, files) or (found and all(each.records for each in found)):
+        return
+    if flag.module:
+        who = analysis.names.module(flag.module)
+        message = f"{who} still moves: torch does not read `{flag.name}` on a module"
+    else:
+        message = f"parameters with `{flag.name} = False` still move: torch reads `requires_grad`"
+    site = Site(found[0].place) if found else definition(flag.module or analysis.leaves(mask)[0])[0]
+    label = "this freezes nothing" if found else "defined here; the flag was set out of sight"
+    claim = _claim(analysis, mask, message, site, label, fix)
+    claim.spans = [(Site(each.place), "or this") for each in found[1:]]
+    claim.inferred = len(found) > 1
+    yield claim
+
+
+def _files(analysis: Analysis, mask: Mask) -> set[str]:
+    facts = analysis.facts
+    owners = {m for leaf in analysis.leaves(mask) if leaf.module for m in leaf.module.lineage()}
+    written = {each.file for module in owners for each in module.classes}
+    return written | facts.section(FreezeFacts).files | facts.section(LayerFacts).files
+
+
+def _settings(analysis: Analysis, flag: Flag, files: set[str]) -> list[Setting]:
+    """The lines that can have set the flag: those that name its owner, if any does."""
+    real = {leaf.frozen_at.place[:2] for leaf in analysis.facts.leaves.all if leaf.frozen_at}
+    found = [each for each in freezing.settings(flag.name, files) if each.place[:2] not in real]
+    if module := flag.module:
+        own = tuple(f"{each.name}." for each in module.classes)
+        found = [
+            each
+            for each in found
+            if not each.on_tensor and (each.owner != "self" or each.place.function.startswith(own))
+        ]
+        found = [each for each in found if each.owner in ("self", module.name)] or found
+    else:
+        found = [each for each in found if each.on_tensor] or found
+    ran = analysis.facts.section(LayerFacts).files
+    return [each for each in found if each.place.file in ran] or found
+
+
+def _is_read(flag: Flag, files: set[str]) -> bool:
+    """Whether the flag is the program's own, and means what the program makes of it."""
+    if flag.name not in ("requires_grad", "requires_grad_"):  # which are read on tensors
+        return any(True for _ in freezing.readers(flag.name, files))
+    own = [each.file for each in flag.module.classes] if flag.module else []
+    return flag.name == "requires_grad" and "self" in freezing.readers(flag.name, own)
+
+
+def _stale(analysis: Analysis, cause: StaleGradient, mask: Mask) -> Claim:
+    optimizer = cause.optimizer
+    how = (
+        "their `.grad` is zero and not None, so momentum and weight decay go on"
+        if cause.is_zero
+        else "their last gradient is still in `.grad`, and is applied again"
+    )
+    claim = _claim(
+        analysis,
+        mask,
+        f"frozen parameters still move: {how}",
+        (cause.frozen_at and cause.frozen_at.plain) or optimizer.stepped_at,
+        "frozen here" if cause.frozen_at else "moved here",
+        "set `p.grad = None` when you freeze a parameter",
+    )
+    claim.spans = [(optimizer.stepped_at, "moved here")] if cause.frozen_at else []
+    return claim
+
+
+def _masked(analysis: Analysis, drift: MaskedDrift, mask: Mask) -> Claim:
+    force = "weight decay" if drift.decays else "momentum"
+    message = f"rows whose gradient is set to zero still move, by the optimizer's {force}"
+    cure = "give this parameter `weight_decay=0`" if drift.decays else "clear the optimizer's state"
+    fix, built = f"{cure}, or put the rows back after each step", drift.optimizer.created
+    if not (drift.decays and built):
+        return _claim(analysis, mask, message, drift.site, "masked here", fix)
+    claim = _claim(analysis, mask, message, built, "this decays every row", fix)
+    claim.spans = [(drift.site, "masked here")]
+    return claim

@@ -1,0 +1,188 @@
+"""What was meant to be several layers or units is one, and stays one.
+
+## What it finds
+
+- A container that holds one layer several times because of `[Layer()] * n`, which builds it once.
+- A hidden layer in which units have equal weights and get equal gradients, step after step: it was
+  initialised with a constant, or widened by copying with no noise.
+- Two layers of one optimizer that are equal and get equal gradients, such as twin heads that were
+  made by `deepcopy`.
+
+It is quiet about tied embeddings, and about whatever starts equal and gets different gradients: a
+head or a branch that starts at zero, and equal experts with a router. `[layer] * n` reads as
+deliberate, so it is a note, and nothing if the name says `shared` or `tied`. Equal units that are
+less than a tenth of their layer are a note.
+
+## Why it matters
+
+The model has fewer parameters than it seems to have. No amount of training separates equal units:
+a layer of them is as wide as one.
+
+## Broken
+
+```python
+model = nn.Sequential(*[nn.Linear(4, 4)] * 3)  # <-
+model(torch.randn(16, 4)).square().mean().backward()
+```
+
+## Fixed
+
+```python
+model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(3)])
+model(torch.randn(16, 4)).square().mean().backward()
+```
+
+## When it can be wrong
+
+If you share a layer on purpose, build it on a line of its own and call it `shared`. Equal units
+take two updates to show. They are compared on 16 of their inputs, in up to 16,384 units of a layer.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import definition
+from graphscope._facts.flow import Cut, Mask, Module, Op, ancestors, union
+from graphscope._facts.models import LayerFacts, Repeat, SymmetryFacts
+from graphscope._facts.places import Site
+from graphscope._facts.training import Leaf
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import construction, files, lookup
+
+KIND = Kind("tied-by-accident", rank=144, sign="=")
+RESTS_ON = (LayerFacts, SymmetryFacts)
+
+_MANY = 0.1  # of a layer's units
+_MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    for repeat in analysis.facts.section(LayerFacts).repeats:
+        if mask := analysis.under.get(repeat.layer, 0) & analysis.reached:
+            yield from _repeated(analysis, repeat, mask)
+    yield from _equal_units(analysis)
+    yield from _twins(analysis)
+
+
+def _repeated(analysis: Analysis, repeat: Repeat, mask: Mask) -> Iterator[Claim]:
+    holder, name, layer, times = repeat
+    built = {module: site for site, module in analysis.facts.section(LayerFacts).built.items()}
+    made, defined = built.get(layer), built.get(holder) or _definition(holder)
+    if name and (written := lookup.attribute_definition(holder.classes, name)):
+        defined = Site(written[0])
+    seen = made and construction.repetition_around(made.place)
+    place = seen or (defined and construction.repetition_near(defined.place, layer.class_name))
+    who = f"`{name}`" if name else analysis.names.module(holder)
+    message = f"{who} holds one {layer.class_name} {times} times"
+    claim = Claim(
+        KIND,
+        Severity.NOTE,
+        message,
+        made or defined,
+        "built once" if made else "defined here",
+        "nothing, if they are meant to share their weights; else build a new one for each place",
+        parameters=analysis.parameter_names(mask),
+        marks=_marks(analysis, mask, f"used {times} times"),
+    )
+    if place:
+        caller = next(site.caller for site in (made, defined) if site)
+        claim.severity, claim.site = Severity.WARNING, Site(place, None, caller)
+        claim.message += ": this repeats the layer, and does not build it again"
+        claim.label, claim.inferred = "built once", not seen
+        claim.fix = f"build each one: [{layer.class_name}(...) for _ in range(n)]"
+        yield claim
+    elif not any(_MEANT.search(files.line(*site.place[:2])) for site in (made, defined) if site):
+        yield claim
+
+
+def _definition(container: Module) -> Site | None:
+    """That of the nearest module which has a name in the source."""
+    named = (each for each in container.lineage() if not each.name.isdigit())
+    return definition(next(named, container))[0]
+
+
+def _equal_units(analysis: Analysis) -> Iterator[Claim]:
+    symmetry = analysis.facts.section(SymmetryFacts)
+    groups: defaultdict[tuple[Site | None, bool], Mask] = defaultdict(int)
+    for index, (units, copies, _) in symmetry.equal.items():
+        leaf = analysis.facts.leaves.all[index]
+        if copies and _is_hidden(analysis, leaf):
+            groups[_origin(symmetry, leaf), copies >= _MANY * units] |= leaf.bit
+    for (site, are_many), mask in groups.items():
+        first = analysis.leaves(mask)[0]
+        units, copies, steps = symmetry.equal[first.index]
+        yield Claim(
+            KIND,
+            Severity.WARNING if are_many else Severity.NOTE,
+            f"only {units - copies} of the {units} units of {_who(analysis, first)} "
+            f"{'differ' if units - copies > 1 else 'counts'}: the others are copies, and still get "
+            f"equal gradients after {steps} steps",
+            site or definition(first.module or first)[0],
+            "made equal here" if site else "defined here, and initialised before the block",
+            "initialise it at random, or add a little noise to the copies",
+            parameters=analysis.parameter_names(mask),
+            marks=_marks(analysis, mask, "equal units"),
+        )
+
+
+def _is_hidden(analysis: Analysis, leaf: Leaf) -> bool:
+    """Whether its units feed another weight. Outputs for classes not yet seen are equal too."""
+    leaves = analysis.facts.leaves
+    weights = {leaves.ops[each.index].id for each in leaves.all if len(each.shape) > 1}
+    weights.discard(leaves.ops[leaf.index].id)
+    for snapshot in analysis.facts.snapshots:
+        ops = snapshot.ops()
+        layers = [op for op in ops.values() if weights.intersection(op.parents)]
+        before = ancestors(ops, (parent for op in layers for parent in op.parents))
+        useful = (ops[each] for each in ancestors(ops, snapshot.roots))
+        uses = [op for op in useful if leaves.ops[leaf.index].id in op.parents]
+        if uses and all(op.id in before and op.name != "embedding" for op in uses):
+            return True
+    return False
+
+
+def _twins(analysis: Analysis) -> Iterator[Claim]:
+    symmetry, leaves = analysis.facts.section(SymmetryFacts), analysis.facts.leaves.all
+    groups: defaultdict[Site | None, list[tuple[Leaf, Leaf]]] = defaultdict(list)
+    for copy, original in ((leaves[a], leaves[b]) for a, b in symmetry.twins.items()):
+        if copy.module and copy.name == "weight" and not _has_equal_units(symmetry, copy):
+            groups[_origin(symmetry, copy)].append((copy, original))
+    for site, pairs in groups.items():
+        copy, original = pairs[0]
+        mask = union(each.bit for each, _ in pairs)
+        yield Claim(
+            KIND,
+            Severity.WARNING,
+            f"{_who(analysis, copy)} is a copy of {_who(analysis, original)} and gets the same "
+            "gradients, so the two stay equal",
+            site or definition(copy.module or copy)[0],
+            "made equal here" if site else "defined here, and initialised before the block",
+            "build or initialise each one afresh",
+            parameters=analysis.parameter_names(mask),
+            marks=_marks(analysis, mask, "a copy"),
+        )
+
+
+def _has_equal_units(symmetry: SymmetryFacts, leaf: Leaf) -> bool:
+    return bool(symmetry.equal[leaf.index].copies)
+
+
+def _origin(symmetry: SymmetryFacts, leaf: Leaf) -> Site | None:
+    """The line that gave a weight the values that it began to train with."""
+    return symmetry.initialised.get(leaf.index) or (leaf.defined and leaf.defined.plain)
+
+
+def _who(analysis: Analysis, leaf: Leaf) -> str:
+    if leaf.module and leaf.name == "weight":
+        return analysis.names.module(leaf.module)
+    return f"`{analysis.names.leaf(leaf.index)}`"
+
+
+def _marks(analysis: Analysis, mask: Mask, text: str) -> list[tuple[Op | Cut | Site | None, str]]:
+    return [(analysis.facts.leaves.ops[leaf.index], text) for leaf in analysis.leaves(mask)]

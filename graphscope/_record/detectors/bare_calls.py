@@ -1,0 +1,49 @@
+"""Operations that stand as statements, so that their results are thrown away."""
+
+from __future__ import annotations
+
+import dis
+from types import FrameType
+
+from torch import Tensor
+
+from graphscope._facts.models import CONVERSIONS, BareCall
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import tensors
+
+_POP = dis.opmap["POP_TOP"]
+_CACHE, _CALL = dis.opmap["CACHE"], dis.opmap["CALL"]
+_PRECALL = dis.opmap.get("PRECALL")  # of Python 3.11, which may make the call in place of `CALL`
+
+
+class BareCalls(Detector):
+    """Looks once at each line, and by its bytecode: most lines' source is never parsed."""
+
+    doing = "looking for results that are thrown away"
+    writes = (BareCall,)
+
+    @on(events.FirstComputed)
+    def computed(self, event: events.FirstComputed) -> None:
+        invocation, operands = event.invocation, event.operands
+        name, site = invocation.operator.name, invocation.call.site
+        if invocation.operator.in_place or site.library or not operands:
+            return
+        if not _is_popped(invocation.frame):
+            return
+        first, result = operands[0], event.outputs[0]
+        handed_back = any(result is each for each in operands)
+        if handed_back and name not in CONVERSIONS:
+            return  # written in place, or into `out`
+        same_shape = tensors.shape_of(result) == tensors.shape_of(first)
+        cuts_nothing = name == "detach" and not first.requires_grad
+        changed = not (handed_back or cuts_nothing)
+        twin = hasattr(Tensor, f"{name}_")
+        self.report(BareCall(site, name, twin, same_shape, changed, event.op), event.op)
+
+
+def _is_popped(frame: FrameType) -> bool:
+    """Whether the instruction after the running one throws its result away."""
+    ahead = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 64 : 2]
+    following = [code for code in ahead[1:] if code != _CACHE]
+    return following[:2] == [_CALL, _POP] if ahead[0] == _PRECALL else following[:1] == [_POP]

@@ -1,0 +1,224 @@
+import textwrap
+
+import pytest
+
+KIND = "discarded-result"
+TRAIN = """
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(2, 6, 4):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        {after_backward}
+        optimizer.step()
+        {after_step}
+"""
+PARTS = """
+    class Snap(nn.Module):
+        def forward(self, h):
+            soft = 2 * h.tanh()
+            return soft + (soft.round() - soft).detach(), soft.round().long()
+
+    class Attend(nn.Module):
+        def forward(self, h):
+            weights = (h @ h.T).softmax(-1)
+            shown = weights * 100
+            return weights @ h, shown
+
+    class Observer(nn.Module):
+        def forward(self, h):
+            self.calls = 1
+            return h * 1
+
+    def rotate(h):
+        turned = h.roll(1, -1) * 0.5
+        return turned
+"""
+
+
+def net(forward="pass", build="pass"):
+    def block(text):
+        return textwrap.indent(textwrap.dedent(text).strip("\n"), " " * 8)
+
+    return (
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.first, self.last = nn.Linear(4, 4), nn.Linear(4, 1)\n"
+        f"{block(build)}\n    def forward(self, x):\n        h = self.first(x)\n"
+        f"{block(forward)}\n        return self.last(h)\nmodel = Net()"
+    )
+
+
+def train(after_backward="pass", after_step="pass"):
+    return TRAIN.format(after_backward=after_backward, after_step=after_step)
+
+
+@pytest.mark.parametrize(
+    ("forward", "build"),
+    [
+        ("h.masked_fill(x > 0, 0)  # <-", "pass"),
+        ("F.relu(h)  # <-", "pass"),
+        ("F.dropout(h, 0.5, self.training)  # <-", "pass"),
+        ("torch.tanh(h)  # <-", "pass"),
+        ("h.detach()  # <-", "pass"),
+        ("h.to(torch.float64)  # <-", "pass"),
+        ("h + x  # <-", "pass"),
+        ("F.max_pool1d(h, 2)  # <-", "pass"),
+        ("h.abs().sqrt()  # <-", "pass"),
+        ("if self.training: h.softmax(-1)  # <-", "pass"),
+        ("mask = torch.ones(6, 4)\nmask.masked_fill(x > 0, 0)  # <-\nh = h * mask", "pass"),
+        ("self.drop(h)  # <-", "self.drop = nn.Dropout()"),
+        ("self.acts(h)  # <-", "self.acts = nn.Sequential(nn.Tanh(), nn.Dropout())"),
+        ("out = self.act(h)  # <-", "self.act = nn.ReLU()"),
+        ("out = F.relu(h)  # <-", "pass"),
+        ("out = h.relu()  # <-\nout = h * 2\nh = out", "pass"),
+        ("h = self.norm(h)\nout = self.norm(h)  # <-", "self.norm = nn.LayerNorm(4)"),
+        ("snapped, codes = self.snap(h)  # <-\nself.codes = codes", "self.snap = Snap()"),
+        ("rotated = rotate(h)  # <-", "pass"),
+        ("rotate(h)  # <-", "pass"),
+        ("unit = F.normalize(self.last.weight)  # <-", "pass"),
+        ("for _ in range(2):\n    out = h + h.tanh()  # <-", "pass"),
+    ],
+)
+def test_a_result_that_is_lost_in_forward(run, forward, build):
+    result = run(PARTS, net(forward, build), train())
+    result.assert_blames(KIND)
+    assert f"¬ {KIND}" in result.trace.to_dot().source or "mask" in forward
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        {"after_step": "for p in model.parameters(): p.data.clamp(-0.01, 0.01)  # <-"},
+        {"after_backward": "for p in model.parameters(): p.grad.data.clamp(-1, 1)  # <-"},
+    ],
+)
+def test_a_clamp_that_is_lost_around_the_step(run, where):
+    assert "`clamp_`" in run(net(), train(**where)).assert_blames(KIND).fix
+
+
+def test_a_layer_that_is_starved_by_it_stays_one_unreachable_parameter(run):
+    program = net("out = self.norm(h)  # <-", "self.norm = nn.LayerNorm(4)")
+    run(program, train()).assert_blames("unreachable-parameter")
+
+
+@pytest.mark.parametrize(
+    ("forward", "build"),
+    [
+        ("h = h.masked_fill(x > 0, 0)", "pass"),
+        ("h.masked_fill_(x > 0, 0)", "pass"),
+        ("F.relu(h, inplace=True)", "pass"),
+        ("self.act(h)", "self.act = nn.ReLU(inplace=True)"),
+        ("torch.clamp(x, 0, 1, out=torch.empty_like(x))", "pass"),
+        ("_ = h.tanh()", "pass"),
+        ("torch.zeros(6, 4).copy_(h)", "pass"),
+        ("best, index = h.max(1)\nself.index = index", "pass"),
+        ("h, shown = self.attend(h)", "self.attend = Attend()"),
+        ("self.kept = h.tanh()", "pass"),
+        ("out = h.tanh()\nif not self.training:\n    return out", "pass"),
+        ("out = h.tanh()\nself.show = lambda: out", "pass"),
+        ("out = h.tanh()\nself.names = list(locals())", "pass"),
+        ("out = h\nfor i in range(2):\n    h = h + out\n    out = h.tanh()", "pass"),
+        ("try:\n    h.view(-1)\nexcept RuntimeError:\n    pass", "pass"),
+        ("self.stats(h)", "self.stats = nn.BatchNorm1d(4, affine=False)"),
+        ("self.observe(h)", "self.observe = Observer()"),
+        ("self.tap(h)", "self.tap = nn.Tanh()\nself.tap.register_forward_hook(lambda *a: None)"),
+        ("self.act(h)\nh = self.act(h)", "self.act = nn.Tanh()"),
+    ],
+)
+def test_a_result_that_is_used_or_meant_to_be_left(run, forward, build):
+    result = run(PARTS, net(forward, build), train())
+    result.assert_quiet()
+    assert KIND not in [note.kind for note in result.notes]
+
+
+@pytest.mark.parametrize("line", ["h.to('cpu')", "h.view(6, 4)", "size = h.norm()"])
+def test_a_line_that_is_only_left_over_is_a_note(run, line):
+    result = run(net(line), train())
+    result.assert_quiet()
+    assert [note.kind for note in result.notes] == [KIND]
+
+
+def test_a_dry_run_and_unread_probabilities_are_quiet(run):
+    program = """
+        model = nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 4))
+        x = torch.randn(4, 4)
+        model(x)
+        shape_test = model(x)
+        logits = model(x)
+        probabilities = logits.softmax(1)
+        F.cross_entropy(logits, torch.arange(4)).backward()
+    """
+    run(program).assert_quiet()
+
+
+LOST_LAYERS = [
+    "self.mid = nn.Linear(4, 8)\nself.mid = nn.Linear(4, 4)  # <-",
+    "self.mid = nn.Tanh()\nself.mid = nn.Dropout()  # <-",
+    "norm = nn.LayerNorm(4)  # <-\nself.mid = nn.Tanh()",
+    "nn.LayerNorm(4).to('cpu')  # <-\nself.mid = nn.Tanh()",
+    "self.mid = Gate(nn.Linear(4, 4))  # <-",
+    "self.mid = Gate(inner=nn.Sequential(nn.Linear(4, 4)))  # <-",
+]
+GATE = """
+    class Gate(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.amount = nn.Parameter(torch.ones(()))
+
+        def forward(self, h):
+            return h * self.amount
+"""
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *LOST_LAYERS,
+        "inner = nn.Linear(4, 4)  # <-\nself.mid = Gate(inner)",
+        "for _ in range(3):\n    self.mid = nn.Linear(4, 4)  # <-",
+        "self.add_module('mid', nn.Linear(4, 8))\nself.add_module('mid', nn.Linear(4, 4))  # <-",
+    ],
+)
+def test_a_layer_that_is_built_and_lost(run, build):
+    run(GATE, net("h = self.mid(h)", build), train()).assert_blames(KIND)
+
+
+@pytest.mark.parametrize("build", LOST_LAYERS)
+def test_a_layer_that_was_lost_before_the_block_is_inferred(run, build):
+    before = textwrap.dedent(GATE) + net("h = self.mid(h)", build)
+    (finding,) = run(train(), before=before).alarms
+    assert finding.kind == KIND
+    assert "probably" in finding.message
+    assert finding.location.source.endswith("# <-")
+
+
+def test_a_line_that_is_written_twice_matters_if_the_layer_is_called_twice(run):
+    twice = "self.mid = nn.Linear(4, 4)\nself.mid = nn.Linear(4, 4)  # <-"
+    run(net("h = self.mid(self.mid(h))", twice), train()).assert_blames(KIND)
+    run(net("h = self.mid(h)", twice), train()).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "self.mid = nn.Linear(4, 8)\nif self.training:\n    self.mid = nn.Linear(4, 4)",
+        "self.mid = nn.Linear(4, 4)\nself.mid = nn.Sequential(self.mid, nn.Tanh())",
+        "self.mid = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9))[:1]",
+        "self.mid = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 9))\nself.mid[1] = nn.Tanh()",
+        "self.mid = {'a': nn.Linear(4, 4), 'b': nn.Linear(4, 4)}['a']",
+        "template = nn.Linear(4, 4)\nself.mid = copy.deepcopy(template)",
+        "count = nn.Linear(4, 4).weight.numel()\nself.mid = nn.Tanh()",
+    ],
+)
+def test_a_layer_that_is_swapped_cut_off_or_copied(run, build):
+    run(net("h = self.mid(h)", build), train()).assert_quiet()
+
+
+def test_a_subclass_may_replace_its_parents_head(run):
+    subclass = """
+        class Tuned(Net):
+            def __init__(self):
+                super().__init__()
+                self.last = nn.Linear(4, 2)
+        model = Tuned()
+    """
+    run(net(), subclass, train()).assert_quiet()
