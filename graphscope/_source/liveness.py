@@ -87,7 +87,9 @@ def _first_operand(node: ast.AST) -> ast.expr | None:
     match node:
         case ast.Call(func=ast.Attribute(value=owner)) if not _is_namespace(owner):
             return _first_operand(owner)
-        case ast.Call(args=[first, *_]) | ast.BinOp(left=first) | ast.UnaryOp(operand=first):
+        case ast.Call(args=[first, *_]) | ast.UnaryOp(operand=first):
+            return _first_operand(first)
+        case ast.BinOp(left=ast.Name() | ast.Attribute() | ast.BinOp() as first):  # for `x += y`
             return _first_operand(first)
         case ast.List(elts=[first, *_]) | ast.Tuple(elts=[first, *_]):
             return _first_operand(first)
