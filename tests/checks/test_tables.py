@@ -143,6 +143,20 @@ def test_what_a_loop_adds_is_one_term(run):
     assert list(terms(result).values()) == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_loop_over_scalars_does_not_crowd_out_the_terms(run):
+    result = run("""
+        rate = nn.Parameter(torch.tensor(0.5))
+        for _ in range(2):
+            state = rate
+            for _ in range(1100):
+                state = torch.sin(0.9 * state + 0.1)
+            fit = state.square()
+            (fit + rate.abs()).backward()
+    """)
+    assert terms(result)["fit"] == result.names["fit"].item()
+    assert terms(result)["rate.abs()"] == 0.5
+
+
 def test_a_derivative_by_the_input_is_no_loss(run):
     result = run("""
         model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.randn(4, 2, requires_grad=True)

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphscope._facts import terms
+from graphscope._facts.places import Site
 from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
+from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.readings import Numbers
 from graphscope._record.state.shared import State
 from graphscope._record.state.sums import Combination, Part, combination
@@ -23,9 +25,10 @@ COMBINATION = "graphscope.combination"
 
 _LINEAR = {*terms.SIGNS, *terms.JOINS, *terms.MULTIPLIES, *terms.DIVIDES, *terms.NEGATES}
 _LINEAR |= terms.KEEPS
-_MAX_STEPS = 2048  # of arithmetic on scalars, for one backward: past it, a loss is one term
+_MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
+_IDLE = 32  # turns of a line for each that a loss took, from which on it is no longer followed
 
 
 class _Step(NamedTuple):
@@ -47,14 +50,15 @@ class Terms(Detector):
         super().__init__(state)
         self._own = self.facts.section(TermFacts)
         self._made: weakref.WeakValueDictionary[int, Combination] = weakref.WeakValueDictionary()
-        self._turns: Counter[object] = Counter()  # of each line, since the last backward
+        self._turns: Counter[CallSite] = Counter()  # of each line, since the last backward
+        self._in_loss: Counter[Site | None] = Counter()  # of those turns
+        self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
         self._keys: dict[int, str] = {}  # by the operation's id
-        self._steps = 0
 
     @on(events.Sampled)
     def computed(self, event: events.Sampled) -> None:
         op, call = event.op, event.invocation.call
-        if op.name not in _LINEAR or self._steps >= _MAX_STEPS:
+        if op.name not in _LINEAR or call in self._idle or self._turns[call] >= _MAX_STEPS:
             return
         made = combination(event, self._made)
         if made is None:
@@ -62,7 +66,6 @@ class Terms(Detector):
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
         if made.is_per_sample:
             return  # a line's first vector is enough: a model may add thousands
-        self._steps += 1
         call.sampled = -1  # this line's next result is wanted too, and no other line pays for that
         self._turns[call] += 1
         if op.name in terms.JOINS or (made.adds and self._turns[call] == 2):
@@ -90,8 +93,11 @@ class Terms(Detector):
                 if end:
                     found = self._take_apart(Part(end, norms.number(output)))
                     self._keep(found, (this.site, end.reach & -end.reach))
+            for call, turns in self._turns.items():
+                if turns > _IDLE * (1 + self._in_loss[call.site]):
+                    self._idle.add(call)
         self._turns.clear()
-        self._steps = 0
+        self._in_loss.clear()
 
     @on(events.AfterUpdate)
     def updated(self, event: events.AfterUpdate) -> None:
@@ -100,6 +106,7 @@ class Terms(Detector):
 
     def _take_apart(self, loss: Part) -> list[Addend]:
         tree = self._tree(loss)
+        self._in_loss.update(part.op.site for part, *_ in tree if part.op)
         sums = Counter(step.made.op.site for step in tree if step.made and step.made.adds)
         places = _positions(tree)
         found: list[tuple[Addend, list[int]]] = []
