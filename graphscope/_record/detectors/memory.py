@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage, nn, strided
 
 from graphscope._facts.flow import Op
 from graphscope._facts.memory import Keeper, MemoryFacts
@@ -131,7 +131,9 @@ def _nodes_by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
 
 def _storages(node: Node) -> list[UntypedStorage]:
     found = [
-        storage_of(tensor) if type(tensor) is Tensor and not tensor.is_sparse else _inner(tensor)
+        storage_of(tensor)
+        if type(tensor) is Tensor and tensor.layout is strided
+        else _inner(tensor)
         for tensor in kept_by(node)
     ]
     # A write to a view shows no slots, and its tensors went through the recorder's own hook.

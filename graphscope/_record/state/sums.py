@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from graphscope._facts import terms
@@ -52,7 +53,8 @@ def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Comb
         if first and any(each.op.name in terms.JOINS for each in earlier):
             parts = _weighted(event, first) if op.name in terms.MULTIPLIES else []
             return Combination(first.op, None, parts) if parts else None  # as its line spells it
-        is_per_sample = output.dim() <= 2 and 0 < output.numel() == len(output)
+        shape = tuple(op.shape or ()) if output.layout is torch.strided else ()
+        is_per_sample = shape[:1] > (1,) and shape[1:] in ((), (1,))
         if not is_per_sample or not (op.name in terms.SIGNS or first):
             return None
     if not (parts := _parts(event, first)):
