@@ -62,7 +62,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("sample-mixing", rank=132, sign="‡")
+KIND = Kind("sample-mixing", rank=132, sign="‡", symptom_of=("loss-input",))
 RESTS_ON = (Mixing, BatchSizes)
 PROBED = True
 
@@ -175,4 +175,7 @@ def _sequence_fix(mixing: Mixing) -> str:
         return "give it a dimension of time: it reads an input with two as a single sequence"
     if mixing.batch_first:
         return "it has batch_first=True, so give it [batch, time, features], or drop that argument"
-    return "build the layer with batch_first=True, or give it [time, batch, features]"
+    layer = built_layer(mixing.op)
+    is_stack = layer and layer.class_name in ("TransformerEncoder", "TransformerDecoder")
+    built = f"its {layer.class_name}Layer" if layer and is_stack else "it"
+    return f"build {built} with batch_first=True, or give it [time, batch, features]"

@@ -85,7 +85,9 @@ class MixingProbe:
         assert entry.data is not None
         leading = entry.data.shape[: 2 if len(entry.op.shape or ()) > 2 else 1]
         times = [shift.axis for shift in self._shifts if shift.entry is entry]
-        if len(leading) == 2 and times in ([0], [1]):
+        # Windows of a series that follow one another look shifted along the batch too.
+        is_time = times == [1] or (times == [0] and not entry.data.is_floating_point())
+        if len(leading) == 2 and is_time:
             return 1 - times[0]
         axes = [axis for axis, size in enumerate(leading) if size in self._clues.batch_sizes]
         return 0 if axes == [0] else None

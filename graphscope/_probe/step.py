@@ -65,7 +65,8 @@ class Step:
             loss, op = graph.op_of[edge.consumer], graph.op_of.get(edge.node)
             if loss in losses and loss and op in self.fed and op and op is not loss:
                 note = graph.notes[loss]
-                if edge.gradient.shape == note.operand and is_plain(edge.gradient):
+                gradient = edge.gradient
+                if is_plain(gradient) and gradient.numel() and gradient.shape == note.operand:
                     found.setdefault(loss, Output(op, loss, note.data, edge))
         yield from found.values()
 

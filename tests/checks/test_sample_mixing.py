@@ -189,7 +189,17 @@ def test_frames_that_were_flattened_with_their_clips(train):
     assert not mixing(train("nn.GRU(30, 12, batch_first=True)", *body, "return self.head(h)"))
 
 
+def test_windows_whose_targets_are_the_next_windows(run):
+    program = """
+        windows, gru = torch.randn(13, 5, 2), nn.GRU(2, 2, batch_first=True)
+        F.mse_loss(gru(windows[:-1])[0], windows[1:]).backward()
+    """
+    run(program, probe=True).assert_quiet()
+
+
 def test_it_is_marked_in_the_picture_and_needs_probe(run):
-    program = "F.nll_loss(nn.Linear(4, 3)(torch.randn(8, 4)).log_softmax(0), torch.zeros(8).long()).backward()"
+    program = (
+        "F.mse_loss(nn.Linear(4, 3)(torch.randn(8, 4)).softmax(0), torch.zeros(8, 3)).backward()"
+    )
     assert "‡ sample-mixing" in run(program, probe=True).trace.to_dot().source
     assert not mixing(run(program))

@@ -202,6 +202,16 @@ def test_a_longer_run_costs_no_more_passes(run, monkeypatch, start):
     assert 0 < counts[0] == counts[1] <= 20
 
 
+@pytest.mark.parametrize("shape", [(0, 4), (4,)])
+def test_a_step_with_no_batch_is_a_gap(run, shape):
+    program = (
+        f"x = torch.randn{shape}; F.mse_loss(nn.Linear(4, 4)(x)[..., 0], x[..., 0]).backward()"
+    )
+    result = run(program, probe=True)
+    assert result.error is None
+    assert "no output" in gaps(result)
+
+
 def test_it_keeps_no_data_alive():
     model = torch.nn.Linear(4, 2)
     with graphscope.trace(show=False, probe=True):
