@@ -10,6 +10,7 @@ model, x, y = nn.Linear(4, 1), torch.randn(8, 4), torch.rand(8)
 column, labels = y[:, None], (y[:, None] > 0.5).long()
 out = model(x)
 flat = out.squeeze(1)
+assert flat.isfinite().all()
 """
 
 
