@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, wraps
 from typing import Any, TypeVar
 
+from graphscope._analysis.copies import copies
 from graphscope._analysis.naming import Names, root_of
+from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import Mask, Module, Op, bits, union
 from graphscope._facts.gaps import CompiledRegion
 from graphscope._facts.incidents import Incident, NoneRead, UnfinishedReduction
 from graphscope._facts.record import Facts
-from graphscope._facts.training import Leaf
+from graphscope._facts.training import Leaf, Optimizer
 
 I = TypeVar("I", bound=Incident)  # noqa: E741
 T = TypeVar("T")
@@ -23,7 +25,8 @@ class Analysis:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.results: dict[object, Any] = {}  # of the functions that are marked `once`
-        self.held = facts.grads.held
+        self.copies = copies(facts)
+        self.held = facts.grads.held | self.copies.originals
 
     def incidents(self, kind: type[I]) -> Iterator[tuple[I, int]]:
         return iter(list(self.facts.incidents[kind].items()))
@@ -35,6 +38,15 @@ class Analysis:
         """How often these leaves' optimizer stepped, or else the program by hand."""
         holders = [optimizer for optimizer in self.facts.optimizers if optimizer.held & mask]
         return max((optimizer.steps for optimizer in holders), default=self.facts.clock.updates)
+
+    def holder(self, leaf: Leaf) -> Optimizer | None:
+        """The optimizer that stepped it last."""
+        return self._holders.get(leaf.index)
+
+    @cached_property
+    def _holders(self) -> dict[int, Optimizer]:
+        in_turn = sorted(self.facts.optimizers, key=lambda optimizer: optimizer.last_step)
+        return {index: optimizer for optimizer in in_turn for index in bits(optimizer.held)}
 
     def is_remade(self, carried: Op) -> bool:
         """A state is made again in each step. A value made once needs computing, not detaching."""
@@ -100,13 +112,20 @@ class Analysis:
                 )
             if counts:
                 mask |= leaf.bit
-        return mask
+        return mask & ~(self.copies.stand_ins & ~self.held)
 
     @cached_property
     def reached(self) -> Mask:
         facts = self.facts
         earlier = 0 if facts.clock.full_backwards else facts.leaves.inherited
-        return facts.paths.got_gradient | facts.grads.ever_assigned | earlier
+        # A reducer fills in zeros for what got nothing.
+        gradients = facts.section(GradientFacts).of
+        given = union(
+            1 << index
+            for index in bits(facts.grads.ever_assigned | facts.grads.skimmed)
+            if not ((known := gradients.get(index)) and known.norm == 0 == known.peak)
+        )
+        return facts.paths.got_gradient | given | earlier
 
     @cached_property
     def judged(self) -> Mask:
@@ -120,7 +139,9 @@ class Analysis:
             # With several, the block may hold only one's turn, as in half of a GAN's step.
             alone = len(optimizers) == 1 or not self.held & self.reached
             chosen = [o for o in optimizers if alone or o.cleared or o.held & self.reached]
-        return (union(each.held for each in chosen) | loose) & facts.leaves.trainable
+        held = union(each.held for each in chosen)
+        originals = self.copies.originals if held & self.copies.stand_ins else 0
+        return (held | originals | loose) & facts.leaves.trainable
 
     @cached_property
     def demanded(self) -> Mask:

@@ -6,20 +6,32 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import root_of
+from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import Module
 from graphscope._facts.gaps import TRANSFORMED, UNSEEN_NODES, CompiledRegion
 from graphscope._report.claims import locate
+from graphscope._report.names import numbered
 
 
 def sentences(analysis: Analysis) -> Iterator[str]:
     facts = analysis.facts
     if not facts.clock.backwards and not facts.grads.ever_assigned:
-        advice = "Put loss.backward() inside it, with the forward pass."
-        reason = "An exception ended it first." if facts.ending.cut_short else advice
-        yield f"No backward ran in the block, so no gradient was checked. {reason}"
+        yield f"No backward ran in the block, so no gradient was checked. {_why_none(analysis)}"
+    if unmeasured := analysis.parameter_names(facts.section(GradientFacts).unmeasured):
+        yield (
+            f"The gradient of {numbered(unmeasured)} could not be measured: it is of a tensor "
+            "subclass, or the device had no memory left. It may be zero, or not finite."
+        )
+    if facts.clock.skimmed:
+        yield (
+            f"Of {facts.clock.updates:,} steps, every= left out {facts.clock.skimmed:,}: in those, "
+            "only the gradients' norms and a sample of the weights were measured."
+        )
+
     gaps = list(facts.gaps)
     yield from (gap.sentence for gap in gaps if gap.sentence and gap is not UNSEEN_NODES)
-    compiled = _regions(analysis, [module for module in analysis.under if module.compiled])
+    wrapped = [module for module in analysis.under if module.compiled and not facts.ending.eager]
+    compiled = _regions(analysis, wrapped)
     sites = [gap.site for gap in gaps if isinstance(gap, CompiledRegion) and gap.site]
     if sites and not compiled:
         lines = sorted({str(locate(site.place)) for site in sites})
@@ -27,8 +39,7 @@ def sentences(analysis: Analysis) -> Iterator[str]:
     if compiled:
         yield (
             f"torch.compile ran {compiled}, where cuts and writes cannot "
-            "be seen. To look inside, run it eagerly: set TORCH_COMPILE_DISABLE=1, or call "
-            'torch.compiler.set_stance("force_eager").'
+            "be seen. To look inside, pass eager=True or --eager."
         )
     scripted = _regions(analysis, [module for module in analysis.under if module.scripted])
     if scripted:
@@ -38,6 +49,18 @@ def sentences(analysis: Analysis) -> Iterator[str]:
         )
     if UNSEEN_NODES in gaps and not (compiled or scripted or TRANSFORMED in gaps):
         yield UNSEEN_NODES.sentence
+
+
+def _why_none(analysis: Analysis) -> str:
+    ending = analysis.facts.ending
+    if ending.cut_short:
+        return f"An {'interrupt' if ending.interrupted else 'exception'} ended it first."
+    if ending.started_processes:
+        return (
+            "It started other processes, which a trace does not follow: "
+            "trace inside them, or use `graphscope run`, which does."
+        )
+    return "Put loss.backward() inside it, with the forward pass."
 
 
 def _regions(analysis: Analysis, modules: list[Module]) -> str:

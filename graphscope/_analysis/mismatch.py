@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import Mask, Module, union
 from graphscope._facts.places import Site
-from graphscope._facts.training import Leaf, Optimizer
+from graphscope._facts.training import Leaf, Optimizer, StepFacts
 from graphscope._source import lookup
 
 
@@ -25,6 +26,9 @@ class MismatchKind(enum.Enum):
     ADDED_LATE = enum.auto()
     THAWED_LATE = enum.auto()
     OTHER_TENSORS = enum.auto()
+    TWIN = enum.auto()  # it holds an idle part of the same build
+    CROSSED = enum.auto()  # it steps after another optimizer's backward
+    REBUILT = enum.auto()  # the same line has built it again, without them
     LEFT_OUT = enum.auto()  # nothing shows that this is a slip
 
 
@@ -40,10 +44,10 @@ class Mismatch(NamedTuple):
 
 @once
 def mismatches(analysis: Analysis) -> list[Mismatch]:
-    return list(_find(analysis))
+    return [*_unheld(analysis), *_crossed(analysis), *_rebuilt(analysis)]
 
 
-def _find(analysis: Analysis) -> Iterator[Mismatch]:
+def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     facts = analysis.facts
     active = sorted((o for o in facts.optimizers if o.active), key=lambda o: -o.steps)
     if not active:
@@ -72,10 +76,13 @@ def _find(analysis: Analysis) -> Iterator[Mismatch]:
     for optimizer in active:
         idle = optimizer.held & unused & ~explained
         orphans = union(each.bit for each in analysis.leaves(idle) if _is_orphan(analysis, each))
-        if others and idle == optimizer.held and optimizer.steps:
-            site = optimizer.created or optimizer.stepped_at
+        site, frozen = optimizer.created or optimizer.stepped_at, ~facts.leaves.trainable
+        if others and optimizer.steps and optimizer.held & (idle | frozen) == optimizer.held:
             yield Mismatch(MismatchKind.OTHER_TENSORS, site, others, idle, optimizer)
             others = left_out = 0
+        elif others and optimizer.steps and (twins := _twins(analysis, optimizer, others)):
+            yield Mismatch(MismatchKind.TWIN, site, *twins, optimizer)
+            others, left_out = others & ~twins[0], left_out & ~twins[0]
         elif orphans and others & left_out:  # replaced before the block, unseen
             first = analysis.leaves(others & left_out)[0]
             site = definition(first.module or first)[0] or optimizer.stepped_at
@@ -85,6 +92,45 @@ def _find(analysis: Analysis) -> Iterator[Mismatch]:
         yield Mismatch(
             MismatchKind.LEFT_OUT, active[0].created or active[0].stepped_at, left_out, 0, active[0]
         )
+
+
+def _twins(analysis: Analysis, optimizer: Optimizer, unheld: Mask) -> tuple[Mask, Mask] | None:
+    """A part that gets gradients and is not held, and one like it that is held and gets none."""
+
+    def builds(mask: Mask) -> dict[object, Mask]:
+        return {
+            (part.class_name, *(tuple(leaf.shape) for leaf in analysis.leaves(own))): own
+            for part, own in chain.whole_modules(analysis, mask).items()
+            if isinstance(part, Module)
+        }
+
+    idle = builds(optimizer.held & ~analysis.reached)
+    fed = builds(unheld) if idle else {}
+    return next(((fed[build], idle[build]) for build in fed if build in idle), None)
+
+
+def _crossed(analysis: Analysis) -> Iterator[Mismatch]:
+    facts, steps = analysis.facts, analysis.facts.section(StepFacts)
+    empty = [each for each in facts.optimizers if 0 < each.steps == steps.empty[each]]
+    if facts.unordered or steps.early.issuperset(empty):  # all step before their backward
+        return
+    theirs = union(each.held for each in empty)
+    crossed = [o for o in empty if steps.beside.get(o, 0) & theirs and o.held & analysis.reached]
+    if crossed:
+        first, mask = crossed[0], union(each.held for each in crossed) & analysis.reached
+        yield Mismatch(MismatchKind.CROSSED, first.created or first.stepped_at, mask, 0, first)
+
+
+def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
+    latest = {each.created: each for each in analysis.facts.optimizers if each.created}
+    dropped: defaultdict[Optimizer, Mask] = defaultdict(int)
+    for leaf in analysis.leaves(chain.no_longer_applied(analysis)):
+        earlier = analysis.holder(leaf)
+        later = latest.get(earlier.created) if earlier and earlier.created else None
+        if earlier and later and later.made > earlier.last_step:
+            dropped[later] |= leaf.bit
+    for later, mask in dropped.items():
+        yield Mismatch(MismatchKind.REBUILT, later.created, mask, 0, later)
 
 
 def _counterpart(leaf: Leaf) -> Mask:

@@ -1,14 +1,15 @@
-"""MismatchKind leaves got no gradient: behind which cut, never called, or called in vain."""
+"""Why leaves got no gradient: behind which cut, never called, or called in vain."""
 
 from __future__ import annotations
 
 import enum
+import heapq
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
@@ -16,6 +17,8 @@ from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
+
+_MAX_RIVALS = 15  # of the next best cuts are looked at
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Blame:
     mask: Mask
     failed_at: Site | None = None  # the backward that raised because of it
     inferred: bool = False  # its value was not seen to reach the loss
+    since: int | None = None  # the step, if the leaves got a gradient before it
     rivals: list[Cut] = field(default_factory=list)  # other cuts in the same leaves' way
 
 
@@ -40,17 +44,31 @@ def cover(lost: Mapping[Cut, Mask], wanted: Mask) -> Iterator[Blame]:
     The one that strands the most comes first: a deliberate cut, as of a carried state, tends to
     lie upstream of the slip. Among equals, the most explicit, and then the nearest to the loss.
     """
-    cuts = [cut for cut in lost if cut.kind.cuts and cut.kind is not CutKind.SAMPLER]
+    own = {cut.site.place[:2] for cut in lost if cut.added_back and cut.site}
+    cuts = [
+        cut
+        for cut in lost
+        if cut.kind.cuts and cut.kind is not CutKind.SAMPLER and lost[cut] & wanted
+        if not (cut.kind is CutKind.EXPLICIT and cut.site and cut.site.place[:2] in own)
+    ]
 
-    def merit(cut: Cut) -> tuple[bool, int, int, int]:
+    def standing(position: int) -> tuple[bool, int, int, int, int]:
+        cut = cuts[position]
         stranded = (lost[cut] & wanted).bit_count()
-        return cut.kind is not CutKind.FROZEN, stranded, -cut.kind, cut.latest
+        return cut.kind is CutKind.FROZEN, -stranded, cut.kind, -cut.latest, position
 
-    while candidates := [cut for cut in cuts if lost[cut] & wanted]:
-        best = max(candidates, key=merit)
-        mask = lost[best] & wanted
-        rivals = [cut for cut in candidates if cut is not best and lost[cut] & mask == mask]
-        yield Blame(best, mask, rivals=rivals)
+    queue = sorted(map(standing, range(len(cuts))))
+    while queue and wanted:
+        known = heapq.heappop(queue)
+        best = cuts[known[-1]]
+        if not (mask := lost[best] & wanted):
+            continue
+        if (now := standing(known[-1])) != known:
+            heapq.heappush(queue, now)  # an earlier choice has taken some of its leaves
+            continue
+        near = (cuts[each[-1]] for each in sorted(queue[:_MAX_RIVALS]))
+        rivals = [cut for cut in near if lost[cut] & mask == mask]
+        yield Blame(best, mask, inferred=best.guessed and not best.recognised, rivals=rivals)
         wanted &= ~mask
 
 
@@ -70,7 +88,10 @@ def blames(analysis: Analysis) -> list[Blame]:
         found.setdefault(blame.cut, blame).mask |= blame.mask
         starved &= ~blame.mask
 
-    # Earlier steps may have gone well: a cut can begin in the middle of a run.
+    for blame in _begun_midway(analysis):
+        found.setdefault(blame.cut, blame).mask |= blame.mask
+
+    # A cut that takes the whole loss, in some of the steps.
     for step, count in analysis.incidents(StepWithoutGradients):
         lost = dict(step.lost)
         behind = union(lost.values()) & analysis.reached
@@ -87,6 +108,19 @@ def blames(analysis: Analysis) -> list[Blame]:
             found[blame.cut] = blame
             break
     return list(found.values())
+
+
+def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
+    """The cuts that first came into a loss after these leaves' last gradient."""
+    stopped = chain.starving(analysis).now_missing
+    streaks = [chain.gradient_of(analysis, leaf).starved for leaf in analysis.leaves(stopped)]
+    began = min((streak.last_whole for streak in streaks), default=0)
+    # One that was there while they still learnt, as on a target, has not stopped them.
+    cuts = (cut for cut in analysis.facts.flow.cuts.values() if cut.kind is not CutKind.FROZEN)
+    recent = {cut: cut.in_loss & ~cut.bypassed for cut in cuts if cut.first_loss > began}
+    for blame in cover(recent, stopped):
+        blame.since = chain.since(analysis, blame.mask)
+        yield blame
 
 
 def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, Mask]]:
@@ -109,6 +143,7 @@ class Unreached(enum.Enum):
     NEVER_CALLED = enum.auto()
     DROPPED = enum.auto()
     UNSEEN = enum.auto()
+    ESTIMATOR = enum.auto()  # only a straight-through estimator takes its result
     IDLE = enum.auto()  # a member of a collection whose siblings were reached
 
 
@@ -131,17 +166,17 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     explained = union(each.idle for each in mismatches(analysis))
     starved = analysis.starved & ~explained & ~facts.leaves.retired
     starved &= ~union(blame.mask for blame in blames(analysis))
-    groups: defaultdict[Module | Leaf, Mask] = defaultdict(int)
-    for leaf in analysis.leaves(starved):
-        groups[_owner(analysis, leaf, starved)] |= leaf.bit
-
+    used = facts.flow.used_in_forward
+    groups = chain.whole_modules(analysis, starved & used)
+    groups |= chain.whole_modules(analysis, starved & ~used)
+    estimated = union(cut.in_loss for cut in facts.flow.cuts.values() if cut.added_back)
     dropped = 0
     for owner, mask in groups.items():
         if mask & facts.paths.had_any_path:  # on the graph, and still no gradient came
             yield Unreachable(Unreached.UNSEEN, owner, mask, None)
-        elif mask & facts.flow.used_in_forward or (
-            mask & facts.flow.used and _is_loose(analysis, owner)
-        ):
+        elif mask & estimated:
+            yield Unreachable(Unreached.ESTIMATOR, owner, mask, None)
+        elif mask & used or (mask & facts.flow.used and _is_loose(analysis, owner)):
             dropped |= mask
         elif isinstance(owner, Module) and _has_busy_siblings(analysis, owner):
             yield Unreachable(Unreached.IDLE, owner, mask, None)
@@ -169,18 +204,6 @@ def dead_ends(analysis: Analysis, mask: Mask) -> list[Op]:
     used = {parent for op in ops for parent in op.parents}
     ends = [op for op in ops if op.id not in used]
     return sorted(ends, key=lambda op: (-(op.reach & mask).bit_count(), -op.id))
-
-
-def _owner(analysis: Analysis, leaf: Leaf, starved: Mask) -> Module | Leaf:
-    facts = analysis.facts
-    used = facts.flow.used_in_forward
-    alike = starved & (used if leaf.bit & used else ~used)
-    owner: Module | Leaf = leaf
-    for module in leaf.module.lineage() if leaf.module else ():
-        if analysis.under.get(module, 0) & facts.leaves.trainable & ~alike:
-            break
-        owner = module
-    return owner
 
 
 def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:

@@ -1,20 +1,24 @@
-"""The table of parameters."""
+"""The tables of parameters and of layers, in forward order."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.chain import gradient_of, movement_of
+from graphscope._analysis.memory import saved_by_module
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._analysis.starvation import Unreached, blames, cover, unreachable
-from graphscope._facts.flow import Cut
+from graphscope._facts.flow import Cut, Module
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import locate
-from graphscope._report.rows import FROZEN, ParameterRow
+from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
 
 
-def rows(analysis: Analysis) -> Iterator[ParameterRow]:
+def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
     facts = analysis.facts
     unreached = analysis.parameters & ~analysis.reached
     reasons: dict[int, str] = {}
@@ -26,11 +30,13 @@ def rows(analysis: Analysis) -> Iterator[ParameterRow]:
     ]
     for mask, reason in reversed(explanations):
         reasons |= {leaf.index: reason for leaf in analysis.leaves(mask)}
-    for leaf in analysis.leaves(analysis.parameters):
+    for leaf in _in_forward_order(analysis):
         name, shape = analysis.names.leaf(leaf.index), tuple(leaf.shape)
         if leaf.bit & analysis.reached:
             steps = leaf.steps if facts.clock.updates else leaf.backwards
-            yield ParameterRow(name, shape, max(steps, 1), leaf.norm, None)
+            gradient, update = gradient_of(analysis, leaf), _update(analysis, [leaf])
+            history = tuple(gradient.history.points)
+            yield ParameterRow(name, shape, max(steps, 1), gradient.norm, None, update, history)
         elif not leaf.bit & (facts.leaves.trainable | facts.leaves.trainable_now):
             yield ParameterRow(name, shape, 0, None, FROZEN)
         else:
@@ -39,10 +45,59 @@ def rows(analysis: Analysis) -> Iterator[ParameterRow]:
             )
 
 
+def layers(analysis: Analysis) -> Iterator[LayerRow]:
+    saved: Counter[Module] = Counter()
+    for module, size in saved_by_module(analysis).items():
+        saved.update(dict.fromkeys(module.lineage(), size))
+    ran = [(op.id, op.module) for op in analysis.ops.values() if op.module and op.reach]
+    held = [(_first_uses(analysis)[leaf], leaf.module) for leaf in _in_forward_order(analysis)]
+    met = (module for _, module in sorted([*ran, *held], key=lambda pair: pair[0]) if module)
+    outside_in = (each for module in dict.fromkeys(met) for each in [*module.lineage()][::-1])
+    modules = dict.fromkeys(outside_in)
+    containers, seen = {module.parent for module in modules}, set()
+    for module in modules:
+        # The only model has no name of its own, and would repeat the sum of its parts.
+        name = analysis.names.path(module)
+        if not name and module not in containers:
+            name = module.name or module.class_name
+        if name and name not in seen:
+            seen.add(name)
+            leaves = analysis.leaves(analysis.under.get(module, 0) & analysis.parameters)
+            norms = [n for leaf in leaves if (n := gradient_of(analysis, leaf).norm) is not None]
+            norm = math.hypot(*norms) if norms else None
+            yield LayerRow(name, norm, _update(analysis, leaves), saved[module])
+
+
+def _update(analysis: Analysis, leaves: list[Leaf]) -> float | None:
+    """The size of their last step, over their own before it."""
+    movements = [each for leaf in leaves if (each := movement_of(analysis, leaf)).step is not None]
+    size = math.hypot(*(each.size or 0 for each in movements))
+    return math.hypot(*(each.step or 0 for each in movements)) / size if size else None
+
+
+@once
+def _first_uses(analysis: Analysis) -> dict[Leaf, int]:
+    """A parameter that no forward pass used stays behind the one that was defined before it."""
+    first: dict[int, int] = {}
+    for op in analysis.ops.values():
+        for parent in op.parents if op.module or op.reach else ():
+            first[parent] = min(first.get(parent, op.id), op.id)
+    uses, time = {}, 0
+    for leaf in analysis.leaves(analysis.parameters):
+        uses[leaf] = time = first.get(analysis.facts.leaves.ops[leaf.index].id, time)
+    return uses
+
+
+def _in_forward_order(analysis: Analysis) -> list[Leaf]:
+    uses = _first_uses(analysis)
+    return sorted(uses, key=uses.__getitem__)
+
+
 _FATES = {
     Unreached.NEVER_CALLED: "never called",
     Unreached.DROPPED: "its result never reaches the loss",
     Unreached.UNSEEN: "no path from the loss",
+    Unreached.ESTIMATOR: "passed over by a straight-through estimator",
     Unreached.IDLE: "idle: not called, though its siblings were",
 }
 

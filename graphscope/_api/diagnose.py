@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import TypeAlias
 
 from graphscope import _checks
-from graphscope._analysis import drawing, gaps, memory, table, terms
+from graphscope._analysis import drawing, gaps, memory, summary, table, terms
 from graphscope._analysis.analysis import Analysis
+from graphscope._api.options import Options
+from graphscope._facts.flow import Mask, union
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
@@ -18,12 +22,15 @@ from graphscope._report import claims as claiming
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
+from graphscope._source import files
+
+_MAX_EDITS = 10  # each parses its whole file again
 
 # Told what graphscope was doing when it failed, and which facts that spoils.
 Fault: TypeAlias = Callable[[str, Exception, tuple[type, ...]], None]
 
 
-def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
+def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     analysis = Analysis(facts)
     kinds = _checks.kinds()
     found = [
@@ -34,7 +41,7 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
     leaves = analysis.leaves(analysis.parameters)
     qualified = {analysis.names.leaf(leaf.index): analysis.names.qualified(leaf) for leaf in leaves}
     claims, remarks = claiming.without_ignored(
-        claiming.consolidate(found), ignore, qualified, kinds
+        claiming.consolidate(found), options.ignore, qualified, kinds
     )
     leads = {
         n: c.lead
@@ -42,21 +49,26 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
         if c.lead and c.severity is not Severity.NOTE and not is_installed(c.lead.place.file)
     }
     try:
-        edits = suggest.previews(leads)
+        edits = suggest.previews(dict(itertools.islice(leads.items(), _MAX_EDITS)))
     except Exception as error:
         edits = {}
         fault("suggesting an edit", error, ())
 
     rank = None
     if facts.ending.rank:
-        counts = {analysis.names.leaf(leaf.index): leaf.backwards for leaf in leaves}
-        rank = Rank(*facts.ending.rank, analysis.allows_unused, counts)
+        passes = {analysis.names.leaf(leaf.index): leaf.backwards for leaf in leaves}
+        rank = Rank(*facts.ending.rank, analysis.allows_unused, passes)
     unstepped = any(leaf.last_step == facts.clock.updates for leaf in leaves)
     finished = facts.clock.backwards - facts.clock.failed_backwards
     stepped = bool(facts.clock.updates and (finished or analysis.reached))
+    alarms = [claim for claim in claims if claim.severity is not Severity.NOTE]
+    notes = [claim for claim in claims if claim.severity is Severity.NOTE]
+    counts = summary.summary(analysis, *(_named(analysis, each) for each in (alarms, notes)))
+    if facts.ending.error and alarms and not any(claim.certain for claim in alarms):
+        remarks.append(f"The block ended with {facts.ending.error}, which no finding explains.")
     return Report(
         tuple(map(claiming.publish, claims)),
-        tuple(table.rows(analysis)),
+        tuple(table.parameters(analysis)),
         (*gaps.sentences(analysis), *remarks),
         steps=facts.clock.updates + unstepped if stepped else finished,
         stepped=stepped,
@@ -67,10 +79,29 @@ def diagnose(facts: Facts, ignore: Sequence[str], fault: Fault) -> Report:
         rank=rank,
         terms=tuple(terms.rows(analysis)),
         memory=tuple(memory.rows(analysis)),
+        layers=tuple(table.layers(analysis)),
+        losses=summary.losses(analysis),
+        summary=counts,
+        doubt=summary.doubt(analysis, counts),
+        out_of_memory=facts.ending.out_of_memory,
+        program=_program(facts),
+        probed=options.probe,
         kinds=kinds,
         faulty=faulty,
         onsets={n: c.onset for n, c in enumerate(claims) if c.onset is not None},
     )
+
+
+def _named(analysis: Analysis, claims: list[Claim]) -> Mask:
+    names = {name for claim in claims for name in claim.parameters}
+    leaves = analysis.leaves(analysis.parameters)
+    return union(leaf.bit for leaf in leaves if analysis.names.leaf(leaf.index) in names)
+
+
+def _program(facts: Facts) -> str:
+    """The name of the file that called backward."""
+    file = facts.grads.last_backward.own.file if facts.grads.last_backward else ""
+    return "notebook" if files.cell_name(file) else os.path.basename(file)
 
 
 def _run(check: ModuleType, analysis: Analysis, fault: Fault) -> list[Claim]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 import linecache
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
 from graphscope import _probe
+from graphscope._api.alerts import PATIENCE, Alerts
 from graphscope._api.diagnose import diagnose
 from graphscope._api.diagnosis import Diagnosis, StrPath
 from graphscope._api.options import Options
@@ -29,7 +32,15 @@ R = TypeVar("R")
 _NESTED = "This trace was opened inside another, and shares its record: it covers the outer block."
 _SUPERSEDED = "This trace was still running when another was started, and was stopped then."
 
+_OUTLIVED = "The trace whose record this one shares ended first, and what ran after was not seen."
+_BESIDE = (
+    "Another trace is running in another thread or task, and torch's hooks are global. "
+    "Trace one at a time, or put one trace around both."
+)
+
 _outermost: Trace | None = None
+# The same for the code inside its block, and not for a task that merely runs meanwhile.
+_around: contextvars.ContextVar[object] = contextvars.ContextVar("graphscope", default=None)
 
 
 def trace(
@@ -76,6 +87,9 @@ class Trace(Diagnosis):
         self._started_by_hand = False
         self._earlier_error: object = None
         self._listener = Listener()
+        self._outer: Trace | None = None  # whose record it shares
+        self._thread = 0
+        self._token = object()  # stands for it in a context, which may outlive it
 
     def __enter__(self) -> Self:
         global _outermost
@@ -84,21 +98,32 @@ class Trace(Diagnosis):
                 "is already running" if self._final is None else "has ended, and keeps its findings"
             )
             raise RuntimeError(f"This trace {state}. Call graphscope.trace() again for a new one.")
+        if _outermost and _outermost._was_left_by_error():
+            _outermost._supersede()
         outer = _outermost and _outermost._recorder
+        if _outermost and outer and outer.is_recording and not _outermost._encloses_caller():
+            raise RuntimeError(_BESIDE)
         watch, self._watch = self._watch, ()
         if outer and outer.is_recording:
-            self._recorder = outer
+            self._recorder, self._outer = outer, _outermost
             self._remarks.append(_NESTED)
             outer.watch(watch)
             return self
         linecache.checkcache()
+        options, listener = self._options, self._listener
+        alerts = Alerts(functools.partial(_diagnose, options), 1 if listener.at_error else PATIENCE)
         self._recorder = Recorder(
-            steps=self._options.steps,
-            threads=self._options.threads,
-            listener=self._listener,
-            more=_probe.DETECTORS if self._options.probe else (),
+            steps=options.steps,
+            threads=options.threads,
+            every=options.every,
+            eager=options.eager,
+            listener=listener,
+            alert=alerts.tell if options.show or listener.shows else None,
+            more=_probe.DETECTORS if options.probe else (),
         )
         _outermost = self
+        self._thread = threading.get_ident()
+        _around.set(self._token)
         try:
             self._recorder.start(watch)
         except BaseException:
@@ -118,8 +143,7 @@ class Trace(Diagnosis):
     def start(self) -> Self:
         """The same as entering the block. A trace that an earlier `start()` left running ends."""
         if _outermost and _outermost is not self and _outermost._started_by_hand:
-            _outermost._remarks.append(_SUPERSEDED)
-            _outermost._close(None)
+            _outermost._supersede()
         self.__enter__()
         self._started_by_hand = True
         self._earlier_error = getattr(sys, "last_value", None)
@@ -156,17 +180,34 @@ class Trace(Diagnosis):
     def _steps_so_far(self) -> int:
         return self._recorder.facts.clock.updates if self._recorder else 0
 
+    def _encloses_caller(self) -> bool:
+        if threading.get_ident() != self._thread:
+            return self._recorder is not None and self._recorder.follows_this_thread
+        return self._started_by_hand or _around.get() is self._token
+
+    def _was_left_by_error(self) -> bool:
+        """As when a cell fails between `start()` and `stop()`."""
+        return self._started_by_hand and getattr(sys, "last_value", None) is not self._earlier_error
+
+    def _supersede(self) -> None:
+        self._remarks.append(_SUPERSEDED)
+        self._close(None)
+
     def _close(self, error: BaseException | None) -> None:
         global _outermost
         if self._recorder is None or self._final is not None:
             return
         self._earlier_error = None
-        if _NESTED in self._remarks:
+        outer, self._outer = self._outer, None
+        if outer:
             self._recorder.catch_up(error)
         else:
             _outermost = None if _outermost is self else _outermost
             self._recorder.stop(error)
         self._final = self._diagnose(self._recorder)
+        if outer and outer._final is not None:
+            gaps = (*self._final.gaps, _OUTLIVED)
+            self._final = replace(self._final, gaps=gaps, faulty=True)
 
     def _attempt(self, what: str, action: Callable[[], object]) -> None:
         """Nothing that goes wrong on leaving may replace the program's own result or exception."""
@@ -190,19 +231,7 @@ class Trace(Diagnosis):
         return self._diagnose(self._recorder)
 
     def _diagnose(self, recorder: Recorder) -> Report:
-        with recorder.state.clock.lock:
-            try:
-                report = diagnose(recorder.facts, self._options.ignore, recorder.state.guard.note)
-            except Exception as error:
-                recorder.state.guard.note("making the diagnosis", error)
-                report = Report(
-                    (),
-                    (),
-                    tuple(g.sentence for g in recorder.facts.gaps if g.sentence),
-                    0,
-                    False,
-                    faulty=True,
-                )
+        report = _diagnose(self._options, recorder)
         return replace(report, gaps=(*report.gaps, *self._remarks))
 
     def why(self, subject: Any) -> why.Explanation:
@@ -223,3 +252,13 @@ class Trace(Diagnosis):
         if self._recorder and self._final is None and not self._recorder.facts.clock.backwards:
             return {"text/plain": "graphscope is tracing. Call stop() for the diagnosis."}
         return super()._repr_mimebundle_()
+
+
+def _diagnose(options: Options, recorder: Recorder) -> Report:
+    with recorder.state.clock.lock:
+        try:
+            return diagnose(recorder.facts, options, recorder.state.guard.note)
+        except Exception as error:
+            recorder.state.guard.note("making the diagnosis", error)
+            gaps = tuple(gap.sentence for gap in recorder.facts.gaps if gap.sentence)
+            return Report((), (), gaps, 0, False, faulty=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
 from graphscope._facts.flow import Cut, CutKind, Mask
@@ -72,6 +73,14 @@ def act(cut: Cut) -> str:
             return "the parameters were frozen during the forward pass"
     subject = lookup.subject_name(cut.site.place) if cut.site and not cut.site.library else None
     return f"{phrase} takes {f'`{subject}`' if subject else 'a value'} off the graph"
+
+
+def starved(analysis: Analysis, mask: Mask, since: int | None = None) -> str:
+    """`` `encoder` gets no gradient``."""
+    who, many = chain.who(analysis, mask)
+    if since:
+        return f"{who} {'have' if many else 'has'} got no gradient since step {since}"
+    return f"{who} {'get' if many else 'gets'} no gradient"
 
 
 def label(cut: Cut) -> str:

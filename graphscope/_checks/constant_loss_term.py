@@ -88,23 +88,27 @@ def _constant_terms(analysis: Analysis) -> Counter[Term]:
 def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
     for term, count in _constant_terms(analysis).items():
         lost = {cut: mask for cut, mask in term.lost if cut.kind is not CutKind.FROZEN}
+        # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
+        lost = {cut: mask for cut, mask in lost.items() if cut.of_computed} or lost
         blame = next(cover(lost, union(lost.values()) & analysis.judged), None)
-        if blame is None or is_estimator(blame.cut):
+        if blame is None or (is_estimator(blame.cut) and not term.judges_sample):
             continue
         cut = blame.cut
         outcome = (
             "trains none of the parameters that it depends on" if term.reach else "is a constant"
         )
+        link = ", probably because" if blame.inferred else ":"
         yield Claim(
             KIND,
             Severity.WARNING,
-            f"a term of the loss {outcome}: {_cuts.act(cut)}",
+            f"a term of the loss {outcome}{link} {_cuts.act(cut)}",
             cut_site(cut),
             _cuts.label(cut),
             _cuts.advice(cut),
             [*_cuts.effect(cut), (term.site, "added to the loss here, to no effect")],
             analysis.parameter_names(blame.mask),
             count,
+            inferred=blame.inferred,
             marks=[(cut, "this term has no gradient")],
             lead=_cuts.lead(cut, _cuts.rewrap_after(analysis, cut, blame.mask)),
         )

@@ -45,7 +45,7 @@ scores = scores.masked_fill(mask, -torch.inf)
 
 A line that is only left over does no harm: delete it. The source must be at hand. A layer that
 was built before the block is judged by the source alone, and the finding says "probably". A
-layer's call is only followed if its input requires grad.
+result that goes to a name is only followed if it requires grad.
 """
 
 from __future__ import annotations
@@ -87,7 +87,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     """An operation that reads as if it changed its operand, which the program goes on with."""
     reads_so = call.has_twin or call.name in CONVERSIONS | RESHAPES or _is_functional(call)
-    subject = liveness.left_unchanged(call.site.place) if call.site and reads_so else None
+    if call.site is None or not reads_so:
+        return None
+    subject = liveness.left_unchanged(call.site.place, calls_layer=bool(call.site.library))
     if subject is None or (call.op and call.op.reach & analysis.starved):
         return None
     fix = f"assign the result to `{subject}`"
@@ -101,7 +103,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
         KIND,
         Severity.NOTE if is_idle else Severity.WARNING,
         message,
-        call.site,
+        call.site.plain,
         "this does not work in place",
         fix,
         marks=[(call.op, "thrown away")],
@@ -150,8 +152,10 @@ def _lost_layers(analysis: Analysis) -> Iterator[Claim]:
         return
     seen = {site.place[:3] for site in layers.built}
     for site, layer in layers.built.items():
-        lost = None if layer.called else construction.lost_layer(site.place, classes)
-        if not (lost or layer.called) and (replaced := layers.replaced.get(layer)):
+        if layer.called or layer.parent:
+            continue
+        lost = construction.lost_layer(site.place, classes)
+        if not lost and (replaced := layers.replaced.get(layer)):
             lost = construction.replaced_at_once(site.place, replaced.place)
         if lost:
             yield from _lost(site, layer.class_name, lost, seen_built=True)

@@ -3,7 +3,8 @@
 ## What it finds
 
 Behind torch's "Trying to backward through the graph a second time": the tensor that was carried
-over, where it was made, where it was used again, and which backward freed its graph.
+over, where it was made, where it was used again, and which backward freed its graph. Across steps
+the finding points at where it was stored; within one, at where the first loss took it.
 
 ## Why it matters
 
@@ -51,6 +52,7 @@ from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
+from graphscope._source import stores
 
 KIND = Kind("freed-graph", rank=70, sign="†", symptom_of=("non-leaf-parameter",))
 RESTS_ON = (FreedGraph,)
@@ -61,14 +63,14 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         carried, reused = failure.carried, failure.reused
         name = analysis.names.value(carried)
         made, used = (op.site if op else None for op in (carried, reused))
-        if failure.across_steps:
+        if failure.across_iterations:
             message = f"{name} is carried over from an earlier step, whose graph is gone"
             fix = "detach it before the next step uses it, or compute it afresh in each step"
         else:
             message = f"{name} is shared by two backward passes, and the first freed its graph"
             fix = (
                 "add the losses and call backward once; or detach it for the loss "
-                "that should not train what is before it"
+                "that should not train the layers that made it"
             )
         spans: list[tuple[Site | None, str]] = [(used, "used again here")] if made else []
         if failure.freed == failure.site:
@@ -78,14 +80,24 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 (failure.freed, "its graph is freed here"),
                 (failure.site, "needed again here"),
             ]
-        site = made or used or failure.site
-        is_state = carried and failure.across_steps and analysis.is_remade(carried)
+        site, label = made or used or failure.site, "made here" if made else "used again here"
+        if made and failure.across_iterations and (kept := stores.kept_at(made.place)):
+            site, label = Site(kept, None, made.caller), "stored here, with its graph"
+            spans.append((made, "made here"))
+        elif failure.taken and failure.taken.site:
+            site, label = failure.taken.site, "the first loss takes it undetached here"
+            fix = f"detach {name} here: this loss's optimizer trains nothing that it comes from"
+            spans.append((made, "made here"))
+        elif not failure.across_iterations and failure.freed != failure.site and made != used:
+            site, label = failure.freed, "its graph is freed here"
+            spans = [(made, "made here"), *(span for span in spans if span[0] != site)]
+        is_state = carried and failure.across_iterations and analysis.is_remade(carried)
         yield Claim(
             KIND,
             Severity.ERROR,
             message,
             site and site.plain,
-            "made here" if made else "used again here",
+            label,
             fix,
             spans,
             analysis.parameter_names(carried.reach if carried else 0),

@@ -5,12 +5,14 @@
 The line at which the gradient stops: `.item()`, `float()`, `.tolist()`, `.numpy()`, `.data`,
 `.detach()`, `torch.tensor([...])`, `no_grad`, `inference_mode`, grad mode left off by an earlier
 line, argmax, a comparison, an integer cast, `.sample()`, a custom backward that returns `None`,
-or reentrant checkpointing with no input that requires grad.
+or reentrant checkpointing with no input that requires grad. Also the forward line of any node
+whose backward raises.
 
 A cut alone is never an alarm. It is blamed when its value goes on into a loss, and either that
-backward raises, or a parameter behind the cut gets no gradient in the whole trace, or steps follow
-with no gradient at all to apply. `.sample()` is also blamed when its parameters keep another path,
-unless the sample's log-probability is taken.
+backward raises, or a parameter behind the cut gets no gradient (in the whole trace, or from some
+step to its end), or steps follow with no gradient at all to apply. `.sample()` is also blamed when
+its parameters keep another path, unless the sample's log-probability is taken. The `detach` of a
+straight-through estimator is never blamed.
 
 ## Why it matters
 
@@ -41,8 +43,8 @@ optimizer.step()
 
 A backbone that is meant to stay fixed, and is still in the optimizer, looks the same: freeze it
 or take it out. With no optimizer in sight every trainable parameter counts, so the finding is a
-warning, or a note for a whole model under `no_grad`. When a value's way back from outside torch
-cannot be followed, the link is inferred and the finding is a warning.
+warning, or a note for a whole model under `no_grad`. When only the source shows how a number
+came back into torch, the finding says "probably", and is a warning.
 """
 
 from __future__ import annotations
@@ -54,13 +56,13 @@ from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._analysis.starvation import Blame, blames, is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts.flow import CutKind
-from graphscope._facts.incidents import NoGraph, NotInGraph, Refusal, Refused
+from graphscope._facts.incidents import NodeRaised, NoGraph, NotInGraph, Refusal, Refused
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("graph-cut", rank=20, sign="//", symptom_of=("detached-leaf",), severs=True)
-RESTS_ON = (NoGraph, NotInGraph, Refusal)
+RESTS_ON = (NoGraph, NotInGraph, Refusal, NodeRaised)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -68,6 +70,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield claim_for(analysis, blame)
     yield from _samples(analysis)
     yield from _refusals(analysis)
+    yield from _raising_nodes(analysis)
     for failure, count in analysis.incidents(NoGraph):
         if not any(blame.failed_at == failure.site for blame in blames(analysis)):
             yield Claim(
@@ -85,12 +88,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     cut = blame.cut
     rewrap = _cuts.rewrap_after(analysis, cut, blame.mask)
-    result = (
-        "the loss has no graph" if blame.failed_at else "the loss has no path to what is before it"
-    )
-    message = f"{_cuts.act(cut)}, so {result}"
-    if blame.inferred:
-        message = f"{_cuts.act(cut)}, and the loss, which has no graph, was probably made from it"
+    result = "the loss has no graph" if blame.failed_at else _cuts.starved(analysis, blame.mask)
+    if blame.since:
+        result = _cuts.starved(analysis, blame.mask, since=blame.since)
+    message = f"{_cuts.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
+
     spans = _cuts.effect(cut)
     if rewrap and rewrap.site and cut.site and rewrap.site.place[:2] != cut.site.place[:2]:
         spans.append((rewrap.site, "wrapped in a new leaf here"))
@@ -110,6 +112,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         max(cut.losses if cut.kind.is_region else cut.count, 1),
         certain=bool(blame.failed_at),
         inferred=blame.inferred,
+        onset=blame.since,
         marks=[(cut, "the gradient stops here")],
         lead=_cuts.lead(cut, rewrap),
     )
@@ -134,7 +137,7 @@ def _samples(analysis: Analysis) -> Iterator[Claim]:
             yield Claim(
                 KIND,
                 Severity.WARNING,
-                "`.sample()` has no gradient, so the loss on the sample teaches nothing before it",
+                "`.sample()` has no gradient, so the loss on it does not train its distribution",
                 cut.site,
                 _cuts.label(cut),
                 _cuts.advice(cut),
@@ -143,6 +146,30 @@ def _samples(analysis: Analysis) -> Iterator[Claim]:
                 marks=[(cut, "the gradient stops here")],
                 lead=_cuts.lead(cut, None),
             )
+
+
+def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
+    for failure, count in analysis.incidents(NodeRaised):
+        who = f"the backward of {analysis.names.actor(failure.op)}" if failure.op else "a hook"
+        fix = "use an operation that has a derivative, or detach its input if none is needed"
+        if failure.inside and failure.op:
+            fix = "return one gradient, or None, for each argument of forward, in that one's shape"
+        elif failure.inside:
+            fix = "mend the hook: it runs in the middle of backward"
+        inside = [(failure.inside, "its backward")] if failure.op else []
+        yield Claim(
+            KIND,
+            Severity.ERROR,
+            f"no gradient gets past {who}, which raises {failure.error}",
+            failure.site or failure.backward,
+            "its node is made here" if failure.op else "raised here",
+            fix,
+            [*inside, (failure.backward, "backward fails here")],
+            analysis.parameter_names(failure.op.reach if failure.op else 0),
+            count,
+            certain=True,
+            marks=[(failure.op, "its backward raises")],
+        )
 
 
 def _refusals(analysis: Analysis) -> Iterator[Claim]:

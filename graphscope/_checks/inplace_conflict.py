@@ -50,7 +50,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._report.names import shape_text
-from graphscope._source import files, lookup
+from graphscope._source import lookup
 
 KIND = Kind("inplace-conflict", rank=60, sign="▲", symptom_of=("non-leaf-parameter",))
 RESTS_ON = (Conflict,)
@@ -137,9 +137,7 @@ def _advice(write: Write | None) -> str:
         return "give this operation a .clone() of the tensor"
     if write.name in operations.RENORMALISES:
         return "max_norm rescales the weight in place: use weight.clone() where it is used directly"
-    if (write.module and not write.module.classes) or "inplace" in files.line(
-        *write.site.place[:2]
-    ):
+    if write.by_flag or (write.module and not write.module.classes):
         return "set inplace=False"
     if write.name in operations.AUGMENTED:
         sign = operations.AUGMENTED[write.name]

@@ -1,13 +1,14 @@
-"""A gradient holds a NaN or an infinity.
+"""The loss, a gradient or a weight holds a NaN or an infinity.
 
 ## What it finds
 
-The forward operation whose backward first made one, in the step where it first happens: `sqrt` or
-a norm at zero, `log`, a division, `acos` at 1, a softmax over a row that is all masked. If the
-loss itself is not finite, the first operation that made it so, or that was handed such data.
+The loss, the gradients that each update uses, and the weights after it are measured. The finding
+points at where the first such value appears: in the data, on a forward line, in an operation's
+backward (`sqrt` or a norm at zero, `log`, a division, a softmax over a row that is all masked), in
+the program's own edit of a gradient, or in the update.
 
-Overflows that a `GradScaler` skips are normal, until there are 20 in a row. So is a NaN that the
-program replaces or throws away before any step.
+Overflows that a `GradScaler` skips are normal, and so is a NaN that the program replaces or throws
+away. Ten such steps in a row are an alarm if no smaller scale would cure them, and twenty always.
 
 ## Why it matters
 
@@ -34,9 +35,9 @@ distances.mean().backward()
 
 ## When it can be wrong
 
-Only the operations that are known to cause it are watched. For any other origin, such as a product
-that overflows, the finding points at the loss and says so. Forward values are examined on the CPU
-only, where that needs no synchronisation.
+A forward origin is found from the tensors that the graph has saved, so the line may be a later one
+than that which made the value. A backward origin is looked for at the operations that are known to
+make one. Where there is none, the finding points at the loss, and says that it was not found.
 """
 
 from __future__ import annotations
@@ -44,52 +45,131 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import NonFinite, NonFiniteOrigin
+from graphscope._analysis.chain import MANY, movement_of
+from graphscope._facts import operations
+from graphscope._facts.chain import GradientFacts, NonFiniteUpdate, WeightFacts
+from graphscope._facts.flow import Mask
+from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("non-finite-gradient", rank=100, sign="∞")
-RESTS_ON = (NonFinite,)
+KIND = Kind("non-finite-gradient", rank=100, sign="∞", symptom_of=("loss-input",))
+RESTS_ON = (NonFiniteFacts, GradientFacts)
+
+_IN_A_ROW = 10  # steps that are skipped for what is no overflow
+_HOPELESS = 20  # for any reason
 _WORDS = {
-    NonFiniteOrigin.BACKWARD: (
+    Stage.BACKWARD: (
         "the backward of {actor} makes a NaN or an infinity",
         "its derivative is not finite here",
         "keep its input away from the singular point, before the operation: add an epsilon, clamp "
         "it, or leave one element of each row unmasked. Masking the result is too late",
     ),
-    NonFiniteOrigin.FORWARD: (
-        "{actor} returns a NaN or an infinity for finite input",
-        "first made here",
-        "keep its input inside its domain: add an epsilon, clamp it, or use a fused stable form",
+    Stage.FORWARD: (
+        "{actor} returns a NaN or an infinity",
+        "first seen here",
+        "keep its input inside its domain and its dtype's range: add an epsilon, clamp or "
+        "normalise it, or use a fused stable form. A mean over no elements is NaN too",
     ),
-    NonFiniteOrigin.INPUT: (
+    Stage.DATA: (
         "{actor} is handed data that already holds a NaN or an infinity",
         "first used here",
         "clean the data first, for example with torch.nan_to_num",
     ),
-    NonFiniteOrigin.UNKNOWN: (
-        "this loss gives gradients that are not finite, from none of the usual operations",
+    Stage.WEIGHT: (
+        "{actor} uses a weight that already holds a NaN or an infinity",
+        "first used here",
+        "check how it is initialised or loaded: torch.empty leaves whatever was in the memory",
+    ),
+    Stage.EDIT: (
+        "a gradient that was finite holds a NaN or an infinity after this line",
+        "changed here",
+        "add an epsilon to what it is divided by",
+    ),
+    None: (
+        "{what} a NaN or an infinity, whose origin was not found",
         "differentiated from here",
-        "check the data and the learning rate; torch.autograd.detect_anomaly() watches every node",
+        "check the data, the learning rate and any gradient hook; "
+        "torch.autograd.detect_anomaly() watches every node",
     ),
 }
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    incidents = list(analysis.incidents(NonFinite))
-    if not incidents:
-        return
-    first, count = min(incidents, key=lambda pair: pair[0].op.id)  # the rest follow from it
-    message, label, fix = _WORDS[first.origin]
-    yield Claim(
+    facts, spoilt = (
+        analysis.facts.section(NonFiniteFacts),
+        analysis.facts.section(WeightFacts).spoilt,
+    )
+    found = facts.kept or facts.left
+    if spoilt and (found is None or spoilt.step < found.step):
+        yield _by_update(analysis, spoilt)
+    elif found:
+        # A loss that is NaN while its gradients are not spoils only what is logged.
+        severity = Severity.ERROR if found.mask else Severity.WARNING
+        yield _claim(analysis, found, severity, max(facts.count, 1))
+    elif facts.discarded:
+        yield from _discarded(analysis, facts.discarded, facts.run)
+
+
+def _likely_origin(analysis: Analysis, mask: Mask) -> NonFiniteOrigin | None:
+    """For a step between two samples: the one risky line that leads to just these leaves."""
+    risky = {name.lower() for name in operations.SINGULAR}
+    fitting = {
+        op.site: op
+        for op in (analysis.ops.values() if analysis.facts.clock.skimmed else ())
+        if op.reach & analysis.held == mask and op.name.replace("_", "") in risky
+    }
+    return NonFiniteOrigin(Stage.BACKWARD, *fitting.popitem()) if len(fitting) == 1 else None
+
+
+def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int) -> Claim:
+    origin = found.origin or _likely_origin(analysis, found.mask)
+    stage, site, op, _ = origin or (None, found.root and found.root.site, None, False)
+    message, label, fix = _WORDS[stage]
+    what = "the loss is" if found.in_loss else "the gradients hold"
+    hooks = analysis.facts.grads.hooks
+    suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.mask))
+    return Claim(
         KIND,
-        Severity.WARNING if first.origin is NonFiniteOrigin.UNKNOWN else Severity.ERROR,
-        f"{message.format(actor=analysis.names.actor(first.op))}, first in step {first.step}",
-        first.site or analysis.facts.grads.last_backward,
+        severity,
+        f"{message.format(actor=analysis.names.actor(op), what=what)}, first in step {found.step}",
+        site or analysis.facts.grads.last_backward,
         label,
         fix,
-        parameters=analysis.parameter_names(first.mask),
-        count=count,
-        marks=[(first.op, "NaN or infinity starts here")],
+        [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)],
+        analysis.parameter_names(found.mask),
+        count,
+        marks=[(op or found.root, "NaN or infinity starts here")],
+        inferred=origin is not found.origin,
+        onset=found.step,
+    )
+
+
+def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim]:
+    """A scaler, or the program, has skipped the updates."""
+    curable = found.origin is None or found.origin.overflow
+    nothing_else = found.scale is None and not analysis.facts.grads.ever_stepped
+    alarming = run >= (_HOPELESS if curable else MANY if nothing_else else _IN_A_ROW)
+    if alarming or not (curable or analysis.facts.grads.ever_stepped):
+        claim = _claim(analysis, found, Severity.ERROR if alarming else Severity.NOTE, run)
+        claim.message += f", and no update follows in {run} steps in a row" * (run > 1)
+        yield claim
+
+
+def _by_update(analysis: Analysis, spoilt: NonFiniteUpdate) -> Claim:
+    leaves = analysis.leaves(spoilt.mask)
+    holder, half = analysis.holder(leaves[0]), movement_of(analysis, leaves[0]).half
+    return Claim(
+        KIND,
+        Severity.ERROR,
+        f"the update turns finite weights into NaN or infinity, in step {spoilt.step}",
+        spoilt.site,
+        "from gradients that are finite",
+        "keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
+        if half
+        else "check the learning rate and the optimizer's eps",
+        [(holder.created if holder else None, "built here"), (leaves[0].cast_at, "cast here")],
+        analysis.parameter_names(spoilt.mask),
+        onset=spoilt.step,
     )

@@ -34,8 +34,9 @@ nn.utils.clip_grad_value_(model.parameters(), 1)
 
 ## When it can be wrong
 
-The crash is tied to the last `None` that the program read. If it happens a few lines later, that
-link is inferred, and the finding is a warning. The exception has to leave the block.
+The crash is tied to the last `None` that the program read. If a later line fails on the
+variable that took it, that link is inferred, and the finding is a warning.
+The exception has to leave the block.
 """
 
 from __future__ import annotations
@@ -91,17 +92,19 @@ def _none_read(analysis: Analysis, read: NoneRead, count: int) -> Claim:
         places.reverse()
     if read.crashed != read.site:
         places.append((read.crashed, "fails here"))
-    severity = Severity.ERROR if read.crashed == read.site else Severity.WARNING
+    inferred = bool(read.crashed) and read.crashed != read.site
     return Claim(
         KIND,
-        severity if read.crashed else Severity.NOTE,
-        f"the gradient of {name} is None: {reason.text}",
+        Severity.ERROR if read.crashed else Severity.NOTE,
+        f"the gradient of {name} is None{', which is probably what fails' * inferred}: "
+        f"{reason.text}",
         *places[0],
         reason.fix,
         places[1:],
         analysis.parameter_names(1 << op.leaf if op and op.leaf is not None else 0),
         count,
         certain=True,
+        inferred=inferred,
     )
 
 

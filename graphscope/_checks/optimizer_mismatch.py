@@ -5,7 +5,8 @@
 Parameters that get gradients and no update, with the line that made it so: a `deepcopy` that is
 trained while the optimizer holds the original, a layer that was replaced, added or unfrozen after
 the optimizer was built, modules in a plain list or dict, a layer built inside `forward`, or an
-optimizer for another model altogether.
+optimizer for another model altogether. Also one that holds a target network in place of the
+trained one, two that are swapped, and one that lists a parameter twice.
 
 Parameters that are merely left out of the optimizer are a note: that is how one fine-tunes.
 
@@ -43,6 +44,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.mismatch import MismatchKind, mismatches
 from graphscope._report import leads
@@ -93,9 +95,27 @@ _WORDS = {
     ),
     MismatchKind.OTHER_TENSORS: (
         Severity.ERROR,
-        "{optimizer} holds tensors that the loss never uses, and none of those that get gradients",
+        "{optimizer} holds tensors that get no gradient, and none of those that get one",
         "this optimizer",
         "build the optimizer from the parameters of the model that computes the loss",
+    ),
+    MismatchKind.TWIN: (
+        Severity.ERROR,
+        "{optimizer} holds {idle}, which gets no gradient, in place of {unheld}, which does",
+        "this optimizer",
+        "give it the parameters of the trained network, and not those of its target or copy",
+    ),
+    MismatchKind.CROSSED: (
+        Severity.ERROR,
+        "{optimizer} steps after a backward that fills only another optimizer's parameters",
+        "this optimizer",
+        "step each optimizer after the loss that trains its parameters: they may be swapped",
+    ),
+    MismatchKind.REBUILT: (
+        Severity.WARNING,
+        "{optimizer} is built again without {unheld}, whose gradients are no longer applied",
+        "built again here",
+        "pass a list: a generator or a filter is empty once it has been used",
     ),
     MismatchKind.LEFT_OUT: (
         Severity.NOTE,
@@ -107,7 +127,8 @@ _WORDS = {
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for why, site, unheld, _, optimizer in mismatches(analysis):
+    yield from _listed_twice(analysis)
+    for why, site, unheld, idle, optimizer in mismatches(analysis):
         severity, message, label, fix = _WORDS[why]
         others = (
             (optimizer.created, "the optimizer is built here"),
@@ -117,7 +138,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             severity,
-            message.format(optimizer=f"the {optimizer.class_name} optimizer"),
+            message.format(
+                optimizer=f"the {optimizer.class_name} optimizer",
+                unheld=chain.who(analysis, unheld)[0],
+                idle=chain.who(analysis, idle)[0],
+            ),
             site,
             label,
             fix,
@@ -128,3 +153,19 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             if site and why is MismatchKind.UNREGISTERED
             else None,
         )
+
+
+def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
+    for optimizer in analysis.facts.optimizers:
+        if mask := optimizer.twice & analysis.reached:
+            yield Claim(
+                KIND,
+                Severity.WARNING,
+                f"the {optimizer.class_name} optimizer lists {chain.who(analysis, mask)[0]} twice, "
+                "so each step applies the gradient twice",
+                optimizer.created or optimizer.stepped_at,
+                "this optimizer",
+                "list each parameter once: nn.ModuleList([a, b]).parameters() leaves repeats out",
+                parameters=analysis.parameter_names(mask),
+                count=max(optimizer.steps, 1),
+            )

@@ -5,9 +5,10 @@
 - Gradients wiped before anything read or applied them: `backward`, `zero_grad`, `step`, or
   `zero_grad` between micro-batches.
 - Gradients never cleared, so that each step also applies all the earlier ones.
-- Gradients never applied, and a `step` that runs before its `backward`.
-- Clipping before backward or after the step; clipping or stepping while a `GradScaler`'s factor is
-  still in the gradients.
+- Gradients never applied, or no longer, and a `step` that runs before its `backward`.
+- One loss's gradients left over for another optimizer's step.
+- A clip that is given no gradients, or runs before backward or after the step; clipping or
+  stepping while a `GradScaler`'s factor is still in the gradients.
 - An optimizer with state that is rebuilt again and again for the same parameters.
 
 A wipe or a missed clearing is an alarm when it happens in about every other step or more. A rare
@@ -41,15 +42,17 @@ for _ in range(3):
 
 ## When it can be wrong
 
-A gradient that is only consumed by a hook looks unused. A limit that was multiplied by the
-scaler's factor by hand looks like clipping while scaled. When several threads train, or optimizers
-step from inside backward or in compiled code, order is not judged.
+A limit that was multiplied by the scaler's factor by hand looks like clipping while scaled. When
+several threads train, or optimizers step from inside backward or in compiled code, order is not
+judged.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._facts.flow import Mask, union
 from graphscope._facts.gradients import Tally, Use
@@ -60,8 +63,9 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("step-order", rank=120, sign="↔")
+KIND = Kind("step-order", rank=120, sign="↔", follows=("optimizer-mismatch", "non-finite-gradient"))
 RESTS_ON = (StepFacts,)
+_PATIENCE = 10  # steps of other optimizers, after which this one's turn would have come
 _ORDER = "the order is zero_grad(), backward(), step()"
 
 
@@ -81,6 +85,10 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if not tally.mask & union(optimizer.held for optimizer in early):
             yield _wiped(analysis, use, tally)
     yield from _idle_clips(analysis)
+    yield from _cleared_for_good(analysis)
+    yield from _no_longer_applied(analysis)
+    for use, tally in _by_line(grads.applied_with_leftovers.items()):
+        yield _leftovers(analysis, use, tally)
     for optimizer in analysis.facts.optimizers:
         yield from _never_steps(analysis, optimizer)
         if steps.fresh_starts[optimizer] >= 2:
@@ -109,10 +117,11 @@ def _by_line(tallies: Iterable[tuple[Use, Tally]]) -> list[tuple[Use, Tally]]:
 @once
 def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
     """The lines that cleared what a backward had filled, before anything used any of it."""
+    applied = analysis.facts.grads.ever_stepped  # else a hook that looks is no excuse
     return _by_line(
         (Use(each.cleared_at, each.backward), Tally(count, each.filled & each.gone & each.held))
         for each, count in analysis.facts.grads.outcomes().items()
-        if each.cleared_at and not each.used
+        if each.cleared_at and not each.used and not (each.hooked and each.filled & applied)
     )
 
 
@@ -127,7 +136,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         return Claim(
             KIND,
             Severity.WARNING
-            if count > 1 and not analysis.facts.ending.cut_short
+            if count >= (_PATIENCE if analysis.facts.ending.cut_short else 2)
             else Severity.NOTE,
             "these gradients are never applied: they are cleared with no step in between",
             wipe.backward and wipe.backward.plain,
@@ -164,7 +173,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         "gradients are never cleared, so each step also applies those of the steps before",
         (use.backward or use.site).plain,
         "adds to gradients that were already applied",
-        "call optimizer.zero_grad() after each step, or at the top of its closure"
+        "call optimizer.zero_grad() once in each step, ahead of its backward"
         if step
         else "set .grad = None after each update",
         [(use.site, "applied here")],
@@ -172,6 +181,75 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         tally.count,
         lead=leads.NeverCleared(step.own) if step else None,
     )
+
+
+def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
+    systematic = tally.count > 1 and tally.count * 2 >= analysis.steps_of(tally.mask)
+    return Claim(
+        KIND,
+        Severity.WARNING if systematic else Severity.NOTE,
+        "this step also applies gradients that another optimizer's loss left behind",
+        use.backward and use.backward.plain,
+        "this also fills the other optimizer's gradients",
+        "detach what this loss should not train, or call zero_grad() right before each backward",
+        [(use.site, "applied here, with those of its own loss")],
+        analysis.parameter_names(tally.mask),
+        tally.count,
+    )
+
+
+def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
+    """A part's gradients arrive, and are gone by the time of each update."""
+    by_line: defaultdict[Site | None, Mask] = defaultdict(int)
+    wiped = union(tally.mask for _, tally in _wipes(analysis))  # with all the rest: told of apart
+    for leaf in analysis.leaves(chain.starving(analysis).now_cleared & ~wiped):
+        by_line[chain.gradient_of(analysis, leaf).changed_at] |= leaf.bit
+    for site, mask in by_line.items():
+        since = chain.since(analysis, mask)
+        # `p.grad = None`, from the first step on, is how one holds a layer still for a while.
+        spelt_out = site and not site.via.endswith("zero_grad") and since == 1
+        yield Claim(
+            KIND,
+            Severity.NOTE if spelt_out and analysis.facts.grads.ever_stepped else Severity.WARNING,
+            f"the gradient of {chain.who(analysis, mask)[0]} is cleared before each update"
+            + f", since step {since}" * (since > 1),
+            site and site.plain,
+            "cleared here",
+            f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
+            [(_step_site(analysis, mask), "the step misses it")],
+            analysis.parameter_names(mask),
+            onset=since,
+        )
+
+
+def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
+    facts = analysis.facts
+    mask = chain.no_longer_applied(analysis)
+    if mask & union(
+        tally.mask
+        for _, tally in _wipes(analysis)
+        if tally.count * 2 > analysis.steps_of(tally.mask)
+    ):
+        return  # the line that clears them is told of
+    for leaf in analysis.leaves(mask)[:1]:
+        streak, holder = chain.gradient_of(analysis, leaf).unapplied, analysis.holder(leaf)
+        # Another optimizer has taken over, as in a second phase that trains only the head.
+        relieved = holder and any(
+            other is not holder and other.held & holder.held and other.last_step > holder.last_step
+            for other in facts.optimizers
+        )
+        yield Claim(
+            KIND,
+            Severity.NOTE if relieved else Severity.WARNING,
+            f"the gradient of {chain.who(analysis, mask)[0]} still arrives, "
+            f"and no update has applied it since step {streak.since}",
+            chain.movement_of(analysis, leaf).updated_at or facts.grads.last_backward,
+            "it used to be applied here",
+            "check why this line skips it; if its training is meant to end, freeze it",
+            parameters=analysis.parameter_names(mask),
+            count=streak.length,
+            onset=streak.since,
+        )
 
 
 def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim:
@@ -213,9 +291,10 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
 def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     facts, grads = analysis.facts, analysis.facts.grads
     unused = optimizer.held & grads.ever_filled & ~grads.ever_read & ~grads.ever_stepped
-    lasting = any(leaf.steps > 1 for leaf in analysis.leaves(unused))
+    enough = _PATIENCE if facts.ending.cut_short else 2
+    lasting = any(leaf.steps >= enough for leaf in analysis.leaves(unused))
     wiped = any(tally.mask & unused for _, tally in _wipes(analysis))
-    if optimizer.active and lasting and not (optimizer.steps or wiped or facts.ending.cut_short):
+    if optimizer.active and lasting and not (optimizer.steps or wiped):
         yield Claim(
             KIND,
             Severity.WARNING,
@@ -232,7 +311,18 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
 def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
     grads = analysis.facts.grads
     for site, clip in grads.clips.items():
-        if not clip.effective and clip.mask & grads.ever_stepped:
+        if not clip.mask & (analysis.reached | analysis.starved) and grads.ever_stepped:
+            yield Claim(
+                KIND,
+                Severity.NOTE
+                if any(c.effective for c in grads.clips.values())
+                else Severity.WARNING,
+                "this clip is given no gradients, so the updates are not limited",
+                site,
+                "has no effect here",
+                "pass the trained parameters as a list: a generator or filter is empty once used",
+            )
+        elif not clip.effective and clip.mask & grads.ever_stepped:
             when = (
                 "after the step has applied them"
                 if clip.after_step

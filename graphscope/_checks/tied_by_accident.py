@@ -2,7 +2,7 @@
 
 ## What it finds
 
-- A container that holds one layer several times because of `[Layer()] * n`, which builds it once.
+- A container that holds one layer or parameter several times: `[Layer()] * n` builds it once.
 - A hidden layer in which units have equal weights and get equal gradients, step after step: it was
   initialised with a constant, or widened by copying with no noise.
 - Two layers of one optimizer that are equal and get equal gradients, such as twin heads that were
@@ -64,22 +64,28 @@ _MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for repeat in analysis.facts.section(LayerFacts).repeats:
-        if mask := analysis.under.get(repeat.layer, 0) & analysis.reached:
+        member = repeat.member
+        mask = member.bit if isinstance(member, Leaf) else analysis.under.get(member, 0)
+        if mask & analysis.reached:
             yield from _repeated(analysis, repeat, mask)
     yield from _equal_units(analysis)
     yield from _twins(analysis)
 
 
 def _repeated(analysis: Analysis, repeat: Repeat, mask: Mask) -> Iterator[Claim]:
-    holder, name, layer, times = repeat
+    holder, name, member, times = repeat
     built = {module: site for site, module in analysis.facts.section(LayerFacts).built.items()}
-    made, defined = built.get(layer), built.get(holder) or _definition(holder)
+    kind = "Parameter" if isinstance(member, Leaf) else member.class_name
+    made = (
+        member.defined and member.defined.plain if isinstance(member, Leaf) else built.get(member)
+    )
+    defined = built.get(holder) or _definition(holder)
     if name and (written := lookup.attribute_definition(holder.classes, name)):
         defined = Site(written[0])
     seen = made and construction.repetition_around(made.place)
-    place = seen or (defined and construction.repetition_near(defined.place, layer.class_name))
+    place = seen or (defined and construction.repetition_near(defined.place, kind))
     who = f"`{name}`" if name else analysis.names.module(holder)
-    message = f"{who} holds one {layer.class_name} {times} times"
+    message = f"{who} holds one {kind} {times} times"
     claim = Claim(
         KIND,
         Severity.NOTE,
@@ -93,9 +99,9 @@ def _repeated(analysis: Analysis, repeat: Repeat, mask: Mask) -> Iterator[Claim]
     if place:
         caller = next(site.caller for site in (made, defined) if site)
         claim.severity, claim.site = Severity.WARNING, Site(place, None, caller)
-        claim.message += ": this repeats the layer, and does not build it again"
+        claim.message += ": this repeats it, and does not build it again"
         claim.label, claim.inferred = "built once", not seen
-        claim.fix = f"build each one: [{layer.class_name}(...) for _ in range(n)]"
+        claim.fix = f"build each one: [{kind}(...) for _ in range(n)]"
         yield claim
     elif not any(_MEANT.search(files.line(*site.place[:2])) for site in (made, defined) if site):
         yield claim

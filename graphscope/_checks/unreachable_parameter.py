@@ -4,7 +4,8 @@
 
 A trainable parameter that an optimizer holds (with no optimizer in sight, any trainable one) and
 that no backward in the whole trace reaches, with no cut to blame. A layer that is never called
-points at its definition, and a dropped result at the call.
+points at its definition, and a dropped result at the call. Also one that got gradients, and then
+none for many steps up to the end.
 
 These are only notes: an idle member of a `ModuleList` or `ModuleDict` whose siblings ran; a part
 that an installed library defines and leaves unused, such as a pooler; a frozen parameter in an
@@ -58,9 +59,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._analysis.starvation import Unreachable, Unreached, blames, unreachable
+from graphscope._checks import _cuts
 from graphscope._facts.flow import Cut, Mask, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
@@ -69,7 +72,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("unreachable-parameter", rank=50, sign="Ø")
+KIND = Kind("unreachable-parameter", rank=50, sign="Ø", may_clear=True)
 RESTS_ON = (Cut,)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
@@ -77,6 +80,7 @@ _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 def check(analysis: Analysis) -> Iterator[Claim]:
     for each in unreachable(analysis):
         yield _unreachable(analysis, each)
+    yield from _stopped(analysis)
     yield from _skipped_under_ddp(analysis)
     yield from _frozen(analysis)
     yield from _waiting(analysis)
@@ -102,6 +106,9 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
+    elif fate is Unreached.ESTIMATOR:
+        message = f"{who} gets no gradient: a straight-through estimator passes it by"
+        fix = "give it a loss term of its own, as a codebook needs; or freeze it"
     elif fate is Unreached.IDLE:
         message = f"{who} was never called, though its siblings were"
         fix = "nothing, if it is an expert or a head that these batches do not need"
@@ -144,6 +151,34 @@ def _severity(analysis: Analysis, case: Unreachable, installed: bool) -> Severit
         if case.mask & analysis.held and case.fate is not Unreached.UNSEEN
         else Severity.WARNING
     )
+
+
+def _stopped(analysis: Analysis) -> Iterator[Claim]:
+    """They used to get a gradient, and no cut explains why they no longer do."""
+    missing = chain.starving(analysis).now_missing
+    stopped = missing & ~union(blame.mask for blame in blames(analysis)) & ~analysis.demanded
+    for owner, mask in chain.whole_modules(analysis, stopped).items():
+        first = analysis.leaves(mask)[0]
+        streak, (defined, installed) = chain.gradient_of(analysis, first).starved, definition(owner)
+        # A branch that is taken at random has been skipped before, or soon ends a short run.
+        by_chance = streak.length < 2 * chain.MANY * max(streak.longest, 1) and (
+            streak.longest or streak.length < chain.MANY + 1
+        )
+        idle = installed or analysis.allows_unused or chain.is_idle_member(analysis, mask, missing)
+        called = first.module.called if first.module else None
+        site = called or defined or analysis.facts.grads.last_backward
+        yield Claim(
+            KIND,
+            Severity.NOTE if idle or by_chance else Severity.WARNING,
+            f"{_cuts.starved(analysis, mask, streak.since)}: it no longer takes part in the loss",
+            site and site.plain,
+            "it used to be called here" if called else "defined here",
+            "check what changes at that step; if its training is meant to end, freeze it then",
+            [(defined, "defined here")] if called else [],
+            analysis.parameter_names(mask),
+            streak.length,
+            onset=streak.since,
+        )
 
 
 def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:

@@ -2,14 +2,14 @@
 
 ## What it finds
 
-Parameters whose gradient is exactly zero in the whole trace, with the operation where a real
-gradient went in and zeros came out: `round`, `sign` or `floor`, a softmax over one element, a dead
-ReLU, a clamp that always bites, a value that cancels against itself. For anything but the flat
-functions it takes a whole weight matrix. Also weights that start at zero and keep one another
-there, and a sampler with a derivative of zero, such as `torch.normal(mean, std)`, on the loss's
-path.
+Parameters whose gradient is exactly zero, in the whole trace or from some step to its end. The
+gradient is then measured at every operation, and the finding points at the one where it went in
+and zeros came out: `round` or `sign`, a dead ReLU, a bound that always bites, a mask of zeros, a
+softmax over one element, a value that cancels against itself. Also weights that start at zero and
+keep one another there, and a sampler such as `torch.normal(mean, std)` on the loss's path.
 
-Zeros that are about to change are quiet: LoRA's A has them until B moves.
+Zeros that are about to change are quiet: LoRA's A has them until B moves. These are notes: a bias
+that cancels, an idle expert, a hinge that is satisfied, and a branch that is multiplied by 0.
 
 ## Why it matters
 
@@ -34,114 +34,230 @@ codes = codes + (codes.round() - codes).detach()
 
 ## When it can be wrong
 
-A ReLU or a hinge can be inactive on the few batches that were traced, and active on others; on
-fewer than 16 elements that is a note. A layer that dies later, after it has had a gradient, is
-not reported.
+A ReLU can be inactive on the few batches that were traced, and active on others; on fewer than 16
+elements that is a note.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
+from graphscope._analysis.profiles import Death, deaths, is_in_loss, left_its_range, started_at_zero
 from graphscope._analysis.starvation import is_estimator
 from graphscope._checks import _cuts
-from graphscope._facts.flow import CutKind, Mask, union
-from graphscope._facts.incidents import ZeroOrigin
-from graphscope._facts.training import SizeFacts
+from graphscope._facts import operations
+from graphscope._facts.chain import GradientFacts, ProfileFacts
+from graphscope._facts.flow import CutKind, Mask, Module
+from graphscope._facts.non_finite import NonFiniteFacts
+from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True)
-RESTS_ON = (SizeFacts,)
+KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True, follows=("non-finite-gradient",))
+RESTS_ON = (GradientFacts, ProfileFacts)
+
 _ENOUGH = 16  # elements
-_FLAT = ("is flat", "pass the gradient straight through: x + (f(x) - x).detach()")
-_ONE = ("gives a constant here", "check its dim: over a single element the result never changes")
-_DEAD = (
-    "is inactive for every element",
-    "use an activation that keeps a slope, or change the initialisation",
-)
-_SATURATED = ("is saturated for every element", "scale its input down")
-_CLAMPED = ("clamps every element", "widen the limits, or use a smooth bound")
-_WORDS = {
-    "Cancel": (
-        "cancels a value against itself",
-        "check that this has more than one element to work on",
+_FREEZE = "check the mask or the limit; to hold a parameter fixed, freeze it"
+_CHECK_INPUT = "find out what takes its input there"
+# The names only choose the words. That the gradient dies there has been measured.
+_WORDS = (
+    (operations.FLAT, "is flat", "pass the gradient straight through: x + (f(x) - x).detach()"),
+    (
+        operations.NORMALISES,
+        "gives a constant here",
+        "check its dim and its input's range: over a single element the result never changes",
     ),
-    **dict.fromkeys(("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn", "Div"), _FLAT),
-    **dict.fromkeys(("Softmax", "LogSoftmax", "NativeLayerNorm"), _ONE),
-    **dict.fromkeys(("Sigmoid", "Tanh", "Hardsigmoid"), _SATURATED),
-    **dict.fromkeys(("Clamp", "ClampMin", "ClampMax", "Hardtanh"), _CLAMPED),
-}
+    (operations.SATURATES, "is saturated for every element", _CHECK_INPUT),
+    (operations.BOUNDS, "holds every element at its bound", _CHECK_INPUT),
+    (
+        operations.RECTIFIES,
+        "is inactive for every element",
+        f"{_CHECK_INPUT}, or use an activation that keeps a slope",
+    ),
+    (operations.HINGES, "is satisfied by every sample", "nothing, or pick harder samples"),
+    (operations.MASKS, "masks every element", "check the mask or the factor: it keeps nothing"),
+)
+_GATES = operations.SATURATES | operations.BOUNDS | operations.RECTIFIES
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    facts = analysis.facts
-    zero = (
-        analysis.judged
-        & facts.paths.got_gradient
-        & ~facts.section(SizeFacts).got_nonzero
-        & ~facts.flow.got_empty
+    facts, starving = analysis.facts, chain.starving(analysis)
+    zero = all_zero = (starving.always_zero | starving.now_zero) & ~facts.flow.got_empty
+    for claim, mask in (*_samplers(analysis, zero), *_made_afterwards(analysis, zero)):
+        zero &= ~mask
+        yield claim
+
+    stuck, non_finite = 0, facts.section(NonFiniteFacts)
+    spoilt = non_finite.kept or non_finite.left or non_finite.discarded
+    for death in list(deaths(analysis, zero)):
+        zero &= ~death.mask
+        # The weights on the operation's other side that began at zero, and shut it.
+        shut = started_at_zero(analysis) & death.beside
+        if any(
+            chain.movement_of(analysis, leaf).still.whole < 2
+            for leaf in analysis.leaves(shut & ~all_zero)
+        ):
+            continue  # they have a gradient, and it will open as they move
+        if death.operand is None and spoilt and spoilt.mask & death.beside:
+            continue  # its input is the zero whose derivative is the NaN
+        if chain.matrices(analysis, shut & all_zero):
+            stuck |= death.mask
+        else:
+            yield _dies(analysis, death, all_zero)
+    if stuck:
+        yield _stuck(analysis, stuck)
+    if zero:
+        yield _unexplained(analysis, zero, all_zero)
+
+
+def _claim(
+    analysis: Analysis, mask: Mask, alarming: object, message: str, site: Site | None, fix: str
+) -> Claim:
+    leaves = analysis.leaves(mask)
+    streak = chain.gradient_of(analysis, leaves[0]).starved
+    since = chain.since(analysis, mask) if streak.whole else None
+    return Claim(
+        KIND,
+        Severity.WARNING if alarming else Severity.NOTE,
+        message + f", since step {since}" * bool(since),
+        site,
+        "the gradient becomes zero here",
+        fix,
+        parameters=analysis.parameter_names(mask),
+        count=streak.length or max(leaf.backwards for leaf in leaves),
+        onset=since,
     )
-    zero &= ~facts.grads.ever_assigned
-    for cut in facts.flow.cuts.values():
+
+
+def _matters(analysis: Analysis, mask: Mask, all_zero: Mask) -> bool:
+    """A weight matrix, a whole layer, or all that there is. A lone bias may just cancel."""
+    layers = (part for part in chain.whole_modules(analysis, mask) if isinstance(part, Module))
+    others_learn = analysis.reached & analysis.judged & ~all_zero
+    return bool(chain.matrices(analysis, mask) or any(layers) or not others_learn)
+
+
+def _dies(analysis: Analysis, death: Death, all_zero: Mask) -> Claim:
+    op, mask, profile, operand, cancels = death
+    name, actor = op.name.rstrip("_"), analysis.names.actor(op)
+    state, fix = next(
+        ((state, fix) for names, state, fix in _WORDS if name in names),
+        ("has a derivative of zero here", "check what it is given: its result ignores this input"),
+    )
+    if hook := operand is None and analysis.facts.grads.hooks.get(analysis.leaves(mask)[0].index):
+        message = "this hook leaves only zeros of the gradient"
+        return _claim(analysis, mask, _matters(analysis, mask, all_zero), message, hook, _FREEZE)
+    if cancels:
+        state, fix = "cancels a value against itself", "check that it has more than one element"
+    elif operand is None and name not in operations.FLAT | _GATES:
+        state, fix = (
+            "gives this weight no say in its result",
+            "check its input: it may be all zeros",
+        )
+    far = left_its_range(profile, operand) if operand and name in _GATES else None
+    alarming = name in operations.FLAT or (
+        _matters(analysis, mask, all_zero)
+        and not _looks_meant(analysis, death, all_zero, bool(far))
+    )
+    claim = _claim(
+        analysis, mask, alarming, f"{actor} {state}, so only zeros get past it", op.site, fix
+    )
+    if operand and name in _GATES and (ends := profile.ranges.get(operand.id)):
+        claim.label += f": its input lies between {ends[0]:.3g} and {ends[1]:.3g}"
+    if far:
+        claim.spans.append((far.site, "the value leaves its range here"))
+    if op.module and not op.module.classes:
+        claim.spans.append((definition(op.module)[0], "defined here"))
+    claim.marks = [(op, "passes only zeros")]
+    return claim
+
+
+def _looks_meant(analysis: Analysis, death: Death, all_zero: Mask, is_far_out: bool) -> bool:
+    op, mask, profile, operand, _ = death
+    name, first = op.name.rstrip("_"), analysis.leaves(mask)[0]
+    learnt = chain.gradient_of(analysis, first).starved.whole
+    if name in operations.HINGES:
+        return True
+    if analysis.facts.section(GradientFacts).last_loss == 0 and (learnt or name in _GATES):
+        return True  # there is nothing left to learn
+    if name in operations.BOUNDS and learnt and not is_far_out and is_in_loss(profile, op):
+        return True  # a trust region, as PPO's clip is
+    if name in _GATES:
+        return first.backwards * math.prod(op.shape or ()) < _ENOUGH and not is_far_out
+    if (
+        operand is None
+        and op.module
+        and chain.matrices(analysis, analysis.under.get(op.module, 0) & ~all_zero)
+    ):
+        return True  # one of a layer's inputs is zero, as a recurrent layer's first state is
+    trunk_learns = operand and operand.reach & analysis.reached & ~all_zero
+    is_weighting = op.id in profile.times_zero and (trunk_learns or not op.shape)
+    others_learn = analysis.reached & analysis.judged & ~all_zero
+    is_routing = name in operations.MASKS and chain.is_idle_member(analysis, mask, all_zero)
+    return bool(is_weighting and others_learn) or is_routing
+
+
+def _samplers(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:
+    for cut in analysis.facts.flow.cuts.values():
         mask = cut.bypassed & analysis.judged
         if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
-            zero &= ~mask
-            message = f"{_cuts.act(cut)}, so the loss on its sample teaches nothing before it"
-            names, marks = analysis.parameter_names(mask), [(cut, "passes only zeros")]
-            yield Claim(
-                KIND,
-                Severity.WARNING,
-                message,
-                cut.site,
-                "the gradient becomes zero here",
-                _cuts.advice(cut),
-                [],
-                names,
-                cut.count,
-                marks=list(marks),
+            message = (
+                f"{_cuts.act(cut)}, so the loss on its sample trains nothing that it came from"
             )
-
-    for origin, count in sorted(analysis.incidents(ZeroOrigin), key=lambda pair: -pair[0].op.id):
-        state, fix = words = _WORDS.get(origin.node, _DEAD)
-        mask = origin.mask & zero
-        if mask and (words is _FLAT or _matrices(analysis, mask)):
-            zero &= ~mask
-            # On a few numbers a ReLU is inactive by chance, and a hinge is meant to end up so.
-            few = count * math.prod(origin.op.shape or ()) < _ENOUGH
-            by_chance = words in (_DEAD, _SATURATED, _CLAMPED) and few
-            layer = origin.op.module
-            defined = definition(layer)[0] if layer and not layer.classes else None
-            yield Claim(
-                KIND,
-                Severity.NOTE if by_chance or origin.op.name.endswith("loss") else Severity.WARNING,
-                f"{analysis.names.actor(origin.op)} {state}, so only zeros get past it",
-                origin.site,
-                "the gradient becomes zero here",
-                fix,
-                [(defined, "defined here")],
-                analysis.parameter_names(mask),
-                max(leaf.backwards for leaf in analysis.leaves(mask)),
-                marks=[(origin.op, "passes only zeros")],
-            )
-
-    stuck = _matrices(analysis, zero & facts.section(SizeFacts).all_zero)
-    if stuck.bit_count() > 1 and all(leaf.steps > 1 for leaf in analysis.leaves(stuck)):
-        first = analysis.leaves(stuck)[0]
-        yield Claim(
-            KIND,
-            Severity.WARNING,
-            "these weights are all zero, and each one's gradient is a product with another",
-            first.zeroed_at or definition(first)[0],
-            "starts at zero",
-            "give at least one factor random starting values",
-            parameters=analysis.parameter_names(stuck),
-        )
+            claim = _claim(analysis, mask, True, message, cut.site, _cuts.advice(cut))
+            claim.count, claim.marks = cut.count, [(cut, "passes only zeros")]
+            yield claim, mask
 
 
-def _matrices(analysis: Analysis, mask: Mask) -> Mask:
-    return union(leaf.bit for leaf in analysis.leaves(mask) if len(leaf.shape) > 1)
+def _made_afterwards(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:
+    """A real gradient arrives, and the update is given zeros."""
+    grads = analysis.facts.grads
+    by_line: defaultdict[Site | None, Mask] = defaultdict(int)
+    for leaf in analysis.leaves(zero):
+        gradient = chain.gradient_of(analysis, leaf)
+        if gradient.zeroed_later:
+            clips = (site for site, clip in grads.clips.items() if clip.mask & leaf.bit)
+            by_line[gradient.changed_at or next(clips, None)] |= leaf.bit
+    for site, mask in by_line.items():
+        message = "a gradient arrives, and is all zeros by the time of the update"
+        matters = _matters(analysis, mask, zero)
+        yield _claim(analysis, mask, matters, message, site or grads.last_backward, _FREEZE), mask
+
+
+def _stuck(analysis: Analysis, mask: Mask) -> Claim:
+    first = analysis.leaves(chain.matrices(analysis, mask & started_at_zero(analysis)) or mask)[0]
+    claim = _claim(
+        analysis,
+        mask,
+        first.steps > 1,
+        "these weights are all zero, and each one's gradient is a product with another",
+        first.zeroed_at or definition(first)[0],
+        "give at least one factor random starting values",
+    )
+    claim.label = "starts at zero"
+    return claim
+
+
+def _unexplained(analysis: Analysis, mask: Mask, all_zero: Mask) -> Claim:
+    """Unseen, a branch that starts at zero looks the same until its last weight has moved."""
+    others = analysis.leaves(analysis.reached & analysis.judged & ~all_zero)
+    settled = not others or any(
+        chain.movement_of(analysis, leaf).still.whole > chain.MANY for leaf in others
+    )
+    claim = _claim(
+        analysis,
+        mask,
+        settled
+        and _matters(analysis, mask, all_zero)
+        and not chain.is_idle_member(analysis, mask, all_zero),
+        f"the gradient of {chain.who(analysis, mask)[0]} is all zeros: origin not found",
+        analysis.facts.grads.last_backward,
+        "trace a few more steps, with eager=True if the model is compiled",
+    )
+    claim.label = "differentiated from here"
+    return claim

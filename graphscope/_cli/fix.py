@@ -96,7 +96,7 @@ def _report(result: Result, limit: int) -> Iterator[str]:
         yield from (f"mended: {finding}" for finding in mend.findings)
         yield from (f"  {line}" for line in mend.evidence)
     if result.mends:
-        had, has = (each.coverage.partition(" parameter")[0] for each in (before, after))
+        had, has = (each.fed for each in (before, after))
         yield f"before: {had} parameters got a gradient; after: {has}"
         if before.error and not after.error:
             yield f"it no longer raises {before.error.partition(':')[0]}"

@@ -118,8 +118,6 @@ class Mender:
             unsteady = set(proof.changed_values(old, again))
         for objection in proof.objections(effect, old, new, unsteady):
             raise _RefusedError(objection)
-        if alarm.inferred and effect.opens and not proof.fed(old, new):
-            raise _RefusedError("the cause was only inferred, and no starved parameter confirms it")
         return proof.evidence(effect, old, new, unsteady)
 
     def _reference(self, texts: dict[str, str], effect: Effect, repeat: int) -> Measurements:

@@ -29,13 +29,11 @@ class Limit(SystemExit):
     """Ends the program where the user asked. Like `sys.exit`, it gets past `except Exception`."""
 
 
-def listen(trace: Trace, end: Callable[[], None], *, until_error: bool) -> None:
+def listen(trace: Trace, end: Callable[[], None], *, until_error: bool, shows: bool = True) -> None:
     """Have the trace call `end` at its step limit, and if asked at its first error."""
     from graphscope._record.recorder import Listener
 
-    trace._listener = (
-        Listener(at_limit=end, at_error=end) if until_error else Listener(at_limit=end)
-    )
+    trace._listener = Listener(at_limit=end, at_error=end if until_error else None, shows=shows)
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,10 @@ class Program:
 
     def run(self, trace: Trace) -> BaseException | None:
         """Return what the program failed with, if it did. The trace has ended by then."""
-        error = self.run_to_limit(trace)
+        error = self.run_to_limit(trace, shows=False)
         return None if isinstance(error, Limit) else error
 
-    def run_to_limit(self, trace: Trace) -> BaseException | None:
+    def run_to_limit(self, trace: Trace, *, shows: bool = True) -> BaseException | None:
         """The same, but return a `Limit` if that is what ended the program."""
         interrupted = threading.Event()
 
@@ -63,7 +61,7 @@ class Program:
                 _thread.interrupt_main()
             raise Limit
 
-        listen(trace, end, until_error=self.until_error)
+        listen(trace, end, until_error=self.until_error, shows=shows)
         try:
             with trace:
                 try:

@@ -27,7 +27,9 @@ AGELESS = sys.maxsize  # the `born` of a value that has no graph behind it
 
 def bits(mask: Mask) -> Iterator[int]:
     """Yield the index of each leaf in the set, lowest first."""
-    return (index for index, digit in enumerate(reversed(bin(mask))) if digit == "1")
+    digits, index = bin(mask)[:1:-1], -1
+    while (index := digits.find("1", index + 1)) >= 0:
+        yield index
 
 
 def union(masks: Iterable[Mask]) -> Mask:
@@ -94,7 +96,12 @@ class Cut:
     in_loss: Mask = 0  # those of them whose value went on into something differentiated
     bypassed: Mask = 0  # those of these that the same backward reached by another path
     escapes: bool = False  # the value left torch altogether
-    around: tuple[int, ...] = ()  # the value that it last cut, and that value's operands
+    around: tuple[int, ...] = ()  # the value that it last cut; of a sum, its operands too
+    first_loss: int = -1  # the time of the first backward whose loss it had a part in
+    last_loss: int = -1
+    of_computed: bool = False  # it has cut a value that an operation had put on the graph
+    guessed: bool = False  # its value was taken to come back into torch, by source or digits
+    recognised: bool = False  # it was seen to
     added_back: bool = False  # to the value that it was cut from, as in a straight-through
     scored: bool = False  # a sample, whose log-probability was taken
 
@@ -105,6 +112,7 @@ class Term(NamedTuple):
     site: Site
     reach: Mask
     lost: tuple[tuple[Cut, Mask], ...]
+    judges_sample: bool = False  # it is a network's value of a sample
 
 
 @dataclass(eq=False, slots=True)

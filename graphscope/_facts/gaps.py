@@ -38,7 +38,7 @@ TRANSFORMED = Gap(
 )
 UNSEEN_NODES = Gap(
     "Part of the graph was built out of sight: by TorchScript (PYTORCH_JIT=0 runs it "
-    "eagerly), compiled code (TORCH_COMPILE_DISABLE=1), a C++ extension, or a thread that "
+    "eagerly), compiled code (eager=True does), a C++ extension, or a thread that "
     "was started before the block. Cuts and writes there cannot be seen.",
     blinds=True,
 )

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     held: Mask  # by any optimizer in sight, at that time
     cleared_at: Site | None
     terms: frozenset[Term]
+    hooked: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +30,10 @@ class Accumulation:
     backward: Site | None
     filled: Mask
     terms: frozenset[Term] = frozenset()
+    loss: tuple[Site | None, Mask] = (None, 0)  # its line, and its reach
+    hooked: bool = False  # a hook of the program's saw gradients of it
     count: int = 1
+    applied: Mask = 0
     gone: Mask = 0  # cleared since
     used: Mask = 0  # read or applied before that
     cleared_at: Site | None = None
@@ -40,7 +44,14 @@ class Accumulation:
 
     def outcome(self, held: Mask) -> Outcome:
         return Outcome(
-            self.backward, self.filled, self.used, self.gone, held, self.cleared_at, self.terms
+            self.backward,
+            self.filled,
+            self.used,
+            self.gone,
+            held,
+            self.cleared_at,
+            self.terms,
+            self.hooked,
         )
 
 
@@ -81,11 +92,15 @@ class GradFacts:
     ever_read: Mask = 0
     ever_assigned: Mask = 0
     ever_stepped: Mask = 0
+    skimmed: Mask = 0  # applied in a step that was not recorded in full
     last_backward: Site | None = None
     clips: dict[Site, Clip] = field(default_factory=dict)
+    hooks: dict[int, Site] = field(default_factory=dict)  # the program's last, on each leaf
     applied_again: dict[Use, Tally] = field(default_factory=dict)  # on top of applied ones
     applied_scaled: dict[Use, Tally] = field(default_factory=dict)  # with a scaler's factor
     clipped_scaled: dict[Use, Tally] = field(default_factory=dict)
+    # With those of another loss still in them, which another optimizer had already stepped for.
+    applied_with_leftovers: dict[Use, Tally] = field(default_factory=dict)
     open: list[Accumulation] = field(default_factory=list)
     closed: Counter[Outcome] = field(default_factory=Counter)
 

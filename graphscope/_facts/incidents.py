@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphscope._facts.flow import Cut, Mask, Module, Op, Shape
-from graphscope._facts.places import Site
+from graphscope._facts.places import Place, Site
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Write(NamedTuple):
     times: int = 1
     module: Module | None = None
     op: int | None = None
+    by_flag: bool = False  # inplace=True
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class FreedGraph(Incident):
     freed: Site | None
     carried: Op | None = field(compare=False)
     reused: Op | None = field(compare=False)
-    across_steps: bool = field(compare=False)
+    across_iterations: bool = field(compare=False)
+    taken: Op | None = field(compare=False)  # by the first loss, which has no use for its past
 
 
 class LeakKind(enum.Enum):
@@ -166,31 +168,21 @@ class GraphCopiedIntoLeaf(Incident):
 
 
 @dataclass(frozen=True)
-class ZeroOrigin(Incident):
-    """A gradient went into the backward of `op`, and only zeros came out."""
+class StaleCast(Incident):
+    """After the update at `site`, a forward pass read autocast's older copies of these leaves."""
 
     mask: Mask
-    node: str
-    op: Op = field(compare=False)
-
-
-class NonFiniteOrigin(enum.Enum):
-    """Where a NaN or an infinity first appears."""
-
-    BACKWARD = enum.auto()  # the operation's backward made it
-    FORWARD = enum.auto()  # its result had it
-    INPUT = enum.auto()  # its input had it
-    UNKNOWN = enum.auto()
+    callers: tuple[Place, ...]
 
 
 @dataclass(frozen=True)
-class NonFinite(Incident):
-    """These leaves got a NaN or an infinity, which `op` began."""
+class NodeRaised(Incident):
+    """The backward of the operation at `site` raised; or, with no `op`, a hook there did."""
 
-    origin: NonFiniteOrigin
-    mask: Mask = field(compare=False)
-    op: Op = field(compare=False)
-    step: int = field(compare=False)
+    backward: Site
+    inside: Site | None  # the custom backward
+    error: str
+    op: Op | None = field(compare=False)
 
 
 @dataclass(frozen=True)

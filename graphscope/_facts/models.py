@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphscope._facts.flow import Mask, Module, Op
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
-from graphscope._facts.training import Optimizer
+from graphscope._facts.training import Leaf, Optimizer
 
 
 def _names(text: str) -> frozenset[str]:
@@ -40,11 +40,11 @@ class BareCall(Incident):
 
 
 class Repeat(NamedTuple):
-    """One layer with parameters, which a module holds in several places."""
+    """One parameter, or one layer with parameters, which a module holds in several places."""
 
     holder: Module
     name: str  # of the plain list that holds it, or "" if `holder` itself is the container
-    layer: Module
+    member: Module | Leaf
     times: int
 
 

@@ -26,8 +26,11 @@ LINEAR = SUMS | _names("""
     mul mul_ multiply div div_ truediv true_divide divide neg negative sum mean
     to float double type type_as view reshape squeeze unsqueeze clone contiguous cpu cuda
 """)
-# CutKind a sample meets its own distribution in a log-probability or a straight-through estimator.
-SCORES = _names("sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits")
+# How a sample meets its own distribution in a log-probability or a straight-through estimator.
+SCORES = _names("""
+    sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits
+    gaussian_nll_loss poisson_nll_loss mse_loss l1_loss
+""")
 KEEPS_SAMPLE = _names("detach data clamp clip stack cat getitem")
 REPLACES_VALUE = _names("copy_ foreach_copy_")
 FILLS = REPLACES_VALUE | _names("add_ foreach_add_")
@@ -45,7 +48,7 @@ SAVES_OPERANDS = _names("""
     index_copy_ scatter_ scatter_add_ foreach_mul foreach_div foreach_addcmul foreach_addcdiv
 """)
 
-# By node name: where a backward can make a NaN or an infinity, and where it can give only zeros.
+# By node name: where a backward can make a NaN or an infinity.
 SINGULAR = _names("""
     Sqrt Rsqrt Log Log2 Log10 Log1P Logit Div Reciprocal Pow Exp Expm1 Acos Asin Acosh Atanh Atan2
     Tan Cosh Sinh Angle Hypot Norm LinalgVectorNorm Std StdMean Var Softmax LogSoftmax Logsumexp
@@ -59,11 +62,18 @@ REBUILT = _names("""
     ReshapeAlias Unbind Split SplitWithSizes Diagonal Unfold ViewAsReal ViewAsComplex CopySlices
     UndefinedGrad
 """)
-FLAT = _names("Round Floor Ceil Trunc Sign Sgn")
-SATURATING = _names("""
-    Relu Threshold Hardtanh Hardsigmoid Hardshrink Softshrink Clamp ClampMin ClampMax Softmax
-    LogSoftmax Sigmoid Tanh NativeLayerNorm
+# By the operation's name. These give -inf where their input is masked with it, and that is meant.
+KEEPS_MASK = _names("log_softmax")
+FLAT = _names("round floor ceil trunc sign sgn floordiv floor_divide fix")
+NORMALISES = _names("softmax log_softmax layer_norm group_norm instance_norm batch_norm normalize")
+SATURATES = _names("sigmoid tanh hardsigmoid exp softplus erf")
+BOUNDS = _names("clamp clip clamp_min clamp_max hardtanh relu6 min max minimum maximum fmin fmax")
+HINGES = _names("""
+    margin_ranking_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss
+    hinge_embedding_loss cosine_embedding_loss
 """)
+RECTIFIES = _names("relu threshold hardshrink softshrink gelu silu elu hardswish")
+MASKS = _names("mul multiply where masked_fill getitem gather index_select dropout")
 
 
 # Whose values shape the result: the first tensor's, all but its, or each operand its own result's.

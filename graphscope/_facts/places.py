@@ -50,10 +50,6 @@ class Site(NamedTuple):
         return self.caller or self.place
 
     @property
-    def written(self) -> Place:
-        return self.place
-
-    @property
     def installed(self) -> bool:
         return is_installed(self.place.file)
 

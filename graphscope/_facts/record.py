@@ -24,6 +24,8 @@ class ClockFacts:
     full_backwards: int = 0  # those that ended, and were for every leaf
     failed_backwards: int = 0
     updates: int = 0  # by an optimizer or by hand
+    skipped: int = 0  # updates that a GradScaler left out
+    skimmed: int = 0  # updates that were measured, with nothing else of their steps recorded
     iterations: int = 0  # each may hold the updates of several optimizers
     overlapped: bool = False  # threads trained side by side, or an update ran inside a backward
 
@@ -38,6 +40,7 @@ class LeafFacts:
     trainable_now: Mask = 0
     watched: Mask = 0
     retired: Mask = 0  # taken out of its module
+    flat: dict[int, Mask] = field(default_factory=dict)  # those that are views of each flat one
     inherited: Mask = 0  # had a `.grad` already when first seen
 
 
@@ -48,6 +51,7 @@ class FlowFacts:
     cuts: dict[tuple[CutKind, str, Site | None], Cut] = field(default_factory=dict)
     used: Mask = 0  # an operand of some operation on the graph
     used_in_forward: Mask = 0  # an operand of any operation inside a module's call
+    replicated: Mask = 0  # by DataParallel, whose backward fills in zeros for those with no path
     got_empty: Mask = 0  # met an operand with no elements, which sends zeros back
 
     def cut(self, kind: CutKind, name: str, site: Site | None) -> Cut:
@@ -71,6 +75,11 @@ class Ending:
     """How the recording ended, and in which process. `Recorder` writes it."""
 
     cut_short: bool = False  # by an exception or a step limit
+    error: str = ""  # the type and first line of the exception that did
+    interrupted: bool = False
+    out_of_memory: bool = False
+    started_processes: bool = False
+    eager: bool = False  # compiled code was run eagerly
     rank: tuple[int, int] | None = None  # this process's, and how many there are
 
 

@@ -32,6 +32,7 @@ class Leaf:
     replaces: int | None = None
     rewraps: bool = False  # made from a computed value
     frozen_at: Site | None = None
+    cast_at: Site | None = None  # to another dtype
     zeroed_at: Site | None = None
     thawed: tuple[int, Site] | None = None
     overwritten: int = -1  # when its whole value was last replaced
@@ -39,7 +40,7 @@ class Leaf:
     backwards: int = 0  # that gave it a gradient
     steps: int = 0  # in which it got one
     last_step: int = -1
-    norm: float | None = None
+    is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
 
     @property
     def bit(self) -> Mask:
@@ -62,6 +63,8 @@ class Optimizer:
     cleared: bool = False
     stepped_at: Site | None = None
     steps: int = 0
+    last_step: int = -1  # its time
+    twice: Mask = 0  # listed more than once
 
 
 @dataclass
@@ -70,14 +73,7 @@ class StepFacts:
 
     empty: Counter[Optimizer] = field(default_factory=Counter)  # with no fresh gradient to apply
     early: set[Optimizer] = field(default_factory=set)  # before any backward reached what it holds
+    # What the backward before an empty step had filled, if that was none of its own.
+    beside: dict[Optimizer, Mask] = field(default_factory=dict)
     # Times that a rebuilt one threw its predecessor's state away.
     fresh_starts: Counter[Optimizer] = field(default_factory=Counter)
-
-
-@dataclass
-class SizeFacts:
-    """The sizes of gradients. The detector `NodeHooks` writes it."""
-
-    got_nonzero: Mask = 0
-    all_zero: Mask = 0  # its own value, when last stepped with a zero gradient
-    losses: list[float] = field(default_factory=list)

@@ -69,6 +69,10 @@ class Detector:
         """Call `hook(made, got)` with the gradients on both sides, each time that the node runs."""
         self._handles.append(node.register_hook(self.guarded(hook)))
 
+    def hook_before(self, node: Node, hook: Callable[[Sequence[Any]], None]) -> None:
+        """Call `hook(got)` each time that the node is about to run."""
+        self._handles.append(node.register_prehook(self.guarded(hook)))
+
     def report(
         self, incident: Incident, *accused: Op | None, during: Backward | None = None
     ) -> None:

@@ -6,6 +6,7 @@ frames. A detector keeps none of those: they would keep the program's memory ali
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphscope._facts.chain import Loss
 from graphscope._facts.flow import GraphSnapshot, Mask, Op
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
@@ -86,8 +88,9 @@ class NodeMade:
 class Sampled:
     """An operation on the graph that stands for its like.
 
-    It is the first from its line since an update; before any update, the first from its line
-    with these leaves behind it; and while someone asks the clock to `look_closely`, every one.
+    It is the first from its line since a backward or an update; or the first from its line with
+    these leaves behind it, if no backward has reached some; or one that the clock was asked to
+    `look_closely` at.
     """
 
     invocation: Invocation
@@ -96,6 +99,7 @@ class Sampled:
     operands: list[Tensor]
     sources: list[Op | None]
     output: Tensor
+    is_new: bool  # the first from its line in the trace, or in a first forward pass
 
 
 @dataclass(slots=True)
@@ -104,15 +108,6 @@ class Carried:
 
     op: Op
     sources: list[Op | None]
-
-
-@dataclass(slots=True)
-class DataUsed:
-    """An operation on the graph was handed plain data."""
-
-    op: Op
-    operand: Tensor
-    first: bool
 
 
 @dataclass(slots=True)
@@ -134,6 +129,7 @@ class Written:
     leaf: Leaf
     tensor: Tensor  # the leaf, or what shares its memory
     source: Op | None
+    is_update: bool = False  # written by hand, from its gradient
 
 
 @dataclass(slots=True)
@@ -162,6 +158,7 @@ class Backward:
     accumulates: bool  # into `.grad`
     creates_graph: bool
     frees: bool
+    loss: Loss
     snapshot: GraphSnapshot | None = None
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
@@ -184,7 +181,6 @@ class AfterBackward:
 
     backward: Backward | None
     filled: Mask
-    arrivals: list[tuple[Leaf, Any]]  # with a reading of each gradient's norm
     result: Any = None
 
 
@@ -216,6 +212,7 @@ class GradChanged:
 
     site: Site
     mask: Mask
+    unused: Mask = 0  # those that a backward had filled, and no update had applied
 
 
 @dataclass(slots=True)
@@ -244,6 +241,51 @@ class AfterUpdate:
     """The weights have been written, and the clock has not yet counted it."""
 
     update: Update
+
+
+@dataclass(slots=True)
+class Skimmed:
+    """An update between two samples. Of its step, only `GradientsMeasured` is emitted besides."""
+
+    update: Update
+
+
+@dataclass(slots=True)
+class UpdateSkipped:
+    """A GradScaler found an overflow in these leaves' gradients."""
+
+    mask: Mask
+
+
+# Numbers. On a device they come late, and always in the order in which they were measured.
+
+
+@dataclass(slots=True)
+class LossMeasured:
+    """`loss.value` has come."""
+
+    loss: Loss
+
+
+class Moment(enum.Enum):
+    """When gradients were measured."""
+
+    ARRIVED = enum.auto()  # in a backward, after the program's hooks
+    RETURNED = enum.auto()  # by `autograd.grad`
+    APPLIED = enum.auto()  # by an update: accumulated, unscaled and edited
+    LEFT = enum.auto()  # in `.grad`, when a report was made
+
+
+@dataclass(slots=True)
+class GradientsMeasured:
+    """Their norms have come. None stands for one that could not be taken."""
+
+    moment: Moment
+    step: int
+    time: int
+    norms: dict[Leaf, float | None]
+    missing: Mask  # trainable and held by the update's optimizer, with no new gradient
+    loss: Loss | None  # the latest before them
 
 
 # The end

@@ -19,18 +19,23 @@ from graphscope._record import detectors, events
 from graphscope._record.detector import Detector
 from graphscope._record.intercept import compat, patches
 from graphscope._record.intercept.frames import stack
-from graphscope._record.intercept.invocation import Observer
+from graphscope._record.intercept.invocation import Invocation, Observation, Observer
 from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.operators import CallType
 from graphscope._record.observers.attributes import Attributes
 from graphscope._record.observers.backwards import Backwards
 from graphscope._record.observers.escapes import observe_escape
+from graphscope._record.observers.meter import Meter
 from graphscope._record.observers.operations import Operations
+from graphscope._record.observers.skimming import Skimming
 from graphscope._record.observers.survey import survey
 from graphscope._record.observers.updates import Updates
+from graphscope._record.observers.vitals import Vitals
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.shared import State
+
+MAX_SKIPS = 10
 
 _running: list[Recorder] = []
 
@@ -44,14 +49,8 @@ class Listener(NamedTuple):
 
     at_limit: Callable[[], None] = _nothing
     at_failure: Callable[[], None] = _nothing  # a backward has raised
-    at_error: Callable[[], None] = _nothing  # an error is certain, and has been told
-
-
-def seed(number: int) -> None:
-    """Start torch's generators, and numpy's global one, from a known state."""
-    torch.manual_seed(number)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(number)
+    at_error: Callable[[], None] | None = None  # an error is certain, and has been told
+    shows: bool = False  # it will show the diagnosis itself, so errors are to be told early
 
 
 def check_watchable(thing: object) -> None:
@@ -74,33 +73,44 @@ class Recorder:
         *,
         steps: int | None,
         threads: bool,
+        every: int | None,
+        eager: bool,
         listener: Listener,
+        alert: Callable[[Recorder], bool] | None = None,
         more: Iterable[type[Detector]] = (),
     ) -> None:
+        """`alert` is called after each update, and returns whether it has told of an error."""
         self.state = state = State()
         self.facts = state.facts
+        self.facts.ending.eager = eager
+        self.vitals = Vitals(state)
         self._listener = listener
+        self._alert = alert
         self._limit = steps
-        self._optimizer_steps = 0
         self._threads = threads
+        self._is_reporting = False
         self._detectors = [detector(state) for detector in (*detectors.classes(), *more)]
         for detector in self._detectors:
             detector.subscribe()
-        self._backwards = Backwards(state, self._backward_failed)
-        self._updates = updates = Updates(state, self._backwards, self._updated)
-        self._attributes = attributes = Attributes(state, updates)
+        self._meter = meter = Meter(state)
+        self._backwards = Backwards(state, meter, self._backward_failed)
+        self._updates = updates = Updates(state, self._backwards, meter, self._updated)
+        self._attributes = attributes = Attributes(state, updates, meter)
         observers: dict[CallType, Observer] = {
             CallType.OPERATION: Operations(state, InPlaceWrites(state, updates)).observe,
             CallType.ESCAPE: functools.partial(observe_escape, state),
-            CallType.BACKWARD: self._backwards.observe,
-            CallType.GRAD_MODE: state.cuts.observe_grad_mode,
+            CallType.BACKWARD: self._observe_backward,
+            CallType.GRAD_MODE: attributes.observe_grad_mode,
             CallType.GET_GRAD: attributes.observe_get_grad,
             CallType.SET_GRAD: attributes.observe_set_grad,
             CallType.SET_DATA: attributes.observe_set_data,
             CallType.SET_REQUIRES_GRAD: attributes.observe_requires_grad,
+            CallType.HOOK: attributes.observe_hook,
             CallType.IS_LEAF: updates.observe_is_leaf,
         }
         self._mode = Mode(state.facts, state.frames, state.guard, observers)
+        if every:
+            updates.skimming = Skimming(state, meter, self.vitals, self._mode, every)
         self._hooks = contextlib.ExitStack()
         # Apart from the others: torch is iterating over these when the step limit is reached.
         self._step_hooks = contextlib.ExitStack()
@@ -109,9 +119,17 @@ class Recorder:
     def is_recording(self) -> bool:
         return self.state.guard.active
 
+    @property
+    def follows_this_thread(self) -> bool:
+        return self._mode.is_idle or any(
+            compat.mode_at(at) is self._mode for at in range(compat.mode_count())
+        )
+
     def start(self, watched: Iterable[object]) -> None:
         guarded, hooks, attributes = self.state.guard.guarded, self._hooks, self._attributes
         _running.append(self)
+        if self.facts.ending.eager:
+            hooks.enter_context(torch.compiler.set_stance("force_eager"))
         before = guarded("preparing to record a step", self._updates.before_step)
         self._step_hooks.enter_context(optimizer_hooks.register_optimizer_step_pre_hook(before))
         after = guarded("recording a step", self._updates.after_step)
@@ -124,6 +142,7 @@ class Recorder:
         hooks.enter_context(patches.watch_constructor(nn.Parameter, wrapped))
         hooks.enter_context(patches.watch_constructor(torch.autograd.Variable, wrapped))
         hooks.enter_context(patches.keep_fast_paths())
+        hooks.enter_context(patches.watch_processes(self._process_started))
         if self._threads:
             hooks.enter_context(patches.follow_new_threads(self._mode))
         for detector in self._detectors:
@@ -155,17 +174,37 @@ class Recorder:
         if ending.rank is None and distributed.is_available() and distributed.is_initialized():
             ending.rank = distributed.get_rank(), distributed.get_world_size()
 
+    def _process_started(self) -> None:
+        self.facts.ending.started_processes = True
+
+    def _observe_backward(self, invocation: Invocation) -> Observation:
+        self._updates.catch_up()  # which may reach the limit
+        if self.is_recording:
+            yield from self._backwards.observe(invocation)
+        else:
+            yield
+
     def _backward_failed(self) -> None:
         self.facts.ending.cut_short = True
         self._listener.at_failure()
 
     def _updated(self) -> None:
-        self._optimizer_steps += 1
-        if self._optimizer_steps == self._limit:
-            self.facts.ending.cut_short = True
-            self._catch_up(None, ends=True)
-            self._unhook()
-            self._listener.at_limit()
+        if self._is_reporting:
+            return
+        # Under a scaler that skips every update, the limit would never be reached.
+        if self._limit is not None and (
+            self.facts.clock.updates >= self._limit
+            or self.state.clock.skipped_in_a_row >= MAX_SKIPS
+        ):
+            self._end_early(self._listener.at_limit)
+        elif self._alert and self._alert(self) and self._listener.at_error:
+            self._end_early(self._listener.at_error)
+
+    def _end_early(self, then: Callable[[], None]) -> None:
+        self.facts.ending.cut_short = True
+        self._catch_up(None, ends=True)
+        self._unhook()
+        then()
 
     def catch_up(self, error: BaseException | None) -> None:
         """Bring the facts up to date, for a report from inside the block."""
@@ -175,16 +214,28 @@ class Recorder:
         state = self.state
         self._find_rank()
         self._backwards.collect_strays()
+        if ends:
+            self._is_reporting = True
+            self._updates.catch_up()
         unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
         survey(state, [*reversed(unwound), *stack(sys._getframe(1))])
         if not self.facts.clock.backwards:
             state.tape.keep_only(state.tape.snapshot([]))
+        self._meter.left_over()
         state.readings.flush()
         if error:
             state.bus.emit(events.Crashed(error))
         normally = error is None or (isinstance(error, SystemExit) and not error.code)
-        self.facts.ending.cut_short |= ends and not normally
+        if error and not normally:
+            self._note_error(error)
         state.bus.emit(events.Reporting(ended_normally=ends and normally))
+
+    def _note_error(self, error: BaseException) -> None:
+        ending = self.facts.ending
+        ending.cut_short = True
+        ending.error = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")[:200]
+        ending.interrupted = isinstance(error, KeyboardInterrupt)
+        ending.out_of_memory = compat.is_out_of_memory(error)
 
     def stop(self, error: BaseException | None) -> None:
         try:

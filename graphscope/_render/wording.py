@@ -24,7 +24,11 @@ def edit_heading(finding: Finding, *, in_notebook: bool) -> str:
 
 def advice(report: Report) -> str:
     """What to try next, after a clean verdict."""
-    return getattr(report, "advice", "") if report.verdict is Verdict.CLEAN else ""
+    if report.verdict is not Verdict.CLEAN:
+        return ""
+    if report.probed:
+        return "If it still does not learn, t.layers and t.terms show where the gradient goes."
+    return "If it still does not learn, probe=True tests the model's structure."
 
 
 def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -43,22 +44,28 @@ class Claim:
 def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     """One claim for each cause, the likeliest root first."""
     merged: dict[object, Claim] = {}
+    further: defaultdict[object, list[str]] = defaultdict(list)
     for claim in sorted(map(_capped, claims), key=_rank):
         key = (claim.kind, claim.line or claim.message, claim.severity is Severity.NOTE)
         first = merged.setdefault(key, claim)
         if first is not claim:
-            first.parameters = tuple(dict.fromkeys(first.parameters + claim.parameters))
+            further[key] += claim.parameters
             first.spans += claim.spans
             first.marks += claim.marks
             first.count = max(first.count, claim.count)
-    alarms = {
-        (c.kind.name, c.line) for c in merged.values() if c.severity is not Severity.NOTE and c.line
-    }
-    return [
-        claim
-        for claim in merged.values()
-        if not any((cause, claim.line) in alarms for cause in claim.kind.symptom_of)
-    ]
+    for key, names in further.items():
+        merged[key].parameters = tuple(dict.fromkeys((*merged[key].parameters, *names)))
+    alarms = [claim for claim in merged.values() if claim.severity is not Severity.NOTE]
+    lines = {(claim.kind.name, claim.line) for claim in alarms if claim.line}
+    named = {(claim.kind.name, name) for claim in alarms for name in claim.parameters}
+
+    def is_explained(claim: Claim) -> bool:
+        kind, names = claim.kind, claim.parameters
+        return any((cause, claim.line) in lines for cause in kind.symptom_of) or (
+            bool(names) and all(any((c, name) in named for c in kind.follows) for name in names)
+        )
+
+    return [claim for claim in merged.values() if not is_explained(claim)]
 
 
 def _capped(claim: Claim) -> Claim:

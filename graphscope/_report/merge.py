@@ -49,6 +49,7 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
         draw=draw,
         edits={number: edit for number, (_, _, edit) in enumerate(entries) if edit},
         rank=None,
+        summary=max((report.counts for report in reports), key=lambda counts: counts.nonzero),
         onsets={
             numbers[_key(finding)]: report.onsets[number]
             for report in reports

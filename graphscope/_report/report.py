@@ -37,6 +37,19 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """How many parameters each link of the chain held for."""
+
+    trained: int
+    reached: int  # by a backward
+    nonzero: int
+    moved: int | None  # None if no update was measured
+    noted: int = 0  # for which some link is broken, and a note says why
+    frozen: int = 0
+    apart: int = 0  # target networks, averages and unused copies
+
+
+@dataclass(frozen=True)
 class Report:
     """All that one trace found. `diagnose` or `storage` builds it, and the renderers read it."""
 
@@ -60,6 +73,8 @@ class Report:
     doubt: str = ""  # why nothing can be concluded, should there be no alarm
     faulty: bool = False  # graphscope's own fault may have hidden or lowered findings
     out_of_memory: bool = False  # that is what ended the block
+    summary: Summary | None = None  # format 1 has none
+    probed: bool = False
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -90,15 +105,33 @@ class Report:
         return "step" if self.stepped else "backward pass"
 
     @property
-    def coverage(self) -> str:
-        """`5 of 7 parameters got a gradient in 3 steps`."""
+    def counts(self) -> Summary:
         trainable = [row for row in self.parameters if row.reason != FROZEN]
-        reached = sum(row.reason is None for row in trainable)
-        text = f"{reached:,} of {counted(len(trainable), 'parameter')} got a gradient"
+        reached = [row for row in trainable if row.reason is None]
+        frozen = len(self.parameters) - len(trainable)
+        return self.summary or Summary(len(trainable), len(reached), len(reached), None, 0, frozen)
+
+    @property
+    def coverage(self) -> str:
+        """`5 of 7 trained parameters got a gradient and moved in 3 steps`."""
+        counts = self.counts
+        text = (
+            f"{counts.nonzero:,} of {counted(counts.trained, 'trained parameter')} got a gradient"
+        )
+        if counts.moved is not None and counts.nonzero:
+            text += (
+                " and moved" if counts.moved == counts.nonzero else f" and {counts.moved:,} moved"
+            )
         if self.steps:
             text += f" in {counted(self.steps, self.unit)}"
-        frozen = len(self.parameters) - len(trainable)
-        return f"{text} ({frozen:,} more frozen)" if frozen else text
+        asides = {
+            "{:,} got only zeros": counts.reached - counts.nonzero,
+            "notes cover {:,}": counts.noted,
+            "{:,} more frozen": counts.frozen,
+            "{:,} more not trained": counts.apart,
+        }
+        aside = "; ".join(words.format(count) for words, count in asides.items() if count)
+        return f"{text} ({aside})" if aside else text
 
     @property
     def headline(self) -> str:
@@ -106,6 +139,15 @@ class Report:
             severities = [finding.severity for finding in self.alarms]
             tally = (counted(severities.count(s), s.value) for s in Severity if s in severities)
             return f"{' and '.join(tally)}: {self.coverage}"
-        if not self.steps:
-            return "Nothing to check: no backward finished in the block"
-        return f"No problems{' in what could be seen' if self.gaps else ''}: {self.coverage}"
+        if self.verdict is Verdict.INCONCLUSIVE:
+            doubt = "graphscope itself failed" if self.faulty else self.doubt or "no backward ran"
+            return f"inconclusive: {doubt}" + (f"; {self.coverage}" if self.steps else "")
+        text = f"gradients flow{' in what could be seen' if self.gaps else ''}: {self.coverage}"
+        if self.losses:
+            ends = dict.fromkeys((self.losses[0], self.losses[-1]))
+            text += f"; loss {' -> '.join(_loss_text(value) for _, value in ends)}"
+        return text if self.stepped else f"{text}; the block holds no update"
+
+
+def _loss_text(value: float) -> str:
+    return f"{value:.2f}" if 0.1 <= abs(value) < 1000 else f"{value:.3g}"

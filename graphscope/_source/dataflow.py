@@ -83,13 +83,6 @@ class Exits:
         yield from self._forwards.items()
 
 
-def origins(
-    use: Place, callers: Iterable[Place], wanted: Iterable[Place], opaque: Container[Span]
-) -> list[Place]:
-    """`Exits.origins`, for a single question."""
-    return Exits(wanted).origins(use, callers, opaque)
-
-
 def _spans(value: Value) -> Iterator[Span]:
     source, node, _ = value
     if isinstance(node, Positioned):

@@ -72,13 +72,14 @@ def target_of(source: Source, value: ast.AST) -> ast.expr | None:
     return None
 
 
-def left_unchanged(place: Place) -> str | None:
+def left_unchanged(place: Place, *, calls_layer: bool) -> str | None:
     """The operand of the bare statement at this place, if the program goes on with it."""
     found = files.find(place)
     if found is None or unread(*found) != Unread():
         return None
     source, node = found
-    operand = _first_operand(node)
+    given = node.args[:1] if calls_layer and isinstance(node, ast.Call) else [node]
+    operand = next(map(_first_operand, given), None)
     return ast.unparse(operand) if operand and _goes_on(source, operand) else None
 
 

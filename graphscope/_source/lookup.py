@@ -165,6 +165,16 @@ def keepers(place: Place, name: str) -> Iterator[Place]:
         yield from map(source.place, calls)
 
 
+def is_in_statement(place: Place, line: int) -> bool:
+    """Whether the line belongs to the simple statement, or the head of the block, at `place`."""
+    found = files.find(place)
+    if found is None:
+        return line == place.line
+    statement = found[0].statement(found[1])
+    last = place.end_line if hasattr(statement, "body") else statement.end_lineno
+    return statement.lineno <= line <= (last or place.line)
+
+
 def is_ignored(place: Place, kind: str) -> bool:
     """Whether a `# graphscope: ignore[kind]` comment stands on the place's first or last line."""
     for number in {place.line, place.end_line or place.line}:

@@ -35,7 +35,9 @@ STEP = """
 def test_each_way_off_the_graph_is_blamed(run, cut):
     result = run(MODEL, "h = encoder(x)", f"h = {cut}  # <-", "loss = head(h).mean()", STEP)
     finding = result.assert_blames("graph-cut")
-    assert finding.severity == "error"
+    only_the_source_shows_it = "numpy() * 2" in cut or "torch.Tensor(" in cut
+    assert finding.severity == ("warning" if only_the_source_shows_it else "error")
+    assert ("probably" in finding.message) == only_the_source_shows_it
     assert finding.parameters == ("encoder.weight", "encoder.bias")
 
 

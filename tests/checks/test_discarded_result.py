@@ -66,6 +66,7 @@ def train(after_backward="pass", after_step="pass"):
         ("if self.training: h.softmax(-1)  # <-", "pass"),
         ("mask = torch.ones(6, 4)\nmask.masked_fill(x > 0, 0)  # <-\nh = h * mask", "pass"),
         ("self.drop(h)  # <-", "self.drop = nn.Dropout()"),
+        ("self.drop(x)  # <-\nh = h + x", "self.drop = nn.Dropout()"),
         ("self.acts(h)  # <-", "self.acts = nn.Sequential(nn.Tanh(), nn.Dropout())"),
         ("out = self.act(h)  # <-", "self.act = nn.ReLU()"),
         ("out = F.relu(h)  # <-", "pass"),
@@ -81,7 +82,7 @@ def train(after_backward="pass", after_step="pass"):
 def test_a_result_that_is_lost_in_forward(run, forward, build):
     result = run(PARTS, net(forward, build), train())
     result.assert_blames(KIND)
-    assert f"¬ {KIND}" in result.trace.to_dot().source or "mask" in forward
+    assert f"¬ {KIND}" in result.trace.to_dot().source
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_a_line_that_is_only_left_over_is_a_note(run, line):
 
 def test_a_dry_run_and_unread_probabilities_are_quiet(run):
     program = """
-        model = nn.Sequential(nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 4))
+        model = nn.Sequential(nn.Dropout(), nn.LazyLinear(4), nn.Tanh(), nn.Linear(4, 4))
         x = torch.randn(4, 4)
         model(x)
         shape_test = model(x)

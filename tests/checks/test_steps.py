@@ -132,7 +132,7 @@ def test_a_value_computed_once_and_used_in_every_step(run):
 
 
 def test_two_losses_that_share_a_forward(run):
-    two = "out = model(x).exp()  # <-\na, b = out.sum(), out.mean()\na.backward({})\nb.backward()"
+    two = "out = model(x).exp()\na, b = out.sum(), out.mean()\na.backward({})  # <-\nb.backward()"
     run(MODEL, two.format("")).assert_blames("freed-graph")
     run(MODEL, two.format("retain_graph=True")).assert_quiet()
 

@@ -71,6 +71,11 @@ def test_separate_layers_and_one_that_is_shared_by_name(run, build, notes):
         assert [note.kind for note in result.notes] == [KIND] * notes
 
 
+def test_a_parameter_that_is_repeated(run):
+    program = "gains = nn.ParameterList([nn.Parameter(torch.ones(2))] * 3)  # <-"
+    run(program, "(gains[0] * gains[1] * gains[2]).sum().backward()").assert_blames(KIND)
+
+
 MLP = "model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 5))\n"
 CONSTANT = "for p in model.parameters():\n    nn.init.constant_(p, 0.1)  # <-"
 WIDENED = """

@@ -76,8 +76,8 @@ def test_correct_runs_are_quiet_unchanged_and_add_no_collective(torchrun, cli):
     assert done.returncode == 0, done.stderr
     for name in ("ddp", "fsdp"):
         shown = cli("show", f"{name}.rank0.json", f"{name}.rank1.json")
-        assert (
-            shown.stdout == "graphscope: No problems: 6 of 6 parameters got a gradient in 3 steps\n"
+        assert shown.stdout.startswith(
+            "graphscope: gradients flow: 6 of 6 trained parameters got a gradient and moved in 3 steps"
         )
 
 

@@ -77,8 +77,9 @@ def train(cls, settings):
 def test_a_model_is_quiet(family):
     name, settings, _ = MODELS[family]
     trace = train(getattr(transformers, name), settings)
-    assert re.fullmatch(
-        r"graphscope: No problems: (\d+) of \1 parameters got a gradient in 2 steps", str(trace)
+    assert re.match(
+        r"<graphscope: gradients flow: (\d+) of \1 trained parameters got a gradient and",
+        repr(trace),
     )
 
 

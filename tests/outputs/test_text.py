@@ -68,9 +68,10 @@ error[inplace-conflict] `energy` was overwritten after `body.1` (Tanh) saved it 
 
 
 def test_a_clean_run_says_what_was_checked(run):
-    assert (
-        str(run(REINFORCE).trace)
-        == "graphscope: No problems: 2 of 2 parameters got a gradient in 3 steps"
+    assert re.fullmatch(
+        r"graphscope: gradients flow: 2 of 2 trained parameters got a gradient and moved in 3 steps;"
+        r"\s+loss\s+\S+ -> \S+\nIf it still does not learn, probe=True tests the model's structure.",
+        str(run(REINFORCE).trace),
     )
 
 

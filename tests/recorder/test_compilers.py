@@ -47,7 +47,7 @@ def test_a_compiled_model(run, backend, options, middle):
     result = both(run, TRAIN.format(middle=middle, wrap=wrap, step="optimizer.step"))
     result.assert_quiet()
     assert any(
-        "torch.compile ran `net` (Net)" in gap and "eagerly" in gap for gap in result.trace.gaps
+        "torch.compile ran `net` (Net)" in gap and "eager=True" in gap for gap in result.trace.gaps
     )
     assert result.trace.parameters[0].name == "first.weight"
 

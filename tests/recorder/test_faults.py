@@ -45,7 +45,7 @@ HOOKS = """
 HIDE_FINDINGS = [
     *(f"_record.{hook}" for hook in HOOKS.split()),
     "_checks.step_order:check",
-    "_analysis.table:rows",
+    "_analysis.table:parameters",
 ]
 HIDE_NOTHING = [
     "_record.state.modules:Modules.release",

@@ -122,7 +122,7 @@ def test_a_block_with_no_backward_says_so():
         nn.Linear(2, 1)(torch.ones(2)).item()
     assert trace.findings == ()
     assert "No backward ran" in trace.gaps[0]
-    assert "No problems" not in str(trace)
+    assert trace.verdict == "inconclusive"
     assert [row.reason for row in trace.parameters] == ["no backward ran"] * 2
 
 
@@ -131,7 +131,7 @@ def test_a_graph_built_before_the_block_is_a_gap():
     loss = model(torch.ones(2)).exp().sum()
     with graphscope.trace(show=False) as trace:
         loss.backward()
-    assert "No problems in what could be seen: 2 of 2" in str(trace)
+    assert "gradients flow in what could be seen: 2 of 2" in str(trace)
     assert "before the block" in trace.gaps[0]
 
 

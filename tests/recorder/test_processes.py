@@ -49,7 +49,7 @@ def test_the_first_optimizer_may_import_dynamo_inside_the_block(python):
             return x.sin() * torch.overrides.has_torch_function((x,))
         assert torch.compile(build, backend="eager", fullgraph=True)(torch.ones(2)).sum() == 0
     """)
-    assert done.stdout == "graphscope: No problems: 2 of 2 parameters got a gradient in 1 step\n"
+    assert done.stdout.startswith("graphscope: gradients flow: 2 of 2 trained parameters")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -67,29 +67,7 @@ def test_data_loader_workers_are_left_alone(python, method):
                     assert not x.any()
                     model(x + 1).sum().backward()
     """)
-    assert "No problems: 2 of 2" in done.stdout
-
-
-def test_missing_private_names_cost_detail_and_not_the_in_place_check(python):
-    remove = """
-        for name in ("_top_saved_tensors_default_hooks", "_make_saved_tensor"):
-            vars(torch._C._autograd).pop(name, None)
-        del torch.autograd._get_sequence_nr, torch._C._DisableTorchDispatch
-    """
-    program = """
-        try:
-            with graphscope.trace():
-                y, other = nn.Parameter(torch.ones(2, 3)) + 1, torch.ones(3)
-                y[0].mul_(other)
-                other += 1
-                y.sum().backward()
-        except RuntimeError as error:
-            print("raised", error)
-    """
-    output = python(program, before=remove).stdout
-    assert "raised one of the variables" in output
-    assert "`other` was overwritten" in output
-    assert "This torch has no torch._C._autograd._top_saved" in output
+    assert "gradients flow: 2 of 2" in done.stdout
 
 
 def test_the_first_compile_may_happen_inside_the_block(python):

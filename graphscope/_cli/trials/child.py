@@ -75,6 +75,7 @@ def _traced(trial: Trial) -> Outcome:
         alarms,
         {r.name for r in report.parameters if r.reason is None and math.isfinite(r.norm or 0)},
         report.coverage,
+        f"{report.counts.nonzero:,} of {report.counts.trained:,}",
         report.steps,
         report.doubt,
         report.faulty,

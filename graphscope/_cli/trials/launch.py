@@ -62,6 +62,7 @@ class Outcome:
     alarms: list[Alarm] = field(default_factory=list)
     healthy: set[str] = field(default_factory=set)  # the parameters with a finite gradient
     coverage: str = ""
+    fed: str = ""  # "2 of 4"
     steps: int = 0
     doubt: str = ""  # why nothing can be concluded
     faulty: bool = False  # graphscope's own fault may have hidden findings

@@ -11,6 +11,7 @@ from graphscope._facts.models import CONVERSIONS, BareCall
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import tensors
+from graphscope._record.intercept.frames import Owner, owner_of, stack
 
 _POP = dis.opmap["POP_TOP"]
 _CACHE, _CALL = dis.opmap["CACHE"], dis.opmap["CALL"]
@@ -27,9 +28,12 @@ class BareCalls(Detector):
     def computed(self, event: events.FirstComputed) -> None:
         invocation, operands = event.invocation, event.operands
         name, site = invocation.operator.name, invocation.call.site
-        if invocation.operator.in_place or site.library or not operands:
+        if invocation.operator.in_place or not operands:
             return
-        if not _is_popped(invocation.frame):
+        frame: FrameType | None = invocation.frame
+        if site.library:  # on the graph, the analysis follows a layer's result further than this
+            frame = None if event.op and event.op.reach else _caller_of_layer(invocation.frame)
+        if frame is None or not _is_popped(frame):
             return
         first, result = operands[0], event.outputs[0]
         handed_back = any(result is each for each in operands)
@@ -38,8 +42,20 @@ class BareCalls(Detector):
         same_shape = tensors.shape_of(result) == tensors.shape_of(first)
         cuts_nothing = name == "detach" and not first.requires_grad
         changed = not (handed_back or cuts_nothing)
-        twin = hasattr(Tensor, f"{name}_")
+        twin = hasattr(Tensor, f"{name}_") and not site.library
         self.report(BareCall(site, name, twin, same_shape, changed, event.op), event.op)
+
+
+def _caller_of_layer(forward: FrameType) -> FrameType | None:
+    """The program's frame, if it called this layer of torch's itself, and not a container of it."""
+    if forward.f_code.co_name != "forward":
+        return None
+    for frame in stack(forward.f_back):
+        if owner_of(frame.f_code.co_filename) in (Owner.USER, Owner.LIBRARY):
+            return frame
+        if frame.f_code.co_name == "forward":
+            break
+    return None
 
 
 def _is_popped(frame: FrameType) -> bool:

@@ -16,6 +16,7 @@ from torch.nn.modules import module as module_hooks
 from graphscope._facts.flow import Module
 from graphscope._facts.models import LayerFacts, Repeat
 from graphscope._facts.places import Site
+from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, variables
@@ -78,24 +79,31 @@ class Layers(Detector):
             if fact.classes and any(each.called for each in fact.lineage()):
                 own.ran.setdefault(fact.class_name, fact)
             for name, members in _containers(module):
-                for layer, times in _repeated(members):
-                    own.repeats[Repeat(fact, name, self.state.modules.fact(layer), times)] = None
+                for member, times in _repeated(members):
+                    if known := self._known(member):
+                        own.repeats[Repeat(fact, name, known, times)] = None
+
+    def _known(self, member: object) -> Module | Leaf | None:
+        if isinstance(member, nn.Module):
+            has_parameters = next(nn.Module.parameters(member), None) is not None
+            return self.state.modules.fact(member) if has_parameters else None
+        return self.state.leaves.find(member) if isinstance(member, nn.Parameter) else None
 
 
 def _containers(module: nn.Module) -> Iterator[tuple[str, Iterable[object]]]:
     if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
         yield "", compat.own_modules(module).values()
+    elif isinstance(module, nn.ParameterList | nn.ParameterDict):
+        yield "", compat.own_parameters(module).values()
     else:
         for name, value in compat.plain_attributes(module):
             if type(value) in (list, tuple):
                 yield name, (item for _, item in variables.items(value))
 
 
-def _repeated(members: Iterable[object]) -> Iterator[tuple[nn.Module, int]]:
-    layers = [each for each in members if issubclass(type(each), nn.Module)]
-    counts = Counter(map(id, layers))
-    for layer in layers:
-        assert isinstance(layer, nn.Module)
-        times = counts.pop(id(layer), 0)
-        if times > 1 and next(nn.Module.parameters(layer), None) is not None:
-            yield layer, times
+def _repeated(members: Iterable[object]) -> Iterator[tuple[object, int]]:
+    trainable = [each for each in members if issubclass(type(each), nn.Module | nn.Parameter)]
+    counts = Counter(map(id, trainable))
+    for member in trainable:
+        if (times := counts.pop(id(member), 0)) > 1:
+            yield member, times

@@ -54,7 +54,7 @@ class Leaks(Detector):
 
     @on(events.Sampled)
     def sample(self, event: events.Sampled) -> None:
-        samples, step = self._samples[event.invocation.call], self.facts.clock.updates
+        samples, step = self._samples[event.invocation.call], self.facts.clock.iterations
         if not samples or samples[-1].step != step:
             event.node.metadata[_TOKEN] = token = _Token()
             samples.append(_Sample(event.op, step, weakref.ref(token)))
@@ -103,8 +103,8 @@ class Leaks(Detector):
                 del self._suspected[site]
         for site in [site for site in self._sums if site not in self._suspected]:
             del self._sums[site]
-        if self._checked != self.facts.clock.updates:
-            self._checked = self.facts.clock.updates
+        if self._checked != self.facts.clock.iterations:
+            self._checked = self.facts.clock.iterations
             self._check_stored(before=self._checked)
         for samples in self._samples.values():
             samples[-1].differentiated |= samples[-1].op.id >= root.born
@@ -112,7 +112,7 @@ class Leaks(Detector):
     @on(events.Reporting)
     def ending(self, event: events.Reporting) -> None:
         if event.ended_normally:
-            self._check_stored(before=self.facts.clock.updates + 1)
+            self._check_stored(before=self.facts.clock.iterations + 1)
 
     def _check_stored(self, before: int) -> None:
         stored = self._stored(before)

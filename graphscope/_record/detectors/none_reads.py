@@ -11,8 +11,7 @@ from graphscope._facts.places import Place, Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept.frames import Context
-
-_NEARBY = 6  # lines after reading a None within which a crash is put down to it
+from graphscope._source import lookup, stores
 
 
 class NoneReads(Detector):
@@ -54,9 +53,11 @@ class NoneReads(Detector):
         there = read.site.place
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             code = frame.f_code
-            if code.co_filename == there.file and there.line - 1 <= line <= there.line + _NEARBY:
+            if code.co_filename != there.file:
+                continue
+            if lookup.is_in_statement(there, line) or stores.uses_result(there, line):
                 place = Place(there.file, line, function=code.co_qualname)
-                crashed = read.site if line <= there.line else Site(place)
+                crashed = read.site if lookup.is_in_statement(there, line) else Site(place)
                 self.report(replace(read, crashed=crashed), read.subject)
                 self._last = None
                 return

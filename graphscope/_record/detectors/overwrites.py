@@ -19,6 +19,8 @@ class Overwrites(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this = event.backward
+        if this.root.born <= self.state.writes.last_exposed:
+            SavedTensorInspector(self.state, this).compare_shared()
         if this.root.born <= self.state.writes.last_unchecked:
             this.notes[self] = SavedTensorInspector(self.state, this).hidden_writes()
 

@@ -45,6 +45,8 @@ class Steps(Detector):
         self._own.empty[fact] += 1
         if not update.mask & self.facts.grads.ever_filled:
             self._own.early.add(fact)
+        if not update.mask & self.facts.paths.last_filled:
+            self._own.beside[fact] = self._own.beside.get(fact, 0) | self.facts.paths.last_filled
         root, held = self._barren, update.mask & self.facts.leaves.trainable_now
         if root and root.id > self.state.clock.last_update:
             lost = tuple((cut, mask & held) for cut, mask in root.lost.items() if mask & held)

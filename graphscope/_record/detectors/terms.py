@@ -16,7 +16,7 @@ from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
-from graphscope._record.intercept.frames import CallSite
+from graphscope._record.intercept.frames import AGAIN, CallSite
 from graphscope._record.state.readings import Numbers
 from graphscope._record.state.shared import State
 from graphscope._record.state.sums import Combination, Part, combination
@@ -66,7 +66,9 @@ class Terms(Detector):
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
         if made.is_per_sample:
             return  # a line's first vector is enough: a model may add thousands
-        call.sampled = -1  # this line's next result is wanted too, and no other line pays for that
+        call.sampled = (
+            AGAIN  # this line's next result is wanted too, and no other line pays for that
+        )
         self._turns[call] += 1
         if op.name in terms.JOINS or (made.adds and self._turns[call] == 2):
             self._note_keys(variables.local_variables(event.invocation.frame).values())

@@ -28,6 +28,8 @@ foreach_norm: Callable[[list[Tensor], float], tuple[Tensor, ...]] = torch._forea
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 SET_GRAD_MODE = "_set_grad_enabled"
 FOREACH = "_foreach_"
+MODULE_HOOK = "BackwardHookFunction"  # the node that calls a module's backward hooks
+REPLICATES = "Broadcast"  # DataParallel's: all its inputs, once for each device
 COMPILED = "CompiledFunction"  # the node of a compiled region
 
 no_dispatch: Any = torch._C._DisableTorchDispatch
@@ -57,6 +59,21 @@ def sparse_values(tensor: Tensor) -> Tensor | None:
 
 def is_transformed(tensor: Tensor) -> bool:
     return bool(_is_wrapped(tensor) or _is_batched(tensor))
+
+
+def is_inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def autocast_may_cache() -> bool:
+    """Whether this is inside an autocast block: its cache is only emptied as the outermost ends."""
+    torch.autocast_increment_nesting()
+    return bool(torch.autocast_decrement_nesting())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError)
 
 
 def is_default_device(mode: object) -> bool:
@@ -100,8 +117,13 @@ def save_as_torch_does(tensor: Tensor) -> Any:
     return _autograd._make_saved_tensor(tensor, False)
 
 
-@functools.lru_cache(maxsize=1024)
 def _slot_names(node_type: Any) -> tuple[str, ...]:
+    """A custom Function's node has one list. Its class is not cached, as it may hold tensors."""
+    return ("tensors",) if hasattr(node_type, "_forward_cls") else _built_in_slot_names(node_type)
+
+
+@functools.cache
+def _built_in_slot_names(node_type: Any) -> tuple[str, ...]:
     prefix = "_raw_saved_"
     return tuple(name.removeprefix(prefix) for name in dir(node_type) if name.startswith(prefix))
 
@@ -139,6 +161,14 @@ def saved_attributes(node: Node) -> dict[str, Any]:
             value = next((v for slot, v in saved_values(node) if slot == name), None)
         attributes[prefix + name] = None if isinstance(value, Exception) else value
     return attributes
+
+
+def unpacked_tensors(node: Node) -> Iterator[Tensor]:
+    """Yield what the node's backward would be given, with their `grad_fn`. No hook is run."""
+    for name in _slot_names(node.__class__):
+        unpacked = _unpack(node, name)
+        values = unpacked if isinstance(unpacked, tuple) else [unpacked]
+        yield from (value for value in values if isinstance(value, Tensor))
 
 
 def unpack_errors(node: Node) -> Iterator[str]:
@@ -184,6 +214,17 @@ def tensor_hooks(tensor: Tensor) -> dict[Any, Any]:
     return hooks
 
 
+def revive_hook(tensor: Tensor, key: object) -> dict[Any, Any]:
+    """Have torch call this one of the listed hooks again. The program's own must stay dead."""
+    listed = tensor._backward_hooks or {}
+    hooks = tensor._backward_hooks = OrderedDict((k, v) for k, v in listed.items() if k is key)
+    return hooks
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def drop_empty_hooks(tensor: Tensor) -> None:
     """Left in place, an empty table would swallow hooks registered after `swap_tensors`."""
     if tensor._backward_hooks is not None and not tensor._backward_hooks:
@@ -214,12 +255,22 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     """The module inside a wrapper of torch's, whose name for it the user never wrote."""
     if type(module).__name__ == "OptimizedModule":
         return own_modules(module).get("_orig_mod")
+    if type(module).__name__ == "FullyShardedDataParallel":
+        return own_modules(module).get("_fsdp_wrapped_module")
     parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
     return own_modules(module).get("module") if isinstance(module, parallel) else None
 
 
 def is_compiled(module: nn.Module) -> bool:
     return type(module).__name__ == "OptimizedModule" or "_compiled_call_impl" in vars(module)
+
+
+def flattened_in(flat: Tensor) -> Iterator[tuple[nn.Module, str, Tensor | None]]:
+    """Each slot that FSDP1 fills with a view of this, and its own parameter if that is kept."""
+    slots = getattr(flat, "_param_infos", ())
+    originals = getattr(flat, "_params", None) or [None] * len(slots)
+    for slot, original in zip(slots, originals, strict=True):
+        yield slot.module, slot.param_name, original
 
 
 def local_shard(tensor: Tensor) -> Tensor:

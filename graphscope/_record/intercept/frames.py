@@ -6,10 +6,11 @@ import ast
 import enum
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +21,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
 _STDLIB = os.path.dirname(ast.__file__) + os.sep  # sysconfig's path may lead there by a link
 _PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
+_MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
+NEVER, AGAIN = -1, -2  # for `CallSite.sampled`, which no epoch equals
 DISPATCHER = torch.overrides.handle_torch_function.__code__
 
 
@@ -124,7 +127,7 @@ class CallSite:
     context: Context
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
-    sampled: int = -1  # the count of updates when its result was last `Sampled`
+    sampled: int = NEVER  # the clock's epoch when its result was last `Sampled`
     reach: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
@@ -137,14 +140,28 @@ class Frames:
     def __init__(self) -> None:
         self.authors: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
+        self._by_text: dict[object, _Code] = {}
 
     def forget(self) -> None:
         """Let go of the trampolines, which hold the user's globals."""
         self._codes.clear()
+        self._by_text.clear()
 
     def _code(self, frame: FrameType) -> _Code:
         code = frame.f_code
-        return self._codes.get(id(code)) or self._codes.setdefault(id(code), _Code(code))
+        if known := self._codes.get(id(code)):
+            return known
+        # `eval` compiles the same text anew each time, and its copies must not pile up.
+        text = (
+            code.co_filename,
+            code.co_qualname,
+            code.co_firstlineno,
+            code.co_code,
+            code.co_linetable,
+        )
+        if text not in self._by_text:
+            self._by_text[text] = self._codes[id(code)] = _Code(code)
+        return self._by_text[text]
 
     def point(self, frame: FrameType) -> Point:
         code = self._codes.get(id(frame.f_code)) or self._code(frame)
@@ -181,6 +198,12 @@ class Frames:
             frame = frame.f_back
         return in_torch, in_library, self.point(frame) if frame else None
 
+    @staticmethod
+    def place_in_program(code: CodeType, line: int) -> Place | None:
+        """For a line of a traceback: None if it is torch's or ours."""
+        is_outside = owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY)
+        return Place(code.co_filename, line, function=code.co_qualname) if is_outside else None
+
     def callers(self, frame: FrameType) -> tuple[Place, ...]:
         """The lines outside torch that led here, innermost first."""
         shown = (Owner.USER, Owner.LIBRARY)
@@ -205,12 +228,29 @@ def trampoline(frame: FrameType, place: Place) -> Callable[[Any, Any, Any], Any]
     Warnings go by their caller's file, line and globals. Without this they would all point at
     the mode's handler, and all but the first would be dropped as repeats.
     """
+    lines = max((place.end_line or 0) - place.line, 0)
+    code = _template(place.column or 0, lines, place.end_column or 0).replace(
+        co_filename=place.file,
+        co_firstlineno=place.line,
+        co_name=frame.f_code.co_name,
+        co_qualname=frame.f_code.co_qualname,
+    )
+    return FunctionType(code, frame.f_globals)
+
+
+@functools.lru_cache(maxsize=1024)
+def _template(column: int, lines: int, end_column: int) -> CodeType:
     tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
     for node in ast.walk(tree):
         if isinstance(node, ast.expr | ast.arg | ast.keyword):
-            node.lineno, node.end_lineno = place.line, max(place.line, place.end_line or 0)
-            node.col_offset, node.end_col_offset = place.column or 0, place.end_column or 0
-    template = eval(compile(tree, place.file, "eval"), {})
-    name = frame.f_code.co_name
-    code = template.__code__.replace(co_name=name, co_qualname=frame.f_code.co_qualname)
-    return type(template)(code, frame.f_globals)  # type: ignore[no-any-return]
+            node.end_lineno, node.col_offset, node.end_col_offset = 1 + lines, column, end_column
+    code: CodeType = eval(compile(tree, "<trampoline>", "eval"), {}).__code__
+    return code
+
+
+def is_debugging() -> bool:
+    """Whether a debugger is stepping, or has breakpoints. A coverage tool is none."""
+    if _MONITORING and _MONITORING.get_tool(_MONITORING.DEBUGGER_ID):
+        return True
+    tracer = sys.gettrace()
+    return tracer is not None and "coverage" not in repr(tracer).lower()

@@ -14,7 +14,14 @@ from graphscope._facts import gaps
 from graphscope._facts.record import Facts
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import is_jit_tracing, no_torch_function, transform_level
-from graphscope._record.intercept.frames import DISPATCHER, Context, Frames, trampoline, true_caller
+from graphscope._record.intercept.frames import (
+    DISPATCHER,
+    Context,
+    Frames,
+    is_debugging,
+    trampoline,
+    true_caller,
+)
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.invocation import Invocation, Observer, Raised
 from graphscope._record.intercept.operators import CallType, Operator, operator_for
@@ -38,6 +45,7 @@ class Mode(TorchFunctionMode):
         observers: Mapping[CallType, Observer],
     ) -> None:
         super().__init__()
+        self.is_idle = False  # between two samples, on the threads that it is still on
         self._facts = facts
         self._frames = frames
         self._guard = guard
@@ -53,7 +61,7 @@ class Mode(TorchFunctionMode):
     ) -> Any:
         if kwargs is None:
             kwargs = {}
-        if is_compiling():  # Dynamo traces this method, and must get no further
+        if is_compiling() or self.is_idle:  # Dynamo traces this method, and must get no further
             return func(*args, **kwargs)
         if not self._guard.active:
             self._leave_soon()
@@ -68,6 +76,8 @@ class Mode(TorchFunctionMode):
                     frame = true_caller(frame)
                 point = self._frames.point(frame)
                 invoke = point.invoke = point.invoke or trampoline(frame, point.place)
+                if is_debugging():
+                    invoke = _call  # a breakpoint would stop in the trampoline too
                 if transform_level() is not None:
                     self._facts.gap(gaps.TRANSFORMED)
                 elif is_jit_tracing():
@@ -82,19 +92,19 @@ class Mode(TorchFunctionMode):
         except Exception as error:
             observation = None
             self._guard.note("preparing to record an operation", error)
-        if observation is None:
-            return invoke(func, args, kwargs) if invoke else func(*args, **kwargs)
-
-        assert invoke is not None
+        if invoke is None:
+            return func(*args, **kwargs)
         try:
             result = outcome = invoke(func, args, kwargs)
         except BaseException as error:
+            _hide_own_frames(error, invoke)
             outcome = Raised(error)
             raise
         finally:
             try:
-                with no_torch_function():
-                    observation.send(outcome)
+                if observation is not None:
+                    with no_torch_function():
+                        observation.send(outcome)
             except StopIteration:
                 pass
             except Exception as error:
@@ -130,6 +140,18 @@ class Mode(TorchFunctionMode):
 
 
 compat.hide_from_dynamo(Mode.__torch_function__)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _hide_own_frames(error: BaseException, invoke: Any) -> None:
+    """The handler's frame and the trampoline's, which a debugger would take for the user's."""
+    ours = error.__traceback__
+    inner = ours and ours.tb_next
+    if inner and inner.tb_frame.f_code is invoke.__code__:
+        error.__traceback__ = inner.tb_next
 
 
 def _pop_all() -> list[object]:

@@ -51,45 +51,46 @@ def norm(tensor: Tensor | None) -> Reading:
 def norms(tensors: Sequence[Tensor | None]) -> list[Reading]:
     """The norm of each, with two launches for each device."""
     readings: list[Reading] = [None] * len(tensors)
-    waiting: dict[torch.device, dict[int, Tensor]] = {}
+    groups: dict[torch.device, dict[int, Tensor]] = {}
     with compat.no_dispatch():
         for position, tensor in enumerate(tensors):
             values = values_of(tensor)
             if values is None or not (values.is_floating_point() or values.is_complex()):
                 continue
-            if not values.numel():
-                readings[position] = 0.0
-            elif values.is_cpu:
-                readings[position] = _norm_on_cpu(values)
+            if values.numel():
+                groups.setdefault(values.device, {})[position] = values
             else:
-                waiting.setdefault(values.device, {})[position] = values
-        for group in waiting.values():
+                readings[position] = 0.0
+        for device, group in groups.items():
             try:
-                pairs = [compat.foreach_norm(list(group.values()), p) for p in (2, math.inf)]
+                measure = _norms_on_cpu if device.type == "cpu" else _norms_on_device
+                found = measure(list(group.values()))
             except RuntimeError:  # out of memory, or a type that has no norm
                 continue
-            for position, euclidean, largest in zip(group, *pairs, strict=True):
-                readings[position] = Norm(euclidean, largest)
+            for position, reading in zip(group, found, strict=True):
+                readings[position] = reading
     return readings
 
 
-def _norm_on_cpu(values: Tensor) -> float | None:
-    try:
-        if values.dtype.itemsize < 4:  # for these, the CPU's norm takes a float32 copy of it all
-            return math.hypot(*(_norm_on_cpu(part.float()) or 0 for part in _parts(values)))
-        quick: float = torch.linalg.vector_norm(values).item()
-        if 0 < quick < math.inf or math.isnan(quick):
-            return quick
-        return float(torch.linalg.vector_norm(values, math.inf))
-    except RuntimeError:
-        return None
+def _norms_on_cpu(tensors: list[Tensor]) -> Sequence[Reading]:
+    sizes: list[float] = [each.item() for each in compat.foreach_norm(tensors, 2)]
+    for position, size in enumerate(sizes):
+        if size in (0, math.inf):
+            sizes[position] = compat.foreach_norm([tensors[position]], math.inf)[0].item()
+    return sizes
 
 
-def _parts(values: Tensor, most: int = 2**20) -> list[Tensor]:
-    if values.numel() <= most:
-        return [values]
-    longest = max(range(values.dim()), key=values.size)
-    return list(values.chunk(values.numel() // most + 1, longest))
+def _norms_on_device(tensors: list[Tensor]) -> Sequence[Reading]:
+    return list(map(Norm, *(compat.foreach_norm(tensors, p) for p in (2, math.inf))))
+
+
+def extremes(tensor: Tensor) -> Sequence[Reading]:
+    """The smallest and the largest element, or nothing."""
+    values = values_of(tensor)
+    if values is None or not values.numel() or not values.is_floating_point():
+        return ()
+    with compat.no_dispatch():
+        return [number(values.amin()), number(values.amax())]
 
 
 def number(tensor: Tensor) -> Reading:

@@ -32,6 +32,7 @@ class CallType(enum.Enum):
     SET_DATA = enum.auto()
     SET_REQUIRES_GRAD = enum.auto()
     IS_LEAF = enum.auto()
+    HOOK = enum.auto()
 
 
 _SETTERS = {
@@ -43,6 +44,8 @@ _SPECIAL = {
     "backward": CallType.BACKWARD,
     "grad": CallType.BACKWARD,
     "requires_grad_": CallType.SET_REQUIRES_GRAD,
+    "register_hook": CallType.HOOK,
+    "register_post_accumulate_grad_hook": CallType.HOOK,
     compat.SET_GRAD_MODE: CallType.GRAD_MODE,
 }
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
 from types import ModuleType
 from typing import Any
 
@@ -112,3 +113,30 @@ def watch_train(
         return original(self, mode)
 
     return _patched(torch.nn.Module, "train", train)
+
+
+def watch_backward(ran: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """For when no mode is on. A backward inside another, as a checkpoint's is, does not count."""
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if not compat.is_inside_backward():
+            ran()
+
+    compat.hide_from_dynamo(backward)
+    return _patched(torch.autograd, "backward", backward)
+
+
+def watch_processes(started: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """A program may do all its training in them, where a trace in this one sees nothing."""
+    original = BaseProcess.start
+
+    @functools.wraps(original)
+    def start(process: BaseProcess) -> None:
+        if "torch.utils.data" not in getattr(vars(process).get("_target"), "__module__", ""):
+            started()
+        original(process)
+
+    return _patched(BaseProcess, "start", start)

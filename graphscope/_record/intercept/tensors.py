@@ -43,9 +43,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def shape_of(tensor: Tensor) -> Shape:
     try:
-        return tensor.shape
+        shape = tensor.shape
     except RuntimeError:  # nested
         return ()
+    if type(tensor) is Tensor:
+        return shape
+    return tuple(size if type(size) is int else -1 for size in shape)  # jagged, or symbolic
 
 
 def is_true_leaf(tensor: Tensor) -> bool:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.places import Place, is_installed
 from graphscope._record.intercept.frames import Owner, owner_of
 
-_WANTED = (nn.Module, Optimizer, Tensor)
+_WANTED = (nn.Module, Optimizer, Tensor, LRScheduler)
 _DEPTH = 3
 _MOST_ITEMS = 20_000  # of one container
 _MOST_VALUES = 100_000
@@ -40,6 +41,8 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     copy = dict(snapshot)
     code = frame.f_code
     ours_alone = sys.getrefcount(snapshot) == 3  # the frame, this function, and the call
+    # A debugger writes the snapshot back, and would unbind whatever is missing from it.
+    ours_alone &= frame.f_trace is None and sys.gettrace() is None
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and ours_alone:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)

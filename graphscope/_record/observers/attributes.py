@@ -12,6 +12,7 @@ from graphscope._record import events
 from graphscope._record.intercept import compat, fingerprints, nodes
 from graphscope._record.intercept.frames import Context
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
+from graphscope._record.observers.meter import Meter
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.cuts import sever
 from graphscope._record.state.leaves import can_track
@@ -22,7 +23,8 @@ from graphscope._record.state.storages import storage_of
 class Attributes:
     """The mode calls it for a tensor's attributes, and the patches for what no mode is shown."""
 
-    def __init__(self, state: State, updates: Updates) -> None:
+    def __init__(self, state: State, updates: Updates, meter: Meter) -> None:
+        self._meter = meter
         self._state = state
         self._updates = updates
         self._facts = state.facts
@@ -56,21 +58,45 @@ class Attributes:
             grads.unscale(leaf.bit)
         elif context is not Context.ZERO_GRAD and gradient is not None:
             grads.read(leaf.bit)
+            if leaf.bit & grads.fresh & ~self._facts.grads.held:
+                self._meter.read(leaf, gradient)
+
+    def observe_hook(self, invocation: Invocation) -> Observation:
+        tensor = invocation.args[0]
+        if isinstance((yield), Raised) or not (
+            source := self._flow.source(tensor, invocation.call.site)
+        ):
+            return
+        if source.leaf is None:
+            self._grads.hooked |= source.reach
+        elif self._leaves.find(tensor):
+            self._grads.hook(source.leaf, invocation.call.site.plain)
+            self._leaves.hooked_by_program(tensor)
+
+    def observe_grad_mode(self, invocation: Invocation) -> Observation:
+        """It is all that shows of a clip that is given no parameters."""
+        site = invocation.call.site
+        if site.library and site.library.file.endswith("clip_grad.py"):
+            self._grads.clip(0, site.plain)
+        return self._state.cuts.observe_grad_mode(invocation)
 
     def observe_set_grad(self, invocation: Invocation) -> Observation:
         tensor, *value = invocation.args
         if isinstance((yield), Raised) or not can_track(tensor):
             return
         assigns, site = value and value[0] is not None, invocation.call.site
+        fresh = self._grads.fresh
         if assigns and tensor.is_leaf:
             leaf = self._leaves.entry(tensor).leaf
             self._grads.assign(leaf.bit)
         elif not assigns and (known := self._leaves.find(tensor)):
             leaf = known
             self._grads.clear(leaf.bit, site, to_none=True)
+            if self._state.clock.running:
+                self._grads.taken |= leaf.bit
         else:
             return
-        self._bus.emit(events.GradChanged(site, leaf.bit))
+        self._updates.gradient_changed(site, leaf.bit, leaf.bit & fresh)
 
     def observe_set_data(self, invocation: Invocation) -> Observation:
         """`x.data = new` changes what a graph saved under it, with no version to show it."""
@@ -83,7 +109,10 @@ class Attributes:
         before = (
             fingerprints.take(old) if old is not None and self._state.clock.graph_waits else None
         )
-        earlier = self._storages.find(tensor)
+        earlier, leaf = self._storages.find(tensor), self._leaves.find(tensor)
+        if leaf:
+            leaf.cast_at = site.plain if new.dtype != tensor.dtype else leaf.cast_at
+            self._updates.writing_leaf(leaf, tensor, site)
         if isinstance((yield), Raised):
             return
         record = self._storages.of(tensor)
@@ -92,10 +121,12 @@ class Attributes:
         if earlier:
             record.gradient_of |= earlier.gradient_of
             self._grads.edit(earlier.gradient_of)
-            self._bus.emit(events.GradChanged(site, earlier.gradient_of))
+            self._updates.gradient_changed(
+                site, earlier.gradient_of, earlier.gradient_of & self._grads.fresh
+            )
             record.unchecked = earlier.unchecked[:]
         self._state.writes.unchecked(record, Write(site, "data ="), Bypass.DATA, before)
-        if leaf := self._leaves.find(tensor):
+        if leaf:
             self._leaves.moved(tensor, leaf)
             self._updates.wrote_leaf(leaf, tensor, site, source, whole=True)
 

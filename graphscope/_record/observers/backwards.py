@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from graphscope._facts import gaps
+from graphscope._facts.chain import Loss
 from graphscope._facts.flow import CutKind, Mask, Op, union
 from graphscope._facts.gradients import Accumulation
 from graphscope._facts.training import Leaf
@@ -17,6 +18,7 @@ from graphscope._record.intercept import nodes, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.norms import Reading
+from graphscope._record.observers.meter import Meter
 from graphscope._record.observers.survey import survey
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.saved import SavedTensorInspector
@@ -29,10 +31,11 @@ _MAX_SIGNATURES = 8
 class Backwards:
     """Notes what each backward reaches and fills. The mode calls it."""
 
-    def __init__(self, state: State, failed: Callable[[], None]) -> None:
+    def __init__(self, state: State, meter: Meter, failed: Callable[[], None]) -> None:
         """`failed` is called after a backward has raised."""
         self._state = state
         self._paths = state.facts.paths
+        self._meter = meter
         self._failed = failed
         self._signatures: set[tuple[object, ...]] = set()
 
@@ -41,13 +44,13 @@ class Backwards:
         with clock.lock:
             self.collect_strays()
             this = self._describe(invocation)
-            self._begin(this, invocation)
-            clock.backward_begins()
         try:
+            with clock.lock:
+                self._begin(this, invocation)
             result = yield
         finally:
             with clock.lock:
-                clock.backward_returns()
+                clock.backward_returns(this.root.reach)
         with clock.lock:
             if isinstance(result, Raised):
                 self._fail(this, result.error)
@@ -65,9 +68,14 @@ class Backwards:
         ends = [flow.source(output, site) for output in outputs]
         inputs = [(tensor, flow.source(tensor, site)) for tensor in _inputs(invocation)]
         creates, retains = bool(kwargs.get("create_graph")), kwargs.get("retain_graph")
+        root = ends[0] if len(ends) == 1 and ends[0] else flow.derive("outputs", site, None, ends)
+        clock, scaling = self._state.clock, self._state.grads.last_scaled
+        by_scaler = root.site is not None and "GradScaler." in root.site.via
+        scaled = by_scaler or clock.last_backward < scaling < root.id
+        clock.backward_begins()
         return Backward(
             site,
-            ends[0] if len(ends) == 1 and ends[0] else flow.derive("outputs", site, None, ends),
+            root,
             outputs,
             ends,
             [node for output in outputs if (node := nodes.node_of(output)) is not None],
@@ -76,6 +84,7 @@ class Backwards:
             accumulates=invocation.operator.name == "backward",
             creates_graph=creates,
             frees=not (creates if retains is None else retains),
+            loss=Loss(site, root, clock.step(), scaled),
         )
 
     def _begin(self, this: Backward, invocation: Invocation) -> None:
@@ -91,24 +100,27 @@ class Backwards:
             if len(state.tape.current) <= DETAILED and root.id - root.born <= 4 * DETAILED:
                 this.snapshot.saved = SavedTensorInspector(state, this).saved()
         state.leaves.note_trainable()
-        state.writes.compare_shared()
+        self._meter.loss(this)
         state.bus.emit(events.BeforeBackward(this))
-        state.readings.before_backward(may_wait=True)
 
     def _succeed(self, this: Backward, result: Any) -> None:
         state, paths, root = self._state, self._paths, this.root
-        filled, arrivals = self._arrivals(root.reach if state.clock.running else -1)
+        filled, arrivals = self._arrivals(
+            root.reach if state.clock.running else -1, state.facts.flow.replicated & ~root.reach
+        )
         if this.accumulates:
             paths.last_filled = filled
-            scaled = root.site is not None and root.site.via.startswith("GradScaler.")
-            state.grads.fill(Accumulation(this.site, filled, frozenset(root.terms)), scaled=scaled)
+            lines = (root.site, root.reach)
+            accumulation = Accumulation(this.site, filled, frozenset(root.terms), lines)
+            state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()
         else:
             self._record_gradients(this, result)
         if not this.is_full and (this.accumulates or this.creates_graph):
             paths.had_path |= root.reach
         paths.had_any_path |= root.reach
-        state.bus.emit(events.AfterBackward(this, filled, arrivals, result))
+        self._meter.arrived(arrivals, accumulates=this.accumulates)
+        state.bus.emit(events.AfterBackward(this, filled, result))
         state.clock.backward_succeeded(full=this.is_full, frees=this.frees)
 
     def _fail(self, this: Backward, error: BaseException) -> None:
@@ -134,9 +146,9 @@ class Backwards:
                 flow.hold(gradient, sever(op, cut(CutKind.FIRST_ORDER, "grad", this.site)))
             op.shape = tensors.shape_of(gradient)
 
-    def _arrivals(self, mine: Mask) -> tuple[Mask, list[tuple[Leaf, Reading]]]:
+    def _arrivals(self, mine: Mask, made_up: Mask = 0) -> tuple[Mask, list[tuple[Leaf, Reading]]]:
         """The leaves among these that got a gradient. The others' are another thread's."""
-        arrivals = self._state.leaves.take_arrivals(mine)
+        arrivals = self._state.leaves.take_arrivals(mine, made_up)
         filled = union(leaf.bit for leaf, _ in arrivals)
         self._paths.got_gradient |= filled
         return filled, arrivals
@@ -150,7 +162,8 @@ class Backwards:
                 state.grads.fill(Accumulation(None, filled))
                 state.clock.unseen_backward()
                 state.facts.gap(gaps.UNSEEN_BACKWARD)
-                state.bus.emit(events.AfterBackward(None, filled, arrivals))
+                self._meter.arrived(arrivals, accumulates=True)
+                state.bus.emit(events.AfterBackward(None, filled))
 
 
 def _inputs(invocation: Invocation) -> list[Tensor]:

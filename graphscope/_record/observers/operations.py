@@ -11,19 +11,19 @@ from graphscope._facts import operations
 from graphscope._facts.flow import Module, Op
 from graphscope._facts.incidents import Bypass
 from graphscope._record import events
-from graphscope._record.intercept import compat, nodes, tensors
-from graphscope._record.intercept.frames import Context
+from graphscope._record.intercept import compat, nodes, norms, tensors
+from graphscope._record.intercept.frames import NEVER, Context
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.operators import Operands
 from graphscope._record.observers.writes import InPlaceWrites
-from graphscope._record.state.cuts import mark, sever
+from graphscope._record.state.cuts import mark, note_value, sever
 from graphscope._record.state.saves import SAVES, Scope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 from graphscope._record.state.terms import terms_of
 
 # An enum's attributes are slow to read.
-_ALL, _PAIRED, _SHARDING = Operands.ALL, Operands.PAIRED, Context.SHARDING
+_ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
 
 
 class Operations:
@@ -36,17 +36,21 @@ class Operations:
         self._clock = state.clock
         self._flow = state.flow
         self._cuts = state.cuts
+        self._grads = state.grads
         self._leaves = state.leaves
         self._storages = state.storages
         self._modules = state.modules
+        self._flat_views = state.flat_views
         self._escapes = state.escapes
         self._saves = state.saves
         self._writes = state.writes
 
     def observe(self, invocation: Invocation) -> Observation:
         operator, site = invocation.operator, invocation.call.site
-        if invocation.call.context is _SHARDING:
-            self._modules.meet(invocation.frame)
+        if invocation.call.context is not _PLAIN:
+            self._in_context(invocation)
+        elif self._flat_views.pending:
+            self._flat_views.match()
         operands = tensors.gather(invocation.args)
         if invocation.kwargs:
             operands += tensors.gather(invocation.kwargs.values())
@@ -66,6 +70,10 @@ class Operations:
             self._saves.met_hooks |= compat.foreign_hooks() is not None
         if operator.in_place and operands:
             before = self._writes.fingerprint_before(operands[0], in_function=in_function)
+            many = operand_rule is _PAIRED
+            self._in_place.before(
+                invocation, tensors.gather(invocation.args[:1]) if many else operands[:1]
+            )
 
         if scope is None:
             result = yield
@@ -109,6 +117,19 @@ class Operations:
             invocation.call.met = True
             self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))
 
+    def _in_context(self, invocation: Invocation) -> None:
+        context, args = invocation.call.context, invocation.args
+        if context is Context.SHARDING:
+            self._modules.meet(invocation.frame)
+            if invocation.operator.name == "split":
+                self._flat_views.splitting(args[0])
+        elif (
+            context is Context.SCALER
+            and invocation.operator.name == "mul"
+            and args[0].requires_grad
+        ):
+            self._grads.last_scaled, self._grads.scale = self._clock.tick(), norms.number(args[1])
+
     def _record_pairs(
         self,
         invocation: Invocation,
@@ -140,16 +161,13 @@ class Operations:
         """Give each new value its Op: one for those on the graph, and one for the others."""
         live = dead = None
         for output in outputs:
-            node = nodes.node_of(output) if output.requires_grad else None
+            node = self._new_node(output, operands, written) if output.requires_grad else None
             if node is not None:
                 if self._flow.key in node.metadata:
                     continue  # an operand, handed back as it was
                 if live is None:
                     live = self._on_graph(invocation, module, operands, sources, output, node)
                 self._flow.attach(node, live)
-                if written and (base := compat.base_of(output)) is not None:
-                    node = nodes.node_of(base) or node  # a write to a view is a node of its base
-                    self._flow.attach(node, live)
                 if scope:
                     node.metadata[SAVES] = scope.saves
                 continue
@@ -170,6 +188,16 @@ class Operations:
             self._escapes.track(invocation.call)
         return live or dead
 
+    def _new_node(self, output: Tensor, operands: list[Tensor], written: list[Tensor]) -> Any:
+        base = compat.base_of(output)
+        if base is None:
+            return nodes.node_of(output)
+        if not _among(output, operands):
+            self._flow.made_view(output)
+        elif _among(output, written) or self._flow.is_stale(output, base):
+            return nodes.node_of(base)  # a write to a view is a node of its base
+        return nodes.node_of(output)
+
     def _on_graph(
         self,
         invocation: Invocation,
@@ -184,7 +212,7 @@ class Operations:
         for position, operand in enumerate(operands):
             source = sources[position]
             if source is None or not source.reach:
-                self._note_constant(op, operand, source, first=not position)
+                self._note_constant(op, operand, source)
             elif source.leaf is not None:
                 facts.flow.used |= source.reach
         shape = op.shape
@@ -194,14 +222,13 @@ class Operations:
             op.terms = terms_of(op, [source for source in sources if source])
         if name in operations.SAMPLERS:
             mark(op, self._cuts.sampler(invocation))
-        bus, updates = self._bus, facts.clock.updates
-        if (
-            call.sampled != updates
-            or (not updates and call.reach != op.reach)
-            or self._clock.looks_closely
-        ):
-            call.sampled, call.reach = updates, op.reach
-            bus.emit(events.Sampled(invocation, op, node, operands, sources, output))
+        bus, clock, reach = self._bus, self._clock, op.reach
+        is_new = call.reach != reach and (
+            call.sampled == NEVER or bool(reach & ~facts.paths.had_any_path)
+        )
+        if is_new or call.sampled != clock.epoch or reach & clock.looks_closely:
+            call.sampled, call.reach = clock.epoch, reach
+            bus.emit(events.Sampled(invocation, op, node, operands, sources, output, is_new))
         if op.born < self._clock.last_update:
             bus.emit(events.Carried(op, sources))
         if call.has_wanted_nodes or call.operator is not invocation.operator:
@@ -212,14 +239,12 @@ class Operations:
                     bus.emit(events.NodeMade(invocation, op, each, kind, operands, output), kind)
         return op
 
-    def _note_constant(self, op: Op, operand: Tensor, source: Op | None, *, first: bool) -> None:
+    def _note_constant(self, op: Op, operand: Tensor, source: Op | None) -> None:
         storage = storage_of(operand)
         if storage is not None and not storage.resizable():  # numpy's memory, or shared with it
             self._writes.expose(operand)
         if source is None:
             op.data = op.data or tensors.shape_of(operand)
-            if storage is not None:
-                self._bus.emit(events.DataUsed(op, operand, first))
 
     def _off_graph(
         self,
@@ -235,8 +260,8 @@ class Operations:
         op.gradless = not torch.is_grad_enabled()
         if op.reach:
             cut = self._cuts.explain(invocation, op.id)
-            first = next(source for source in sources if source and source.reach)
-            cut.around = (first.id, *first.parents)
+            live = (source for source in sources if source and source.reach)
+            note_value(cut, min(live, key=lambda source: source.leaf is not None))
             sever(op, cut)
         return op
 

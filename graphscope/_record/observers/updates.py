@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -11,34 +12,45 @@ import torch
 from torch import Tensor
 
 from graphscope._facts import gaps
-from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.flow import Mask, Op, bits, union
 from graphscope._facts.incidents import Write
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.events import Update
-from graphscope._record.intercept import tensors
+from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.backwards import Backwards
+from graphscope._record.observers.meter import Meter
+from graphscope._record.observers.skimming import Skimming
 from graphscope._record.observers.survey import survey
 from graphscope._record.state.shared import State
 
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
+_MAX_SURVEYS = 8  # each looks at all the variables
 _MAX_NESTING = 8  # frames between a step and the step that it calls
 
 
 class Updates:
     """torch's optimizer hooks call it, and so do the observers of writes and of `zero_grad`."""
 
-    def __init__(self, state: State, backwards: Backwards, counted: Callable[[], None]) -> None:
-        """`counted` is called after each whole update."""
+    def __init__(
+        self, state: State, backwards: Backwards, meter: Meter, counted: Callable[[], None]
+    ) -> None:
+        """`counted` is called after each whole update, and after each that was skipped."""
+        self.skimming: Skimming | None = None
         self._state = state
         self._backwards = backwards
+        self._meter = meter
         self._counted = counted
+        self._by_hand: dict[Leaf, Update] = {}  # whose write is under way
+        self._open: Mask = 0  # written by an update by hand, which may have more leaves to write
+        self._ever_by_hand: Mask = 0
         self._cleared: Mask = 0
-        self._stepping: dict[int, tuple[Update, list[int]]] = {}  # by the optimizer's id
+        self._surveyed: set[Site] = set()
+        self._stepping: dict[int, tuple[Update, list[int] | None]] = {}  # by the optimizer's id
 
     def observe_is_leaf(self, invocation: Invocation) -> Observation:
         """An optimizer asks this of each tensor that it is given, which shows it being built."""
@@ -61,7 +73,9 @@ class Updates:
             fact.cleared = True
             self._cleared |= fact.held
 
-    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if self.skimming and self.skimming.is_on:
+            return
         frame = sys._getframe(1)  # our own, in a variable, would be a cycle that holds the stack
         if any(outer is optimizer for outer in _enclosing_steps(frame)):
             return  # a subclass calling super().step()
@@ -77,15 +91,31 @@ class Updates:
         )
         self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
         state.grads.begin_step(mask)
+        if self._meter.is_skipped(update):
+            self._stepping[id(optimizer)] = update, None
+            return
+        if fresh and not _has_closure(args, kwargs):
+            self._meter.applying(update)
+            update.notes[self] = True
         state.bus.emit(events.BeforeUpdate(update))
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Judged afterwards: a closure runs its backward inside the step."""
         frame = sys._getframe(1)
         enclosing = list(_enclosing_steps(frame))
-        if id(optimizer) not in self._stepping or any(outer is optimizer for outer in enclosing):
+        if any(outer is optimizer for outer in enclosing):
             return
+        if id(optimizer) in self._stepping:
+            self._stepped(optimizer, frame, nested=bool(enclosing))
+        elif self.skimming and self.skimming.is_on:
+            self.skimming.stepped(optimizer, frame, nested=bool(enclosing))
+            self._counted()
+
+    def _stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, (update, versions) = self._state, self._stepping.pop(id(optimizer))
+        if versions is None:
+            self._skip(update.mask)
+            return
         fact = update.fact
         assert fact is not None
         write = Write(update.site, f"{fact.class_name}.step")
@@ -97,39 +127,94 @@ class Updates:
                 if state.grads.fresh & state.facts.grads.ever_assigned & leaf.bit:
                     leaf.got_gradient_in(state.facts.clock.updates)
                 state.writes.stepped(parameter, version, write)
+                state.leaves.entry(parameter).version = compat.version_of(parameter)
+                leaf.is_applied = True
         state.leaves.note_trainable()
         update.fresh |= update.mask & state.grads.fresh
         update.backwards = state.facts.clock.backwards - update.backwards
+        if self not in update.notes:
+            self._meter.applying(update)
         fact.steps += 1
         fact.stepped_at = fact.stepped_at or update.site
         self._finish(update)
         state.optimizers.record(optimizer).steps += 1
         state.readings.after_update()
-        if state.clock.optimizer_stepped(fact, nested=bool(enclosing)):
-            if fact.steps == 1:
+        if state.clock.optimizer_stepped(fact, update.site, nested=nested):
+            if (
+                fact.steps == 1
+                and len(self._surveyed) < _MAX_SURVEYS
+                and update.site not in self._surveyed
+            ):
+                self._surveyed.add(update.site)
                 survey(state, stack(frame))
             self._counted()
+            if self.skimming and state.guard.active:
+                self.skimming.stepped_in_full(fact)
+
+    def gradient_changed(self, site: Site, mask: Mask, unused: Mask) -> None:
+        """`unused` are those of them that were still to be applied."""
+        if unused:
+            self._meter.changed(self._state.facts.leaves.all[index] for index in bits(unused))
+        self._state.bus.emit(events.GradChanged(site, mask, unused))
+
+    def _is_by_hand(self, leaf: Leaf) -> bool:
+        """No optimizer holds it, and the program has read its new gradient."""
+        grads = self._state.grads
+        return bool(leaf.bit & grads.fresh & grads.inspected & ~self._state.facts.grads.held)
+
+    def writing_leaf(self, leaf: Leaf, tensor: Tensor, site: Site) -> None:
+        if self._is_by_hand(leaf) and tensor.numel() == math.prod(leaf.shape):
+            self._by_hand[leaf] = update = Update(site, leaf.bit, [(tensor, leaf)], fresh=leaf.bit)
+            self._state.bus.emit(events.BeforeUpdate(update))
 
     def wrote_leaf(
         self, leaf: Leaf, tensor: Tensor, site: Site, source: Op | None, *, whole: bool
     ) -> None:
-        state = self._state
-        grads, held = state.grads, state.facts.grads.held
+        state, by_hand = self._state, self._is_by_hand(leaf)
         if whole:
             leaf.overwritten = state.clock.tick()
-        state.bus.emit(events.Written(site, leaf, tensor, source))
-        if leaf.bit & held:
-            grads.read(leaf.bit)  # whatever changed it may have used its gradient
-        elif leaf.bit & grads.fresh & grads.inspected:  # it read the gradient, and changes the leaf
-            self._finish(Update(site, leaf.bit, [(tensor, leaf)], fresh=leaf.bit))
-            if state.clock.leaf_updated(site):
-                state.readings.after_update()
+        state.bus.emit(events.Written(site, leaf, tensor, source, by_hand))
+        update = self._by_hand.pop(leaf, None)
+        if by_hand:
+            update = update or Update(site, leaf.bit, [(tensor, leaf)], fresh=leaf.bit)
+            self._open |= leaf.bit
+            state.clock.leaf_updated(site)
+            self._meter.applying(update)
+            self._finish(update)
+        elif leaf.bit & state.facts.grads.held:
+            state.grads.read(leaf.bit)  # whatever changed it may have used its gradient
+
+    def catch_up(self) -> None:
+        """What only shows once the next backward begins, or the block ends."""
+        state = self._state
+        self._by_hand.clear()
+        if skipped := state.grads.unscaled & ~state.grads.stepping:
+            self._skip(skipped)
+        if self._open:
+            self._ever_by_hand |= self._open
+            others = self._ever_by_hand & ~self._open & state.facts.leaves.trainable_now
+            self._meter.passed_over(others & ~state.grads.fresh)
+            self._open = 0
+            state.clock.hand_update_ended()
+            state.readings.after_update()
+            self._counted()
+
+    def _skip(self, mask: Mask) -> None:
+        state = self._state
+        state.grads.skip(mask)
+        state.leaves.measure_on_arrival(mask)
+        state.clock.update_skipped()
+        state.bus.emit(events.UpdateSkipped(mask))
+        state.readings.after_update()
+        self._counted()
 
     def notice_unseen(self, tensor: Tensor, site: Site) -> None:
         """A compiled step fires no hook, but it leaves a version that no write accounts for."""
         state = self._state
         entry, record = state.leaves.entry(tensor), state.storages.find(tensor)
-        accounted = max(entry.version, record.writes[-1].version if record and record.writes else 0)
+        accounted = max(
+            entry.version, *(each.version for each in (record.writes if record else ())), 0
+        )
         (entry.version,) = tensors.versions([tensor])
         if entry.version > accounted:
             self._finish(Update(site, entry.leaf.bit, fresh=entry.leaf.bit))
@@ -140,7 +225,14 @@ class Updates:
         self._state.grads.apply(update.mask, update.site)
 
     def release(self) -> None:
+        if self.skimming:
+            self.skimming.release()
+        self._by_hand.clear()
         self._stepping.clear()  # a step that raised is still here, with its parameters
+
+
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    return any(callable(each) for each in (*args[1:], *kwargs.values()))
 
 
 def _enclosing_steps(start: FrameType) -> Iterator[object]:

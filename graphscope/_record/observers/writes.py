@@ -7,7 +7,6 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.flow import Module, Op
 from graphscope._facts.incidents import Write
-from graphscope._record import events
 from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.frames import Context
 from graphscope._record.intercept.invocation import Invocation
@@ -22,6 +21,13 @@ class InPlaceWrites:
         self._state = state
         self._updates = updates
 
+    def before(self, invocation: Invocation, targets: list[Tensor]) -> None:
+        """Any of these writes may be an update by hand."""
+        for tensor in targets if self._state.grads.fresh & self._state.grads.inspected else ():
+            record = self._state.storages.find(tensor)
+            for leaf in record.leaves_in(tensor) if record and not record.gradient_of else ():
+                self._updates.writing_leaf(leaf, tensor, invocation.call.site)
+
     def wrote(
         self,
         invocation: Invocation,
@@ -33,18 +39,23 @@ class InPlaceWrites:
         in_function: bool,
     ) -> None:
         name, site = invocation.operator.name, invocation.call.site
-        write = Write(site, name, 1, module, op.id if op else None)
+        write = Write(
+            site, name, 1, module, op.id if op else None, bool(invocation.kwargs.get("inplace"))
+        )
         record = self._state.writes.log(tensor, write, before, in_function=in_function)
         if record and record.gradient_of:
             self._wrote_gradient(invocation, record.gradient_of)
-        elif record and record.leaf:
+            return
+        for leaf in record.leaves_in(tensor) if record else ():
             if _clears(invocation):
-                record.leaf.zeroed_at = site.plain
-            whole = name in operations.REPLACES_VALUE
-            self._updates.wrote_leaf(record.leaf, tensor, site, op, whole=whole)
+                leaf.zeroed_at = site.plain
+            self._updates.wrote_leaf(
+                leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
+            )
 
     def _wrote_gradient(self, invocation: Invocation, mask: int) -> None:
         grads, call = self._state.grads, invocation.call
+        unused = mask & grads.fresh
         if _clears(invocation):
             grads.clear(mask, call.site, to_none=False)
         elif call.context is not Context.NONE:
@@ -53,7 +64,7 @@ class InPlaceWrites:
             grads.assign(mask)
         else:
             grads.edit(mask)
-        self._state.bus.emit(events.GradChanged(call.site, mask))
+        self._updates.gradient_changed(call.site, mask, unused)
 
 
 def _clears(invocation: Invocation) -> bool:

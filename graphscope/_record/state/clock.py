@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 
-from graphscope._facts.flow import BEFORE_THE_TRACE
+from graphscope._facts.flow import BEFORE_THE_TRACE, Mask
 from graphscope._facts.places import Site
 from graphscope._facts.record import ClockFacts
 from graphscope._facts.training import Optimizer
@@ -25,10 +25,16 @@ class Clock:
         self.last_free = BEFORE_THE_TRACE  # a backward without retain_graph
         self.last_update = BEFORE_THE_TRACE
         self.running = 0  # backward passes
-        self.looks_closely = False
+        self.looks_closely: Mask = 0  # each operation that leads to one of these is `Sampled`
+        self._by_hand = False  # an update by hand has been counted, and is still under way
+        self.epoch = 0  # changes with each backward and each update
+        self.skipped_in_a_row = 0
+        self._asked = BEFORE_THE_TRACE  # for that close look
         self._facts = facts
         self._threads: set[int] = set()  # that have stepped an optimizer
-        self._updaters: set[Optimizer | Site] = set()  # that have had their turn in this iteration
+        self._updaters: set[object] = set()  # that have had their turn in this iteration
+        self._updater: object = None  # the latest
+        self._closer: object = None  # the last of the previous iteration
         self._stepped_inside = -1  # the backward that last held an update
 
     @property
@@ -36,18 +42,38 @@ class Clock:
         """Whether some graph has been built since a backward last freed one."""
         return self.last_graph_op > self.last_free
 
-    def look_closely(self) -> None:
-        """Have every operation `Sampled`, until the next backward has ended."""
-        self.looks_closely = True
+    @property
+    def ends_iteration(self) -> bool:
+        """Whether the latest update is the one that ended the previous iteration."""
+        return self._updater == self._closer
+
+    def step(self, *, of_update: bool = False) -> int:
+        """The step that is under way, from 1. Until there is an update, each backward is one."""
+        facts = self._facts
+        if self._by_hand:
+            return facts.updates
+        return facts.updates + 1 if facts.updates or of_update else max(facts.backwards, 1)
+
+    def is_of_earlier_iteration(self, time: int, reach: Mask, optimizers: list[Optimizer]) -> bool:
+        """Whether all that train these leaves have had their turn since then."""
+        holders = [each for each in optimizers if each.held & reach and each.active]
+        return time < self.last_update and all(each.last_step > time for each in holders)
+
+    def look_closely(self, leaves: Mask = -1) -> None:
+        """Have every operation on the way to them `Sampled`, in their next forward pass."""
+        self.looks_closely |= leaves
+        self._asked = self.tick()
 
     def backward_begins(self) -> None:
         self.running += 1
         self._facts.backwards += 1
         self._facts.overlapped |= self.running > 1
 
-    def backward_returns(self) -> None:
+    def backward_returns(self, reach: Mask) -> None:
         self.running -= 1
-        self.looks_closely = False
+        self.epoch += 1
+        if reach & self.looks_closely and self._asked < self.last_graph_op:
+            self.looks_closely = 0
 
     def backward_succeeded(self, *, full: bool, frees: bool) -> None:
         self._facts.full_backwards += full
@@ -61,33 +87,47 @@ class Clock:
     def unseen_backward(self) -> None:
         self._facts.backwards += 1
 
-    def optimizer_stepped(self, optimizer: Optimizer, *, nested: bool) -> bool:
+    def optimizer_stepped(
+        self, optimizer: Optimizer, site: Site, *, nested: bool, skimmed: bool = False
+    ) -> bool:
         """Return whether this was an update of its own.
 
         A step inside another optimizer's is not. Steps from gradient hooks, one for each
         parameter, are one update together.
         """
         facts = self._facts
-        self.last_update = self.tick()
+        self._by_hand = False
+        self.last_update = optimizer.last_step = self.tick()
         self._threads.add(threading.get_ident())
         facts.overlapped |= self.running > 0 or len(self._threads) > 1
         repeats = self.running > 0 and self._stepped_inside == facts.backwards
         if self.running:
             self._stepped_inside = facts.backwards
-        return self._count(optimizer, not nested and not repeats)
+        facts.skimmed += skimmed and not nested
+        return self._count((optimizer, site), not nested and not repeats)
 
-    def leaf_updated(self, site: Site) -> bool:
+    def update_skipped(self) -> None:
+        self._facts.skipped += 1
+        self.skipped_in_a_row += 1
+
+    def leaf_updated(self, site: Site) -> None:
         """By hand. The writes that follow one backward are one update together."""
-        is_first = self.last_update < self.last_backward
+        self._by_hand |= self._count(site, self.last_update < self.last_backward)
         self.last_update = self.tick()
-        return self._count(site, is_first)
 
-    def _count(self, updater: Optimizer | Site, is_new: bool) -> bool:
+    def hand_update_ended(self) -> None:
+        self._by_hand = False
+
+    def _count(self, updater: object, is_new: bool) -> bool:
         """An iteration is counted at its first update, which shows by an updater's second turn."""
         if is_new:
             self._facts.updates += 1
+            self.epoch += 1
+            self.skipped_in_a_row = 0
             if updater in self._updaters or not self._updaters:
                 self._facts.iterations += 1
                 self._updaters.clear()
+                self._closer = self._updater
             self._updaters.add(updater)
+            self._updater = updater
         return is_new

@@ -1,4 +1,4 @@
-"""MismatchKind a result is off the graph, and which line is to blame for that."""
+"""Why a result is off the graph, and which line is to blame for that."""
 
 from __future__ import annotations
 
@@ -156,6 +156,12 @@ def sever(op: Op, cut: Cut) -> Op:
     mark(op, cut)
     op.reach, op.terms = 0, ()
     return op
+
+
+def note_value(cut: Cut, value: Op) -> None:
+    """`value`, which is on the graph, is what the cut has just taken off it."""
+    cut.around = (value.id, *(value.parents if value.name in operations.SUMS else ()))
+    cut.of_computed |= value.leaf is None
 
 
 def mark(op: Op, cut: Cut) -> None:

@@ -1,7 +1,7 @@
 """Values that left torch as numbers or arrays, and their way back in.
 
 They stay plain: a float or array subclass would change the program. So a value that comes back
-is recognised by its identity, its memory, its digits, or else by the source's own data flow.
+is recognised by its identity or its memory, or else inferred from the source's own data flow.
 """
 
 from __future__ import annotations
@@ -15,9 +15,10 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.flow import AGELESS, Module, Op, merge
 from graphscope._facts.places import Place
+from graphscope._record.intercept import norms
 from graphscope._record.intercept.frames import CallSite, Frames
 from graphscope._record.intercept.invocation import Invocation
-from graphscope._record.state.cuts import Cuts, sever
+from graphscope._record.state.cuts import Cuts, note_value, sever
 from graphscope._record.state.flow import Flow
 from graphscope._record.state.storages import storage_of
 from graphscope._source import dataflow
@@ -35,8 +36,8 @@ class Escapes:
         self._flow = flow
         self._cuts = cuts
         self._numbers: dict[float, list[tuple[object, Op]]] = {}
-        self._places: dict[Place, None] = {}
-        self._files: set[str] = set()
+        self._exits = dataflow.Exits()
+        self._addresses: dict[int, Op] = {}  # of the arrays that share memory with a tensor
         self._tracked: set[dataflow.Span] = set()
 
     def escaped(
@@ -47,7 +48,7 @@ class Escapes:
         op.shape, op.born = source.shape, AGELESS
         if op.reach:
             cut = self._cuts.explain(invocation, op.id)
-            cut.around = (source.id, *source.parents)
+            note_value(cut, source)
             sever(op, cut)
         if cut_before := op.cut or source.cut:
             cut_before.escapes = True
@@ -55,8 +56,11 @@ class Escapes:
             op.lost = merge(op.lost, earlier.lost)
         for place in (site.place, site.own):
             self.pending[place] = op
-            self._places[place] = None
-            self._files.add(place.file)
+            self._exits.add(place)
+        if invocation.operator.name in operations.SHARES_MEMORY:
+            if len(self._addresses) >= _MAX_VALUES:
+                self._addresses.clear()
+            self._addresses[_address(invocation.args[0])] = op
         number = _first_number(result)
         if number is not None:
             numbers, key = self._numbers, float(number)
@@ -68,6 +72,7 @@ class Escapes:
         """A backward has ended: whatever had not come back by now was not for its loss."""
         self.pending = {}
         self._numbers = {}
+        self._addresses = {}
 
     def track(self, call: CallSite) -> None:
         """This line's results are followed exactly, so the source need not be asked about them."""
@@ -83,33 +88,45 @@ class Escapes:
         strangers = [t for t, op in zip(operands, known, strict=False) if op is None]
         if not values and not strangers:
             return []
-        found = list(self._by_value(values))
-        borrowed = any(s is not None and not s.resizable() for s in map(storage_of, strangers))
+        borrowed = [t for t in strangers if (s := storage_of(t)) is not None and not s.resizable()]
+        if seen := list(self._by_identity(values)):
+            return _marked(seen, recognised=True)
         adds = bool(values) and invocation.operator.name in operations.SUMS
-        if not found and (
-            constructs or borrowed or adds or invocation.call.site.place.file in self._files
-        ):
-            # The source cannot say which operand a value came by: leave out what a tensor brought.
-            brought = [op.lost for op in known if op and op.lost]
-            linked = self._by_source(invocation)
-            found = [op for op in linked if not any(merge(b, op.lost) is b for b in brought)]
-        return found
+        in_file = invocation.call.site.place.file in self._exits.files
+        if not (constructs or borrowed or adds or in_file):
+            return []
+        # The source cannot say which operand a value came by: leave out what a tensor brought.
+        brought = [op.lost for op in known if op and op.lost]
+        linked = self._by_source(invocation)
+        found = [op for op in linked if not any(merge(b, op.lost) is b for b in brought)]
+        shared = [self._addresses.get(_address(tensor)) for tensor in borrowed]
+        return _marked(found, recognised=any(op in shared for op in found))
 
-    def _by_value(self, values: Any) -> Iterator[Op]:
+    def _by_identity(self, values: Any) -> Iterator[Op]:
+        """An equal number would be a coincidence. The very object is not."""
         for number in map(_first_number, values):
-            equal = self._numbers.get(float(number), []) if number is not None else []
-            if same := [op for escaped, op in equal if escaped is number]:
-                yield same[-1]
-            elif equal and len(repr(float(number))) > 8:  # too many digits to be a coincidence
-                yield equal[-1][1]
+            equal = self._numbers.get(float(number), ()) if number is not None else ()
+            yield from [op for escaped, op in equal if escaped is number][-1:]
 
     def _by_source(self, invocation: Invocation) -> list[Op]:
         call = invocation.call
-        if call.links[0] != len(self._places):
+        if call.links[0] != len(self._exits):
             callers = self._frames.callers(invocation.frame)[1:]
-            places = dataflow.origins(call.site.place, callers, list(self._places), self._tracked)
-            call.links = (len(self._places), places)
+            places = self._exits.origins(call.site.place, callers, self._tracked)
+            call.links = (len(self._exits), places)
         return [op for place in call.links[1] if (op := self.pending.get(place))]
+
+
+def _marked(found: list[Op], *, recognised: bool) -> list[Op]:
+    for cut in (cut for op in found for cut in op.lost if cut.escapes):
+        cut.recognised |= recognised
+        cut.guessed |= not recognised
+    return found
+
+
+def _address(tensor: Tensor) -> int:
+    values = norms.values_of(tensor)
+    return 0 if values is None else values.data_ptr()
 
 
 def _array_types() -> tuple[type, ...]:

@@ -18,6 +18,7 @@ from graphscope._facts.flow import (
     Op,
     Shape,
     merge,
+    union,
 )
 from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
@@ -28,10 +29,12 @@ from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Owner, owner_of
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
+from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves, can_track
 from graphscope._record.state.storages import Storages
 from graphscope._record.state.tape import Tape
 
+_ORIGINALS = "graphscope.originals"
 STARTED = "graphscope.started"  # when a custom Function's forward began
 
 
@@ -47,6 +50,7 @@ class Flow:
         leaves: Leaves,
         storages: Storages,
         cuts: Cuts,
+        grads: GradState,
     ) -> None:
         self.key = object()  # under which a node's metadata holds its Op
         self._facts = facts
@@ -56,6 +60,7 @@ class Flow:
         self._leaves = leaves
         self._storages = storages
         self._cuts = cuts
+        self._grads = grads
         self._first_node = compat.sequence_number()
 
     def op_of(self, node: Node) -> Op | None:
@@ -65,6 +70,8 @@ class Flow:
     def source(self, tensor: Tensor, site: Site) -> Op | None:
         """None for a value that owes nothing to any leaf."""
         if tensor.requires_grad:
+            if (base := compat.base_of(tensor)) is not None and self.is_stale(tensor, base):
+                return self.source(base, site)
             node = nodes.node_of(tensor)
             if node is not None:
                 return node.metadata.get(self.key) or self._adopt_output(tensor, node, site)
@@ -76,6 +83,21 @@ class Flow:
         elif id(tensor) in self._leaves.entries or isinstance(tensor, nn.Parameter):
             return self._leaves.op_of(tensor) if can_track(tensor) else None
         return self.off_graph_source(tensor)
+
+    def is_stale(self, view: Tensor, base: Tensor) -> bool:
+        """Whether a view's memory may have been written since it was made.
+
+        Reading its `grad_fn` would then build a node ahead of torch, which reorders the backward
+        and changes the gradients' last bits.
+        """
+        version = compat.version_of(view) if base.requires_grad else 0
+        record = self._storages.find(view) if version else None
+        return bool(version) and not (record and record.views.get(id(view)) == version)
+
+    def made_view(self, view: Tensor) -> None:
+        version = compat.version_of(view)
+        if version and (record := self._storages.of(view)):
+            record.note_view(view, version)
 
     def off_graph_source(self, tensor: Tensor) -> Op | None:
         record = self._storages.find(tensor)
@@ -123,7 +145,9 @@ class Flow:
         if record := self._storages.of(tensor):
             record.hold(tensor, op)
 
-    def _adopt_output(self, tensor: Tensor, node: Node, met: Site) -> Op:
+    def _adopt_output(self, tensor: Tensor, node: Node, met: Site) -> Op | None:
+        if nodes.name_of(node) == compat.REPLICATES:
+            return self._original_of(tensor, node)
         op = self.adopt(node, met=met)
         op.shape = tensors.shape_of(tensor)
         inside = self.off_graph_source(tensor) if compat.function_of(node) else None
@@ -135,6 +159,16 @@ class Flow:
                     self._facts.flow.used |= mask
             op.lost = merge(op.lost, inside.lost)
         return op
+
+    def _original_of(self, replica: Tensor, node: Node) -> Op | None:
+        """One node copies all the parameters, and would give each copy a path to them all."""
+        if (_ORIGINALS, self.key) not in node.metadata:
+            ops = node.metadata[_ORIGINALS, self.key] = [
+                self.edge_source(e) for e, _ in nodes.pin(node)
+            ]
+            self._facts.flow.replicated |= union(op.reach for op in ops if op)
+        originals: list[Op | None] = node.metadata[_ORIGINALS, self.key]
+        return originals[replica.output_nr % len(originals)]
 
     def adopt(self, root: Node, site: Site | None = None, met: Site | None = None) -> Op:
         """Give an Op to each node behind `root` that was made unseen, at `site` or before `met`."""
@@ -161,6 +195,8 @@ class Flow:
         if applied:
             op.born = min(op.born, applied[2])
             node.metadata[STARTED] = applied[2]
+        if name == compat.MODULE_HOOK:
+            self._grads.hooked |= op.reach
         if name == compat.COMPILED:
             self._facts.gap(gaps.CompiledRegion(site=met, blinds=True))
         elif function and (backward := _own_backward(function)):
@@ -184,6 +220,8 @@ class Flow:
         """Note, on each cut in its past, that a backward begins at this value."""
         for cut, mask in root.lost.items():
             cut.losses += 1
+            cut.last_loss = self._clock.tick()
+            cut.first_loss = cut.last_loss if cut.losses == 1 else cut.first_loss
             cut.in_loss |= mask
             if mask & root.reach == mask:
                 cut.bypassed |= mask
@@ -195,6 +233,8 @@ class Flow:
         cut.count += 1
         cut.mask |= source.reach
         cut.in_loss |= source.reach
+        cut.last_loss = self._clock.tick()
+        cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
 
 
 def _own_backward(function: Any) -> Place | None:

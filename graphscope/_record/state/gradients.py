@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import BEFORE_THE_TRACE, Mask
 from graphscope._facts.gradients import Accumulation, Clip, GradFacts, Tally, Use
 from graphscope._facts.places import Site
+from graphscope._record.intercept.norms import Reading
 
 MAX_OPEN = 16
 
@@ -20,11 +21,21 @@ class GradState:
         self.scaled: Mask = 0  # still multiplied by a GradScaler's factor
         self.inspected: Mask = 0  # read since it was filled
         self.stepping: Mask = 0  # held by an optimizer whose step has begun
+        self.unscaled: Mask = 0  # by a GradScaler, which has yet to step or skip
+        self.hooked: Mask = 0  # behind a hook of the program's on a value of this forward pass
+        self.hooked_leaves: Mask = 0
+        self.taken: Mask = 0  # out of `.grad` by a hook, while the backward was still running
+        self.last_scaled = BEFORE_THE_TRACE  # when a GradScaler last multiplied a loss
+        self.scale: Reading = None
         self.last_clear: Site | None = None
         self._facts = facts
 
     def hold(self, mask: Mask) -> None:
         self._facts.held |= mask
+
+    def hook(self, index: int, site: Site) -> None:
+        self.hooked_leaves |= 1 << index
+        self._facts.hooks[index] = site
 
     def fill(self, accumulation: Accumulation, *, scaled: bool = False) -> None:
         filled = accumulation.filled
@@ -35,7 +46,13 @@ class GradState:
         self.scaled = self.scaled | filled if scaled else self.scaled & ~filled
         self._facts.ever_filled |= filled
         self._facts.last_backward = accumulation.backward
+        accumulation.hooked = bool(filled & (self.hooked | self.hooked_leaves))
+        self.hooked &= ~filled
         self._keep(accumulation)
+        if taken := self.taken & filled:
+            self.read(taken)
+            self.forget(taken)
+        self.taken = 0
 
     def read(self, mask: Mask) -> None:
         self.inspected |= mask
@@ -65,7 +82,7 @@ class GradState:
         self.fresh |= mask
 
     def forget(self, mask: Mask) -> None:
-        """These leaves are gone, and new ones have their records."""
+        """What was in `.grad` is gone, and not by being cleared."""
         self.present &= ~mask
         self._reset(mask)
         for each in self._facts.open:
@@ -77,6 +94,7 @@ class GradState:
         self.spent &= ~mask
 
     def unscale(self, mask: Mask) -> None:
+        self.unscaled |= mask & self.fresh
         self.scaled &= ~mask
         self._use(mask)
 
@@ -95,12 +113,45 @@ class GradState:
     def apply(self, mask: Mask, site: Site) -> None:
         self._tally(self._facts.applied_again, site, self.stale & mask)
         self._tally(self._facts.applied_scaled, site, self.scaled & mask)
+        self._note_leftovers(mask, site)
         self._use(mask)
         self.stepping &= ~mask
+        self.unscaled &= ~mask
         applied = self.fresh & mask
         self._reset(mask)
         self.spent |= applied
         self._facts.ever_stepped |= applied
+
+    def skip(self, mask: Mask) -> None:
+        """A GradScaler has found an overflow in these, and has left their update out."""
+        self._use(mask)
+        self.stepping &= ~mask
+        self.unscaled &= ~mask
+        self.scaled &= ~mask
+
+    def lose_sight(self) -> None:
+        """Whatever is in `.grad` now may be applied unseen."""
+        self._use(-1)
+        self.forget(-1)
+
+    def skimmed(self, applied: Mask) -> None:
+        self._facts.ever_filled |= applied
+        self._facts.ever_stepped |= applied
+        self._facts.skimmed |= applied
+
+    def regain_sight(self, present: Mask, applied: Mask) -> None:
+        self.present, self.fresh, self.spent = present, present & ~applied, present & applied
+
+    def _note_leftovers(self, mask: Mask, site: Site) -> None:
+        waiting = [each for each in self._facts.open if each.remaining & mask & ~each.used]
+        for each in waiting[:-1]:
+            if each.applied and each.loss != waiting[-1].loss:
+                left = each.remaining & mask & ~each.used & waiting[-1].filled
+                if left:
+                    use = Use(site, each.backward)
+                    self._facts.applied_with_leftovers.setdefault(use, Tally()).add(left)
+        for each in waiting:
+            each.applied |= each.remaining & mask
 
     def _tally(self, table: dict[Use, Tally], site: Site, mask: Mask) -> None:
         if mask:
@@ -122,6 +173,7 @@ class GradState:
         if last and last.backward == new.backward and not (last.used or last.gone):
             last.filled |= new.filled
             last.terms |= new.terms
+            last.hooked |= new.hooked
             last.count += 1
             return
         still_open = []

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from graphscope._facts.flow import NOTHING_LOST, CutKind, Lost, Mask, Op, Shape, union
+from graphscope._facts.flow import NOTHING_LOST, CutKind, Lost, Mask, Module, Op, Shape, bits, union
 from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
@@ -72,28 +72,41 @@ class Leaves:
     ) -> None:
         self.entries: dict[int, Entry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, Reading]] = deque()
+        self.is_deaf = False  # to them, between two samples
         self._facts = facts
         self._clock = clock
         self._tape = tape
         self._grads = grads
         self._storages = storages
         self._lock = threading.RLock()
-        self._vacant: defaultdict[tuple[Site, Shape, bool], Vacancies] = defaultdict(dict)
+        self._vacant: defaultdict[tuple[Site, Shape | None], Vacancies] = defaultdict(dict)
         self._arrived = guard.guarded("reading a gradient", self._arrive)
 
     def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
-        self.arrivals.append((leaf, norms.norm(gradient)))
+        if not self.is_deaf:
+            self.arrivals.append((leaf, None if leaf.is_applied else norms.norm(gradient)))
 
-    def take_arrivals(self, mine: Mask) -> list[tuple[Leaf, Reading]]:
+    def take_arrivals(self, mine: Mask, made_up: Mask) -> list[tuple[Leaf, Reading]]:
         """Count the gradients that these leaves got, and leave the others' waiting."""
         queue, updates = self.arrivals, self._facts.clock.updates
         everything = [queue.popleft() for _ in range(len(queue))]
-        taken = [each for each in everything if each[0].bit & mine]
+        taken = [each for each in everything if each[0].bit & mine & ~made_up]
         queue.extend(each for each in everything if not each[0].bit & mine)
         for leaf in dict(taken):
             leaf.backwards += 1
             leaf.got_gradient_in(updates)
         return taken
+
+    def measure_on_arrival(self, mask: Mask) -> None:
+        """Their updates have stopped coming, so their gradients cannot be measured there."""
+        for index in bits(mask):
+            self._facts.leaves.all[index].is_applied = False
+
+    def hooked_by_program(self, tensor: Tensor) -> None:
+        """Go last again, to see the gradient as the program's hooks leave it."""
+        hooks = self.entry(tensor).hooks()
+        if hooks is not None and self in hooks:
+            hooks[self] = hooks.pop(self)
 
     def watch(self, mask: Mask) -> None:
         self._facts.leaves.watched |= mask
@@ -129,7 +142,7 @@ class Leaves:
                 return self.entries.get(id(tensor)) or self._adopt(tensor, site)
         if entry.address != compat.address_of(tensor):
             # After swap_tensors the hooks are still listed, but torch no longer calls them.
-            compat.tensor_hooks(tensor)
+            entry.hooks = weakref.ref(compat.revive_hook(tensor, self))
             entry.address = compat.address_of(tensor)
             self.moved(tensor, entry.leaf)
         return entry
@@ -141,6 +154,22 @@ class Leaves:
                 self.retire(entry.leaf)
                 self._unhook(entry)
             self._enter(tensor, leaf, self._facts.leaves.ops[leaf.index], None)
+
+    def part(self, module: Module, name: str, shape: Shape, flat: Leaf) -> tuple[Op, Leaf]:
+        """The leaf that a view of a flat one stands for. It may have no tensor of its own."""
+        leaves = self._facts.leaves
+        if name not in module.slots:
+            module.slots[name] = len(leaves.all)
+            leaves.all.append(Leaf(len(leaves.all), shape, True, name, module))
+            self._new_op(leaves.all[-1], shape)
+        leaf = leaves.all[module.slots[name]]
+        leaves.trainable_now |= leaf.bit
+        leaves.flat[flat.index] = leaves.flat.get(flat.index, 0) | leaf.bit
+        return leaves.ops[leaf.index], leaf
+
+    def part_arrived(self, leaf: Leaf, gradients: Sequence[Tensor | None]) -> None:
+        if gradients[0] is not None:
+            self._arrived(leaf, gradients[0])
 
     def created(self, tensor: Tensor, site: Site, source: Op | None) -> Leaf:
         """Note a leaf made inside the block, from a value that has already left the graph."""
@@ -186,13 +215,16 @@ class Leaves:
         leaf.shape = tensors.shape_of(tensor)
         if record := self._storages.of(tensor):
             record.leaf = leaf
+            if type(offset := tensor.storage_offset()) is int and leaf.is_parameter:
+                record.leaves[offset] = leaf
             if leaf.is_parameter:
                 record.content = None
 
     def _adopt(self, tensor: Tensor, site: Site | None) -> Entry:
         facts = self._facts
         shape, is_parameter = tensors.shape_of(tensor), isinstance(tensor, nn.Parameter)
-        key = (site, shape, is_parameter) if site else None
+        # The shape tells a line's parameters apart. That of an input changes with the batch.
+        key = (site, shape if is_parameter else None) if site else None
         if key and self._vacant[key]:
             leaf = facts.leaves.all[self._vacant[key].popitem()[0]]
             leaf.incarnation += 1
@@ -200,16 +232,22 @@ class Leaves:
         else:
             leaf = Leaf(len(facts.leaves.all), shape, is_parameter)
             facts.leaves.all.append(leaf)
-        op = Op(self._clock.tick(), "leaf", None, None, (), shape, leaf.bit, NOTHING_LOST)
-        op.leaf = leaf.index
-        facts.leaves.ops[leaf.index] = op
-        self._tape.append(op)
+        op = self._new_op(leaf, shape)
         self.refresh(tensor, leaf)
         self.moved(tensor, leaf)
+        if compat.has_hooks(tensor):
+            self._grads.hooked_leaves |= leaf.bit
         if tensor.grad is not None:
             facts.leaves.inherited |= leaf.bit
             self._grads.inherit(leaf.bit)
         return self._enter(tensor, leaf, op, self._vacant[key] if key else None)
+
+    def _new_op(self, leaf: Leaf, shape: Shape) -> Op:
+        op = Op(self._clock.tick(), "leaf", None, None, (), shape, leaf.bit, NOTHING_LOST)
+        op.leaf = leaf.index
+        self._facts.leaves.ops[leaf.index] = op
+        self._tape.append(op)
+        return op
 
     def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, vacancies: Vacancies | None) -> Entry:
         entries, key = self.entries, id(tensor)

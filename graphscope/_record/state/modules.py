@@ -6,7 +6,6 @@ The running module is read off the stack. Forward hooks would be simpler, but gl
 
 from __future__ import annotations
 
-import functools
 import sys
 import weakref
 from collections.abc import Iterator
@@ -34,6 +33,7 @@ class Modules:
         self._facts = facts
         self._frames = frames
         self._leaves = leaves
+        self._classes: dict[int, tuple[tuple[ClassSource, ...], weakref.ref[type]]] = {}
         self._known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
 
     def __iter__(self) -> Iterator[tuple[nn.Module, Module]]:
@@ -46,8 +46,15 @@ class Modules:
         if key not in known:
             kind: type = type(module)
             collection = isinstance(module, nn.ModuleList | nn.ModuleDict)
-            fact = Module(kind.__name__, classes=class_sources(kind), is_collection=collection)
+            fact = Module(kind.__name__, classes=self._sources(kind), is_collection=collection)
             known[key] = fact, drop_on_death(module, known, key)
+        return known[key][0]
+
+    def _sources(self, kind: type) -> tuple[ClassSource, ...]:
+        """By `id`, as a class may hold a model: a parametrization makes one for each layer."""
+        known, key = self._classes, id(kind)
+        if key not in known:
+            known[key] = class_sources(kind), drop_on_death(kind, known, key)
         return known[key][0]
 
     def running(self, start: FrameType) -> Module | None:
@@ -155,7 +162,7 @@ class Modules:
                     fact.slots.setdefault(name, leaf.index)
 
     def _link_plain_tensor(self, tensor: Tensor, holder: Module, name: str) -> None:
-        if can_track(tensor) and tensor.is_leaf and tensors.is_true_leaf(tensor):
+        if can_track(tensor) and tensors.is_true_leaf(tensor) and tensor.is_leaf:
             leaf = self._leaves.entry(tensor).leaf
             if leaf.module is None:
                 leaf.module, leaf.name, leaf.in_plain_container = holder, name, True
@@ -232,7 +239,10 @@ class Modules:
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return next(nn.Module.parameters(module), None) is not None
+    children = (child for child in compat.own_modules(module).values() if child is not None)
+    return any(p is not None for p in compat.own_parameters(module).values()) or any(
+        map(_has_parameters, children)
+    )
 
 
 def _plain_holdings(module: nn.Module) -> Iterator[tuple[str, object]]:
@@ -244,7 +254,6 @@ def _plain_holdings(module: nn.Module) -> Iterator[tuple[str, object]]:
             yield from ((name + subscript + inner, part) for inner, part in variables.items(item))
 
 
-@functools.lru_cache(maxsize=1024)
 def class_sources(kind: type) -> tuple[ClassSource, ...]:
     """Where a class and its bases outside torch were written; by their methods, for notebooks."""
     found = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import Mask
 from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf, Optimizer
@@ -52,6 +52,10 @@ class Optimizers:
             known[key] = OptimizerRecord(drop_on_death(optimizer, known, key))
         return known[key]
 
+    def fact(self, optimizer: object) -> Optimizer | None:
+        record = self._known.get(id(optimizer))
+        return record.fact if record else None
+
     def held(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Leaf]]:
         return [(p, self._leaves.entry(p).leaf) for p in _parameters(optimizer)]
 
@@ -63,7 +67,10 @@ class Optimizers:
 
     def register(self, optimizer: torch.optim.Optimizer, *, active: bool) -> Optimizer:
         record = self.record(optimizer)
-        held = union(leaf.bit for _, leaf in self.held(optimizer))
+        held = twice = 0
+        for _, leaf in self.held(optimizer):
+            twice |= held & leaf.bit
+            held |= leaf.bit
         if record.fact is None:
             record.fact = new = Optimizer(
                 type(optimizer).__name__, held, record.created, record.made
@@ -73,6 +80,7 @@ class Optimizers:
             if record.fact is new:
                 self._facts.optimizers.append(new)
         record.fact.held |= held
+        record.fact.twice |= twice
         record.fact.active |= active
         self._grads.hold(held)
         return record.fact

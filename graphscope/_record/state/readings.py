@@ -25,6 +25,16 @@ class Readings:
         self._requests: deque[tuple[Sequence[Reading], Callable[[Numbers], None]]] = deque()
         self._on_device = False
         self._has_waited = False
+        self._hurried = 0
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether the next loss will be known before its backward."""
+        return not self._has_waited or self._hurried > 0
+
+    def hurry(self) -> None:
+        """Something is wrong: wait for the device before each of the next backward passes."""
+        self._hurried = 8
 
     def later(self, readings: Sequence[Reading], then: Callable[[Numbers], None]) -> None:
         """`then` must hold no tensor and no node."""
@@ -41,7 +51,8 @@ class Readings:
             then([next(numbers) for _ in readings])
 
     def before_backward(self, *, may_wait: bool) -> None:
-        allowed = may_wait and not self._has_waited
+        allowed = (may_wait and not self._has_waited) or self._hurried > 0
+        self._hurried = max(self._hurried - 1, 0)
         if allowed or not self._on_device or len(self._requests) > _MAX_WAITING:
             self.flush()
 

@@ -23,6 +23,7 @@ from graphscope._record.state.shared import State
 from graphscope._record.state.storages import StorageRecord, Storages, Unchecked
 
 FREED = "backward through the graph a second time"
+_MAX_LOOKS = 8  # at freed nodes: each is a walk
 MODIFIED = "modified by an inplace operation"
 _VERSIONS = re.compile(
     r"operation: \[(\S+) \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S
@@ -61,6 +62,7 @@ class SavedTensorInspector:
         self._key = state.flow.key
         self._clock = state.clock
         self._storages = state.storages
+        self._writes = state.writes
 
     def _walk(self) -> Iterator[Visit]:
         return nodes.walk(self._backward.nodes, self._key, self._backward.needs)
@@ -77,10 +79,12 @@ class SavedTensorInspector:
                     found.setdefault(op.id, []).append(entry)
         return found
 
-    def freed(self) -> tuple[Op | None, Op | None] | None:
-        """If part of the graph is already freed: the value that leads there, and its use."""
+    def freed(self) -> list[tuple[Op | None, Op | None]]:
+        """The values that lead into a part of the graph that is freed, each with its use."""
         border = self._clock.last_free
         entries: list[Visit] = []
+        looks = _MAX_LOOKS
+        found: dict[Node, tuple[Op | None, Op | None]] = {}
         for visit in self._walk() if self._readable else ():
             is_old = visit.op is None or visit.op.id < border or visit.op.born == BEFORE_THE_TRACE
             if is_old and visit.consumer and visit.consumer.id > border and visit.op:
@@ -89,8 +93,10 @@ class SavedTensorInspector:
                 entry = next(
                     (e for e in reversed(entries) if self._leads(e.node, visit.node)), visit
                 )
-                return entry.op, entry.consumer
-        return None
+                found.setdefault(entry.node, (entry.op, entry.consumer))
+                if (looks := looks - 1) == 0:
+                    break
+        return list(found.values())
 
     def _leads(self, start: Node, goal: Node) -> bool:
         return any(visit.node is goal for visit in nodes.walk([start], self._key))
@@ -114,7 +120,7 @@ class SavedTensorInspector:
             writes = record.writes_since(was) if record else ()
             site = saver.site if saver else _maker(record, was)
             first = writes[0].site if writes else None
-            leaf = record.leaf.index if record and record.leaf else None
+            leaf = _leaf_index(record, shape)
             stale = carried if saver and saver.id < self._clock.last_update else None
             found.append(
                 Conflict(site, self._site, first, leaf, saver, shape, writes, was, now, stale)
@@ -136,6 +142,17 @@ class SavedTensorInspector:
                 add(None, _written_to(self._storages, None, torchs), shape, was, now)
         return found
 
+    def compare_shared(self) -> None:
+        """Look for changes through numpy in what was saved, which backward is about to read."""
+        for node, _, _ in self._walk():
+            values = (
+                tensors.gather(v for _, v in compat.saved_values(node)) if self._readable else []
+            )
+            hooked = (save.record for save in node.metadata.get(SAVES, ()))
+            for record in {*map(self._storages.find, values), *hooked}:
+                if record and record.fingerprint:
+                    self._writes.compare(record)
+
     def hidden_writes(self) -> list[HiddenWrite]:
         """Saved tensors that changed. If the backward goes through, torch did not notice."""
         found = []
@@ -143,7 +160,7 @@ class SavedTensorInspector:
             if op is None:
                 continue
             for record, shape, write in self._changed(node, op):
-                leaf = record.leaf.index if record.leaf else None
+                leaf = _leaf_index(record, shape)
                 writes = (write.write,)
                 found.append(
                     HiddenWrite(
@@ -155,7 +172,10 @@ class SavedTensorInspector:
     def _changed(self, node: Node, op: Op) -> Iterator[tuple[StorageRecord, Shape, Unchecked]]:
         started = node.metadata.get(STARTED, op.id)
         for _, value in compat.saved_values(node) if self._readable else ():
-            record = self._storages.find(value) if isinstance(value, Tensor) else None
+            # One with no elements has been released, as ZeRO-3 does, and a hook will bring it back.
+            record = (
+                self._storages.find(value) if isinstance(value, Tensor) and value.numel() else None
+            )
             for write in record.unchecked if record else ():
                 declared = write.bypass is Bypass.FUNCTION and _is_result(node, value)
                 if record and write.time > started and not declared:
@@ -220,10 +240,20 @@ def _unchecked_write(save: Save, op: Op) -> Unchecked | None:
         if save.region is None or save.record.leaf or write.time < save.region.last_save:
             storage = save.record.storage()
             same = (
-                write.before and storage is not None and fingerprints.take(storage) == write.before
+                write.before
+                and storage is not None
+                and write.before.matches(fingerprints.take(storage))
             )
             return None if same else write
     return None
+
+
+def _leaf_index(record: StorageRecord | None, shape: Shape) -> int | None:
+    """The leaf in this storage; in a flat buffer of several, the first of this size."""
+    if record is None or record.leaf is None:
+        return None
+    alike = (each for each in record.leaves.values() if math.prod(each.shape) == math.prod(shape))
+    return next(alike, record.leaf).index
 
 
 def _is_result(node: Node, value: Tensor) -> bool:

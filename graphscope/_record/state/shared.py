@@ -9,6 +9,7 @@ from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
 from graphscope._record.state.escapes import Escapes
+from graphscope._record.state.flat import FlatViews
 from graphscope._record.state.flow import Flow
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves
@@ -38,7 +39,8 @@ class State:
         self.modules = Modules(facts, frames, leaves)
         self.optimizers = Optimizers(facts, leaves, grads)
         self.cuts = cuts = Cuts(facts, frames)
-        self.flow = flow = Flow(facts, bus, clock, tape, leaves, storages, cuts)
+        self.flow = flow = Flow(facts, bus, clock, tape, leaves, storages, cuts, grads)
+        self.flat_views = FlatViews(leaves, self.modules, flow)
         self.writes = Writes(clock, storages)
         self.saves = Saves(facts, clock, storages, guard)
         self.escapes = Escapes(frames, flow, cuts)

@@ -6,6 +6,7 @@ break `swap_tensors`, and an attribute on it would be pickled.
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.lifetimes import drop_on_death
 
 _MAX_ALIASES = 32
+_MAX_VIEWS = 1024
 _MAX_WRITES = 16
 _MAX_UNCHECKED = 4
 
@@ -50,7 +52,9 @@ class StorageRecord:
     storage: weakref.ref[UntypedStorage]
     content: Op | None = None
     aliases: dict[int, Op] = field(default_factory=dict)  # by the tensor's id
+    views: dict[int, int] = field(default_factory=dict)  # by id, the version at which each was made
     leaf: Leaf | None = None
+    leaves: dict[int, Leaf] = field(default_factory=dict)  # by offset: a flat buffer holds several
     gradient_of: Mask = 0
     writes: list[Versioned] = field(default_factory=list)
     written: int = BEFORE_THE_TRACE
@@ -66,6 +70,25 @@ class StorageRecord:
         self.aliases[id(tensor)] = op
         if not (self.leaf and self.leaf.is_parameter):
             self.content = op
+
+    def note_view(self, view: Tensor, version: int) -> None:
+        if len(self.views) >= _MAX_VIEWS:
+            self.views = {}
+        self.views[id(view)] = version
+
+    def leaves_in(self, tensor: Tensor) -> list[Leaf]:
+        """The leaves whose memory this tensor shares."""
+        if len(self.leaves) < 2:
+            return [self.leaf] if self.leaf else []
+        start = int(tensor.storage_offset())
+        end = (
+            start + 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        )
+        return [
+            leaf
+            for at, leaf in self.leaves.items()
+            if at < end and start < at + math.prod(leaf.shape)
+        ]
 
     def log(self, write: Write, tensor: Tensor, time: int) -> None:
         self.written = time

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from graphscope._facts import operations
-from graphscope._facts.flow import CutKind, Op, Term
+from graphscope._facts.flow import Cut, CutKind, Op, Term
 
 _MAX_TERMS = 32
 
@@ -22,16 +22,24 @@ def terms_of(op: Op, operands: list[Op]) -> tuple[Term, ...]:
     if not is_sum and sum(bool(each.reach or _is_computed(each)) for each in operands) > 1:
         return ()
     terms = [term for each in operands for term in each.terms]
-    if is_sum and op.site and _adds_scalars(op, operands) and not _is_surrogate(op, operands):
+    if is_sum and op.site and not _is_surrogate(op, operands):
+        scalars = _adds_scalars(op, operands)
         for each in operands:
             lost = tuple(
                 (cut, mask & ~each.reach)
                 for cut, mask in each.lost.items()
-                if cut.kind.cuts and mask & ~each.reach
+                if cut.kind.cuts and mask & ~each.reach and (scalars or _judges_sample(each, cut))
             )
             if lost and _is_computed(each) and not _compensates(each, operands):
-                terms.append(Term(op.site, each.reach, lost))
+                judges = any(_judges_sample(each, cut) for cut, _ in lost)
+                terms.append(Term(op.site, each.reach, lost, judges))
     return tuple(dict.fromkeys(terms))[-_MAX_TERMS:]
+
+
+def _judges_sample(addend: Op, cut: Cut) -> bool:
+    """A network's value of a sample. Other constants are common in a sum of whole tensors."""
+    frozen = any(each.kind is CutKind.FROZEN for each in addend.lost)
+    return cut.kind is CutKind.SAMPLE and bool(addend.reach or frozen)
 
 
 def _compensates(constant: Op, operands: list[Op]) -> bool:

@@ -11,19 +11,15 @@ from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.storages import StorageRecord, Storages, Unchecked, storage_of
 
-_MAX_SHARED = 4096
-
 
 class Writes:
     """Logs the writes to each storage, for `SavedTensorInspector` to read."""
 
     def __init__(self, clock: Clock, storages: Storages) -> None:
         self.last_unchecked = BEFORE_THE_TRACE - 1
+        self.last_exposed = BEFORE_THE_TRACE - 1
         self._clock = clock
         self._storages = storages
-        self._shared: dict[
-            StorageRecord, None
-        ] = {}  # with numpy, and in use since the last backward
 
     def fingerprint_before(self, tensor: Tensor, *, in_function: bool) -> Fingerprint | None:
         """Taken ahead of a write that may be hidden, so that one which changes nothing is quiet."""
@@ -74,20 +70,14 @@ class Writes:
     def expose(self, tensor: Tensor) -> None:
         record = self._storages.of(tensor)
         if record is not None:
-            self._compare(record)
-            self._shared[record] = None
-            if len(self._shared) > _MAX_SHARED:
-                del self._shared[next(iter(self._shared))]
+            self.compare(record)
+            self.last_exposed = self._clock.tick()
 
-    def compare_shared(self) -> None:
-        shared, self._shared = self._shared, {}
-        for record in shared:
-            self._compare(record)
-
-    def _compare(self, record: StorageRecord) -> None:
+    def compare(self, record: StorageRecord) -> None:
+        """Only for memory that torch is about to read too: any other may have been unmapped."""
         before, known_good = record.fingerprint, record.fingerprinted
         self._refresh(record)
-        if before and record.fingerprint and before != record.fingerprint:
+        if before and record.fingerprint and not before.matches(record.fingerprint):
             # Dated as early as it can have been, so that only what was saved for sure is accused.
             write = Write(None, "numpy")
             record.log_unchecked(Unchecked(known_good, write, Bypass.OUTSIDE, before))

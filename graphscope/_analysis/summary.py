@@ -1,0 +1,81 @@
+"""What was measured of the run as a whole, and whether anything can be concluded from it."""
+
+from __future__ import annotations
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import gradient_of, movement_of
+from graphscope._analysis.naming import root_of
+from graphscope._facts.chain import GradientFacts
+from graphscope._facts.flow import Mask, union
+from graphscope._report.report import Summary
+from graphscope._report.rows import History
+
+
+def trained(analysis: Analysis) -> Mask:
+    """Without target networks, averages, unused copies and frozen parts."""
+    facts = analysis.facts
+    mask = analysis.judged & analysis.parameters
+    stepped = facts.grads.ever_stepped & analysis.parameters
+    if facts.optimizers and mask:
+        return mask | stepped
+    learning = stepped or analysis.reached
+    roots = {root_of(leaf.module) for leaf in analysis.leaves(mask & learning) if leaf.module}
+    idle = (
+        leaf for leaf in analysis.leaves(mask) if leaf.module and root_of(leaf.module) not in roots
+    )
+    return stepped | (mask & ~union(leaf.bit for leaf in idle) if learning else mask)
+
+
+def summary(analysis: Analysis, accused: Mask, noted: Mask) -> Summary:
+    """A leaf that an alarm names counts as trained, whatever else is known of it."""
+    facts = analysis.facts
+    trainable = (facts.leaves.trainable | facts.leaves.trainable_now) & analysis.parameters
+    mask = trained(analysis) | accused & trainable if facts.clock.backwards else trainable
+    stand_ins = analysis.copies.stand_ins
+    mask, trainable = mask & ~stand_ins, trainable & ~stand_ins
+    leaves = analysis.leaves(mask)
+    reached = [leaf for leaf in leaves if leaf.bit & analysis.reached]
+    flowing = [each for each in reached if (g := gradient_of(analysis, each)).peak or g.norm != 0]
+    moved = [leaf for leaf in flowing if movement_of(analysis, leaf).moved]
+    measured = any(movement_of(analysis, leaf).step is not None for leaf in leaves)
+    if updated := [
+        movement_of(analysis, leaf) for leaf in analysis.leaves(stand_ins & analysis.held)
+    ]:
+        measured = not any(each.moved for each in updated)  # which of their parts moved is unknown
+    whole = union(leaf.bit for leaf in (moved if measured else flowing))
+    return Summary(
+        trained=len(leaves),
+        reached=len(reached),
+        nonzero=len(flowing),
+        moved=len(moved) if measured else None,
+        noted=(mask & ~whole & noted).bit_count(),
+        frozen=(analysis.parameters & ~trainable & ~mask & ~stand_ins).bit_count(),
+        apart=(trainable & ~mask).bit_count(),
+    )
+
+
+def losses(analysis: Analysis) -> History:
+    """Of several losses, the one that lasted longest."""
+    series = [each.points for each in analysis.facts.section(GradientFacts).losses.values()]
+    return tuple(max(series, key=lambda points: points[-1][0] - points[0][0], default=()))
+
+
+def doubt(analysis: Analysis, measured: Summary) -> str:
+    """Why a run with no alarm is not clean, or "" if it is."""
+    facts = analysis.facts
+    ending, clock = facts.ending, facts.clock
+    if ending.interrupted:
+        return "the block was interrupted"
+    if ending.error:
+        return f"the block ended with {ending.error}"
+    if clock.failed_backwards:
+        return "a backward raised, for a reason that was not found"
+    if not clock.backwards and not facts.grads.ever_assigned:
+        return "no backward ran in the block"
+    if clock.skipped and not clock.updates:
+        return "the GradScaler skipped every update"
+    if facts.section(GradientFacts).unmeasured & analysis.parameters:
+        return "some gradients could not be measured"
+    if measured.reached and not measured.nonzero:
+        return "every gradient was zero"
+    return "no weight moved" if measured.moved == 0 and measured.reached else ""

@@ -1,0 +1,166 @@
+"""The gradient shrinks or grows by orders of magnitude on its way back.
+
+## What it finds
+
+Early layers whose gradient is over 10,000 times smaller or larger than that of the last layers,
+with the line that does most of it: a deep stack of sigmoids, weights that start far too small or
+too large, a normalisation of a single element that leaves only round-off.
+
+Branches that start at zero are quiet, and so are small layer scales, a bias before a norm, and a
+loss that is scaled as a whole.
+
+## Why it matters
+
+No `.grad` is `None` or zero. The early layers learn nothing, or blow up, while the loss still
+falls a little.
+
+## Broken
+
+```python
+layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(10))
+x = torch.randn(32, 16)
+for layer in layers:
+    x = torch.sigmoid(layer(x))  # <-
+x.square().mean().backward()
+```
+
+## Fixed
+
+```python
+layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(10))
+x = torch.randn(32, 16)
+for layer in layers:
+    x = x + torch.sigmoid(layer(x))
+x.square().mean().backward()
+```
+
+## When it can be wrong
+
+Adam divides a constant factor out, as long as the gradient stays well above its `eps`. The blame
+goes by the first backward, so a gradient that only fades later shows in `t.layers`, and not here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import gradient_of, is_matrix
+from graphscope._analysis.naming import definition
+from graphscope._analysis.profiles import profiles, users_in, way_back
+from graphscope._facts.chain import GradientFacts, Profile, ProfileFacts
+from graphscope._facts.flow import Mask, Op, bits, union
+from graphscope._facts.places import Site
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+
+KIND = Kind("gradient-scale", rank=115, sign="↕", follows=("non-finite-gradient", "zero-gradient"))
+RESTS_ON = (GradientFacts, ProfileFacts)
+_ORDERS = 4.0  # of magnitude, between the gradients of two weights
+_ALL_AT_ONCE = 5.0  # in one operation that has no weight
+_SMALL = 1e-3  # a weight's root mean square
+_MAX_TRIES = 12
+
+
+class _Way(NamedTuple):
+    """From one weight to the last one before the loss. Sizes are in orders of magnitude."""
+
+    leaf: int
+    sign: int  # -1 if the gradient shrinks, and 1 if it grows
+    steps: list[tuple[Op, float]]  # what each operation does in that direction
+    gap: float  # between the two weights' gradients
+    suffering: Mask
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    norms = {
+        leaf.index: math.log10(norm)
+        for leaf in analysis.leaves(analysis.judged)
+        if is_matrix(leaf) and 0 < (norm := gradient_of(analysis, leaf).peak) < math.inf
+    }
+    if not norms or max(norms.values()) - min(norms.values()) < _ORDERS:
+        return
+    for profile in profiles(analysis):
+        search = _Search(analysis, profile, norms)
+        for sign in (-1, 1):
+            for leaf in sorted(norms, key=lambda index: -sign * norms[index])[:_MAX_TRIES]:
+                if way := search.way(leaf, sign):
+                    yield _claim(analysis, way)
+                    return
+
+
+class _Search:
+    """Looks in one profile for a way on which the operations explain a gap in the norms."""
+
+    def __init__(self, analysis: Analysis, profile: Profile, norms: dict[int, float]) -> None:
+        self._profile, self._norms, self._users = profile, norms, users_in(profile)
+        self._leaves = analysis.facts.leaves.ops
+        self._leaf_of = {op.id: index for index, op in self._leaves.items()}
+
+    def way(self, leaf: int, sign: int) -> _Way | None:
+        size, norms = self._profile.gradient, {i: sign * norm for i, norm in self._norms.items()}
+        uses = [op for op in self._users.get(self._leaves[leaf].id, ()) if size.get(op.id)]
+        if not uses:
+            return None
+        start = max(uses, key=lambda op: size[op.id])
+        factors = way_back(self._profile, self._users, start)
+        steps = [(op, sign * math.log10(f)) for op, f in factors if 0 < f < math.inf]
+        # What comes after the last weight scales every gradient alike.
+        heads = [(n, w) for n, (op, _) in enumerate(steps) for w in self._weights(op) if w in norms]
+        if heads:
+            steps, reference = steps[: heads[-1][0] + 1], norms[heads[-1][1]]
+        else:
+            steps = [(op, orders) for op, orders in steps if orders >= _ALL_AT_ONCE and op.shape]
+            reference = min(norms.values())
+        suffering = union(1 << i for i, norm in norms.items() if norm - reference >= _ORDERS - 1)
+        # All that is before it must suffer too, or it is only a branch beside a healthy trunk.
+        is_trunk = all(suffering >> each & 1 for each in bits(start.reach) if each in norms)
+        gap = norms[leaf] - reference
+        if steps and is_trunk and gap >= _ORDERS and self._explains(steps):
+            return _Way(leaf, sign, steps, gap, suffering)
+        return None
+
+    def _explains(self, steps: list[tuple[Op, float]]) -> bool:
+        """One small weight is a layer scale, or a head that starts near zero."""
+        worst, most = max(steps, key=lambda step: step[1])
+        own = self._weights(worst)[:1]
+        if most >= _ALL_AT_ONCE and not any(self._profile.weights.get(w, 1) < _SMALL for w in own):
+            return True
+        return sum(orders for op, orders in steps if op is not worst) >= _ORDERS - 1
+
+    def _weights(self, op: Op) -> list[int]:
+        return [self._leaf_of[parent] for parent in op.parents if parent in self._leaf_of]
+
+
+def _claim(analysis: Analysis, way: _Way) -> Claim:
+    by_line: defaultdict[Site | None, list[tuple[Op, float]]] = defaultdict(list)
+    for op, orders in way.steps:
+        by_line[op.site].append((op, orders))
+    totals = ((sum(orders for _, orders in ops), len(ops), ops[0][0]) for ops in by_line.values())
+    (total, calls, blamed), *others = sorted(totals, key=lambda each: -each[0])
+    verb, than = ("shrinks", "smaller") if way.sign < 0 else ("grows", "larger")
+    layer = blamed.module if blamed.module and not blamed.module.classes else None
+    is_sudden = calls == 1 and total >= _ALL_AT_ONCE and way.sign < 0
+    return Claim(
+        KIND,
+        Severity.WARNING,
+        f"the gradient {verb} on its way back: that of `{analysis.names.leaf(way.leaf)}` is "
+        f"{10**way.gap:.0e} times {than} than that of the last layer",
+        blamed.site,
+        f"{analysis.names.actor(blamed)} {verb} it by {10**total:.0e}"
+        + f", in {calls} calls" * (calls > 1),
+        "check what this operation is given: its result hardly depends on its input"
+        if is_sudden
+        else "add residual connections or normalisation, use an activation that does not "
+        "saturate, or initialise the weights for it (nn.init.kaiming_normal_, xavier_uniform_)",
+        [
+            *((op.site, f"this {verb} it too") for orders, _, op in others[:2] if orders >= 1),
+            (definition(layer)[0] if layer else None, "defined here"),
+        ],
+        analysis.parameter_names(way.suffering),
+        marks=[(blamed, f"the gradient {verb} here")],
+    )

@@ -1,0 +1,235 @@
+"""Gradients arrive and the weights stay, or the forward pass reads a stale copy of them.
+
+## What it finds
+
+A sample of each weight is compared before and after each update. The finding is for weights
+that had a gradient and did not move, from the start or for many steps up to the end:
+
+- The learning rate is 0, or a schedule has taken it there.
+- The step is lost to round-off: in float16 or bfloat16, or because the rate is tiny.
+- Something puts the old values back before any forward pass has used the new ones.
+- The update runs inside an `autocast` block, whose cached casts of the weights outlive it.
+
+A warm-up from 0 is quiet, and so are the rows of an embedding that no batch used, and a
+half-precision model with master weights. A few parameters whose step is lost in full precision,
+while the rest move, are a note.
+
+## Why it matters
+
+Every `.grad` looks healthy, the optimizer steps, and the loss stays where it was.
+
+## Broken
+
+```python
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0)  # <-
+for _ in range(5):
+    optimizer.zero_grad()
+    model(torch.randn(16, 4)).square().mean().backward()
+    optimizer.step()
+    schedule.step()
+```
+
+## Fixed
+
+```python
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=1, gamma=0.9)
+for _ in range(5):
+    optimizer.zero_grad()
+    model(torch.randn(16, 4)).square().mean().backward()
+    optimizer.step()
+    schedule.step()
+```
+
+## When it can be wrong
+
+A rate of 0 is one way to freeze a group. Written out as `"lr": 0` beside groups that move, it is
+a note; otherwise pass the parameters' names to `ignore=`. A warm-up that stays at 0 for the whole
+trace is a note too, and the verdict is then inconclusive.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import MANY, gradient_of, is_lasting, matrices, movement_of
+from graphscope._facts.chain import WeightFacts
+from graphscope._facts.flow import Mask, union
+from graphscope._facts.incidents import StaleCast
+from graphscope._facts.places import Place, Site
+from graphscope._facts.training import Leaf, Optimizer
+from graphscope._report.claims import Claim
+from graphscope._report.finding import Severity
+from graphscope._report.kinds import Kind
+from graphscope._source import lookup, stores
+
+KIND = Kind(
+    "stalled-update",
+    rank=125,
+    sign="↨",
+    follows=("non-finite-gradient", "gradient-scale", "zero-gradient"),
+)
+RESTS_ON = (WeightFacts, StaleCast)
+_FEW_ELEMENTS = 0.15  # of those that had a gradient
+_CONVERGED = 0.01  # of its largest gradient
+
+
+_Rule: TypeAlias = Callable[[Analysis, Mask, Optimizer | None], Claim]
+
+
+def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _stale_casts(analysis)
+    groups: defaultdict[tuple[_Rule, Optimizer | None], Mask] = defaultdict(int)
+    for leaf in analysis.leaves(analysis.facts.grads.ever_stepped & analysis.parameters):
+        if rule := _rule_for(analysis, leaf):
+            groups[rule, analysis.holder(leaf)] |= leaf.bit
+    for (rule, optimizer), mask in groups.items():
+        claim = rule(analysis, mask, optimizer)
+        first = movement_of(analysis, analysis.leaves(mask)[0])
+        if first.moved and first.still.length:
+            claim.message += f", since step {first.still.since}"
+            claim.onset = first.still.since
+        if first.updated_at != claim.site:
+            claim.spans.append((first.updated_at, "updated here"))
+        claim.parameters, claim.count = analysis.parameter_names(mask), max(first.still.length, 1)
+        yield claim
+
+
+def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
+    movement, gradient = movement_of(analysis, leaf), gradient_of(analysis, leaf)
+    if is_lasting(movement.undone) and not movement.undone.whole and len(leaf.shape) > 1:
+        return _undone
+    still = is_lasting(movement.still) if movement.moved else movement.still.length > 0
+    if movement.rate == 0:
+        return _zero_rate if still else None
+    warming = (
+        movement.rate
+        and movement.earlier_rate is not None
+        and movement.rate > movement.earlier_rate
+    )
+    copied = movement.rate is None and leaf.overwritten > 0  # from master weights
+    if warming or copied or (gradient.norm or 0) < _CONVERGED * gradient.peak:
+        return None
+    if movement.half and (still or movement.elements_moved < _FEW_ELEMENTS * movement.elements_due):
+        return _half_precision
+    return _round_off if still else None
+
+
+def _others_move(analysis: Analysis, mask: Mask) -> bool:
+    others = analysis.leaves(analysis.parameters & ~mask)
+    return any(movement_of(analysis, leaf).step for leaf in others)
+
+
+def _is_young(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> bool:
+    """Whether this may be the start of a warm-up."""
+    movement = movement_of(analysis, analysis.leaves(mask)[0])
+    scheduler = analysis.facts.section(WeightFacts).schedulers.get(optimizer) if optimizer else None
+    if movement.peak_rate and movement.rate == 0:
+        return False
+    return scheduler.steps < MANY if scheduler else analysis.steps_of(mask) < 2
+
+
+def _rate_site(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Site | None:
+    movement = movement_of(analysis, analysis.leaves(mask)[0])
+    step, built = movement.updated_at, optimizer.created if optimizer else None
+    paths = [site.place.file for site in (built, step) if site]
+    found: Place | None = None
+    if scheduler := optimizer and analysis.facts.section(WeightFacts).schedulers.get(optimizer):
+        found = stores.call_of([scheduler.seen_at.file, *paths], scheduler.class_name)
+        found = found or lookup.variable_definition(scheduler.seen_at, scheduler.variable)
+    elif movement.peak_rate != (movement.rate or 0):
+        found = stores.rate_assignment(paths)
+    else:
+        return built or step
+    return Site(found, None, step and step.caller) if found else step
+
+
+def _zero_rate(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+    built = optimizer.created if optimizer else None
+    frozen = built and stores.spells_zero_rate(built.place) and _others_move(analysis, mask)
+    young = _is_young(analysis, mask, optimizer)
+    return Claim(
+        KIND,
+        Severity.NOTE if frozen or young else Severity.WARNING,
+        "gradients arrive and the weights do not move: the learning rate is 0",
+        _rate_site(analysis, mask, optimizer),
+        "the rate comes from here",
+        "nothing, if this is a warm-up: trace more steps to see it rise"
+        if young
+        else "give it a rate above 0; to freeze parameters, call requires_grad_(False) on them",
+    )
+
+
+def _half_precision(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+    leaves = analysis.leaves(mask)
+    movements = [movement_of(analysis, leaf) for leaf in leaves]
+    share = sum(m.elements_moved for m in movements) / max(
+        sum(m.elements_due for m in movements), 1
+    )
+    origin = leaves[0].cast_at or leaves[0].defined
+    # One small bias can stand still by chance; a gain near 1 or a whole matrix does not.
+    telling = matrices(analysis, mask) or (mask.bit_count() > 1 and analysis.steps_of(mask) >= MANY)
+    return Claim(
+        KIND,
+        Severity.WARNING if telling and not _is_young(analysis, mask, optimizer) else Severity.NOTE,
+        f"the updates are lost to round-off in half precision: {share:.0%} of the elements move",
+        origin.plain if origin else movements[0].updated_at,
+        "the weights get their dtype here" if origin else "the step is rounded away here",
+        "keep the weights in float32 and use torch.autocast, or give the optimizer float32 copies",
+    )
+
+
+def _round_off(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+    rate = movement_of(analysis, analysis.leaves(mask)[0]).rate
+    everything = matrices(
+        analysis, optimizer.held & analysis.reached if optimizer else analysis.parameters
+    )
+    most = 2 * matrices(analysis, mask).bit_count() >= max(everything.bit_count(), 1)
+    alarming = (most or not _others_move(analysis, mask)) and not _is_young(
+        analysis, mask, optimizer
+    )
+    return Claim(
+        KIND,
+        Severity.WARNING if alarming else Severity.NOTE,
+        "gradients arrive and the weights do not move"
+        + (f": at a rate of {rate:.3g} the step is too small to change them" if rate else ""),
+        _rate_site(analysis, mask, optimizer),
+        "the rate comes from here" if rate else "this changes nothing",
+        "raise the rate, or check what scales the loss or the gradients down",
+    )
+
+
+def _undone(analysis: Analysis, mask: Mask, _: Optimizer | None) -> Claim:
+    return Claim(
+        KIND,
+        Severity.WARNING,
+        "each update is undone before any forward pass uses it",
+        movement_of(analysis, analysis.leaves(mask)[0]).written_at,
+        "the old values are put back here",
+        "copy in the other direction, or do this once, before the loop",
+    )
+
+
+def _stale_casts(analysis: Analysis) -> Iterator[Claim]:
+    found = list(analysis.incidents(StaleCast))
+    for stale, count in found[:1]:
+        block = lookup.enclosing_mode(stale.callers, "autocast")
+        yield Claim(
+            KIND,
+            Severity.ERROR,
+            "the forward pass reads autocast's cached copies of the weights, which updates miss",
+            Site(block, None, stale.site and stale.site.caller) if block else stale.site,
+            "its cache lasts until this block ends"
+            if block
+            else "this is inside an autocast block",
+            "end the autocast block before the step, or pass cache_enabled=False",
+            [(stale.site, "the weights change here")] if block else [],
+            analysis.parameter_names(union(each.mask for each, _ in found)),
+            count,
+        )

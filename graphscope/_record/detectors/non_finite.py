@@ -1,0 +1,210 @@
+"""NaN and infinity: where each began, and whether an update used it or the program dropped it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphscope._facts import operations
+from graphscope._facts.chain import Loss
+from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
+from graphscope._facts.places import Site
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.events import Moment
+from graphscope._record.intercept import norms
+from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.norms import Reading, badness
+from graphscope._record.state.first_non_finite import first_non_finite
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+
+class NonFiniteValues(Detector):
+    """Gathers origins as a step runs, since the first NaN spoils every step after it.
+
+    Whether there is a NaN is measured on the loss and the gradients. The origins only say where.
+    """
+
+    doing = "looking for NaN and infinity"
+    writes = (NonFiniteFacts,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._own = self.facts.section(NonFiniteFacts)
+        self._ahead: list[NonFiniteOrigin] = []  # of a forward pass whose backward is to come
+        self._origins: dict[Stage, NonFiniteOrigin] = {}  # of what is in `.grad` now
+        self._bad_loss: Loss | None = None
+        self._arrived: Mask = 0  # with a NaN or an infinity, and not changed since
+        self._edit: Site | None = None
+        self._latest: NonFinite | None = None
+        self._length = 0
+
+    # Origins
+
+    @on(events.Sampled)
+    def sampled(self, event: events.Sampled) -> None:
+        op = event.op
+        for position, (operand, source) in enumerate(
+            zip(event.operands, event.sources, strict=False)
+        ):
+            is_data = source is None or (not source.reach and source.leaf is None)
+            if is_data and operand is not event.output and operand.is_floating_point():
+                # Infinities in a later operand may well be a mask.
+                self._suspect(Stage.DATA, op, norms.norm(operand), tolerated=bool(position))
+
+    @on(events.NodeMade, operations.SINGULAR)
+    def singular(self, event: events.NodeMade) -> None:
+        if _is_harmless(event.name, event.invocation):
+            return
+        self.hook(event.node, functools.partial(self._passed, event.op))
+        # A loss that is known in time has its graph searched, but `where` can hide a NaN from it.
+        in_time = event.output.is_cpu or self.state.readings.may_wait
+        if not (in_time and "Softmax" in event.name):
+            tolerated = in_time or event.op.name in operations.KEEPS_MASK
+            self._suspect(Stage.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated)
+
+    @on(events.FunctionApplied)
+    def applied(self, event: events.FunctionApplied) -> None:
+        self.hook(event.node, functools.partial(self._passed, event.op))
+
+    def _suspect(self, stage: Stage, op: Op, reading: Reading, *, tolerated: bool) -> None:
+        def came(numbers: Numbers) -> None:
+            if badness(numbers[0]) > tolerated:
+                self._ahead[8:] = [NonFiniteOrigin(stage, op.site, op)]
+
+        if norms.is_waiting(reading) or badness(reading):
+            self.later([reading], came)
+
+    def _passed(self, op: Op, made: Sequence[Any], got: Sequence[Any]) -> None:
+        outgoing = norms.norms([gradient for gradient in made if gradient is not None])
+        if not any(norms.is_waiting(each) or badness(each) for each in outgoing):
+            return
+        incoming = norms.norms([gradient for gradient in got if gradient is not None])
+        is_half = any(each is not None and each.dtype is torch.float16 for each in made)
+
+        def came(numbers: Numbers) -> None:
+            before, after = numbers[: len(incoming)], numbers[len(incoming) :]
+            if any(map(badness, after)) and not any(map(badness, before)):
+                overflow = is_half and max(filter(None, before), default=0) >= 1
+                origin = NonFiniteOrigin(Stage.BACKWARD, op.site, op, overflow)
+                self._origins.setdefault(Stage.BACKWARD, origin)
+
+        self.later([*incoming, *outgoing], came)
+
+    @on(events.BeforeBackward)
+    def before(self, event: events.BeforeBackward) -> None:
+        this = event.backward
+        afresh = not self.state.grads.fresh & this.root.reach
+        found = first_non_finite(self.state, this) if badness(this.loss.value) else None
+        self.later([], functools.partial(self._begin, this.loss, found, afresh))
+        self._edit = None
+
+    def _begin(self, loss: Loss, found: NonFiniteOrigin | None, afresh: bool, _: Numbers) -> None:
+        if afresh:
+            self._origins, self._bad_loss, self._arrived = {}, None, 0
+        ahead, self._ahead, root = self._ahead, [], loss.root
+        for origin in (*filter(None, [found]), *ahead):
+            is_behind = origin.op and origin.op.id >= root.born and origin.op.reach & root.reach
+            if is_behind:
+                self._origins.setdefault(origin.stage, origin)
+        if badness(loss.value):
+            self._bad_loss = self._bad_loss or loss
+            self.state.readings.hurry()
+
+    @on(events.GradChanged)
+    def changed(self, event: events.GradChanged) -> None:
+        if event.unused:
+            self._edit = self._edit or event.site
+            self._arrived &= ~event.mask
+
+    # What came of them
+
+    @on(events.GradientsMeasured)
+    def gradients_came(self, event: events.GradientsMeasured) -> None:
+        bad = union(leaf.bit for leaf, norm in event.norms.items() if badness(norm))
+        loss = event.loss
+        if event.moment is Moment.APPLIED:
+            self._length = 0
+            if bad or self._bad_loss:
+                self._keep(self._describe(event.step, bad, loss))
+                self._bad_loss = None
+            if self._arrived or self._own.left:
+                self._arrived &= ~union(leaf.bit for leaf in event.norms)
+        elif event.moment is Moment.LEFT:
+            self._arrived = self._arrived & ~union(leaf.bit for leaf in event.norms) | bad
+            self._latest = self._describe(event.step, bad, loss) if bad else self._latest
+        elif bad:
+            self._latest = latest = self._describe(event.step, bad, loss)
+            if event.moment is Moment.RETURNED and latest.scale is None:
+                self._keep(latest)
+            else:
+                self._arrived |= bad
+                self._extend_run(latest)
+        elif event.moment is Moment.ARRIVED:
+            self._length = 0
+
+    def _describe(self, step: int, mask: Mask, loss: Loss | None) -> NonFinite:
+        root = loss.root if loss else None
+        scale = loss.scale if loss and loss.scaled else None
+        return NonFinite(step, self._origin(), mask, root, self._bad_loss is not None, scale)
+
+    def _origin(self) -> NonFiniteOrigin | None:
+        origins = self._origins
+        early = [each for stage, each in origins.items() if stage is not Stage.BACKWARD]
+        first = min(
+            early, key=lambda each: (each.op.id if each.op else 0, each.stage.value), default=None
+        )
+        if self._bad_loss:
+            return first
+        edit = NonFiniteOrigin(Stage.EDIT, self._edit, None) if self._edit else None
+        return origins.get(Stage.BACKWARD) or first or (None if self._length else edit)
+
+    def _keep(self, found: NonFinite) -> None:
+        self._own.count += 1
+        if self._own.kept is None:
+            self._own.kept = found
+            self._draw(found)
+
+    def _extend_run(self, latest: NonFinite) -> None:
+        """An origin that a smaller scale does not cure may only show after some that it does."""
+        self._length += 1
+        if self._length >= self._own.run:
+            earlier = self._own.discarded if self._length > 1 else None
+            self._own.run = self._length
+            self._own.discarded = latest._replace(step=earlier.step if earlier else latest.step)
+            if self._length in (1, 10):
+                self._draw(latest)
+
+    def _draw(self, found: NonFinite) -> None:
+        tape = self.state.tape
+        if found.origin and found.origin.op:
+            tape.keep(tape.snapshot([found.root], [found.origin.op]))
+
+    @on(events.Reporting)
+    def reporting(self, event: events.Reporting) -> None:
+        grads, loss = self.state.grads, self._bad_loss
+        # A loop that guards its updates has looked at what it leaves behind.
+        waiting = (
+            grads.fresh & ~grads.scaled & ~(grads.inspected if self.facts.clock.updates else 0)
+        )
+        left = self._latest if self._arrived & waiting else None
+        if left is None and loss and loss.root.reach & waiting:
+            left = self._describe(loss.step, 0, loss)
+        self._own.left = left if left and left.scale is None else None
+        if self._own.left and not self._own.kept:
+            self._draw(self._own.left)
+
+
+def _is_harmless(node: str, invocation: Invocation) -> bool:
+    """Dividing by a plain number, or raising to a whole power."""
+    name, second = invocation.operator.name, (*invocation.args, None, None)[1]
+    if node == "Pow":
+        whole = isinstance(second, int | float) and second >= 1 and float(second).is_integer()
+        return name == "square" or (whole and name != "rpow")
+    by_number = isinstance(second, int | float) and second != 0
+    return node == "Div" and by_number and name in operations.LINEAR

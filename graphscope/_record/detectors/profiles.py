@@ -1,0 +1,136 @@
+"""The size of the gradient at each operation, on its way back."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from graphscope._facts.chain import Profile, ProfileFacts
+from graphscope._facts.flow import Mask, Op
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import compat, norms, samples
+from graphscope._record.intercept.norms import Reading
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+_MAX_FIRST = 2_000  # operations that are measured with no suspect; only the blame gets less sharp
+_MAX_KEPT = 6  # profiles of each sort
+_LOOKS = 3  # at the same suspects
+
+
+class _Point(NamedTuple):
+    """What was measured of one operation in the forward pass."""
+
+    op: Op
+    extremes: Sequence[Reading]
+    weights: Sequence[tuple[int, int, Reading]]  # a leaf's index, its sample's size, and its norm
+    times_zero: bool
+
+
+class Profiles(Detector):
+    """Measures the first backward to reach a leaf, and the next few after one gets only zeros."""
+
+    doing = "following the gradient through the graph"
+    writes = (ProfileFacts,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._own = self.facts.section(ProfileFacts)
+        self._passed: list[tuple[_Point, list[Reading]]] = []
+        self._hooked = 0
+        self._looks: dict[int, int] = {}  # at each leaf, since it last had a gradient
+        self._budget = 12.0
+
+    @on(events.Sampled)
+    def sampled(self, event: events.Sampled) -> None:
+        op = event.op
+        closely = bool(op.reach & self.state.clock.looks_closely)
+        if not (
+            closely or (op.reach & ~self.facts.paths.had_any_path and self._hooked < _MAX_FIRST)
+        ):
+            return
+        self._hooked += 1
+        with compat.no_dispatch():
+            weights = [
+                (source.leaf, sample.numel(), norms.norm(sample))
+                for operand, source in zip(event.operands, event.sources, strict=False)
+                if source
+                and source.leaf is not None
+                and (sample := samples.spread(operand)) is not None
+            ]
+        by_zero = any(type(each) in (int, float) and each == 0 for each in event.invocation.args)
+        point = _Point(op, norms.extremes(event.output) if closely else (), weights, by_zero)
+        self.hook_before(event.node, functools.partial(self._reached, point))
+
+    @on(events.FunctionApplied)
+    def applied(self, event: events.FunctionApplied) -> None:
+        if event.op.reach & (self.state.clock.looks_closely | ~self.facts.paths.had_any_path):
+            self.hook_before(
+                event.node, functools.partial(self._reached, _Point(event.op, (), (), False))
+            )
+
+    def _reached(self, point: _Point, gradients: Sequence[Tensor | None]) -> None:
+        self._passed.append((point, norms.norms([each for each in gradients if each is not None])))
+
+    @on(events.AfterBackward)
+    def after(self, event: events.AfterBackward) -> None:
+        passed, self._passed, self._hooked = self._passed, [], 0
+        if event.backward is None or not passed or not event.backward.accumulates:
+            return
+        readings: list[Reading] = []
+        for point, gradients in passed:
+            readings += [*gradients, *point.extremes, *(norm for _, _, norm in point.weights)]
+        profile = Profile(event.backward.loss.step, event.backward.root)
+        self.later(readings, functools.partial(self._came, profile, passed))
+
+    @on(events.BackwardFailed)
+    def failed(self, event: events.BackwardFailed) -> None:
+        self._passed = []
+
+    def _came(
+        self, profile: Profile, passed: list[tuple[_Point, list[Reading]]], numbers: Numbers
+    ) -> None:
+        rest = iter(numbers)
+        for (op, extremes, weights, times_zero), gradients in passed:
+            sizes, ends = [next(rest) for _ in gradients], [next(rest) for _ in extremes]
+            profile.ops[op.id] = op
+            if None not in sizes:
+                profile.gradient[op.id] = math.hypot(*filter(None, sizes))
+            if ends and ends[0] is not None and ends[1] is not None:
+                profile.ranges[op.id] = ends[0], ends[1]
+            for index, count, _ in weights:
+                if (norm := next(rest)) is not None:
+                    profile.weights[index] = norm / math.sqrt(count)
+            if times_zero:
+                profile.times_zero.add(op.id)
+        if profile.ranges:
+            self._own.close[:] = [*self._own.close[1 - _MAX_KEPT :], profile]
+        elif len(self._own.first) < _MAX_KEPT:
+            self._own.first.append(profile)
+
+    @on(events.GradientsMeasured)
+    def gradients_came(self, event: events.GradientsMeasured) -> None:
+        """Zeros that come and go, as an expert's do, must not make every step a close look."""
+        looks, suspects = self._looks, 0
+        self._budget = min(self._budget + 0.05, 12)
+        if not looks and 0 not in event.norms.values():
+            return
+        for leaf, norm in event.norms.items():
+            if norm != 0:
+                looks.pop(leaf.index, None)
+            elif looks.setdefault(leaf.index, 0) < _LOOKS:
+                suspects |= leaf.bit
+        if suspects & ~self.state.clock.looks_closely and self._budget >= 1:
+            self._look(suspects)
+
+    def _look(self, suspects: Mask) -> None:
+        self._budget -= 1
+        for index in self._looks:
+            self._looks[index] += suspects >> index & 1
+        self.state.clock.look_closely(suspects)
+        self.state.leaves.measure_on_arrival(suspects)  # the zeros may only be made afterwards

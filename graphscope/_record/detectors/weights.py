@@ -1,0 +1,203 @@
+"""The last link of the chain: whether each update moves the weights, and leaves them finite."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
+
+from graphscope._facts.chain import Movement, NonFiniteUpdate, Scheduler, WeightFacts
+from graphscope._facts.flow import Mask
+from graphscope._facts.places import Site
+from graphscope._facts.training import Leaf
+from graphscope._record import events
+from graphscope._record.detector import Detector, on
+from graphscope._record.events import Moment, Update
+from graphscope._record.intercept import compat, norms, samples
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+
+@dataclass(slots=True)
+class _Sample:
+    """Some of one leaf's elements, as they were before an update."""
+
+    parameter: Tensor
+    leaf: Leaf
+    before: Tensor
+    row: Tensor | None  # the index of the row that it is, if it is aimed at the gradient
+
+    def take(self) -> Tensor | None:
+        if self.row is None:
+            return samples.spread(self.parameter)
+        return samples.row(self.parameter, self.row)
+
+
+class Weights(Detector):
+    """Compares a sample of each weight before and after its update."""
+
+    doing = "measuring an update"
+    writes = (WeightFacts,)
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        self._own = self.facts.section(WeightFacts)
+        self._norms: dict[Leaf, float | None] = {}  # of the gradients that were last applied
+        self._aimed: Mask = 0  # an even sample has missed the elements that have a gradient
+        self._written: Mask = 0  # since their update, with no forward pass between
+        self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
+
+    @on(events.GradientsMeasured)
+    def gradients_came(self, event: events.GradientsMeasured) -> None:
+        if event.moment is Moment.APPLIED:
+            self._norms.update(event.norms)
+            if event.missing:
+                self._norms = {k: v for k, v in self._norms.items() if not k.bit & event.missing}
+
+    @on(events.Written)
+    def written(self, event: events.Written) -> None:
+        if event.leaf in self._earlier and not event.is_update:
+            self._own.of[event.leaf.index].written_at = event.site
+            last_update = self.state.clock.last_update
+            recent = reversed(self.state.tape.current[-64:])
+            if not any(op.module and op.id > last_update for op in recent):
+                self._written |= event.leaf.bit
+
+    @on(events.BeforeUpdate)
+    def before(self, event: events.BeforeUpdate) -> None:
+        taken = []
+        with compat.no_dispatch():
+            for parameter, leaf in event.update.held:
+                if event.update.optimizer and not parameter.requires_grad:
+                    continue
+                row = samples.busiest(parameter.grad) if self._aims_at(parameter, leaf) else None
+                view = samples.spread(parameter) if row is None else samples.row(parameter, row)
+                if view is not None and view.numel():
+                    taken.append(_Sample(parameter, leaf, view.clone(), row))
+            self._compare_with_earlier(taken)
+        event.update.notes[self] = taken
+
+    def _aims_at(self, parameter: Tensor, leaf: Leaf) -> bool:
+        """The first time, only at what is likely to need it: it is a pass over the gradient."""
+        if leaf.bit & self._aimed:
+            return True
+        is_table = leaf.module is not None and "Embedding" in leaf.module.class_name
+        return is_table and leaf not in self._earlier and parameter.numel() > samples.SIZE
+
+    def _compare_with_earlier(self, taken: list[_Sample]) -> None:
+        """An update that something puts back has moved nothing."""
+        for each in taken:
+            earlier, self._earlier[each.leaf] = self._earlier.get(each.leaf), each.before
+            streak = self._own.of[each.leaf.index].undone
+            if (
+                each.leaf.bit & self._written
+                and earlier is not None
+                and _alike(earlier, each.before)
+            ):
+                step = self.facts.clock.updates
+                self.later(
+                    [norms.norm(each.before - earlier)],
+                    lambda numbers, streak=streak, step=step: streak.note(numbers[0] == 0, step, 0),  # type: ignore[misc]
+                )
+            elif streak.length:
+                self.later([], lambda _, streak=streak: streak.note(False, 0, 0))  # type: ignore[misc]
+            self._written &= ~each.leaf.bit
+
+    @on(events.AfterUpdate)
+    def after(self, event: events.AfterUpdate) -> None:
+        update = event.update
+        rates, compared = _rates(update), []
+        tensors: list[Tensor] = []
+        with compat.no_dispatch():
+            for each in update.notes.get(self, ()):
+                now = each.take()
+                if now is not None and _alike(now, each.before):
+                    change = now - each.before
+                    whole = each.row is not None or now.numel() == each.parameter.numel()
+                    scale = math.sqrt(each.parameter.numel() / now.numel())
+                    compared.append((each.leaf, rates.get(id(each.parameter)), whole, scale))
+                    tensors += each.before, change
+                    if change.dtype.itemsize < 4:
+                        self._count_elements(each, change)
+        step, time = self.state.clock.step(of_update=True), self.state.clock.tick()
+        came = functools.partial(self._came, compared, update.site, step, time)
+        self.later(norms.norms(tensors), came)
+
+    def _count_elements(self, sample: _Sample, change: Tensor) -> None:
+        """In half precision most of a weight can stand still, while its smallest elements move."""
+        movement, gradient = self._own.of[sample.leaf.index], sample.parameter.grad
+        movement.half = True
+        due = samples.spread(gradient) if gradient is not None and sample.row is None else None
+        if due is not None and due.shape == change.shape:
+
+            def add(numbers: Numbers) -> None:
+                movement.elements_due += numbers[0] or 0
+                movement.elements_moved += numbers[1] or 0
+
+            self.later([norms.number(each.count_nonzero().float()) for each in (due, change)], add)
+
+    def _came(
+        self,
+        compared: list[tuple[Leaf, float | None, bool, float]],
+        site: Site,
+        step: int,
+        time: int,
+        numbers: Numbers,
+    ) -> None:
+        spoilt = 0
+        for (leaf, rate, whole, scale), size, change in zip(
+            compared, numbers[::2], numbers[1::2], strict=True
+        ):
+            if size is None or change is None:
+                continue
+            movement = self._own.of[leaf.index]
+            movement.size, movement.step, movement.updated_at = size * scale, change * scale, site
+            _note_rate(movement, rate)
+            if math.isfinite(size) and not math.isfinite(change):
+                spoilt |= leaf.bit
+            if change != 0:
+                movement.moved = True
+                movement.still.note(False, step, time)
+            elif self._norms.get(leaf):
+                if whole or rate == 0:
+                    movement.still.note(True, step, time)
+                else:
+                    self._aimed |= leaf.bit
+        if spoilt and self._own.spoilt is None:
+            self._own.spoilt = NonFiniteUpdate(site, step, spoilt)
+
+    @on(events.Surveyed)
+    def surveyed(self, event: events.Surveyed) -> None:
+        for name, value, seen_at in reversed(event.variables):
+            if isinstance(value, LRScheduler) and (
+                fact := self.state.optimizers.fact(value.optimizer)
+            ):
+                steps = getattr(value, "last_epoch", 0)
+                self._own.schedulers[fact] = Scheduler(type(value).__name__, name, seen_at, steps)
+
+    def release(self) -> None:
+        self._earlier.clear()
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.device == second.device
+
+
+def _rates(update: Update) -> dict[int, float]:
+    """Each parameter's learning rate, by its `id`, where that can be had without waiting."""
+    rates: dict[int, float] = {}
+    for group in update.optimizer.param_groups if update.optimizer else ():
+        rate = group.get("lr")
+        if isinstance(rate, int | float) or (isinstance(rate, torch.Tensor) and rate.is_cpu):
+            rates |= dict.fromkeys(map(id, group["params"]), float(rate))
+    return rates
+
+
+def _note_rate(movement: Movement, rate: float | None) -> None:
+    movement.earlier_rate, movement.rate = movement.rate, rate
+    if rate and rate > movement.peak_rate:
+        movement.peak_rate = rate

@@ -1,0 +1,57 @@
+"""A bounded sample of a weight's elements, so that the model is never copied."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from graphscope._record.intercept.norms import values_of
+
+SIZE = 1024  # elements
+
+
+def spread(tensor: Tensor) -> Tensor | None:
+    """A view of evenly spaced elements; of all, if there are few. Call it under `no_dispatch`."""
+    values = values_of(tensor)
+    if values is None or not values.numel():
+        return None
+    if values.numel() <= SIZE:
+        return values
+    if not values.is_contiguous():
+        order = sorted(range(values.dim()), key=values.stride, reverse=True)
+        values = values.permute(order)
+        if not values.is_contiguous():
+            return values[(slice(4),) * (values.dim() - 1)][..., :SIZE]
+    count, stride = _spacing(values.numel())
+    return values.as_strided((count,), (stride,))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spacing(elements: int) -> tuple[int, int]:
+    """A stride that shares no factor with any axis, or it would stay in a few columns."""
+    stride = -(-elements // SIZE)
+    while math.gcd(stride, elements) > 1:
+        stride += 1
+    return (elements - 1) // stride + 1, stride
+
+
+def busiest(gradient: Tensor | None) -> Tensor | None:
+    """The index of the row with the largest gradient: that of an embedding is nearly all zeros."""
+    if gradient is not None and gradient.is_sparse:
+        return gradient.coalesce().indices()[0, :1]
+    values = (
+        values_of(gradient) if gradient is not None and gradient.layout is torch.strided else None
+    )
+    if values is None or not values.numel():
+        return None
+    rest = list(range(1, values.dim()))
+    sizes = torch.linalg.vector_norm(values, math.inf, rest) if rest else values.abs()
+    return sizes.argmax().reshape(1)
+
+
+def row(tensor: Tensor, index: Tensor) -> Tensor | None:
+    values = values_of(tensor)
+    return None if values is None or not values.numel() else values.index_select(0, index)

@@ -1,0 +1,127 @@
+"""Measuring the loss and the gradients once, for all the detectors that go by them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from graphscope._facts.chain import Loss
+from graphscope._facts.flow import Mask
+from graphscope._facts.training import Leaf
+from graphscope._record import events
+from graphscope._record.events import Backward, Moment, Update
+from graphscope._record.intercept import compat, norms
+from graphscope._record.intercept.norms import Reading
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+
+class Meter:
+    """`Backwards` and `Updates` call it. Its events come when the numbers do, in their order.
+
+    A gradient is measured where the update uses it. Only one that no optimizer is known to
+    apply is measured as it arrives too.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._read: dict[Leaf, Reading] = {}  # as the program read them, to update by hand
+        self._loss: Loss | None = None
+        self.may_wait = True  # for the device before a backward: the step itself does not
+
+    def loss(self, this: Backward) -> None:
+        state, self._loss = self._state, this.loss
+        self._read.clear()
+        value = norms.number(this.outputs[0]) if len(this.outputs) == 1 else None
+        scale = state.grads.scale if this.loss.scaled else 1.0
+        state.readings.later([value, scale], functools.partial(self._loss_came, this.loss))
+        state.readings.before_backward(may_wait=self.may_wait)
+
+    def _loss_came(self, loss: Loss, numbers: Numbers) -> None:
+        value, scale = numbers
+        loss.scale = scale or 1.0
+        loss.value = None if value is None else value / loss.scale
+        self._state.bus.emit(events.LossMeasured(loss))
+
+    def arrived(self, arrivals: list[tuple[Leaf, Reading]], *, accumulates: bool) -> None:
+        moment = Moment.ARRIVED if accumulates else Moment.RETURNED
+        self._emit(moment, [each for each in arrivals if not each[0].is_applied])
+
+    def read(self, leaf: Leaf, gradient: Tensor) -> None:
+        if leaf not in self._read:
+            self._read[leaf] = norms.norm(gradient)
+
+    def changed(self, leaves: Iterable[Leaf]) -> None:
+        for leaf in leaves if self._read else ():
+            self._read.pop(leaf, None)
+
+    def is_skipped(self, update: Update) -> bool:
+        """A scaler leaves that to a fused optimizer. Asking is this step's wait for the device."""
+        found = getattr(update.optimizer, "found_inf", None)
+        self.may_wait = not isinstance(found, Tensor)
+        if not isinstance(found, Tensor):
+            return False
+        answer: Numbers = []
+        self._state.readings.later([norms.number(found)], answer.extend)
+        self._state.readings.flush()
+        return any(answer)
+
+    def applying(self, update: Update) -> None:
+        """Before the update, which may change `.grad`; or after one that ran the backward."""
+        if update.optimizer is None:
+            read = [(leaf, self._read[leaf]) for _, leaf in update.held if leaf in self._read]
+            self._emit(Moment.APPLIED, read)
+            return
+        old = self._state.facts.grads.ever_filled & ~update.fresh
+        leaves, gradients, missing = [], [], 0
+        for parameter, leaf in update.held:
+            gradient = parameter.grad
+            if gradient is not None and not leaf.bit & old:
+                leaves.append(leaf)
+                gradients.append(gradient)
+            elif parameter.requires_grad:
+                missing |= leaf.bit
+        scale = getattr(update.optimizer, "grad_scale", None)  # a fused one divides by it
+        divisor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
+        self._emit(
+            Moment.APPLIED, zip(leaves, norms.norms(gradients), strict=True), missing, divisor
+        )
+
+    def passed_over(self, mask: Mask) -> None:
+        """An update by hand had no gradient for these, which earlier ones have moved."""
+        self._emit(Moment.APPLIED, (), mask)
+
+    def left_over(self) -> None:
+        """What is in `.grad` when a report is made, and has not been applied."""
+        state = self._state
+        known = (p for module, _ in state.modules for p in compat.own_parameters(module).values())
+        held = (p for optimizer, _ in state.optimizers for p, _ in state.optimizers.held(optimizer))
+        waiting = {
+            leaf: parameter.grad
+            for parameter in ((*known, *held) if state.grads.fresh else ())
+            if (leaf := state.leaves.find(parameter))
+            and leaf.bit & state.grads.fresh & ~state.grads.scaled
+            and parameter.grad is not None
+        }
+        self._emit(Moment.LEFT, zip(waiting, norms.norms(list(waiting.values())), strict=True))
+
+    def _emit(
+        self,
+        moment: Moment,
+        readings: Iterable[tuple[Leaf, Reading]],
+        missing: Mask = 0,
+        divisor: Reading = 1.0,
+    ) -> None:
+        state, loss, pairs = self._state, self._loss, list(readings)
+        step, time = state.clock.step(of_update=moment is Moment.APPLIED), state.clock.tick()
+        leaves: Sequence[Leaf] = [leaf for leaf, _ in pairs]
+
+        def came(numbers: Numbers) -> None:
+            factor = loss.scale if loss and moment is Moment.ARRIVED else numbers[-1] or 1.0
+            sizes = {leaf: n and n / factor for leaf, n in zip(leaves, numbers, strict=False)}
+            state.bus.emit(events.GradientsMeasured(moment, step, time, sizes, missing, loss))
+
+        if pairs or missing:
+            state.readings.later([*(reading for _, reading in pairs), divisor], came)

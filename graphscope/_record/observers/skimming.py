@@ -1,0 +1,149 @@
+"""`every=N`: between two samples no operation is intercepted, and only updates are measured."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from types import FrameType
+
+import torch
+
+from graphscope._facts.flow import Mask, union
+from graphscope._facts.training import Leaf, Optimizer
+from graphscope._record import events
+from graphscope._record.events import Update
+from graphscope._record.intercept import compat, norms, patches, samples
+from graphscope._record.intercept.mode import Mode
+from graphscope._record.observers.meter import Meter
+from graphscope._record.observers.vitals import Vitals
+from graphscope._record.state.readings import Numbers
+from graphscope._record.state.shared import State
+
+IN_FULL = 10  # iterations, at the start and after a change of character
+_WEIGH_EVERY = 5  # steps of an optimizer: weights that stop moving stay so
+
+
+class Skimming:
+    """Takes the mode out and puts it back. `Updates` hands it the steps in between.
+
+    It stops and resumes after the same optimizer's step, the last of an iteration, so that what
+    is recorded in full always reads as whole iterations.
+    """
+
+    def __init__(self, state: State, meter: Meter, vitals: Vitals, mode: Mode, every: int) -> None:
+        self.is_on = False
+        self._state = state
+        self._meter = meter
+        self._vitals = vitals
+        self._mode = mode
+        self._every = every
+        self._patches = contextlib.ExitStack()
+        self._thread = 0
+        self._last: Optimizer | None = None  # after whose step it began
+        self._in_full_until = IN_FULL  # the iteration
+        self._next_sample = 0  # the update
+        self._changes = 0  # of character, that it has acted on
+        self._passes = 0  # backward passes since the last update
+        self._usual_passes = 1
+        self._passes_before = 0  # in the trace, at the last update that was recorded in full
+        self._steps: dict[Optimizer, int] = {}
+        self._sizes: dict[Leaf, float | None] = {}  # of a sample of each weight
+
+    def stepped_in_full(self, optimizer: Optimizer) -> None:
+        state, clock = self._state, self._state.facts.clock
+        self._usual_passes = max(self._usual_passes, clock.backwards - self._passes_before)
+        self._passes_before = clock.backwards
+        self._note_changes()
+        is_due = clock.iterations >= self._in_full_until and (clock.updates + 1) % self._every
+        if is_due and state.clock.ends_iteration and not clock.overlapped:
+            self._begin(optimizer)
+
+    def _note_changes(self) -> None:
+        known, self._changes = self._changes, self._vitals.changes
+        if known != self._changes:
+            self._in_full_until = self._state.facts.clock.iterations + IN_FULL
+
+    def _begin(self, optimizer: Optimizer) -> None:
+        state = self._state
+        if not self._mode.uninstall():
+            return  # a thread that is not followed
+        self._next_sample = (state.facts.clock.updates // self._every + 1) * self._every
+        self._last, self._thread, self._passes = optimizer, threading.get_ident(), 0
+        self._switch(on=True)
+        passed = state.guard.guarded("counting a backward", self._backward_ran)
+        self._patches.enter_context(patches.watch_backward(passed))
+        state.grads.lose_sight()
+
+    def _resume(self, applied: Mask) -> None:
+        state = self._state
+        if threading.get_ident() != self._thread:
+            return
+        self.release()
+        self._switch(on=False)
+        held = (pair for each, _ in state.optimizers for pair in state.optimizers.held(each))
+        present = 0
+        for parameter, leaf in held:
+            state.leaves.entry(parameter).version = compat.version_of(parameter)
+            state.leaves.refresh(parameter, leaf)
+            present |= leaf.bit * (parameter.grad is not None)
+        state.grads.regain_sight(present, applied)
+        self._mode.install()
+
+    def _switch(self, *, on: bool) -> None:
+        self.is_on = self._mode.is_idle = self._state.leaves.is_deaf = on
+
+    def _backward_ran(self) -> None:
+        """Should the updates stop, as when a scaler skips them all, no step would ever call."""
+        self._passes += 1
+        self._state.readings.before_backward(may_wait=self._meter.may_wait)
+        if self._passes > 2 * self._usual_passes + 2:
+            self._in_full_until = self._state.facts.clock.iterations + IN_FULL
+            self._resume(0)
+
+    def stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
+        state, clock = self._state, self._state.facts.clock
+        fact, held = state.optimizers.fact(optimizer), state.optimizers.held(optimizer)
+        mask = union(leaf.bit for _, leaf in held)
+        if is_new := fact is None or bool(mask & ~fact.held):
+            fact = state.optimizers.register(optimizer, active=True)
+        assert fact is not None
+        filled = 0
+        for parameter, leaf in held:
+            if parameter.grad is not None:
+                filled |= leaf.bit
+                leaf.got_gradient_in(clock.updates)
+        update = Update(state.frames.site(frame).plain, mask, held, optimizer, fact, filled)
+        if self._meter.is_skipped(update):
+            return
+        self._passes = 0
+        self._meter.applying(update)
+        self._weigh(update, fact)
+        state.grads.skimmed(filled)
+        state.bus.emit(events.Skimmed(update))
+        state.readings.after_update()
+        counts = state.clock.optimizer_stepped(fact, update.site, nested=nested, skimmed=True)
+        if is_new:
+            self._in_full_until = clock.iterations + IN_FULL
+        self._note_changes()
+        is_due = clock.updates + 1 >= self._next_sample or clock.iterations < self._in_full_until
+        if counts and is_due and (is_new or fact is self._last or state.clock.ends_iteration):
+            self._resume(mask)
+
+    def _weigh(self, update: Update, fact: Optimizer) -> None:
+        self._steps[fact] = steps = self._steps.get(fact, 0) + 1
+        if steps % _WEIGH_EVERY:
+            return
+        with compat.no_dispatch():
+            sizes = norms.norms([samples.spread(parameter) for parameter, _ in update.held])
+        leaves = [leaf for _, leaf in update.held]
+        self._state.readings.later(sizes, functools.partial(self._weighed, leaves))
+
+    def _weighed(self, leaves: list[Leaf], numbers: Numbers) -> None:
+        sizes = dict(zip(leaves, numbers, strict=True))
+        same = (leaf.bit for leaf, size in sizes.items() if size == self._sizes.get(leaf))
+        self._vitals.stood_still(union(same))
+        self._sizes |= sizes
+
+    def release(self) -> None:
+        self._patches.close()

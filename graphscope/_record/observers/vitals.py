@@ -1,0 +1,68 @@
+"""Noticing, from the cheap measures alone, that a run has changed character."""
+
+from __future__ import annotations
+
+import math
+
+from graphscope._facts.flow import Mask
+from graphscope._record import events
+from graphscope._record.bus import Subscriber
+from graphscope._record.state.shared import State
+
+_MEMORY = 100  # updates: a leaf that has been well for so long is news again when it is not
+
+
+class _Symptom:
+    """The leaves that have lately shown one. That of an idle expert comes and goes."""
+
+    def __init__(self) -> None:
+        self._recent: Mask = 0
+        self._earlier: Mask = 0
+
+    def is_new_in(self, mask: Mask) -> bool:
+        new = mask & ~(self._recent | self._earlier)
+        self._recent |= mask
+        return bool(new)
+
+    def age(self) -> None:
+        self._recent, self._earlier = 0, self._recent
+
+
+class Vitals:
+    """`Skimming` goes by it to record in full again, and `Alerts` to look for an error."""
+
+    def __init__(self, state: State) -> None:
+        self.changes = 0  # how often the character has changed
+        self.is_spoilt = False  # an update has applied a gradient that was not finite
+        self.fed: Mask = 0  # had a gradient, other than zeros, in their latest update
+        self._missing, self._zero, self._spoilt, self._still = (_Symptom() for _ in range(4))
+        self._aged = 0  # the step
+        subscriber = Subscriber(self._measured, "watching for a change in the gradients", ())
+        state.bus.subscribe([events.GradientsMeasured], subscriber)
+
+    def _measured(self, event: events.GradientsMeasured) -> None:
+        if event.moment is not events.Moment.APPLIED:
+            return
+        zero = spoilt = fed = 0
+        for leaf, norm in event.norms.items():
+            if norm == 0:
+                zero |= leaf.bit
+            elif norm is not None and not math.isfinite(norm):
+                spoilt |= leaf.bit
+            else:
+                fed |= leaf.bit
+        self.fed = self.fed & ~(zero | spoilt | event.missing) | fed
+        self.is_spoilt |= bool(spoilt)
+        if zero or spoilt or event.missing:
+            self.changes += (
+                self._missing.is_new_in(event.missing)
+                | self._zero.is_new_in(zero)
+                | self._spoilt.is_new_in(spoilt)
+            )
+        if event.step >= self._aged + _MEMORY:
+            self._aged = event.step
+            for symptom in (self._missing, self._zero, self._spoilt, self._still):
+                symptom.age()
+
+    def stood_still(self, mask: Mask) -> None:
+        self.changes += self._still.is_new_in(mask & self.fed)
