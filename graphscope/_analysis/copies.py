@@ -27,7 +27,7 @@ def copies(facts: Facts) -> Copies:
 def _masters(facts: Facts) -> Copies:
     """They are handed their gradients, and have room for all of a model that no optimizer holds."""
     grads, leaves = facts.grads, facts.leaves.all
-    in_graph = facts.flow.used | facts.flow.used_in_forward | facts.paths.got_gradient
+    in_graph = facts.flow.used_in_forward | facts.paths.had_any_path
     masters = grads.held & grads.ever_assigned & ~in_graph
     if not masters:
         return Copies(0, 0)

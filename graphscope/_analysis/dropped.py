@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._facts import operations
 from graphscope._facts.flow import GraphSnapshot, Module, Op, ancestors
-from graphscope._facts.models import KEEPS_STATISTICS, LayerFacts
+from graphscope._facts.models import LayerFacts
 from graphscope._facts.places import Place, Site
 from graphscope._source import bindings, files, liveness
 from graphscope._source.files import Function, Source
@@ -107,15 +108,17 @@ class _Graph:
         return found
 
     def _passed_over(self, end: Op, wasted: list[Op]) -> Iterator[tuple[Op, Op]]:
-        """Each input that a later operation takes on to the loss, with the first that does."""
+        """Each input that another operation takes on to the loss, with the first that does."""
         inputs = [self._ops[i] for i in {p for op in wasted for p in op.parents} & self._useful]
         # A weight is the input only of what changes it alone, and not of a layer that uses it.
         changes_weight = len(inputs) == 1 and not any(op.data for op in wasted)
         for given in inputs:
             if given.reach and (given.leaf is None or changes_weight):
-                later = (op for op in self._users[given.id] if op.id > end.id)
-                if taker := next((op for op in later if op.id in self._useful), None):
+                takers = [op for op in self._users[given.id] if op.id in self._useful]
+                if taker := next((op for op in takers if op.id > end.id), None):
                     yield given, taker
+                elif takers and end.name in operations.RESTRICTS and end.shape == given.shape:
+                    yield given, takers[-1]  # a mask that comes too late
 
     def _calls(self, end: Op) -> Iterator[_Call]:
         """The operation's own expression, and then the calls that return its value."""
@@ -162,7 +165,7 @@ class _Graph:
                 return True
         is_torchs = wasted[0].site and wasted[0].site.library and not call.callee
         if not fate.name and (
-            any(op.name in KEEPS_STATISTICS for op in wasted)
+            any(op.name in operations.KEEPS_STATISTICS for op in wasted)
             or (call.callee and liveness.has_effects(call.callee))
             or (is_torchs and not call.layer)  # a utility, such as pruning
         ):

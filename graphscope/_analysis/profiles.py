@@ -47,6 +47,16 @@ def is_in_loss(profile: Profile, op: Op) -> bool:
     return not any(each.module and each.reach & ~op.reach for each in later)
 
 
+def feeds_sibling(analysis: Analysis, death: Death) -> bool:
+    """Whether the dead layer is one of a stack, whose next member takes its result: no expert."""
+    owner = analysis.leaves(death.mask)[-1].module
+    stacks = [module for module in (owner.lineage() if owner else ()) if module.is_collection]
+    later = (
+        op for op in death.profile.ops.values() if op.id > death.op.id and op.reach & death.mask
+    )
+    return bool(stacks) and any(op.module and stacks[0] in op.module.lineage() for op in later)
+
+
 def users_in(profile: Profile) -> dict[int, list[Op]]:
     users = defaultdict(list)
     for op in profile.ops.values():

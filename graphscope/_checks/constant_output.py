@@ -54,7 +54,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.probing import Collapse, Collapses
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -100,8 +100,8 @@ def _fix(collapse: Collapse, by_zeros: bool) -> str:
         return (
             "its weights start at zero. Check that they are trained, or initialise them otherwise"
         )
-    if name in probing.PICKS:
+    if name in operations.PICKS:
         return "read a position that has seen the input: in a causal model, the last real token"
-    if name in probing.NORMALISES | probing.REDUCTIONS:
+    if name in operations.NORMALISES_ROWS | operations.REDUCTIONS:
         return "check its dim: it must hold several values, all of one sample"
     return "check the range of its input, and any mask or factor that it applies"

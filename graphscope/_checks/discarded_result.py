@@ -5,7 +5,7 @@
 - An operation that stands as a statement, as if it worked in place: `scores.masked_fill(...)`,
   `weight.data.clamp(...)`, `x.to(...)`, `F.relu(x)`, `self.dropout(x)`.
 - A call whose differentiable results go to names that nothing reads, while its input goes on to
-  the loss: `out = self.pool(x)`, and then `x`.
+  the loss: `out = self.pool(x)`, and then `x`. Also a mask that comes after its input was used.
 - A layer that is built and lost: its own constructor assigns the attribute again, a local variable
   takes it, or it is given to a constructor that never reads that argument.
 
@@ -54,15 +54,8 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.dropped import Dropped, dropped_calls
-from graphscope._facts.models import (
-    CONVERSIONS,
-    HARMLESS_ALONE,
-    KEEPS_ORDER,
-    PROBABILITIES,
-    RESHAPES,
-    BareCall,
-    LayerFacts,
-)
+from graphscope._facts import operations
+from graphscope._facts.models import BareCall, LayerFacts
 from graphscope._facts.places import Site, is_installed
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -86,7 +79,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     """An operation that reads as if it changed its operand, which the program goes on with."""
-    reads_so = call.has_twin or call.name in CONVERSIONS | RESHAPES or _is_functional(call)
+    reads_so = (
+        call.has_twin
+        or call.name in operations.CONVERSIONS | operations.CHANGES_SHAPE
+        or _is_functional(call)
+    )
     if call.site is None or not reads_so:
         return None
     subject = liveness.left_unchanged(call.site.place, calls_layer=bool(call.site.library))
@@ -96,7 +93,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     if call.has_twin:
         fix += f", or use `{call.name}_`, which works in place"
     message = f"the result of `{call.name}` is thrown away, and `{subject}` stays as it was"
-    is_idle = not call.changed or (call.same_shape and call.name in KEEPS_ORDER)
+    is_idle = not call.changed or (call.same_shape and call.name in operations.KEEPS_ORDER)
     if is_idle:
         message = f"the result of `{call.name}` is thrown away, though here it changes nothing"
     return Claim(
@@ -112,7 +109,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
 
 def _is_functional(call: BareCall) -> bool:
     """Such as `F.dropout(x)` or `x.softmax(-1)`, whose result could take its operand's place."""
-    return call.same_shape and call.name not in HARMLESS_ALONE
+    return call.same_shape and call.name not in operations.HARMLESS_ALONE
 
 
 def _dropped(analysis: Analysis, case: Dropped) -> Claim:
@@ -137,8 +134,10 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
 
 def _takes_its_place(case: Dropped) -> bool:
     """Whether the input stands where the result was meant to, or the line is only left over."""
-    is_left_over = case.is_last and case.end.name in PROBABILITIES  # the loss takes the logits
-    if is_left_over or case.end.name in HARMLESS_ALONE:
+    is_left_over = (
+        case.is_last and case.end.name in operations.PROBABILITIES
+    )  # the loss takes the logits
+    if is_left_over or case.end.name in operations.HARMLESS_ALONE:
         return False
     if case.layer or (case.end.shape and not case.fate.name):
         return True

@@ -51,7 +51,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._checks._layers import built_layer
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.places import Site
 from graphscope._facts.probing import FutureLeak
 from graphscope._report.claims import Claim
@@ -96,15 +96,15 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _fix(leak: FutureLeak) -> str:
     name = leak.name
-    if name in probing.RECURRENT:
+    if name in operations.RECURRENT:
         return "build it with bidirectional=False"
     if name.startswith("conv") or name == "pad":
         return "pad on the left only, by (kernel_size - 1) * dilation"
-    if name in probing.RESHAPES:
+    if name in operations.REGROUPS:
         return f"move the dimensions with permute or transpose: {name} keeps the elements' order"
     if name == "softmax":
         return "mask the scores before the softmax, and take it over the keys, which is dim=-1"
-    if name not in probing.ATTENDS | probing.PRODUCTS:
+    if name not in operations.ATTENDS | operations.PRODUCTS:
         return "let each position use only itself and those before it"
     if leak.furthest == leak.position + 1:
         return "the mask is off by one: position t may attend to 0..t, and not to t + 1"

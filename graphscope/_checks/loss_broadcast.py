@@ -47,7 +47,7 @@ from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.losses import LossGraph, graphs
-from graphscope._facts import losses
+from graphscope._facts import losses, operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.losses import LossFacts
 from graphscope._report.claims import Claim
@@ -58,13 +58,17 @@ from graphscope._source import files
 KIND = Kind("loss-broadcast", rank=64, sign="×")
 RESTS_ON = (LossFacts,)
 
-_JOINS = (losses.ARITHMETIC | losses.COMPARES | {"subtract", "multiply", "kl_div"}) - {
+_JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"subtract", "multiply", "kl_div"}) - {
     "sum",
     "mean",
 }
-_VIEWS = losses.RESHAPES | {"getitem"}
-_ON_EACH = losses.ELEMENTWISE | losses.COMPARES | losses.RESHAPES - {"t", "T", "mT", "transpose"}
-_LINEAR = losses.RESHAPES | {"add", "sub", "rsub", "neg", "mean"}
+_VIEWS = operations.SAME_NUMBERS | {"getitem"}
+_ON_EACH = (
+    operations.ELEMENTWISE
+    | operations.DISTANCES
+    | operations.SAME_NUMBERS - {"t", "T", "mT", "transpose"}
+)
+_LINEAR = operations.SAME_NUMBERS | {"add", "sub", "rsub", "neg", "mean"}
 _AVERAGES = {"sum", "mean", "nanmean", "norm", "vector_norm"}
 
 
@@ -110,7 +114,7 @@ def _crossing(analysis: Analysis, graph: LossGraph, op: Op) -> _Crossing | None:
 
 
 def _is_meant(graph: LossGraph, op: Op) -> bool:
-    if op.name in losses.COMPARES and not op.shape:
+    if op.name in operations.DISTANCES and not op.shape:
         return False  # torch itself warns of it
     parents = graph.parents(op)
     if len(parents) == 2:
@@ -176,11 +180,11 @@ def _is_only_averaged(graph: LossGraph, start: Op, spread: set[Op]) -> bool:
             if _in_distribution(user) or user.name in _AVERAGES:
                 pass
             elif size < _size(start.shape) and not _in_distribution(start):
-                if user.name not in losses.ARITHMETIC | losses.SELECTS:
+                if user.name not in operations.ARITHMETIC | operations.SELECTS:
                     return False  # as the logarithm of a sum over the pairs
             elif user.name not in _ON_EACH or any(_size(s) >= size for s in (*others, user.data)):
                 return False
-            elif _size(user.shape) < size and user.name not in losses.COMPARES:
+            elif _size(user.shape) < size and user.name not in operations.DISTANCES:
                 return False  # as the nearest of them
             if user not in seen:
                 seen.add(user)

@@ -52,7 +52,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.losses import LossGraph, graphs
 from graphscope._analysis.naming import definition
-from graphscope._facts import losses
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities
 from graphscope._facts.places import Site
@@ -91,11 +91,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             if not (op.reach and parents):
                 continue
             call = calls.get((op.site, parents[0].site))
-            if name in losses.TAKES_LOGITS and not (call and parents[0].reach):
+            if name in operations.TAKES_LOGITS and not (call and parents[0].reach):
                 continue  # only its target is trained
             if name in _APPLIES_ITSELF:
                 yield from _squashed_twice(analysis, graph, op, call)
-            elif name in losses.TAKES_LOGS and call and not _only_picks(graph, op):
+            elif name in operations.TAKES_LOGS and call and not _only_picks(graph, op):
                 yield from _not_logs(analysis, graph, op, call)
             elif name == "Categorical(probs=...)" and (made := _made_by(graph, op, _LOGS)):
                 fix = "pass them as `logits=`"
@@ -126,7 +126,7 @@ def _function(op: Op) -> str:
 
 
 def _made_by(
-    graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = losses.SELECTS
+    graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = operations.SELECTS
 ) -> Op | None:
     """The activation behind an operation's input, if all of that input comes from such a one."""
     origins = [each for each in graph.origins(graph.parents(op)[0], through) if each.reach]
@@ -149,7 +149,7 @@ def _mixture(graph: LossGraph, op: Op, call: LossCall | None) -> Op | None:
     """A weighted sum of softmaxes, which is measured to be a distribution still."""
     values = call.input if call else None
     if values and values.low >= 0 and abs(values.total - 1) < _OFF_ONE:
-        return _made_by(graph, op, {"softmax"}, losses.SELECTS | losses.ARITHMETIC)
+        return _made_by(graph, op, {"softmax"}, operations.SELECTS | operations.ARITHMETIC)
     return None
 
 
@@ -157,7 +157,7 @@ def _only_picks(graph: LossGraph, op: Op) -> bool:
     """As in a focal loss, or beside a log-sum-exp of the same scores."""
     if op.name != "nll_loss":
         return False
-    linear = losses.ARITHMETIC | losses.SELECTS | {"outputs"}
+    linear = operations.ARITHMETIC | operations.SELECTS | {"outputs"}
     is_added = op in graph.behind(graph.roots, lambda each: each.name in linear)
     beside = graph.users[graph.parents(op)[0]]
     return not is_added or any(each.name in ("logsumexp", "exp") for each in beside)
@@ -171,14 +171,14 @@ def _not_logs(analysis: Analysis, graph: LossGraph, op: Op, call: LossCall) -> I
         yield _claim(analysis, op, takes, "probabilities", fix, made)
     elif values and values.high > _SLACK:
         if not any(
-            each.name in losses.LOGARITHMS for each in graph.behind([source], graph.is_plain)
+            each.name in operations.LOGARITHMS for each in graph.behind([source], graph.is_plain)
         ):
             fix = "apply log_softmax first" + (", or use cross_entropy" * (op.name == "nll_loss"))
             claim = _claim(analysis, op, takes, f"raw scores, up to {values.high:.2g}", fix)
             claim.spans.append((source.site, "no logarithm is taken of this"))
             yield claim
     elif values and op.name == "nll_loss" and abs(values.total_of_exps - 1) > _OFF_ONE:
-        made = _made_by(graph, op, {"log_softmax"}, losses.RESHAPES)
+        made = _made_by(graph, op, {"log_softmax"}, operations.SAME_NUMBERS)
         shape = source.shape or ()
         # In a square of similarities, the diagonal is right whichever way it is normalised.
         if made and not (len(shape) == 2 and shape[0] == shape[1]):

@@ -56,7 +56,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._checks._layers import built_layer
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.probing import BatchSizes, Mixing
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -87,24 +87,26 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     name = mixing.name
-    if name in probing.JOINS or mixing.is_pairwise or mixing.keeps_statistics:
+    if name in operations.JOINS or mixing.is_pairwise or mixing.keeps_statistics:
         return None
-    if name in probing.RESHAPES:
+    if name in operations.REGROUPS:
         # Rows that were a whole batch of sequences, flattened, are rightly split again.
         is_merged = math.prod(mixing.operand[:2]) == mixing.samples and 1 not in mixing.operand[:2]
         has_samples = mixing.samples in mixing.operand[: max(2, len(mixing.operand) - 1)]
         return Severity.WARNING if has_samples and not is_merged else None
-    if name in probing.SEQUENCE_LAYERS:
+    if name in operations.SEQUENCE_LAYERS:
         is_batched = len(mixing.operand) == 3 and min(mixing.operand[:2]) > 1
         return Severity.WARNING if mixing.is_batch or is_batched else Severity.NOTE
     words = _words(mixing)
-    if name not in probing.NORMALISES and (words & _OF_THE_BATCH or _is_in_loss(analysis, mixing)):
+    if name not in operations.NORMALISES_ROWS and (
+        words & _OF_THE_BATCH or _is_in_loss(analysis, mixing)
+    ):
         return None
-    if name not in probing.NORMALISES | probing.POOLS or words & _OF_THE_BATCH:
+    if name not in operations.NORMALISES_ROWS | operations.POOLS or words & _OF_THE_BATCH:
         return Severity.NOTE
     has_one_axis = sum(size > 1 for size in mixing.operand) == 1
     is_like_batch_norm = mixing.standardises and not words & _OF_ONE_SAMPLE
-    is_written_out = _is_in_loss(analysis, mixing) and mixing.loss.name not in probing.LOSSES
+    is_written_out = _is_in_loss(analysis, mixing) and mixing.loss.name not in operations.LOSSES
     if is_like_batch_norm or is_written_out or _may_be_set(analysis, mixing):
         return Severity.NOTE
     return Severity.NOTE if has_one_axis and not mixing.is_batch else Severity.WARNING
@@ -129,7 +131,7 @@ def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
 def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
     if mixing.is_batch:
         return False
-    if mixing.is_context and mixing.name in probing.POOLS:
+    if mixing.is_context and mixing.name in operations.POOLS:
         return True  # as a neural process pools the points that it is given
     lineage = mixing.op.module.lineage() if mixing.op.module else ()
     words = _words(mixing).union(*(_WORD.findall(module.class_name) for module in lineage))
@@ -140,16 +142,16 @@ def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
 
 def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
     name, op, shape = mixing.name, mixing.op, list(mixing.operand)
-    layer = built_layer(op) if name not in probing.RESHAPES else None
+    layer = built_layer(op) if name not in operations.REGROUPS else None
     actor = analysis.names.module(layer) if layer else f"`{name}`"
     samples = f"the {mixing.samples} samples"
-    if name in probing.SEQUENCE_LAYERS:
+    if name in operations.SEQUENCE_LAYERS:
         how = f"takes {samples} for the steps of one sequence"
         fix = _sequence_fix(mixing)
-    elif name in probing.RESHAPES:
+    elif name in operations.REGROUPS:
         how = f"deals the elements of {samples} in {shape} out to other rows"
         fix = f"move the dimensions with permute or transpose: {name} keeps the elements' order"
-    elif name in probing.NORMALISES | probing.REDUCTIONS:
+    elif name in operations.NORMALISES_ROWS | operations.REDUCTIONS:
         how = f"runs across {samples} in {shape}"
         fix = "give it a dim that lies within one sample, such as dim=-1"
     else:

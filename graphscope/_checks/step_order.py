@@ -11,8 +11,8 @@
   stepping while a `GradScaler`'s factor is still in the gradients.
 - An optimizer with state that is rebuilt again and again for the same parameters.
 
-A wipe or a missed clearing is an alarm when it happens in about every other step or more. A rare
-one, such as a warm-up pass, is a note.
+A wipe or a missed clearing is an alarm when it happens in about every other step or more, or in
+each of the last steps. A rare one, such as a warm-up pass, is a note.
 
 ## Why it matters
 
@@ -148,10 +148,11 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         )
     holders = [o for o in analysis.facts.optimizers if o.held & tally.mask and o.steps]
     total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
-    systematic = Severity.WARNING if count * 2 > steps and count > 1 else Severity.NOTE
+    is_usual = count * 2 > steps and count > 1
+    lasts = tally.mask & chain.starving(analysis).now_cleared
     return Claim(
         KIND,
-        Severity.ERROR if total_loss else systematic,
+        Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
         "gradients are cleared before anything has used them",
         wipe.site and wipe.site.plain,
         "cleared here",
@@ -208,6 +209,7 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
         since = chain.since(analysis, mask)
         # `p.grad = None`, from the first step on, is how one holds a layer still for a while.
         spelt_out = site and not site.via.endswith("zero_grad") and since == 1
+        spelt_out = spelt_out and not mask & analysis.facts.grads.ever_zeroed
         yield Claim(
             KIND,
             Severity.NOTE if spelt_out and analysis.facts.grads.ever_stepped else Severity.WARNING,

@@ -58,7 +58,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_site
-from graphscope._facts import modes
+from graphscope._facts import operations
 from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -129,7 +129,7 @@ def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
         if drop.by_layer:
             why = "this layer is no submodule, so `eval()` does not reach it"
             fix = "build it in __init__, as an attribute or in an nn.ModuleList"
-        elif drop.name == modes.ATTENTION:
+        elif drop.name == operations.FUSED_ATTENTION:
             why = f"`{drop.name}` applies `dropout_p` in either mode"
             fix = "pass dropout_p=(p if self.training else 0.0)"
         elif _leaves_mode_out(drop.site, drop.name):
@@ -153,6 +153,6 @@ def _leaves_mode_out(site: Site | None, name: str) -> bool:
     call = found[1] if found else None
     if not isinstance(call, ast.Call) or files.called_name(call) != name:
         return False  # under another name, a `partial` may have given it
-    before = 2 if name in modes.DROPOUTS else 13  # the arguments that come before `training`
+    before = 2 if name in operations.DROPOUTS else 13  # the arguments that come before `training`
     given = len(call.args) > before or any(isinstance(each, ast.Starred) for each in call.args)
     return not given and not any(each.arg in ("training", None) for each in call.keywords)

@@ -62,7 +62,7 @@ from collections.abc import Iterator
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._analysis.starvation import Unreachable, Unreached, blames, unreachable
+from graphscope._analysis.starvation import Unreachable, Unreached, blames, dead_ends, unreachable
 from graphscope._checks import _cuts
 from graphscope._facts.flow import Cut, Mask, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
@@ -164,7 +164,9 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
         by_chance = streak.length < 2 * chain.MANY * max(streak.longest, 1) and (
             streak.longest or streak.length < chain.MANY + 1
         )
-        idle = installed or analysis.allows_unused or chain.is_idle_member(analysis, mask, missing)
+        dropped = any(end.id > streak.last_whole for end in dead_ends(analysis, mask))
+        is_expert = not dropped and chain.is_idle_member(analysis, mask, missing)
+        idle = installed or analysis.allows_unused or is_expert
         called = first.module.called if first.module else None
         site = called or defined or analysis.facts.grads.last_backward
         yield Claim(

@@ -47,7 +47,14 @@ from collections.abc import Iterator
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._analysis.profiles import Death, deaths, is_in_loss, left_its_range, started_at_zero
+from graphscope._analysis.profiles import (
+    Death,
+    deaths,
+    feeds_sibling,
+    is_in_loss,
+    left_its_range,
+    started_at_zero,
+)
 from graphscope._analysis.starvation import is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts import operations
@@ -199,7 +206,9 @@ def _looks_meant(analysis: Analysis, death: Death, all_zero: Mask, is_far_out: b
     is_weighting = op.id in profile.times_zero and (trunk_learns or not op.shape)
     others_learn = analysis.reached & analysis.judged & ~all_zero
     is_routing = name in operations.MASKS and chain.is_idle_member(analysis, mask, all_zero)
-    return bool(is_weighting and others_learn) or is_routing
+    return bool(is_weighting and others_learn) or (
+        is_routing and not feeds_sibling(analysis, death)
+    )
 
 
 def _samplers(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:

@@ -91,6 +91,7 @@ class GradFacts:
     ever_filled: Mask = 0
     ever_read: Mask = 0
     ever_assigned: Mask = 0
+    ever_zeroed: Mask = 0  # cleared, and not to None
     ever_stepped: Mask = 0
     skimmed: Mask = 0  # applied in a step that was not recorded in full
     last_backward: Site | None = None

@@ -7,34 +7,7 @@ from typing import NamedTuple
 
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.incidents import Incident
-from graphscope._facts.operations import _names
 from graphscope._facts.places import Site
-
-TAKES_LOGITS = _names("cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss")
-TAKES_LOGS = _names("nll_loss kl_div ctc_loss")
-COMPARES = _names("mse_loss l1_loss smooth_l1_loss huber_loss")  # element by element
-LOSSES = TAKES_LOGITS | TAKES_LOGS | COMPARES | {"binary_cross_entropy"}
-
-# The same numbers, in another shape or type.
-RESHAPES = _names("""
-    view view_as reshape reshape_as flatten unflatten squeeze squeeze_ unsqueeze unsqueeze_ permute
-    transpose t T mT movedim swapaxes contiguous clone to float double half bfloat16 type type_as
-    cpu cuda detach data
-""")
-# Some of the same numbers, or averages of them: probabilities stay probabilities.
-SELECTS = RESHAPES | _names("""
-    getitem index_select masked_select narrow select chunk split unbind cat concat stack vstack
-    expand repeat clamp clamp_ clip clamp_min dropout dropout1d dropout2d dropout3d mean
-    interpolate avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d pack_padded_sequence
-    setitem copy_ gather masked_fill pad
-""")
-ARITHMETIC = _names("add add_ sub sub_ rsub mul mul_ div div_ rdiv neg sum mean nanmean")
-LOGARITHMS = _names("log log_ log1p log_softmax log_sigmoid logsumexp logaddexp logcumsumexp")
-ELEMENTWISE = _names("""
-    add add_ sub sub_ rsub subtract mul mul_ multiply div div_ rdiv true_divide neg abs pow pow_
-    square sqrt exp log log1p cosh tanh softplus log_sigmoid relu clamp clamp_min clip where min max
-    minimum maximum lt le gt ge sign
-""")
 
 
 class Values(NamedTuple):

@@ -11,23 +11,6 @@ from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These read as if they changed their operand, and have no twin with an underscore that does.
-CONVERSIONS = _names("to cuda half float double bfloat16 long int bool byte type type_as")
-KEEPS_ORDER = _names("view view_as reshape reshape_as flatten expand repeat squeeze")
-RESHAPES = KEEPS_ORDER | _names("permute pad interpolate cat")
-KEEPS_STATISTICS = _names("batch_norm instance_norm fused_moving_avg_obs_fake_quant")
-# As statements, these wait for a device, test an argument, or change no value.
-HARMLESS_ALONE = KEEPS_STATISTICS | _names("""
-    cpu clone contiguous pin_memory data getitem matmul mm bmm linear conv1d conv2d conv3d
-    linalg_cholesky cholesky linalg_inv inverse rand_like randn_like coalesce
-""")
-PROBABILITIES = _names("softmax log_softmax sigmoid")
-
-
 @dataclass(frozen=True)
 class BareCall(Incident):
     """An operation stood as a statement, so that nothing took its result."""

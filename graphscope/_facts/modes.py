@@ -6,14 +6,7 @@ from dataclasses import dataclass, field
 
 from graphscope._facts.flow import Cut, Mask, Module, Op
 from graphscope._facts.incidents import Incident
-from graphscope._facts.operations import _names
 from graphscope._facts.places import Site
-
-DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-ATTENTION = "scaled_dot_product_attention"
-DROPS_INSIDE = _names("multi_head_attention_forward lstm gru rnn_tanh rnn_relu")
-FAST_PATHS = _names("transformer_encoder_layer_fwd native_multi_head_attention")  # only in eval()
-ERRORS = _names("pow square abs")  # their mean is a score
 
 
 @dataclass(frozen=True)

@@ -83,3 +83,114 @@ LATER_OPERANDS = _names("""
     new new_zeros new_ones new_empty new_full new_tensor
 """)
 PAIRED = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+
+
+# train() and eval()
+
+DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+FUSED_ATTENTION = "scaled_dot_product_attention"
+DROPS_INSIDE = _names("multi_head_attention_forward lstm gru rnn_tanh rnn_relu")
+FAST_PATHS = _names("transformer_encoder_layer_fwd native_multi_head_attention")  # only in eval()
+ERRORS = _names("pow square abs")  # their mean is a score
+
+
+# The terms of a loss
+
+# The operations by which scalars become a weighted sum. A sum gives the sign of each operand.
+SIGNS = {
+    "add": (1, 1),
+    "add_": (1, 1),
+    "sub": (1, -1),
+    "sub_": (1, -1),
+    "subtract": (1, -1),
+    "rsub": (-1, 1),
+}
+STACKS = frozenset({"stack", "cat", "hstack"})
+MULTIPLIES = frozenset({"mul", "mul_", "multiply"})
+DIVIDES = frozenset({"div", "div_", "truediv", "true_divide", "divide"})
+NEGATES = frozenset({"neg", "neg_", "negative"})
+KEEPS_TERM = _names("""
+    sum mean to float double type type_as view reshape flatten squeeze unsqueeze clone contiguous
+    cpu cuda
+""")
+
+
+# What goes into a loss
+
+TAKES_LOGITS = _names("cross_entropy binary_cross_entropy_with_logits multilabel_soft_margin_loss")
+TAKES_LOGS = _names("nll_loss kl_div ctc_loss")
+DISTANCES = _names("mse_loss l1_loss smooth_l1_loss huber_loss")  # element by element
+COMMON_LOSSES = TAKES_LOGITS | TAKES_LOGS | DISTANCES | {"binary_cross_entropy"}
+# The same numbers, in another shape or type.
+SAME_NUMBERS = _names("""
+    view view_as reshape reshape_as flatten unflatten squeeze squeeze_ unsqueeze unsqueeze_ permute
+    transpose t T mT movedim swapaxes contiguous clone to float double half bfloat16 type type_as
+    cpu cuda detach data
+""")
+# Some of the same numbers, or averages of them: probabilities stay probabilities.
+SELECTS = SAME_NUMBERS | _names("""
+    getitem index_select masked_select narrow select chunk split unbind cat concat stack vstack
+    expand repeat clamp clamp_ clip clamp_min dropout dropout1d dropout2d dropout3d mean
+    interpolate avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d pack_padded_sequence
+    setitem copy_ gather masked_fill pad
+""")
+ARITHMETIC = _names("add add_ sub sub_ rsub mul mul_ div div_ rdiv neg sum mean nanmean")
+LOGARITHMS = _names("log log_ log1p log_softmax log_sigmoid logsumexp logaddexp logcumsumexp")
+ELEMENTWISE = _names("""
+    add add_ sub sub_ rsub subtract mul mul_ multiply div div_ rdiv true_divide neg abs pow pow_
+    square sqrt exp log log1p cosh tanh softplus log_sigmoid relu clamp clamp_min clip where min max
+    minimum maximum lt le gt ge sign
+""")
+
+
+# Results that are dropped
+
+# These read as if they changed their operand, and have no twin with an underscore that does.
+CONVERSIONS = _names("to cuda half float double bfloat16 long int bool byte type type_as")
+KEEPS_ORDER = _names("view view_as reshape reshape_as flatten expand repeat squeeze")
+CHANGES_SHAPE = KEEPS_ORDER | _names("permute pad interpolate cat")
+KEEPS_STATISTICS = _names("batch_norm instance_norm fused_moving_avg_obs_fake_quant")
+# As statements, these wait for a device, test an argument, or change no value.
+HARMLESS_ALONE = KEEPS_STATISTICS | _names("""
+    cpu clone contiguous pin_memory data getitem matmul mm bmm linear conv1d conv2d conv3d
+    linalg_cholesky cholesky linalg_inv inverse rand_like randn_like coalesce
+""")
+RESTRICTS = _names("masked_fill tril triu clamp clip")
+PROBABILITIES = _names("softmax log_softmax sigmoid")
+
+
+# Probing
+
+# Where an output meets its target: in one of torch's losses, or in one that is written out.
+LOSSES = _names("""
+    cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
+    binary_cross_entropy_with_logits kl_div poisson_nll_loss gaussian_nll_loss soft_margin_loss
+    multi_margin_loss multilabel_soft_margin_loss hinge_embedding_loss ctc_loss
+""")
+MEETS_TARGET = _names("sub subtract rsub mul multiply gather")
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+ATTENTION_LAYER = "multi_head_attention_forward"
+SEQUENCE_LAYERS = RECURRENT | {ATTENTION_LAYER}
+ATTENDS = _names("scaled_dot_product_attention softmax") | {ATTENTION_LAYER}
+REGROUPS = _names("view reshape view_as reshape_as flatten unflatten")
+NORMALISES_ROWS = _names("softmax log_softmax softmin gumbel_softmax normalize layer_norm rms_norm")
+POOLS = _names("mean nanmean sum std var var_mean std_mean norm linalg_norm linalg_vector_norm")
+REDUCTIONS = POOLS | _names("max min amax amin median logsumexp adaptive_avg_pool1d")
+PRODUCTS = _names("matmul rmatmul mm bmm addmm baddbmm einsum linear cdist cosine_similarity")
+# They hand a pooled value back to each of the rows that it was pooled from.
+SPREADS = _names("""
+    add add_ sub sub_ rsub mul mul_ div div_ rdiv truediv true_divide addcmul where expand expand_as
+    repeat repeat_interleave tile broadcast_to broadcast_tensors cat concat stack
+""")
+# Whoever writes one of these across the batch means to bring samples together.
+JOINS = (PRODUCTS | SPREADS) | _names("""
+    getitem setitem gather take_along_dim index_select index_add index_add_ index_put index_put_
+    index_copy index_copy_ index_reduce index_reduce_ scatter scatter_ scatter_add scatter_add_
+    scatter_reduce scatter_reduce_ masked_select masked_scatter roll flip sort topk chunk split
+    unbind narrow embedding sparse_mm spmm mv lerp conv1d conv2d conv3d
+    t T mT transpose permute squeeze unsqueeze diagonal pack_padded_sequence pad_packed_sequence
+""")
+TRIANGLES = _names("tril tril_ triu triu_")
+ROUNDS = _names("round floor ceil trunc sign sgn argmax argmin heaviside bucketize one_hot")
+MAY_DROP = DROPOUTS | ATTENDS | RECURRENT
+PICKS = _names("getitem select gather narrow")

@@ -10,45 +10,8 @@ from typing import NamedTuple
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.gaps import Gap
 from graphscope._facts.incidents import Incident
-from graphscope._facts.operations import _names
 from graphscope._facts.places import Place, Site
 from graphscope._facts.terms import LossTerm
-
-# Where an output meets its target: in one of torch's losses, or in one that is written out.
-LOSSES = _names("""
-    cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
-    binary_cross_entropy_with_logits kl_div poisson_nll_loss gaussian_nll_loss soft_margin_loss
-    multi_margin_loss multilabel_soft_margin_loss hinge_embedding_loss ctc_loss
-""")
-COMPARES = _names("sub subtract rsub mul multiply gather")
-
-RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
-ATTENTION = "multi_head_attention_forward"
-SEQUENCE_LAYERS = RECURRENT | {ATTENTION}
-ATTENDS = _names("scaled_dot_product_attention softmax") | {ATTENTION}
-RESHAPES = _names("view reshape view_as reshape_as flatten unflatten")
-NORMALISES = _names("softmax log_softmax softmin gumbel_softmax normalize layer_norm rms_norm")
-POOLS = _names("mean nanmean sum std var var_mean std_mean norm linalg_norm linalg_vector_norm")
-REDUCTIONS = POOLS | _names("max min amax amin median logsumexp adaptive_avg_pool1d")
-PRODUCTS = _names("matmul rmatmul mm bmm addmm baddbmm einsum linear cdist cosine_similarity")
-# They hand a pooled value back to each of the rows that it was pooled from.
-SPREADS = _names("""
-    add add_ sub sub_ rsub mul mul_ div div_ rdiv truediv true_divide addcmul where expand expand_as
-    repeat repeat_interleave tile broadcast_to broadcast_tensors cat concat stack
-""")
-# Whoever writes one of these across the batch means to bring samples together.
-JOINS = (PRODUCTS | SPREADS) | _names("""
-    getitem setitem gather take_along_dim index_select index_add index_add_ index_put index_put_
-    index_copy index_copy_ index_reduce index_reduce_ scatter scatter_ scatter_add scatter_add_
-    scatter_reduce scatter_reduce_ masked_select masked_scatter roll flip sort topk chunk split
-    unbind narrow embedding sparse_mm spmm mv lerp conv1d conv2d conv3d
-    t T mT transpose permute squeeze unsqueeze diagonal pack_padded_sequence pad_packed_sequence
-""")
-TRIANGLES = _names("tril tril_ triu triu_")
-ROUNDS = _names("round floor ceil trunc sign sgn argmax argmin heaviside bucketize one_hot")
-DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-MAY_DROP = DROPOUTS | ATTENDS | RECURRENT
-PICKS = _names("getitem select gather narrow")
 
 
 @dataclass(frozen=True)

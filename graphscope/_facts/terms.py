@@ -8,25 +8,6 @@ from typing import NamedTuple
 
 from graphscope._facts.flow import Mask, Op, union
 from graphscope._facts.gaps import Gap
-from graphscope._facts.operations import _names
-
-# The operations by which scalars become a weighted sum. A sum gives the sign of each operand.
-SIGNS = {
-    "add": (1, 1),
-    "add_": (1, 1),
-    "sub": (1, -1),
-    "sub_": (1, -1),
-    "subtract": (1, -1),
-    "rsub": (-1, 1),
-}
-JOINS = frozenset({"stack", "cat", "hstack"})
-MULTIPLIES = frozenset({"mul", "mul_", "multiply"})
-DIVIDES = frozenset({"div", "div_", "truediv", "true_divide", "divide"})
-NEGATES = frozenset({"neg", "neg_", "negative"})
-KEEPS = _names("""
-    sum mean to float double type type_as view reshape flatten squeeze unsqueeze clone contiguous
-    cpu cuda
-""")
 
 TOO_MANY_TERMS = Gap("The losses have too many terms to list: the table has the latest of them.")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import Collapse
 from graphscope._probe.dependence import Dependence
@@ -39,12 +39,12 @@ class CollapseProbe:
             if spread is not None and spread <= _EQUAL:
                 equal.add(op)
             elif parents and equal.issuperset(parents) and not self._takes_data(op):
-                if op.name in probing.DROPOUTS or not noisy.isdisjoint(parents):
+                if op.name in operations.DROPOUTS or not noisy.isdisjoint(parents):
                     noisy.add(op)
                 if op in noisy or spread is None:
                     equal.add(op)
         if self._output.op not in equal:
-            has_dropout = any(op.name in probing.MAY_DROP for op in behind)
+            has_dropout = any(op.name in operations.MAY_DROP for op in behind)
             return self._by_dependence(behind, updates) if has_dropout else None
         firsts = (
             op
@@ -59,7 +59,7 @@ class CollapseProbe:
 
     def _by_dependence(self, behind: list[Op], updates: int) -> Collapse | None:
         """Dropout makes any rows differ. They are equal if they read only what samples share."""
-        picks = (op for op in behind if op.name in probing.PICKS and self._drops_time(op))
+        picks = (op for op in behind if op.name in operations.PICKS and self._drops_time(op))
         if (op := next(picks, None)) is None or not self._output.edge.gradient.any():
             return None
         dependence = Dependence(self._step, self._output, self._output.edge.gradient)

@@ -45,7 +45,7 @@ def expected_by(node: Node) -> list[Any]:
 
 def unpack_hooks(node: Node) -> Iterator[object]:
     for name in compat._slot_names(node.__class__):
-        for slot in compat._raw_slots(node, name):
+        for slot in compat.raw_slots(node, name):
             if hook := getattr(slot, "unpack_hook", None):
                 yield hook
 

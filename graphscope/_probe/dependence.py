@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._probe import compat
 from graphscope._probe.notes import Call, Note, is_plain
@@ -105,12 +105,16 @@ class Dependence:
 
     def pooling(self, op: Op, operand: Op | None, length: int) -> Op | None:
         """The reduction over an axis of this length, whose result `op` hands back to all of it."""
-        if op.name not in probing.SPREADS:
+        if op.name not in operations.SPREADS:
             return None
         notes = self._step.graph.notes
         while operand is not None:
             note, after = notes.get(operand), (operand.shape or ()).count(length)
-            if note and operand.name in probing.REDUCTIONS and note.operand.count(length) > after:
+            if (
+                note
+                and operand.name in operations.REDUCTIONS
+                and note.operand.count(length) > after
+            ):
                 return operand
             parents = self._step.fed_parents(operand)
             operand = parents[-1] if parents and not after else None

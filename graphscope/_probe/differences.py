@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.probing import Forward, Slope
 from graphscope._probe.isolation import Context, Copier, Unsafe, isolated, names_in, uses
 from graphscope._probe.notes import is_plain
@@ -169,7 +169,9 @@ class Comparison:
             Forward.IDENTITY: any(
                 torch.equal(self._outputs[0], self._cast(each).double()) for each in tensors
             ),
-            Forward.DISCRETE: not probing.ROUNDS.isdisjoint(n.strip("_") for n in names_in(code)),
+            Forward.DISCRETE: not operations.ROUNDS.isdisjoint(
+                n.strip("_") for n in names_in(code)
+            ),
             Forward.ITERATES: uses(code, "JUMP_BACKWARD"),
             Forward.SCALAR: all(output.numel() == 1 for output in self._outputs),
         }

@@ -65,7 +65,8 @@ class Functions(Detector):
 
     def _test(self, event: events.FunctionApplied, code: CodeType) -> None:
         function, needs = event.function, event.node.needs_input_grad
-        arguments = self._arguments.pop(code, [])[has_context(function) :]
+        arguments = self._arguments.pop(code, [])
+        del arguments[: has_context(function) + inspect.ismethod(function.forward)]  # cls, ctx
         if len(arguments) < len(needs):
             raise Unsafe("the arguments of its forward were not seen")
         for _, value in arguments:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.places import Site
 from graphscope._facts.probing import FutureLeak
@@ -90,13 +90,13 @@ class FutureProbe:
         op, operand = sources[0]
         behind = step.graph.ancestors(operand, step.fed.__contains__) if operand else []
         is_summary = operand is not None and self._is_summary(op, operand, shortest)
-        encodes = any(each.name in probing.ATTENDS | probing.RECURRENT for each in behind)
+        encodes = any(each.name in operations.ATTENDS | operations.RECURRENT for each in behind)
         op = seen.dependence.pooling(op, operand, length) or op
         if operand and operand.name == "pad" and op.name.startswith("conv"):
             op = operand
-        elif op.name in probing.PRODUCTS and (op.shape or ())[-2:] == (length, length):
+        elif op.name in operations.PRODUCTS and (op.shape or ())[-2:] == (length, length):
             op = self._softmax_of(op) or op
-        attends = op.name in probing.ATTENDS | probing.PRODUCTS
+        attends = op.name in operations.ATTENDS | operations.PRODUCTS
         return FutureLeak(
             op.site,
             op.name,
@@ -112,7 +112,7 @@ class FutureProbe:
 
     def _is_summary(self, op: Op, operand: Op, length: int) -> bool:
         """What comes in has no axis of time: an encoder's last state, or a latent vector."""
-        if operand.name in probing.RECURRENT and op.name in probing.RECURRENT:
+        if operand.name in operations.RECURRENT and op.name in operations.RECURRENT:
             return (
                 self._step.graph.notes[op].operand != operand.shape
                 or len(self._step.fed_parents(op)) > 1

@@ -92,7 +92,9 @@ class Copier:
             return value
         if kind is types.FunctionType:
             return self._function(value)
-        if inspect.isclass(value) and issubclass(value, torch.autograd.Function):
+        if kind is types.MethodType and _is_function_class(value.__self__):
+            return types.MethodType(self(value.__func__), self(value.__self__))
+        if _is_function_class(value):
             return self._class(value)
         raise Unsafe(f"it uses a {kind.__name__}, which cannot be copied")
 
@@ -139,6 +141,10 @@ class Copier:
             saved_tensors=self(node.saved_tensors),
             needs_input_grad=node.needs_input_grad,
         )
+
+
+def _is_function_class(value: object) -> bool:
+    return inspect.isclass(value) and issubclass(value, torch.autograd.Function)
 
 
 def _is_of_a_library(value: Any) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.probing import Mixing
 from graphscope._probe.clues import Clues
@@ -151,7 +151,7 @@ class MixingProbe:
                     sources, row = min(ways, key=lambda way: way[0][0][0].id)
                     readings.append(list(self._describe(dependence, sources, row, entries)))
         # If both axes are mixed, the one that a sequence layer runs along is time.
-        readings.sort(key=lambda found: any(m.name in probing.SEQUENCE_LAYERS for m in found))
+        readings.sort(key=lambda found: any(m.name in operations.SEQUENCE_LAYERS for m in found))
         return readings[0] if readings else []
 
     def _swapped(self, entry: Note, gradient: Tensor) -> Mixing | None:
@@ -177,7 +177,7 @@ class MixingProbe:
         is_batch = any(self._batch_axis(entry) is not None for entry in entries)
         for op, operand in sources:
             op = dependence.pooling(op, operand, samples) or op
-            swaps = self._swaps(op, samples) if op.name in probing.RESHAPES else []
+            swaps = self._swaps(op, samples) if op.name in operations.REGROUPS else []
             op = swaps[-1] if swaps else op
             if note := graph.notes.get(op):
                 yield Mixing(
@@ -217,30 +217,30 @@ class MixingProbe:
 
         behind = self._step.graph.ancestors(last, self._step.fed.__contains__)
         found = [
-            op for op in behind[1:] if op.name in probing.RESHAPES and op in notes and swaps(op)
+            op for op in behind[1:] if op.name in operations.REGROUPS and op in notes and swaps(op)
         ]
         return [last, *sorted(found, key=lambda op: -op.id)]
 
     def _is_pairwise(self, op: Op, samples: int) -> bool:
         step = self._step
         for each in step.graph.ancestors(op, step.fed.__contains__)[1 : _NEARBY + 1]:
-            if (each.shape or ()).count(samples) < 2 and each.name not in probing.PRODUCTS:
+            if (each.shape or ()).count(samples) < 2 and each.name not in operations.PRODUCTS:
                 continue
             parents = step.fed_parents(each)
             grows = any((p.shape or ()).count(samples) < 2 for p in parents)
             is_square = (each.shape or ()).count(samples) >= 2
-            if is_square and len(parents) > 1 and (grows or each.name in probing.PRODUCTS):
+            if is_square and len(parents) > 1 and (grows or each.name in operations.PRODUCTS):
                 return True
         return False
 
     def _standardises(self, op: Op, samples: int) -> bool:
         """Its function takes two statistics over the samples: a centre and a scale."""
-        if op.name not in probing.POOLS or op.site is None:
+        if op.name not in operations.POOLS or op.site is None:
             return False
         pools = {
             note.op.site
             for note in self._step.graph.notes.values()
-            if note.op.name in probing.POOLS
+            if note.op.name in operations.POOLS
             and note.op.module is op.module
             and note.op.shape
             and note.operand.count(samples) > note.op.shape.count(samples)
@@ -249,7 +249,7 @@ class MixingProbe:
 
 
 def _element(gradient: Tensor, fraction: float) -> tuple[int, ...] | None:
-    """An element that the loss takes an interest in, about this far along each axis."""
+    """An element that the loss takes an interest in, about this far along the first axis."""
     element: list[int] = []
     counts = gradient.abs() > 0
     while counts.dim():
@@ -258,4 +258,5 @@ def _element(gradient: Tensor, fraction: float) -> tuple[int, ...] | None:
             return None
         element.append(choices[int(len(choices) * fraction)])
         counts = counts[element[-1]]
+        fraction = 1 - fraction  # or one axis's index would pass for a multiple of the other's
     return tuple(element)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._probe import compat
 from graphscope._record import events
@@ -79,9 +79,9 @@ def take(event: events.Sampled) -> Note:
     weights = [each for each in live if each.grad_fn is None and each.numel()]
     if weights:
         note.by_zeros = ~weights[0].any()
-    if op.name in probing.REDUCTIONS:
+    if op.name in operations.REDUCTIONS:
         note.keeps_statistics = _keeps_statistics(event)
-    if op.name in probing.SEQUENCE_LAYERS or op.name == "conv1d":
+    if op.name in operations.SEQUENCE_LAYERS or op.name == "conv1d":
         _note_sequence(note, event)
     else:
         note.data = _data_of(op, operands, live, output)
@@ -98,7 +98,7 @@ def spread_of(tensor: Tensor) -> Tensor | None:
 
 
 def _data_of(op: Op, operands: list[Tensor], live: list[Tensor], output: Tensor) -> Tensor | None:
-    if op.name in probing.LOSSES:
+    if op.name in operations.LOSSES:
         return operands[1].detach() if len(operands) > 1 else None
     if any(each.grad_fn is None and each.shape == output.shape for each in live):
         return None  # a mask or noise on a weight
@@ -111,11 +111,11 @@ def _note_sequence(note: Note, event: events.Sampled) -> None:
     if not args:
         return
     note.operand = tuple(args[0].shape)
-    if name in probing.RECURRENT:
+    if name in operations.RECURRENT:
         if isinstance(args[1], Tensor) and args[1].dim() == _PACKED_RANK:
             return
         note.batch_first, args[_DROPOUT] = args[_BATCH_FIRST], 0.0
-    elif name == probing.ATTENTION:
+    elif name == operations.ATTENTION_LAYER:
         note.batch_first = getattr(_running_module(event), "batch_first", False)
         args[_ATTENTION_DROPOUT] = 0.0
     if not args[0].requires_grad:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts import probing
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._probe.notes import Note, is_plain
 from graphscope._probe.replay import Edge, Graph
@@ -54,14 +54,9 @@ class Step:
         graph, losses = self.graph, self._losses(backward)
         if not losses:
             return
-        seeds = [
-            Edge(None, each.grad_fn, each.output_nr, torch.ones_like(each))
-            for each in backward.outputs
-            if each.grad_fn in graph.op_of and is_plain(each)
-        ]
         first = min(loss.id for loss in losses)
         found: dict[Op, Output] = {}
-        for edge in graph.replay(seeds, lambda op: op.id >= first):
+        for edge in graph.replay(self._seeds(backward), lambda op: op.id >= first):
             loss, op = graph.op_of[edge.consumer], graph.op_of.get(edge.node)
             if loss in losses and loss and op in self.fed and op and op is not loss:
                 note = graph.notes[loss]
@@ -70,9 +65,41 @@ class Step:
                     found.setdefault(loss, Output(op, loss, note.data, edge))
         yield from found.values()
 
+    def side_outputs(self, backward: Backward) -> Iterator[Output]:
+        """A model's softmax that meets no target itself, as a mixture's weights do not."""
+        graph = self.graph
+        covered = {op for output in self.outputs for op in graph.ancestors(output.op)}
+        apart = [
+            op for op in self.fed - covered if op.name in operations.PROBABILITIES and op.module
+        ]
+        last = max((op for op in apart if op.name != "sigmoid"), key=lambda op: op.id, default=None)
+        if (
+            last is None
+            or not self.outputs
+            or any(o.op in graph.ancestors(last) for o in self.outputs)
+        ):
+            return
+        for edge in graph.replay(self._seeds(backward), lambda op: op.id > last.id):
+            user = graph.op_of.get(edge.consumer)
+            if (
+                graph.op_of.get(edge.node) is last
+                and user
+                and user is not last
+                and is_plain(edge.gradient)
+            ):
+                yield Output(last, user, None, edge)
+                return
+
+    def _seeds(self, backward: Backward) -> list[Edge]:
+        return [
+            Edge(None, each.grad_fn, each.output_nr, torch.ones_like(each))
+            for each in backward.outputs
+            if each.grad_fn in self.graph.op_of and is_plain(each)
+        ]
+
     def _losses(self, backward: Backward) -> list[Op]:
         """The last from each line, and of those the ones with most parameters behind them."""
-        candidates = [op for op in self.graph.notes if op.name in probing.LOSSES]
+        candidates = [op for op in self.graph.notes if op.name in operations.LOSSES]
         candidates = candidates or list(self._comparisons(backward))
         by_line = defaultdict(list)
         for op in sorted(candidates, key=lambda op: op.id):
@@ -98,4 +125,4 @@ class Step:
 
 def _compares(graph: Graph, op: Op) -> bool:
     note = graph.notes.get(op)
-    return op.name in probing.COMPARES and note is not None and note.data is not None
+    return op.name in operations.MEETS_TARGET and note is not None and note.data is not None

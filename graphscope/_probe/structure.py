@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from graphscope._facts import probing
+from graphscope._facts import operations, probing
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing
 from graphscope._probe import compat, notes
@@ -43,7 +43,7 @@ class Structure(Detector):
         self._schedule.before_forward()
         hooks.enter_context(watch_loaders(self.guarded(self._clues.loading)))
 
-    @on(events.Computed, probing.TRIANGLES)
+    @on(events.Computed, operations.TRIANGLES)
     def masked(self, event: events.Computed) -> None:
         self._clues.masked(event.invocation.call.site)
 
@@ -79,6 +79,8 @@ class Structure(Detector):
                 step = Step(graph, backward)
                 for output in step.outputs:
                     self._probe(step, output, backward)
+                for output in step.side_outputs(backward):
+                    self._probe_mixing(step, output, [], backward)
         for why, op in graph.obstacles.items():
             self._skip(op, why)
         for note in graph.notes.values() if backward.frees else ():
@@ -113,7 +115,7 @@ class Structure(Detector):
         for each in dict.fromkeys(found):
             self.report(each, each.op, during=backward)
         # A set changes its size from step to step, and a batch does not.
-        may_be_set = any(not each.is_batch and each.name not in probing.JOINS for each in found)
+        may_be_set = any(not each.is_batch and each.name not in operations.JOINS for each in found)
         self._schedule.in_doubt |= may_be_set or (probe.in_doubt and not found)
 
     def _probe_collapse(self, step: Step, output: Output) -> None:

@@ -53,8 +53,8 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
             first.spans += claim.spans
             first.marks += claim.marks
             first.count = max(first.count, claim.count)
-    for key, names in further.items():
-        merged[key].parameters = tuple(dict.fromkeys((*merged[key].parameters, *names)))
+    for cause, names in further.items():
+        merged[cause].parameters = tuple(dict.fromkeys((*merged[cause].parameters, *names)))
     alarms = [claim for claim in merged.values() if claim.severity is not Severity.NOTE]
     lines = {(claim.kind.name, claim.line) for claim in alarms if claim.line}
     named = {(claim.kind.name, name) for claim in alarms for name in claim.parameters}

@@ -75,6 +75,7 @@ def train(after_backward="pass", after_step="pass"):
         ("snapped, codes = self.snap(h)  # <-\nself.codes = codes", "self.snap = Snap()"),
         ("rotated = rotate(h)  # <-", "pass"),
         ("rotate(h)  # <-", "pass"),
+        ("s = h * 2\nh = s.relu()\ns = s.masked_fill(x > 0, 0)  # <-", "pass"),
         ("unit = F.normalize(self.last.weight)  # <-", "pass"),
         ("for _ in range(2):\n    out = h + h.tanh()  # <-", "pass"),
     ],

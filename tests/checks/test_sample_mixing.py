@@ -203,3 +203,22 @@ def test_it_is_marked_in_the_picture_and_needs_probe(run):
     )
     assert "‡ sample-mixing" in run(program, probe=True).trace.to_dot().source
     assert not mixing(run(program))
+
+
+@pytest.mark.parametrize("dim", [-2, -1])
+def test_a_softmax_that_meets_no_target(run, dim):
+    result = run(
+        f"""
+        class Mixture(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn, self.means, self.shares = nn.GRU(2, 6), nn.Linear(6, 3), nn.Linear(6, 3)
+            def forward(self, x):
+                h, _ = self.rnn(x)
+                return self.means(h), self.shares(h).log_softmax({dim})  # <-
+        means, shares = Mixture()(torch.randn(20, 10, 2))
+        (shares - (means - torch.randn(20, 10, 1)).square()).logsumexp(-1).mean().neg().backward()
+        """,
+        probe=True,
+    )
+    result.assert_quiet() if dim == -1 else result.assert_blames("sample-mixing")

@@ -137,3 +137,23 @@ def test_what_cannot_be_copied_is_a_gap(train, forward, why):
     result = train(forward, "g * 7")
     result.assert_quiet()
     assert f"probe=True did not test Unit.backward: {why}." in result.trace.gaps
+
+
+@pytest.mark.parametrize("slope", ["2 * x", "x.cos()"])
+def test_a_function_of_class_methods(run, slope):
+    result = run(
+        f"""
+        class Sine(torch.autograd.Function):
+            @classmethod
+            def forward(cls, ctx, x):
+                ctx.save_for_backward(x)
+                return x.sin()
+            @classmethod
+            def backward(cls, ctx, gradient):
+                (x,) = ctx.saved_tensors
+                return gradient * {slope}  # <-
+        Sine.apply(nn.Linear(4, 4)(torch.randn(8, 4))).square().mean().backward()
+        """,
+        probe=True,
+    )
+    result.assert_blames("wrong-backward") if slope == "2 * x" else result.assert_quiet()

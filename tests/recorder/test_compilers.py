@@ -95,3 +95,12 @@ def test_scripting_and_tracing_inside_the_block_give_the_same_graphs(run):
         result = [[node.kind() for node in m.inlined_graph.nodes()] for m in (scripted, traced)]
     """
     both(run, program).assert_quiet()
+
+
+@pytest.mark.parametrize("middle", ["h = h.detach()  # <-", "pass"])
+def test_eager_sees_inside_and_compiles_again_afterwards(run, middle):
+    wrap = "torch.compile(net, backend='aot_eager')"
+    result = run(TRAIN.format(middle=middle, wrap=wrap, step="optimizer.step"), eager=True)
+    result.assert_quiet() if middle == "pass" else result.assert_blames("graph-cut")
+    assert result.trace.gaps == ()
+    assert "Compiled" in result.names["model"](torch.ones(1, 4)).grad_fn.name()

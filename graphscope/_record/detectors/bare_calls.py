@@ -7,7 +7,8 @@ from types import FrameType
 
 from torch import Tensor
 
-from graphscope._facts.models import CONVERSIONS, BareCall
+from graphscope._facts import operations
+from graphscope._facts.models import BareCall
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import tensors
@@ -37,7 +38,7 @@ class BareCalls(Detector):
             return
         first, result = operands[0], event.outputs[0]
         handed_back = any(result is each for each in operands)
-        if handed_back and name not in CONVERSIONS:
+        if handed_back and name not in operations.CONVERSIONS:
             return  # written in place, or into `out`
         same_shape = tensors.shape_of(result) == tensors.shape_of(first)
         cuts_nothing = name == "detach" and not first.requires_grad

@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from graphscope._facts import losses
+from graphscope._facts import losses, operations
 from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities, Values
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -17,7 +17,7 @@ from graphscope._record.state.readings import Numbers
 from graphscope._record.state.shared import State
 
 _SAMPLES = 2  # a head that starts at zero shows its range at the second step
-_NOT_MEASURED = losses.TAKES_LOGITS - {"cross_entropy"}  # the graph says enough of these
+_NOT_MEASURED = operations.TAKES_LOGITS - {"cross_entropy"}  # the graph says enough of these
 _CLASSES_LAST = ("kl_div", "ctc_loss")
 _OUT_OF_RANGE = "elements of input should be between 0 and 1"
 
@@ -33,7 +33,7 @@ class LossInputs(Detector):
         super().__init__(state)
         self._own = self.facts.section(LossFacts)
 
-    @on(events.Computed, losses.TAKES_LOGITS | losses.TAKES_LOGS)
+    @on(events.Computed, operations.TAKES_LOGITS | operations.TAKES_LOGS)
     def computed(self, event: events.Computed) -> None:
         op, source = event.op, event.sources[0]
         if op is None or source is None or not op.reach:
@@ -54,7 +54,7 @@ class LossInputs(Detector):
     @on(events.FirstComputed)
     def first(self, event: events.FirstComputed) -> None:
         """Off the graph, as for a target, an `Op` does not say what shape its plain data had."""
-        if event.op and not event.op.reach and event.op.name in losses.ARITHMETIC:
+        if event.op and not event.op.reach and event.op.name in operations.ARITHMETIC:
             self.broadcast(event)
 
     @on(events.Computed, ["broadcast_tensors"])

@@ -17,7 +17,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.compat import AccumulateGrad, Node
-from graphscope._record.memory.compat import kept_by
+from graphscope._record.intercept.kept import kept_by
 from graphscope._record.state.saves import SAVES
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 from torch import nn
 
-from graphscope._facts import losses, modes
+from graphscope._facts import operations
 from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op
 from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
 from graphscope._facts.places import Site
@@ -76,7 +76,13 @@ class Modes(Detector):
 
     @on(
         events.Computed,
-        {"batch_norm", modes.ATTENTION, *modes.DROPOUTS, *modes.DROPS_INSIDE, *modes.FAST_PATHS},
+        {
+            "batch_norm",
+            operations.FUSED_ATTENTION,
+            *operations.DROPOUTS,
+            *operations.DROPS_INSIDE,
+            *operations.FAST_PATHS,
+        },
     )
     def computed(self, event: events.Computed) -> None:
         invocation = event.invocation
@@ -102,7 +108,7 @@ class Modes(Detector):
     def _note_dropout(self, invocation: Invocation, layer: Module | None, op: Op | None) -> None:
         site, name = invocation.call.site, invocation.operator.name
         by_layer = site.library is not None
-        if by_layer and (layer is None or name not in modes.DROPOUTS or _is_registered(layer)):
+        if by_layer and (layer is None or name not in operations.DROPOUTS or _is_registered(layer)):
             return
         owner = _owner(invocation.frame, skip=by_layer)
         if owner is not None and not owner.training:
@@ -117,14 +123,14 @@ class Modes(Detector):
             self._cuts.add(cut)
             self.report(UntrainedPass(cut.site, cut, keeps, layer, op), op)
 
-    @on(events.Computed, {"eq", "mean", "sum", *losses.LOSSES})
+    @on(events.Computed, {"eq", "mean", "sum", *operations.COMMON_LOSSES})
     def scored(self, event: events.Computed) -> None:
         op = event.op
         if not self._cuts or op is None or op.reach:
             return
         source = event.sources[0]
         if op.name in ("mean", "sum") and (
-            op.shape or not source or source.name not in modes.ERRORS
+            op.shape or not source or source.name not in operations.ERRORS
         ):
             return
         for cut in self._cuts.intersection(op.lost):
@@ -170,11 +176,11 @@ class Modes(Detector):
 def _is_on(invocation: Invocation) -> bool | None:
     """Whether the call behaves as in training. None if the two modes are alike for it."""
     name, args, kwargs = invocation.operator.name, invocation.args, invocation.kwargs
-    if name in modes.FAST_PATHS:
+    if name in operations.FAST_PATHS:
         return False
-    if name == modes.ATTENTION:
+    if name == operations.FUSED_ATTENTION:
         return True if (args[4] if len(args) > 4 else kwargs.get("dropout_p")) else None
-    if name in modes.DROPS_INSIDE:
+    if name in operations.DROPS_INSIDE:
         at = next((at for at, value in enumerate(args) if type(value) is float and value), None)
         return None if at is None else bool(kwargs.get("training", args[at + 1] is True))
     if name == "batch_norm":

@@ -43,6 +43,7 @@ class NonFiniteValues(Detector):
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
         self._length = 0
+        self._wants_graph = False  # that of the next step, as this one's went unseen
 
     # Origins
 
@@ -99,6 +100,9 @@ class NonFiniteValues(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this = event.backward
+        if self._wants_graph:
+            self._wants_graph = False
+            self.state.tape.keep(self.state.tape.snapshot(this.ends))
         afresh = not self.state.grads.fresh & this.root.reach
         found = first_non_finite(self.state, this) if badness(this.loss.value) else None
         self.later([], functools.partial(self._begin, this.loss, found, afresh))
@@ -168,6 +172,7 @@ class NonFiniteValues(Detector):
         self._own.count += 1
         if self._own.kept is None:
             self._own.kept = found
+            self._wants_graph = found.origin is None
             self._draw(found)
 
     def _extend_run(self, latest: NonFinite) -> None:

@@ -43,6 +43,7 @@ class Profiles(Detector):
         self._own = self.facts.section(ProfileFacts)
         self._passed: list[tuple[_Point, list[Reading]]] = []
         self._hooked = 0
+        self._profiled: Mask = 0
         self._looks: dict[int, int] = {}  # at each leaf, since it last had a gradient
         self._budget = 12.0
 
@@ -108,10 +109,12 @@ class Profiles(Detector):
                     profile.weights[index] = norm / math.sqrt(count)
             if times_zero:
                 profile.times_zero.add(op.id)
-        if profile.ranges:
-            self._own.close[:] = [*self._own.close[1 - _MAX_KEPT :], profile]
-        elif len(self._own.first) < _MAX_KEPT:
+        is_first = profile.root.reach & ~self._profiled
+        self._profiled |= profile.root.reach
+        if is_first and len(self._own.first) < _MAX_KEPT:
             self._own.first.append(profile)
+        elif profile.ranges:
+            self._own.close[:] = [*self._own.close[1 - _MAX_KEPT :], profile]
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from graphscope._facts import terms
+from graphscope._facts import operations
 from graphscope._facts.places import Site
-from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
+from graphscope._facts.terms import TOO_MANY_TERMS, Addend, LossTerm, Stage, TermFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
@@ -23,8 +23,14 @@ from graphscope._record.state.sums import Combination, Part, combination
 
 COMBINATION = "graphscope.combination"
 
-_LINEAR = {*terms.SIGNS, *terms.JOINS, *terms.MULTIPLIES, *terms.DIVIDES, *terms.NEGATES}
-_LINEAR |= terms.KEEPS
+_LINEAR = {
+    *operations.SIGNS,
+    *operations.STACKS,
+    *operations.MULTIPLIES,
+    *operations.DIVIDES,
+    *operations.NEGATES,
+}
+_LINEAR |= operations.KEEPS_TERM
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
@@ -70,7 +76,7 @@ class Terms(Detector):
             AGAIN  # this line's next result is wanted too, and no other line pays for that
         )
         self._turns[call] += 1
-        if op.name in terms.JOINS or (made.adds and self._turns[call] == 2):
+        if op.name in operations.STACKS or (made.adds and self._turns[call] == 2):
             self._note_keys(variables.local_variables(event.invocation.frame).values())
 
     def _note_keys(self, values: Iterable[Any]) -> None:
@@ -163,7 +169,7 @@ class Terms(Detector):
             self._own.latest += known[line]
         while len(known) > _MAX_LINES:
             del known[next(iter(known))]
-            self.facts.gap(terms.TOO_MANY_TERMS)
+            self.facts.gap(TOO_MANY_TERMS)
 
 
 def _are_distinct(group: list[Addend]) -> bool:

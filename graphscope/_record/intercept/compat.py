@@ -128,7 +128,7 @@ def _built_in_slot_names(node_type: Any) -> tuple[str, ...]:
     return tuple(name.removeprefix(prefix) for name in dir(node_type) if name.startswith(prefix))
 
 
-def _raw_slots(node: Node, name: str) -> tuple[Any, ...]:
+def raw_slots(node: Node, name: str) -> tuple[Any, ...]:
     try:
         raw = getattr(node, f"_raw_saved_{name}", ())
     except RuntimeError:  # a freed list of slots
@@ -142,7 +142,7 @@ def saved_values(node: Node) -> Iterator[tuple[str, Any]]:
     A slot dangles once its node dies; this generator holds the node for as long as it reads.
     """
     for name in _slot_names(node.__class__):
-        slots = _raw_slots(node, name)
+        slots = raw_slots(node, name)
         if all(hasattr(type(slot), "data") for slot in slots):
             values = [slot.data for slot in slots]
         else:
@@ -179,7 +179,7 @@ def unpack_errors(node: Node) -> Iterator[str]:
 
 
 def _unpack(node: Node, name: str) -> object:
-    if any(getattr(slot, "unpack_hook", None) for slot in _raw_slots(node, name)):
+    if any(getattr(slot, "unpack_hook", None) for slot in raw_slots(node, name)):
         return None  # it would run the user's code, or a whole recompute
     function = function_of(node)
     if getattr(function, "clear_saved_tensors_on_access", False):
@@ -252,13 +252,14 @@ _MODULE_INTERNALS = {*vars(nn.Module()), "_flat_weights"}
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
-    """The module inside a wrapper of torch's, whose name for it the user never wrote."""
+    """The module inside a wrapper, whose name for it the user never wrote."""
     if type(module).__name__ == "OptimizedModule":
         return own_modules(module).get("_orig_mod")
     if type(module).__name__ == "FullyShardedDataParallel":
         return own_modules(module).get("_fsdp_wrapped_module")
     parallel = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    return own_modules(module).get("module") if isinstance(module, parallel) else None
+    wraps = isinstance(module, parallel) or type(module).__name__ == "DeepSpeedEngine"
+    return own_modules(module).get("module") if wraps else None
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -63,6 +63,8 @@ class GradState:
         self._use(mask & self.stepping)  # a closure clears what the optimizer has just read
         if to_none:
             self.present &= ~mask
+        else:
+            self._facts.ever_zeroed |= mask
         self.last_clear = site
         self._reset(mask)
         for each in self._facts.open:

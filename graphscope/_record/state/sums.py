@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts import terms
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._record import events
 from graphscope._record.intercept import compat, norms
@@ -41,7 +41,7 @@ class Combination:
 
     @property
     def adds(self) -> bool:
-        return self.op.name in terms.SIGNS or len(self.parts) > 1
+        return self.op.name in operations.SIGNS or len(self.parts) > 1
 
 
 def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Combination | None:
@@ -49,32 +49,32 @@ def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Comb
     op, output, args = event.op, event.output, event.invocation.args
     earlier = [known[each.id] for each in event.sources if each and each.id in known]
     first = earlier[0] if earlier else None
-    if output.numel() != 1 and op.name not in terms.JOINS:
-        if first and any(each.op.name in terms.JOINS for each in earlier):
-            parts = _weighted(event, first) if op.name in terms.MULTIPLIES else []
+    if output.numel() != 1 and op.name not in operations.STACKS:
+        if first and any(each.op.name in operations.STACKS for each in earlier):
+            parts = _weighted(event, first) if op.name in operations.MULTIPLIES else []
             return Combination(first.op, None, parts) if parts else None  # as its line spells it
         shape = tuple(op.shape or ()) if output.layout is torch.strided else ()
         is_per_sample = shape[:1] > (1,) and shape[1:] in ((), (1,))
-        if not is_per_sample or not (op.name in terms.SIGNS or first):
+        if not is_per_sample or not (op.name in operations.SIGNS or first):
             return None
     if not (parts := _parts(event, first)):
         return None
-    made = Combination(op, None if op.name in terms.JOINS else _read(output), parts)
+    made = Combination(op, None if op.name in operations.STACKS else _read(output), parts)
     made.overwrote_first = bool(args) and args[0] is output
     made.took_number = len(event.operands) == 1 < len(parts)
-    made.is_per_sample = output.numel() != 1 and op.name not in terms.JOINS
+    made.is_per_sample = output.numel() != 1 and op.name not in operations.STACKS
     return made
 
 
 def _parts(event: events.Sampled, first: Combination | None) -> list[Part]:
     name = event.op.name
-    if name in terms.JOINS:
+    if name in operations.STACKS:
         return _joined(event)
-    if name in terms.SIGNS:
+    if name in operations.SIGNS:
         return _added(event)
-    if name in terms.MULTIPLIES or name in terms.DIVIDES:
+    if name in operations.MULTIPLIES or name in operations.DIVIDES:
         return _scaled(event)
-    operand, weight = event.operands[0], -1.0 if name in terms.NEGATES else 1.0
+    operand, weight = event.operands[0], -1.0 if name in operations.NEGATES else 1.0
     if first is None and (operand.numel() != 1 or name in ("sum", "mean")):
         return []
     if first and first.is_per_sample and name == "sum":
@@ -89,7 +89,7 @@ def _added(event: events.Sampled) -> list[Part]:
     args, kwargs, sources = event.invocation.args, event.invocation.kwargs, event.sources
     if len(args) != 2 or not sources:
         return []
-    left, right = terms.SIGNS[event.op.name]
+    left, right = operations.SIGNS[event.op.name]
     ops = [*sources, None][:2]  # a number that came back into torch has its source after the others
     if not isinstance(args[0], Tensor):
         ops.reverse()
@@ -99,7 +99,7 @@ def _added(event: events.Sampled) -> list[Part]:
 
 def _scaled(event: events.Sampled) -> list[Part]:
     """A product of two values that are both on the graph is a term of its own."""
-    args, divides = event.invocation.args, event.op.name in terms.DIVIDES
+    args, divides = event.invocation.args, event.op.name in operations.DIVIDES
     live = [at for at, source in enumerate(event.sources) if source and source.reach]
     if len(args) != 2 or len(live) != 1 or event.invocation.kwargs:
         return []

@@ -1,36 +1,27 @@
-"""The private names of torch behind which a node keeps its tensors."""
+"""What a node keeps alive for its backward."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from graphscope._record.intercept import tensors
-from graphscope._record.intercept.compat import Node, function_of, saved_values
+from graphscope._record.intercept.compat import Node, function_of, raw_slots, saved_values
 
 _CHECKPOINT = "torch.utils.checkpoint"
 
 
-@functools.lru_cache(maxsize=1024)
-def _slot_names(node_type: Any) -> tuple[str, ...]:
-    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
-
-
 def kept_by(node: Node) -> list[Tensor]:
     """Read with no check, no recompute, and no call of anyone's unpack hook."""
-    if not _slot_names(node.__class__):
-        return []
     kept = []
     for name, value in saved_values(node):
         if isinstance(value, Tensor):
             if value.dim() or value.element_size() != 8:  # torch wraps a Python number so
                 kept.append(value)
         elif type(value).__module__ == _CHECKPOINT:
-            slot = getattr(node, f"_raw_saved_{name}")
-            kept += _checkpoint_inputs((slot[0] if isinstance(slot, tuple) else slot).unpack_hook)
+            kept += _checkpoint_inputs(raw_slots(node, name)[0].unpack_hook)
         else:
             kept += _packed(value)
     function = function_of(node)

@@ -1,1 +1,0 @@
-"""What a node keeps alive for its backward."""

@@ -1,0 +1,115 @@
+"""`every=`, and errors that are told while the program still runs."""
+
+import pytest
+import torch
+
+LOOP = """
+    first, last = nn.Linear(4, 8), nn.Linear(8, 1)
+    optimizer = torch.optim.Adam([*first.parameters(), *last.parameters()])
+    seen = []
+    for step in range(1, 201):
+        seen += [step] * torch._C._len_torch_function_stack()
+        h = first(torch.randn(16, 4)).tanh()
+        if step >= 130: {}  # <-
+        optimizer.zero_grad()
+        last(h).square().mean().backward()
+        optimizer.step()
+    result = [p.tolist() for p in first.parameters()], torch.get_rng_state().tolist()
+"""
+
+
+def test_only_the_samples_are_intercepted_and_nothing_changes(run):
+    backward = torch.autograd.backward
+    result = run(LOOP.format("pass"), every=50)
+    assert result.trace.verdict == "clean"
+    assert result.names["seen"] == [*range(1, 11), 50, 100, 150, 200]
+    assert result.names["result"] == run(LOOP.format("pass"), traced=False).names["result"]
+    assert "in 200 steps" in repr(result.trace)
+    assert "every= left out 186" in result.trace.gaps[0]
+    assert result.trace.parameters[0].steps == 200
+    assert torch.autograd.backward is backward and not torch._C._len_torch_function_stack()
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [
+        ("h = h.detach()", "graph-cut"),
+        ("h = h.clamp(min=5)", "zero-gradient"),
+        ("h = h + (h * 0).sqrt()", "non-finite-gradient"),
+        ("optimizer.param_groups[0]['lr'] = 0.0", "stalled-update"),
+        ("h.data.mul_(0.5)", "hidden-write"),
+    ],
+)
+def test_a_fault_that_begins_between_two_samples(run, fault, kind):
+    finding = run(LOOP.format(fault), every=50).assert_blames(kind)
+    assert "step 130" in finding.message or kind in ("stalled-update", "hidden-write")
+
+
+def test_updates_that_stop_between_two_samples(run):
+    program = LOOP.replace("optimizer.step()", "if step < 130: optimizer.step()").format("pass")
+    assert [finding.kind for finding in run(program, every=1000).alarms] == ["step-order"]
+
+
+def test_a_layer_whose_turn_no_sample_holds(run):
+    program = LOOP.replace("step >= 130", "step % 2 == 0 or step < 20").format("h = h.detach()")
+    run(program, every=10).assert_quiet()
+
+
+def test_a_gan_is_sampled_in_whole_iterations(run):
+    result = run(
+        """
+        maker, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+        makes, judges = (torch.optim.Adam(net.parameters()) for net in (maker, judge))
+        for x in torch.randn(100, 8, 4):
+            fake = maker(x)
+            judges.zero_grad()
+            (F.softplus(judge(fake.detach())) + F.softplus(-judge(x))).mean().backward()
+            judges.step()
+            makes.zero_grad()
+            F.softplus(-judge(fake)).mean().backward()
+            makes.step()
+        """,
+        every=7,
+    )
+    assert result.trace.findings == ()
+    assert len(result.trace.gaps) == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_overflows_between_two_samples(run, fused):
+    run(
+        f"""
+        model, scaler = nn.Linear(4, 1), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.Adam(model.parameters(), fused={fused})
+        for step in range(1, 61):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 4)).square().mean() * (1e37 if step % 17 == 0 else 1)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        """,
+        every=25,
+    ).assert_quiet()
+
+
+def test_the_step_limit_holds_between_two_samples(run):
+    assert "in 33 steps" in repr(run(LOOP.format("pass"), every=50, steps=33).trace)
+
+
+@pytest.mark.parametrize("every", [None, 50])
+def test_an_error_is_told_once_and_early(run, capsys, every):
+    run(LOOP.format("h = h.detach()"), every=every, show=True)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("graphscope: step 135: error[graph-cut] train.py:8:")
+
+
+def test_nothing_is_told_of_a_trace_that_shows_nothing(run, capsys):
+    run(LOOP.format("h = h.detach()"))
+    assert capsys.readouterr().err == ""
+
+
+def test_until_error_ends_the_program(script, cli):
+    done = cli("run", "--until-error", script(LOOP.format("h = h / 0"), "print('finished')"))
+    assert done.returncode == 1
+    assert "step 130: error[non-finite-gradient]" in done.stderr
+    assert "in 130 steps" in done.stdout and "finished" not in done.stdout
