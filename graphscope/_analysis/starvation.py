@@ -87,6 +87,10 @@ def blames(analysis: Analysis) -> list[Blame]:
     for blame in cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, starved):
         found.setdefault(blame.cut, blame).mask |= blame.mask
         starved &= ~blame.mask
+    # A line whose values left torch, and starved some leaves, starves the others behind it too.
+    for blame in (each for each in found.values() if each.cut.escapes):
+        blame.mask |= blame.cut.mask & starved
+        starved &= ~blame.mask
 
     for blame in _begun_midway(analysis):
         found.setdefault(blame.cut, blame).mask |= blame.mask

@@ -64,7 +64,8 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     alarms = [claim for claim in claims if claim.severity is not Severity.NOTE]
     notes = [claim for claim in claims if claim.severity is Severity.NOTE]
     counts = summary.summary(analysis, *(_named(analysis, each) for each in (alarms, notes)))
-    if facts.ending.error and alarms and not any(claim.certain for claim in alarms):
+    crashed = facts.ending.error and not facts.ending.interrupted
+    if crashed and alarms and not any(claim.certain for claim in alarms):
         remarks.append(f"The block ended with {facts.ending.error}, which no finding explains.")
     return Report(
         tuple(map(claiming.publish, claims)),

@@ -46,6 +46,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._facts import operations
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site
 from graphscope._report import leads
@@ -80,6 +81,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 (failure.freed, "its graph is freed here"),
                 (failure.site, "needed again here"),
             ]
+        is_total = made == used or (
+            carried and carried.name in operations.SUMS and not carried.shape
+        )
         site, label = made or used or failure.site, "made here" if made else "used again here"
         if made and failure.across_iterations and (kept := stores.kept_at(made.place)):
             site, label = Site(kept, None, made.caller), "stored here, with its graph"
@@ -88,7 +92,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             site, label = failure.taken.site, "the first loss takes it undetached here"
             fix = f"detach {name} here: this loss's optimizer trains nothing that it comes from"
             spans.append((made, "made here"))
-        elif not failure.across_iterations and failure.freed != failure.site and made != used:
+        elif not failure.across_iterations and failure.freed != failure.site and not is_total:
             site, label = failure.freed, "its graph is freed here"
             spans = [(made, "made here"), *(span for span in spans if span[0] != site)]
         is_state = carried and failure.across_iterations and analysis.is_remade(carried)

@@ -67,3 +67,14 @@ UNREADABLE_VIEWS = Gap(
     "This torch cannot show what a write to a view has saved. A conflict there is "
     "only found if it is the one that torch raised."
 )
+
+
+NEWEST_TORCH = (2, 16)  # that the tests have been run on
+
+
+def untried_torch(version: str) -> Gap:
+    newest = ".".join(map(str, NEWEST_TORCH))
+    return Gap(
+        f"torch {version} is newer than any that this graphscope was tested on ({newest}). "
+        "A fault that it has no way to see there would go unreported."
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
+from graphscope._facts import gaps
 from graphscope._record import detectors, events
 from graphscope._record.detector import Detector
 from graphscope._record.intercept import compat, patches
@@ -128,6 +130,8 @@ class Recorder:
     def start(self, watched: Iterable[object]) -> None:
         guarded, hooks, attributes = self.state.guard.guarded, self._hooks, self._attributes
         _running.append(self)
+        if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) > gaps.NEWEST_TORCH:
+            self.facts.gap(gaps.untried_torch(torch.__version__))
         if self.facts.ending.eager:
             hooks.enter_context(torch.compiler.set_stance("force_eager"))
         before = guarded("preparing to record a step", self._updates.before_step)
@@ -178,6 +182,7 @@ class Recorder:
         self.facts.ending.started_processes = True
 
     def _observe_backward(self, invocation: Invocation) -> Observation:
+        self._find_rank()  # the process group may be gone by the end
         self._updates.catch_up()  # which may reach the limit
         if self.is_recording:
             yield from self._backwards.observe(invocation)

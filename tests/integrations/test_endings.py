@@ -73,7 +73,8 @@ def test_an_ending(script, cli, tmp_path, name):
     ending, status = ENDINGS[name]
     done = cli("run", "--json", "r.json", script(BROKEN, ending), timeout=120)
     assert (done.returncode, done.stdout.count("error[graph-cut]")) == (status, 1), done.stderr
-    assert done.stderr == f"graphscope: wrote {tmp_path / 'r.json'}\n"
+    said = [line for line in done.stderr.splitlines() if not line.startswith("graphscope: step")]
+    assert said == [f"graphscope: wrote {tmp_path / 'r.json'}"]
     assert [each.kind for each in graphscope.load(tmp_path / "r.json").findings] == ["graph-cut"]
 
 

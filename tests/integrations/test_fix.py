@@ -241,7 +241,7 @@ def test_a_correct_program_is_left_alone(script, cli):
     done = cli("fix", "--write", script(MODEL, LOOP.format("")))
     assert (done.returncode, done.stdout) == (
         0,
-        "Nothing to fix: 4 of 4 parameters got a gradient in 4 steps.\n",
+        "Nothing to fix: 4 of 4 trained parameters got a gradient and moved in 4 steps.\n",
     )
 
 

@@ -295,3 +295,13 @@ def test_ignoring_by_kind_by_name_and_by_comment(run):
     run(program.format("  # graphscope: ignore[step-order, graph-cut]")).assert_quiet()
     assert run(program.format("  # graphscope: ignore[step-order]")).alarms
     assert "'c.*' matched nothing" in run(program.format(""), ignore=["c.*"]).trace.gaps[-1]
+
+
+@pytest.mark.parametrize(
+    ("version", "gaps"), [("2.9.0a0+git", 0), ("2.100.0.dev20300101+cu140", 1)]
+)
+def test_a_torch_that_is_newer_than_those_tested_is_a_gap(monkeypatch, version, gaps):
+    monkeypatch.setattr(torch, "__version__", version)
+    with graphscope.trace(show=False) as trace:
+        nn.Linear(2, 1)(torch.ones(2)).backward()
+    assert (trace.verdict, sum(version in gap for gap in trace.gaps)) == ("clean", gaps)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Module, Op
+from graphscope._facts.flow import Mask, Module, Op
 from graphscope._facts.incidents import Write
 from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.frames import Context
@@ -44,7 +46,7 @@ class InPlaceWrites:
         )
         record = self._state.writes.log(tensor, write, before, in_function=in_function)
         if record and record.gradient_of:
-            self._wrote_gradient(invocation, record.gradient_of)
+            self._wrote_gradient(invocation, tensor, record.gradient_of)
             return
         for leaf in record.leaves_in(tensor) if record else ():
             if _clears(invocation):
@@ -53,10 +55,12 @@ class InPlaceWrites:
                 leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
             )
 
-    def _wrote_gradient(self, invocation: Invocation, mask: int) -> None:
+    def _wrote_gradient(self, invocation: Invocation, tensor: Tensor, mask: Mask) -> None:
         grads, call = self._state.grads, invocation.call
         unused = mask & grads.fresh
-        if _clears(invocation):
+        leaf = self._state.facts.leaves.all[mask.bit_length() - 1]
+        is_part = mask == leaf.bit and tensor.numel() < math.prod(leaf.shape)
+        if _clears(invocation) and not is_part:
             grads.clear(mask, call.site, to_none=False)
         elif call.context is not Context.NONE:
             return

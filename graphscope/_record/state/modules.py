@@ -148,7 +148,10 @@ class Modules:
         return child
 
     def _link_leaves(self, module: nn.Module, fact: Module) -> None:
-        fact.sharded = any(each.class_name.startswith("FSDP") for each in fact.lineage())
+        # By its class as it is now: `fully_shard` swaps that for another.
+        fact.sharded = type(module).__name__.startswith("FSDP") or bool(
+            fact.parent and fact.parent.sharded
+        )
         if fact.sharded:
             self._match_gathered(module, fact)
         for name, parameter in list(compat.own_parameters(module).items()):
