@@ -36,7 +36,8 @@ test-on: .venv/.dev
 	$(OTHER)/bin/python -m pytest -n 2
 
 bench: .venv/.dev
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py $(if $(BESIDE),--beside $(BESIDE))
+	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/scale.py
 
 docs: .venv/.demo

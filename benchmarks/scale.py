@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,6 +14,46 @@ import workloads
 from torch import nn
 
 import graphscope
+
+
+def layers(count):
+    return (
+        f"m, x = nn.ModuleList(nn.Linear(2, 2) for _ in range({count} + 1)), torch.ones(2)\n"
+        "o, y = torch.optim.SGD(m.parameters(), lr=0.1), m[-1](x).sum()\n"
+    )
+
+
+def lines(text, count):
+    return "".join(text.format(number) + "\n" for number in range(count))
+
+
+STEP = "y.backward()\no.step()\n"
+# Each with its usual size, and its text.
+PROGRAMS = {
+    "operations in a chain": (20_000, "workloads.train(workloads.tiny_operations({}), 1)".format),
+    "parameters": (1_000, "workloads.train(workloads.many_parameters({}), 1)".format),
+    "idle layers": (500, lambda n: layers(n) + STEP),
+    "findings": (30, lambda n: layers(n) + lines("y = y * m[{}](x).sum().detach()", n) + STEP),
+    "`.item()` lines": (100, lambda n: layers(0) + lines("v{} = y.item(); z = x * 0.5", n) + STEP),
+    "functions that never run": (
+        300,
+        lambda n: (
+            lines("def f{}(a): return a.item() + 1", n)
+            + layers(0)
+            + "y = y + torch.tensor(y.item() * 2)\n"
+            + STEP
+        ),
+    ),
+    "optimizers": (
+        200,
+        lambda n: (
+            f"m = nn.ModuleList(nn.Linear(2, 2) for _ in range({n}))\n"
+            "os = [torch.optim.SGD(each.parameters(), lr=0.1) for each in m]\n"
+            "torch.stack([each(torch.ones(2)) for each in m]).sum().backward()\n"
+            "for o in os: o.step()\n"
+        ),
+    ),
+}
 
 
 def resident():
@@ -58,18 +99,43 @@ def evaluation():
         return resident() - before
 
 
-def traced_seconds(name, size):
-    """One step: traced, analysed and freed."""
-    workloads.train(workloads.tiny_operations(4), 1)
-    workload, times = getattr(workloads, name)(size), []
-    for _ in range(3):
-        start = time.perf_counter()
-        with graphscope.trace(show=False) as trace:
-            workloads.train(workload, 1)
-        trace.assert_clean()
-        del trace
-        times.append(time.perf_counter() - start)
-    return min(times)
+def varying(what):
+    """Growth from step 500 to step 5,000, when no two steps are alike."""
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with graphscope.trace(show=False):
+        for step in range(1, 5001):
+            rows = step if what == "input shapes" else 4
+            y = model(torch.ones(rows, 4, requires_grad=True))
+            optimizer.zero_grad()
+            (eval("(y * y).mean()") if what == "`eval`" else (y * y).mean()).backward()
+            optimizer.step()
+            if step == 500:
+                before = resident()
+        return resident() - before
+
+
+def traced_seconds(noun, size):
+    """One program: traced, analysed and freed."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, count in (("first.py", 2), ("timed.py", size)):  # the first pays for imports
+            path = Path(folder, name)
+            path.write_text(PROGRAMS[noun][1](count), encoding="utf-8")
+            code = compile(path.read_text(encoding="utf-8"), path, "exec")
+            start = time.process_time()
+            with graphscope.trace(show=False):
+                exec(code, {"torch": torch, "nn": nn, "workloads": workloads})
+        return time.process_time() - start
+
+
+def refusal_seconds(megabytes):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "report.json")
+        path.write_text('{"findings": [' + "[0], " * (megabytes * 200_000), encoding="utf-8")
+        load, start = graphscope.load, time.process_time()
+        with contextlib.suppress(ValueError):
+            load(path)
+        return time.process_time() - start
 
 
 def apart(function, *arguments):
@@ -92,14 +158,19 @@ def main():
         found = ", ".join(kinds) or "nothing"
         print(f"| Growth from step 500 to 5,000, {state} | {growth:.1f} MiB; found {found} |")
     print(f"| Growth from batch 10,000 to 100,000, no backward | {apart(evaluation):.1f} MiB |")
-    for name, noun, size in (
-        ("tiny_operations", "operations in a chain", 20_000),
-        ("many_parameters", "parameters", 1_000),
-    ):
-        small, large = (apart(traced_seconds, name, n) for n in (size, 10 * size))
+    for what in ("`eval`", "input shapes"):
         print(
-            f"| {10 * size:,} {noun} | {large:.1f} s, {large / small:.1f}x the time of {size:,} |"
+            f"| Growth from step 500 to 5,000, with new {what} | {apart(varying, what):.1f} MiB |"
         )
+    for noun, (size, _) in PROGRAMS.items():
+        small, large = (apart(traced_seconds, noun, n) for n in (size, 10 * size))
+        print(
+            f"| {10 * size:,} {noun} | {large:.1f} s, {large / small:.0f}x the time of {size:,} |"
+        )
+    small, large = (apart(refusal_seconds, n) for n in (6, 60))
+    print(
+        f"| Refusing a malformed 60 MB report | {large:.1f} s, {large / small:.0f}x the time of 6 MB |"
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,23 @@
-"""Three whole training steps, findings included: bare, in anomaly mode, and under graphscope.
+"""Whole training steps, findings included: bare, in anomaly mode, and under graphscope.
 
-The three take turns in one process, on one thread. Each ratio is the median over the rounds.
+The contenders take turns in one process, on one thread, in a new order in each round. Each ratio
+is the median over the rounds. `--beside COMMIT` adds graphscope as it was at that commit.
 """
 
+import argparse
+import contextlib
+import functools
+import importlib
+import io
+import random
 import statistics
+import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import workloads
@@ -14,50 +25,104 @@ import workloads
 import graphscope
 
 ROWS = {
-    "tiny_operations": ("1,000 operations on 4-element tensors", 41),
-    "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", 21),
-    "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", 9),
-    "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", 11),
+    "tiny_operations": ("1,000 operations on 4-element tensors", 61),
+    "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", 41),
+    "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", 15),
+    "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", 41),
     "distilgpt2": ("distilgpt2, 2 x 64 tokens", 5),
+}
+LONG_ROWS = {
+    "mlp": ("3-layer MLP, width 64, batch 32", 2000, 9),
+    "transformer": ("The transformer", 200, 3),
 }
 
 
-def bare(workload):
-    workloads.train(workload, 3)
-
-
-def anomaly(workload):
+@contextlib.contextmanager
+def anomaly():
     with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
-        workloads.train(workload, 3)
+        yield
 
 
-def traced(workload):
-    with graphscope.trace(show=False) as trace:
-        workloads.train(workload, 3)
+@contextlib.contextmanager
+def traced(**options):
+    with graphscope.trace(show=False, **options) as trace:
+        yield
     trace.assert_clean()
 
 
-def seconds(way, workload):
-    start = time.perf_counter()
-    way(workload)
-    return time.perf_counter() - start
+def swap_in(modules):
+    """Return graphscope's modules as they were, with these in their place."""
+    names = [name for name in sys.modules if name.partition(".")[0] == "graphscope"]
+    taken = {name: sys.modules.pop(name) for name in names}
+    sys.modules.update(modules)
+    return taken
 
 
-def main(names):
+def as_of(commit, folder):
+    archive = subprocess.check_output(
+        ["git", "archive", commit, "graphscope"], cwd=Path(__file__).parents[1]
+    )
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    ours = swap_in({})
+    sys.path.insert(0, folder)
+    importlib.import_module("graphscope").trace  # noqa: B018
+    sys.path.remove(folder)
+    theirs = swap_in(ours)
+
+    @contextlib.contextmanager
+    def traced_then():
+        ours = swap_in(theirs)
+        try:
+            with theirs["graphscope"].trace(show=False) as trace:
+                yield
+            trace.assert_clean()
+        finally:
+            theirs.update(swap_in(ours))
+
+    return traced_then
+
+
+def row(title, train, contenders, rounds):
+    ways, results = [contextlib.nullcontext, *contenders], []
+    for _ in range(rounds + 1):
+        seconds = {}
+        for way in random.sample(ways, len(ways)):
+            with contextlib.ExitStack() as block:
+                start = time.perf_counter()
+                block.enter_context(way())
+                train()
+            seconds[way] = time.perf_counter() - start
+        results.append([seconds[way] for way in ways])
+    del results[0]  # it pays for imports
+    bare = statistics.median(times[0] for times in results)
+    ratios = (statistics.median(each[i] / each[0] for each in results) for i in range(1, len(ways)))
+    print(f"| {title} | {bare * 1000:,.0f} ms |", *(f"{r:.2f}x |" for r in ratios), flush=True)
+
+
+def main(names, beside, folder):
     torch.set_num_threads(1)
-    print("| Workload | Bare | Anomaly mode | graphscope |\n|---|---|---|---|")
-    for name in names or ROWS:
-        title, count = ROWS[name]
-        torch.manual_seed(0)
-        workload = getattr(workloads, name)()
-        rounds = [
-            [seconds(way, workload) for way in (bare, anomaly, traced)] for _ in range(count + 1)
-        ]
-        rounds = rounds[1:]  # the first pays for imports
-        base = statistics.median(times[0] for times in rounds)
-        ratios = (statistics.median(times[i] / times[0] for times in rounds) for i in (1, 2))
-        print(f"| {title} | {base * 1000:,.0f} ms |", *(f"{r:.2f}x |" for r in ratios), flush=True)
+    torch.manual_seed(0)
+    random.seed(0)
+    contenders = {"Anomaly mode": anomaly, "graphscope": traced}
+    contenders |= {beside: as_of(beside, folder)} if beside else {}
+    print("| Three steps of SGD | Bare |", *(f"{name} |" for name in contenders))
+    print("|---" * (2 + len(contenders)) + "|")
+    for name, (title, rounds) in ROWS.items():
+        if not names or name in names:
+            train = functools.partial(workloads.train, getattr(workloads, name)(), 3)
+            row(title, train, contenders.values(), rounds)
+    print("\n| A long run of Adam | Bare | `every=100` |\n|---|---|---|")
+    for name, (title, steps, rounds) in LONG_ROWS.items():
+        if not names or f"long-{name}" in names:
+            workload = getattr(workloads, name)()
+            train = functools.partial(workloads.train, workload, steps, torch.optim.Adam)
+            row(f"{title}, {steps:,} steps", train, [functools.partial(traced, every=100)], rounds)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="of workloads, such as gru or long-mlp")
+    parser.add_argument("--beside", metavar="COMMIT")
+    with tempfile.TemporaryDirectory() as folder:
+        main(**vars(parser.parse_args()), folder=folder)

@@ -28,6 +28,15 @@ def gru():
     return list(cell.parameters()), loss
 
 
+def mlp():
+    model = nn.Sequential(
+        nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
+    )
+    return list(
+        model.parameters()
+    ), lambda: (model(x := torch.randn(32, 32)) - x[:, :1]).square().mean()
+
+
 def transformer():
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     model, tokens = nn.TransformerEncoder(layer, 4), torch.randn(8, 128, 256)
@@ -75,9 +84,9 @@ def many_parameters(count):
     return list(layers.parameters()), lambda: torch.stack([f(data) for f in layers]).square().mean()
 
 
-def train(workload, steps):
+def train(workload, steps, optimizer_class=torch.optim.SGD):
     parameters, loss = workload
-    optimizer = torch.optim.SGD(parameters, lr=1e-4)
+    optimizer = optimizer_class(parameters, lr=1e-4)
     for _ in range(steps):
         optimizer.zero_grad()
         loss().backward()

@@ -9,7 +9,16 @@ from torch import nn
 
 import graphscope
 
+
+def written_through_a_view(layer, a, b):
+    h = layer(a) + b
+    earlier, other = h[1:], h[:, :2]
+    h[:2].mul_(0.3)
+    return h * 0.7 + earlier.sum(0) * 1.3 + other.repeat(1, 2) / 3 + earlier.mean(0)
+
+
 SOUND = [
+    written_through_a_view,
     lambda layer, a, b: layer(a),
     lambda layer, a, b: layer(a).tanh() + b,
     lambda layer, a, b: layer(a * b).softmax(-1),
