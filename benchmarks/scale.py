@@ -169,7 +169,7 @@ def main():
         )
     small, large = (apart(refusal_seconds, n) for n in (6, 60))
     print(
-        f"| Refusing a malformed 60 MB report | {large:.1f} s, {large / small:.0f}x the time of 6 MB |"
+        f"| Refusing a malformed 60 MB report | {large:.1f} s, {large / small:.0f}x that of 6 MB |"
     )
 
 

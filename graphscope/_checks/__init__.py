@@ -6,6 +6,7 @@ The files are found by looking, so a new kind needs no entry anywhere else.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import pkgutil
 from types import ModuleType
@@ -15,7 +16,12 @@ from graphscope._report.kinds import Kind
 
 def modules() -> dict[str, ModuleType]:
     """Each kind's module, in the order of their ranks."""
-    names = (each.name for each in pkgutil.iter_modules(__path__) if each.name[0] != "_")
+    return _modules_in(*__path__)
+
+
+@functools.cache
+def _modules_in(*folders: str) -> dict[str, ModuleType]:
+    names = (each.name for each in pkgutil.iter_modules(folders) if each.name[0] != "_")
     found = [importlib.import_module(f"{__name__}.{name}") for name in names]
     return {each.KIND.name: each for each in sorted(found, key=lambda each: each.KIND.rank)}
 

@@ -35,6 +35,11 @@ class Bus:
         """For the hot path, which builds no event that nobody asked for."""
         return topic in self._subscribers
 
+    def names_wanted(self, event: type) -> frozenset[str]:
+        """As of now: ask once all have subscribed."""
+        named = (topic for topic in self._subscribers if isinstance(topic, tuple))
+        return frozenset(name for kind, name in named if kind is event)
+
     def emit(self, event: object, name: str | None = None) -> None:
         topic = type(event) if name is None else (type(event), name)
         for handle, doing, spoils in self._subscribers.get(topic, ()):
@@ -42,6 +47,3 @@ class Bus:
                 handle(event)
             except Exception as error:
                 self._guard.note(doing, error, spoils)
-
-    def clear(self) -> None:
-        self._subscribers.clear()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -53,9 +52,10 @@ class Detector:
         self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
 
     def subscribe(self) -> None:
-        for name, method in inspect.getmembers_static(type(self), inspect.isfunction):
-            subscriber = Subscriber(getattr(self, name), self.doing, self.writes)
-            self.state.bus.subscribe(getattr(method, "topics", ()), subscriber)
+        for name, method in sorted(vars(type(self)).items()):
+            if topics := getattr(method, "topics", ()):
+                subscriber = Subscriber(getattr(self, name), self.doing, self.writes)
+                self.state.bus.subscribe(topics, subscriber)
 
     def guarded(self, hook: Callable[P, Any]) -> Callable[P, None]:
         """Make a function of this detector's safe for torch to call."""

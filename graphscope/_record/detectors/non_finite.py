@@ -40,6 +40,7 @@ class NonFiniteValues(Detector):
         self._origins: dict[Stage, NonFiniteOrigin] = {}  # of what is in `.grad` now
         self._bad_loss: Loss | None = None
         self._arrived: Mask = 0  # with a NaN or an infinity, and not changed since
+        self._seen_left: Mask = 0
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
         self._length = 0
@@ -140,6 +141,7 @@ class NonFiniteValues(Detector):
             if self._arrived or self._own.left:
                 self._arrived &= ~union(leaf.bit for leaf in event.norms)
         elif event.moment is Moment.LEFT:
+            self._seen_left = bad
             self._arrived = self._arrived & ~union(leaf.bit for leaf in event.norms) | bad
             self._latest = self._describe(event.step, bad, loss) if bad else self._latest
         elif bad:
@@ -197,6 +199,7 @@ class NonFiniteValues(Detector):
         waiting = (
             grads.fresh & ~grads.scaled & ~(grads.inspected if self.facts.clock.updates else 0)
         )
+        waiting &= ~grads.hooked_leaves | self._seen_left  # a hook may have taken them, unseen
         left = self._latest if self._arrived & waiting else None
         if left is None and loss and loss.root.reach & waiting:
             left = self._describe(loss.step, 0, loss)

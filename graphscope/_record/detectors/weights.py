@@ -77,7 +77,9 @@ class Weights(Detector):
                 row = samples.busiest(parameter.grad) if self._aims_at(parameter, leaf) else None
                 view = samples.spread(parameter) if row is None else samples.row(parameter, row)
                 if view is not None and view.numel():
-                    taken.append(_Sample(parameter, leaf, view.clone(), row))
+                    taken.append(_Sample(parameter, leaf, view, row))
+            for each, copy in zip(taken, samples.copies([s.before for s in taken]), strict=True):
+                each.before = copy
             self._compare_with_earlier(taken)
         event.update.notes[self] = taken
 
@@ -113,16 +115,22 @@ class Weights(Detector):
         rates, compared = _rates(update), []
         tensors: list[Tensor] = []
         with compat.no_dispatch():
-            for each in update.notes.get(self, ()):
-                now = each.take()
-                if now is not None and _alike(now, each.before):
-                    change = now - each.before
-                    whole = each.row is not None or now.numel() == each.parameter.numel()
-                    scale = math.sqrt(each.parameter.numel() / now.numel())
-                    compared.append((each.leaf, rates.get(id(each.parameter)), whole, scale))
-                    tensors += each.before, change
-                    if change.dtype.itemsize < 4:
-                        self._count_elements(each, change)
+            again = [(each, each.take()) for each in update.notes.get(self, ())]
+            views = [
+                (each, now) for each, now in again if now is not None and _alike(now, each.before)
+            ]
+            afters = samples.copies([now for _, now in views])
+            changes = compat.foreach_sub(afters, [s.before for s, _ in views]) if views else ()
+            for (each, _), change in zip(views, changes, strict=True):
+                sampled, elements = change.numel(), each.parameter.numel()
+                whole, scale = (
+                    each.row is not None or sampled == elements,
+                    math.sqrt(elements / sampled),
+                )
+                compared.append((each.leaf, rates.get(id(each.parameter)), whole, scale))
+                tensors += each.before, change
+                if change.dtype.itemsize < 4:
+                    self._count_elements(each, change)
         step, time = self.state.clock.step(of_update=True), self.state.clock.tick()
         came = functools.partial(self._came, compared, update.site, step, time)
         self.later(norms.norms(tensors), came)
@@ -132,7 +140,7 @@ class Weights(Detector):
         movement, gradient = self._own.of[sample.leaf.index], sample.parameter.grad
         movement.half = True
         due = samples.spread(gradient) if gradient is not None and sample.row is None else None
-        if due is not None and due.shape == change.shape:
+        if due is not None and due.numel() == change.numel():
 
             def add(numbers: Numbers) -> None:
                 movement.elements_due += numbers[0] or 0
@@ -184,7 +192,7 @@ class Weights(Detector):
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and first.device == second.device
+    return first.numel() == second.numel() and first.device == second.device
 
 
 def _rates(update: Update) -> dict[int, float]:

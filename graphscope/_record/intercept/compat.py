@@ -25,6 +25,7 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 foreach_norm: Callable[[list[Tensor], float], tuple[Tensor, ...]] = torch._foreach_norm
+foreach_sub: Callable[[list[Tensor], list[Tensor]], tuple[Tensor, ...]] = torch._foreach_sub
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 SET_GRAD_MODE = "_set_grad_enabled"
 FOREACH = "_foreach_"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -50,6 +51,9 @@ def norm(tensor: Tensor | None) -> Reading:
 
 def norms(tensors: Sequence[Tensor | None]) -> list[Reading]:
     """The norm of each, with two launches for each device."""
+    if tensors and all(map(_is_simple, tensors)):
+        with compat.no_dispatch(), contextlib.suppress(RuntimeError):  # not all are floats
+            return _norms_on_cpu(tensors)  # type: ignore[arg-type]
     readings: list[Reading] = [None] * len(tensors)
     groups: dict[torch.device, dict[int, Tensor]] = {}
     with compat.no_dispatch():
@@ -72,8 +76,18 @@ def norms(tensors: Sequence[Tensor | None]) -> list[Reading]:
     return readings
 
 
-def _norms_on_cpu(tensors: list[Tensor]) -> Sequence[Reading]:
-    sizes: list[float] = [each.item() for each in compat.foreach_norm(tensors, 2)]
+def _is_simple(tensor: Tensor | None) -> bool:
+    """As nearly every gradient on the CPU is."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and not (tensor.requires_grad or tensor.is_nested or compat.is_transformed(tensor))
+        and tensor.layout is torch.strided
+    )
+
+
+def _norms_on_cpu(tensors: list[Tensor]) -> list[Reading]:
+    sizes: list[Reading] = [each.item() for each in compat.foreach_norm(tensors, 2)]
     for position, size in enumerate(sizes):
         if size in (0, math.inf):
             sizes[position] = compat.foreach_norm([tensors[position]], math.inf)[0].item()
@@ -103,14 +117,14 @@ def number(tensor: Tensor) -> Reading:
 
 
 def is_waiting(reading: Reading) -> bool:
-    return isinstance(reading, Tensor | Norm)
+    return type(reading) is not float and isinstance(reading, (Tensor, Norm))
 
 
 def resolve(readings: Sequence[Reading]) -> list[float | None]:
     """Turn readings into numbers, with one transfer for each device."""
     waiting: dict[torch.device, list[Tensor]] = {}
     for reading in readings:
-        if isinstance(reading, Tensor | Norm):
+        if type(reading) is not float and isinstance(reading, Tensor | Norm):
             parts = reading if isinstance(reading, Norm) else (reading,)
             waiting.setdefault(parts[0].device, []).extend(parts)
     if not waiting:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -36,6 +38,20 @@ def _spacing(elements: int) -> tuple[int, int]:
     while math.gcd(stride, elements) > 1:
         stride += 1
     return (elements - 1) // stride + 1, stride
+
+
+def copies(views: Sequence[Tensor]) -> list[Tensor]:
+    """Each of these, flattened. Those of one device and type take one launch together."""
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for position, view in enumerate(views):
+        groups[view.device, view.dtype].append(position)
+    flat = [view if view.dim() == 1 else view.reshape(-1) for view in views]
+    for positions in groups.values():
+        parts = [flat[position] for position in positions]
+        pieces = torch.cat(parts).split_with_sizes([part.numel() for part in parts])
+        for position, piece in zip(positions, pieces, strict=True):
+            flat[position] = piece
+    return flat
 
 
 def busiest(gradient: Tensor | None) -> Tensor | None:

@@ -92,8 +92,6 @@ class Attributes:
         elif not assigns and (known := self._leaves.find(tensor)):
             leaf = known
             self._grads.clear(leaf.bit, site, to_none=True)
-            if self._state.clock.running:
-                self._grads.taken |= leaf.bit
         else:
             return
         self._updates.gradient_changed(site, leaf.bit, leaf.bit & fresh)

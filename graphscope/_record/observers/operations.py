@@ -33,6 +33,7 @@ class Operations:
         self._in_place = in_place
         self._facts = state.facts
         self._bus = state.bus
+        self._computed = state.bus.names_wanted(events.Computed)
         self._clock = state.clock
         self._flow = state.flow
         self._cuts = state.cuts
@@ -109,7 +110,7 @@ class Operations:
             record.bypass = Bypass.DATA
         for tensor in written:
             self._in_place.wrote(invocation, tensor, op, module, before, in_function=in_function)
-        if self._bus.wants((events.Computed, operator.name)):
+        if operator.name in self._computed:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.non_finite import NonFiniteOrigin, Stage
 from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, nodes, norms
+from graphscope._record.intercept.compat import Node
 from graphscope._record.state.shared import State
 
 _FINITE, _INFINITE, _NAN = range(3)
+_WEIGHT, _INSIDE, _RESULT = range(3)
+
+
+class _Value(NamedTuple):
+    """A tensor of the graph, with what it is to which operation."""
+
+    op: Op
+    role: int
+    norm: norms.Reading
 
 
 def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None:
@@ -19,30 +32,25 @@ def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None
     """
     visits = [visit for visit in nodes.walk(backward.nodes, state.flow.key) if visit.op]
     maker = {node: op for node, op, _ in visits if op}
-    singular = {op.id for node, op in maker.items() if nodes.name_of(node) in operations.SINGULAR}
-    saved: list[tuple[Op, bool]] = []  # whose value it is, or who uses it if it is a leaf
-    readings = []
-    for node, user in maker.items() if state.saves.may_read_slots() else ():
-        for edge, _ in nodes.pin(node):
-            if type(edge) is compat.AccumulateGrad:
-                saved.append((user, True))
-                readings.append(norms.norm(edge.variable))
-        for tensor in compat.unpacked_tensors(node):
-            made = nodes.node_of(tensor) if tensor.requires_grad else None
-            if made is not None and (op := state.flow.op_of(made)):
-                saved.append((op, False))
-                readings.append(norms.norm(tensor))
+    key = state.flow.key
+    singular = {
+        op.id
+        for node, op in maker.items()
+        if key in node.metadata and nodes.name_of(node) in operations.SINGULAR
+    }
+    saved = list(_saved(maker, key)) if state.saves.may_read_slots() else []
     if not saved:
         return None
+    saved.sort(key=lambda each: (each.op.id, each.role))
     levels: dict[int, int] = {}
-    for (op, is_leaf), size in sorted(
-        zip(saved, norms.resolve(readings), strict=True),
-        key=lambda pair: (pair[0][0].id, not pair[0][1]),
+    for (op, role, _), size in zip(
+        saved, norms.resolve([each.norm for each in saved]), strict=True
     ):
         level = norms.badness(size)
-        if is_leaf and level and not any(levels.values()):
+        if role == _WEIGHT and level and not any(levels.values()):
             return NonFiniteOrigin(Stage.WEIGHT, op.site, op)
-        if not is_leaf and size is not None:
+        # Inside an operation, a finite value says nothing of its result, and a mask is infinite.
+        if (role == _RESULT and size is not None) or (role == _INSIDE and level == _NAN):
             levels[op.id] = max(levels.get(op.id, _FINITE), level)
     root = backward.root
     levels[root.id] = _NAN
@@ -57,6 +65,18 @@ def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None
     unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
     first = max(unknown, key=lambda op: op.id, default=first)
     return NonFiniteOrigin(Stage.FORWARD, first.site, first)
+
+
+def _saved(maker: dict[Node, Op], key: object) -> Iterator[_Value]:
+    for node, user in maker.items():
+        for edge, _ in nodes.pin(node):
+            if type(edge) is compat.AccumulateGrad:
+                yield _Value(user, _WEIGHT, norms.norm(edge.variable))
+        for tensor in compat.unpacked_tensors(node):
+            made = nodes.node_of(tensor) if tensor.requires_grad else None
+            if made is not None and made in maker:
+                role = _RESULT if key in made.metadata else _INSIDE
+                yield _Value(maker[made], role, norms.norm(tensor))
 
 
 def _back_to_finite(start: Op, ops: dict[int, Op], levels: dict[int, int]) -> list[Op]:

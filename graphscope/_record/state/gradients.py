@@ -24,7 +24,6 @@ class GradState:
         self.unscaled: Mask = 0  # by a GradScaler, which has yet to step or skip
         self.hooked: Mask = 0  # behind a hook of the program's on a value of this forward pass
         self.hooked_leaves: Mask = 0
-        self.taken: Mask = 0  # out of `.grad` by a hook, while the backward was still running
         self.last_scaled = BEFORE_THE_TRACE  # when a GradScaler last multiplied a loss
         self.scale: Reading = None
         self.last_clear: Site | None = None
@@ -49,10 +48,6 @@ class GradState:
         accumulation.hooked = bool(filled & (self.hooked | self.hooked_leaves))
         self.hooked &= ~filled
         self._keep(accumulation)
-        if taken := self.taken & filled:
-            self.read(taken)
-            self.forget(taken)
-        self.taken = 0
 
     def read(self, mask: Mask) -> None:
         self.inspected |= mask

@@ -43,6 +43,8 @@ class Readings:
 
     def flush(self) -> None:
         """Read everything now, even if that means waiting."""
+        if not self._requests:
+            return
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         self._has_waited |= self._on_device
         self._on_device = False
