@@ -22,6 +22,7 @@ from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Context
 from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.nodes import by_op
 from graphscope._record.intercept.variables import Variable
 
 # Set-up
@@ -163,6 +164,13 @@ class Backward:
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
 
+    def graph(self, key: object) -> dict[Op, list[Node]]:
+        """It is walked once, for all who ask."""
+        if by_op not in self.notes:
+            self.notes[by_op] = by_op(self.nodes, key)
+        graph: dict[Op, list[Node]] = self.notes[by_op]
+        return graph
+
     @property
     def is_full(self) -> bool:
         return self.accumulates and not self.inputs
@@ -286,6 +294,8 @@ class GradientsMeasured:
     norms: dict[Leaf, float | None]
     missing: Mask  # trainable and held by the update's optimizer, with no new gradient
     loss: Loss | None  # the latest before them
+    zero: Mask = 0
+    spoilt: Mask = 0  # not finite
 
 
 # The end

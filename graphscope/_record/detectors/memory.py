@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor, UntypedStorage, nn, strided
 
@@ -16,7 +15,7 @@ from graphscope._facts.memory import Keeper, MemoryFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
-from graphscope._record.intercept.compat import AccumulateGrad, Node
+from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.kept import kept_by
 from graphscope._record.state.saves import SAVES
 from graphscope._record.state.shared import State
@@ -61,7 +60,7 @@ class Memory(Detector):
         if is_new or length > 2 * self._longest:
             self._losses.add(loss)
             self._longest = max(self._longest, length)
-            self._measure(this.nodes)
+            self._measure(this.graph(self.state.flow.key))
 
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
@@ -69,12 +68,12 @@ class Memory(Detector):
         if isinstance(event.error, RuntimeError | MemoryError):  # as each allocator's error is
             frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
             held = (v for frame in frames for v in variables.local_variables(frame).values())
-            self._measure({node for t in _tensors(held) if (node := nodes.node_of(t)) is not None})
+            roots = {node for t in _tensors(held) if (node := nodes.node_of(t)) is not None}
+            self._measure(nodes.by_op(roots, self.state.flow.key))
 
-    def _measure(self, roots: Iterable[Node]) -> None:
+    def _measure(self, graph: dict[Op, list[Node]]) -> None:
         if not self.state.saves.may_read_slots():
             return
-        graph = _nodes_by_op(roots, self.state.flow.key)
         ops = sorted(graph, key=attrgetter("id"))  # a storage goes to the first that saved it
         lines: dict[object, _Line] = {}
         turns = [_line_of(op, lines) for op in ops]
@@ -110,23 +109,6 @@ def _line_of(op: Op, lines: dict[object, _Line]) -> _Line:
     line = lines.get(key) or lines.setdefault(key, _Line(Keeper(op.site, op.module, None)))
     line.left += 1
     return line
-
-
-def _nodes_by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
-    """`nodes.walk` at a third of the cost, which a long recurrence would feel."""
-    graph: defaultdict[Any, list[Node]] = defaultdict(list)
-    todo = [(root, None) for root in roots]
-    seen = {None, *(root for root, _ in todo)}
-    for node, outer in todo:
-        metadata = node.metadata
-        op = metadata.get(key, outer)
-        graph[op].append(node)
-        for edge, _ in metadata.get(nodes.PINNED) or nodes.pin(node):
-            if edge not in seen and type(edge) is not AccumulateGrad:
-                seen.add(edge)
-                todo.append((edge, op))
-    graph.pop(None, None)
-    return graph
 
 
 def _storages(node: Node) -> list[UntypedStorage]:

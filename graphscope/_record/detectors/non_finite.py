@@ -131,8 +131,7 @@ class NonFiniteValues(Detector):
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
-        bad = union(leaf.bit for leaf, norm in event.norms.items() if badness(norm))
-        loss = event.loss
+        bad, loss = event.spoilt, event.loss
         if event.moment is Moment.APPLIED:
             self._length = 0
             if bad or self._bad_loss:

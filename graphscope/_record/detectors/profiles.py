@@ -121,7 +121,7 @@ class Profiles(Detector):
         """Zeros that come and go, as an expert's do, must not make every step a close look."""
         looks, suspects = self._looks, 0
         self._budget = min(self._budget + 0.05, 12)
-        if not looks and 0 not in event.norms.values():
+        if not (looks or event.zero):
             return
         for leaf, norm in event.norms.items():
             if norm != 0:

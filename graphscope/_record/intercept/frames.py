@@ -111,6 +111,7 @@ class Point:
     owner: Owner
     context: Context
     invoke: Callable[[Any, Any, Any], Any] | None = None
+    own_call: CallSite | None = None  # the only one, if the line is the user's
     calls: dict[_Stack, CallSite] = field(default_factory=dict)
 
 
@@ -128,6 +129,8 @@ class CallSite:
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
     sampled: int = NEVER  # the clock's epoch when its result was last `Sampled`
+    routine: int = NEVER  # the epoch in which it has shown that it only puts a value on the graph
+    shape: tuple[int, ...] = ()  # of its last result
     reach: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
@@ -176,6 +179,7 @@ class Frames:
             library = in_torch.place if in_torch and in_torch is not author else None
             site = Site(author.place, library, user.place if user and in_library else None)
             call = point.calls[key] = CallSite(site, point.context)
+            point.own_call = call if key is _ITSELF else None
             self.authors.add(author.place.file)
         return call
 

@@ -85,7 +85,7 @@ class Mode(TorchFunctionMode):
                 elif point.context is _PLAIN or operator.call_type in _WANTED_IN.get(
                     point.context, CallType
                 ):
-                    call = self._frames.call(frame, point)
+                    call = point.own_call or self._frames.call(frame, point)
                     observation = observer(Invocation(operator, call, frame, args, kwargs))
                     with no_torch_function():
                         next(observation)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -71,6 +71,23 @@ def walk(
                 op = node.metadata.get(key, visit.op)
                 placed = visit.op is not None and visit.op.site is not None and op is not visit.op
                 todo.append(Visit(node, op, visit.op if placed else visit.consumer))
+
+
+def by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
+    """Each operation's nodes: `walk` at a third of the cost, which a recurrence would feel."""
+    graph: defaultdict[Any, list[Node]] = defaultdict(list)
+    todo = [(root, None) for root in roots]
+    seen = {None, *(root for root, _ in todo)}
+    for node, outer in todo:
+        metadata = node.metadata
+        op = metadata.get(key, outer)
+        graph[op].append(node)
+        for edge, _ in metadata.get(PINNED) or pin(node):
+            if edge not in seen and type(edge) is not compat.AccumulateGrad:
+                seen.add(edge)
+                todo.append((edge, op))
+    graph.pop(None, None)
+    return graph
 
 
 def own_nodes(last: Node, key: object) -> Iterator[Node]:

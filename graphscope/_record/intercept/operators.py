@@ -58,6 +58,7 @@ class Operator:
     call_type: CallType
     operands: Operands = Operands.ALL
     in_place: bool = False  # by its name; versions have the last word
+    is_plain: bool = False  # it reads all its operands, and needs no hook to show what it saves
 
 
 def operator_for(function: Any) -> Operator:
@@ -86,4 +87,5 @@ def operator_for(function: Any) -> Operator:
     elif name in operations.FIRST_OPERAND or name in operations.LATER_OPERANDS:
         operands = Operands.FIRST if name in operations.FIRST_OPERAND else Operands.REST
     in_place = name.endswith("_") or name == "setitem"
-    return Operator(name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place)
+    is_plain = operands is Operands.ALL and not in_place and name not in operations.SAVES_OPERANDS
+    return Operator(name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place, is_plain)

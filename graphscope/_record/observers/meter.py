@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import Mask, union
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.events import Backward, Moment, Update
@@ -47,7 +48,7 @@ class Meter:
 
     def arrived(self, arrivals: list[tuple[Leaf, Reading]], *, accumulates: bool) -> None:
         moment = Moment.ARRIVED if accumulates else Moment.RETURNED
-        self._emit(moment, [each for each in arrivals if not each[0].is_applied])
+        self._emit(moment, {leaf: norm for leaf, norm in arrivals if not leaf.is_applied})
 
     def read(self, leaf: Leaf, gradient: Tensor) -> None:
         if leaf not in self._read:
@@ -71,14 +72,14 @@ class Meter:
     def applying(self, update: Update) -> None:
         """Before the update, which may change `.grad`; or after one that ran the backward."""
         if update.optimizer is None:
-            read = [(leaf, self._read[leaf]) for _, leaf in update.held if leaf in self._read]
+            read = {leaf: self._read[leaf] for _, leaf in update.held if leaf in self._read}
             self._emit(Moment.APPLIED, read)
             return
         old = self._state.facts.grads.ever_filled & ~update.fresh
         leaves, gradients, missing = [], [], 0
         for parameter, leaf in update.held:
             gradient = parameter.grad
-            if gradient is not None and not leaf.bit & old:
+            if gradient is not None and not (old and leaf.bit & old):
                 leaves.append(leaf)
                 gradients.append(gradient)
             elif parameter.requires_grad:
@@ -86,12 +87,12 @@ class Meter:
         scale = getattr(update.optimizer, "grad_scale", None)  # a fused one divides by it
         divisor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
         self._emit(
-            Moment.APPLIED, zip(leaves, norms.norms(gradients), strict=True), missing, divisor
+            Moment.APPLIED, dict(zip(leaves, norms.norms(gradients), strict=True)), missing, divisor
         )
 
     def passed_over(self, mask: Mask) -> None:
         """An update by hand had no gradient for these, which earlier ones have moved."""
-        self._emit(Moment.APPLIED, (), mask)
+        self._emit(Moment.APPLIED, {}, mask)
 
     def left_over(self) -> None:
         """What is in `.grad` when a report is made, and has not been applied."""
@@ -105,23 +106,34 @@ class Meter:
             and leaf.bit & state.grads.fresh & ~state.grads.scaled
             and parameter.grad is not None
         }
-        self._emit(Moment.LEFT, zip(waiting, norms.norms(list(waiting.values())), strict=True))
+        self._emit(
+            Moment.LEFT, dict(zip(waiting, norms.norms(list(waiting.values())), strict=True))
+        )
 
     def _emit(
         self,
         moment: Moment,
-        readings: Iterable[tuple[Leaf, Reading]],
+        readings: Mapping[Leaf, Reading],
         missing: Mask = 0,
         divisor: Reading = 1.0,
     ) -> None:
-        state, loss, pairs = self._state, self._loss, list(readings)
-        step, time = state.clock.step(of_update=moment is Moment.APPLIED), state.clock.tick()
-        leaves: Sequence[Leaf] = [leaf for leaf, _ in pairs]
+        if not (readings or missing):
+            return
+        clock = self._state.clock
+        step = clock.step(of_update=moment is Moment.APPLIED)
+        event = events.GradientsMeasured(moment, step, clock.tick(), {}, missing, self._loss)
+        came = functools.partial(self._came, event, list(readings))
+        self._state.readings.later([*readings.values(), divisor], came)
 
-        def came(numbers: Numbers) -> None:
-            factor = loss.scale if loss and moment is Moment.ARRIVED else numbers[-1] or 1.0
-            sizes = {leaf: n and n / factor for leaf, n in zip(leaves, numbers, strict=False)}
-            state.bus.emit(events.GradientsMeasured(moment, step, time, sizes, missing, loss))
-
-        if pairs or missing:
-            state.readings.later([*(reading for _, reading in pairs), divisor], came)
+    def _came(self, event: events.GradientsMeasured, leaves: list[Leaf], numbers: Numbers) -> None:
+        factor = numbers.pop() or 1.0
+        if event.loss and event.moment is Moment.ARRIVED:
+            factor = event.loss.scale
+        if factor != 1:
+            numbers = [number and number / factor for number in numbers]
+        event.norms.update(zip(leaves, numbers, strict=True))
+        if 0 in numbers:
+            event.zero = union(leaf.bit for leaf, norm in event.norms.items() if norm == 0)
+        if not math.isfinite(sum(filter(None, numbers))):
+            event.spoilt = union(leaf.bit for leaf, n in event.norms.items() if norms.badness(n))
+        self._state.bus.emit(event)

@@ -47,6 +47,39 @@ class Operations:
         self._writes = state.writes
 
     def observe(self, invocation: Invocation) -> Observation:
+        call = invocation.call
+        is_routine = (
+            call.routine == self._clock.epoch
+            and call.operator is invocation.operator
+            and call.context is _PLAIN
+            and not (invocation.kwargs or self._escapes.pending or self._flat_views.pending)
+            and torch.is_grad_enabled()
+            and not compat.foreign_hooks()
+        )
+        return self._observe_again(invocation) if is_routine else self._observe_in_full(invocation)
+
+    def _observe_again(self, invocation: Invocation) -> Observation:
+        """A line in a loop, which has been seen in full in this very pass, and wrote nothing."""
+        flow, call, name = self._flow, invocation.call, invocation.operator.name
+        operands, sources, site = tensors.gather(invocation.args), [], call.site
+        for operand in operands:
+            sources.append(flow.source(operand, site))
+        result = yield
+        if type(result) is Raised:
+            self._bus.emit(events.Refused(site, result.error, sources))
+            return
+        module = self._modules.running(invocation.frame)
+        is_new_value = type(result) is Tensor and compat.base_of(result) is None
+        node = result.grad_fn if is_new_value else None
+        if node is not None and flow.key not in node.metadata:
+            op: Op | None = self._on_graph(invocation, module, operands, sources, result, node)
+            outputs = [result]
+        elif outputs := tensors.gather([result]):
+            op = self._record(invocation, module, operands, sources, outputs, [], None)
+        if outputs and name in self._computed:
+            self._bus.emit(events.Computed(invocation, op, operands, sources, outputs), name)
+
+    def _observe_in_full(self, invocation: Invocation) -> Observation:
         operator, site = invocation.operator, invocation.call.site
         if invocation.call.context is not _PLAIN:
             self._in_context(invocation)
@@ -114,6 +147,8 @@ class Operations:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )
+        if op and op.reach and operator.is_plain and not (written or self._cuts.samples):
+            invocation.call.routine = self._clock.epoch
         if not invocation.call.met:
             invocation.call.met = True
             self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))
@@ -168,7 +203,8 @@ class Operations:
                     continue  # an operand, handed back as it was
                 if live is None:
                     live = self._on_graph(invocation, module, operands, sources, output, node)
-                self._flow.attach(node, live)
+                else:
+                    self._flow.attach(node, live)
                 if scope:
                     node.metadata[SAVES] = scope.saves
                 continue
@@ -209,15 +245,16 @@ class Operations:
         node: Any,
     ) -> Op:
         facts, call, name = self._facts, invocation.call, invocation.operator.name
-        op = self._flow.derive(name, call.site, module, sources, tensors.shape_of(output))
+        if (shape := tensors.shape_of(output)) != call.shape:
+            call.shape = shape  # else one object does for all, and the collector has less to walk
+        op = self._flow.derive(name, call.site, module, sources, call.shape)
         for position, operand in enumerate(operands):
             source = sources[position]
             if source is None or not source.reach:
                 self._note_constant(op, operand, source)
             elif source.leaf is not None:
                 facts.flow.used |= source.reach
-        shape = op.shape
-        if shape and 0 in shape:
+        if 0 in shape:
             facts.flow.got_empty |= op.reach
         if op.lost and name in operations.LINEAR:
             op.terms = terms_of(op, [source for source in sources if source])
@@ -238,6 +275,7 @@ class Operations:
                 if bus.wants((events.NodeMade, kind := nodes.name_of(each))):
                     call.has_wanted_nodes = True
                     bus.emit(events.NodeMade(invocation, op, each, kind, operands, output), kind)
+        self._flow.attach(node, op)
         return op
 
     def _note_constant(self, op: Op, operand: Tensor, source: Op | None) -> None:

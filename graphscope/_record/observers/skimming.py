@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import Counter
 from types import FrameType
 
 import torch
+from torch import Tensor
 
 from graphscope._facts.flow import Mask, union
 from graphscope._facts.training import Leaf, Optimizer
@@ -21,7 +23,7 @@ from graphscope._record.state.readings import Numbers
 from graphscope._record.state.shared import State
 
 IN_FULL = 10  # iterations, at the start and after a change of character
-_WEIGH_EVERY = 5  # steps of an optimizer: weights that stop moving stay so
+_WEIGH_EVERY = 10  # steps of an optimizer: weights that stop moving stay so
 
 
 class Skimming:
@@ -47,7 +49,8 @@ class Skimming:
         self._passes = 0  # backward passes since the last update
         self._usual_passes = 1
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
-        self._steps: dict[Optimizer, int] = {}
+        self._same: Mask = 0  # as the time before
+        self._steps: Counter[Optimizer] = Counter()
         self._sizes: dict[Leaf, float | None] = {}  # of a sample of each weight
 
     def stepped_in_full(self, optimizer: Optimizer) -> None:
@@ -104,21 +107,24 @@ class Skimming:
     def stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, clock = self._state, self._state.facts.clock
         fact, held = state.optimizers.fact(optimizer), state.optimizers.held(optimizer)
-        mask = union(leaf.bit for _, leaf in held)
+        mask = filled = 0
+        for parameter, leaf in held:
+            mask |= (bit := leaf.bit)
+            if parameter.grad is not None:
+                filled |= bit
+                leaf.got_gradient_in(clock.updates)
         if is_new := fact is None or bool(mask & ~fact.held):
             fact = state.optimizers.register(optimizer, active=True)
         assert fact is not None
-        filled = 0
-        for parameter, leaf in held:
-            if parameter.grad is not None:
-                filled |= leaf.bit
-                leaf.got_gradient_in(clock.updates)
-        update = Update(state.frames.site(frame).plain, mask, held, optimizer, fact, filled)
+        site = fact.stepped_at = fact.stepped_at or state.frames.site(frame).plain
+        update = Update(site, mask, held, optimizer, fact, filled)
         if self._meter.is_skipped(update):
             return
         self._passes = 0
         self._meter.applying(update)
-        self._weigh(update, fact)
+        self._steps[fact] += 1
+        if not self._steps[fact] % _WEIGH_EVERY:
+            self._weigh([(p, leaf) for p, leaf in held if leaf.bit & filled])
         state.grads.skimmed(filled)
         state.bus.emit(events.Skimmed(update))
         state.readings.after_update()
@@ -130,19 +136,17 @@ class Skimming:
         if counts and is_due and (is_new or fact is self._last or state.clock.ends_iteration):
             self._resume(mask)
 
-    def _weigh(self, update: Update, fact: Optimizer) -> None:
-        self._steps[fact] = steps = self._steps.get(fact, 0) + 1
-        if steps % _WEIGH_EVERY:
-            return
+    def _weigh(self, held: list[tuple[Tensor, Leaf]]) -> None:
         with compat.no_dispatch():
-            sizes = norms.norms([samples.spread(parameter) for parameter, _ in update.held])
-        leaves = [leaf for _, leaf in update.held]
+            sizes = norms.norms([samples.spread(parameter) for parameter, _ in held])
+        leaves = [leaf for _, leaf in held]
         self._state.readings.later(sizes, functools.partial(self._weighed, leaves))
 
     def _weighed(self, leaves: list[Leaf], numbers: Numbers) -> None:
         sizes = dict(zip(leaves, numbers, strict=True))
-        same = (leaf.bit for leaf, size in sizes.items() if size == self._sizes.get(leaf))
-        self._vitals.stood_still(union(same))
+        same = union(leaf.bit for leaf, size in sizes.items() if size == self._sizes.get(leaf))
+        self._vitals.stood_still(same & self._same)  # once may be chance
+        self._same = self._same & ~union(leaf.bit for leaf in leaves) | same
         self._sizes |= sizes
 
     def release(self) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from graphscope._facts.flow import Mask
 from graphscope._record import events
 from graphscope._record.bus import Subscriber
@@ -34,7 +32,7 @@ class Vitals:
     def __init__(self, state: State) -> None:
         self.changes = 0  # how often the character has changed
         self.is_spoilt = False  # an update has applied a gradient that was not finite
-        self.fed: Mask = 0  # had a gradient, other than zeros, in their latest update
+        self._unfed: Mask = 0  # in the latest update
         self._missing, self._zero, self._spoilt, self._still = (_Symptom() for _ in range(4))
         self._aged = 0  # the step
         subscriber = Subscriber(self._measured, "watching for a change in the gradients", ())
@@ -43,17 +41,10 @@ class Vitals:
     def _measured(self, event: events.GradientsMeasured) -> None:
         if event.moment is not events.Moment.APPLIED:
             return
-        zero = spoilt = fed = 0
-        for leaf, norm in event.norms.items():
-            if norm == 0:
-                zero |= leaf.bit
-            elif norm is not None and not math.isfinite(norm):
-                spoilt |= leaf.bit
-            else:
-                fed |= leaf.bit
-        self.fed = self.fed & ~(zero | spoilt | event.missing) | fed
+        zero, spoilt = event.zero, event.spoilt
+        self._unfed = zero | spoilt | event.missing
         self.is_spoilt |= bool(spoilt)
-        if zero or spoilt or event.missing:
+        if self._unfed:
             self.changes += (
                 self._missing.is_new_in(event.missing)
                 | self._zero.is_new_in(zero)
@@ -65,4 +56,4 @@ class Vitals:
                 symptom.age()
 
     def stood_still(self, mask: Mask) -> None:
-        self.changes += self._still.is_new_in(mask & self.fed)
+        self.changes += self._still.is_new_in(mask & ~self._unfed)

@@ -70,9 +70,10 @@ class Flow:
     def source(self, tensor: Tensor, site: Site) -> Op | None:
         """None for a value that owes nothing to any leaf."""
         if tensor.requires_grad:
-            if (base := compat.base_of(tensor)) is not None and self.is_stale(tensor, base):
+            base = compat.base_of(tensor)
+            if base is not None and self.is_stale(tensor, base):
                 return self.source(base, site)
-            node = nodes.node_of(tensor)
+            node: Node = tensor.grad_fn if base is None else nodes.node_of(tensor)
             if node is not None:
                 return node.metadata.get(self.key) or self._adopt_output(tensor, node, site)
             if entry := self._leaves.entries.get(id(tensor)):
@@ -80,7 +81,7 @@ class Flow:
                 return entry.op if unmoved else self._leaves.op_of(tensor)
             if tensors.is_true_leaf(tensor):
                 return self._leaves.op_of(tensor, site) if can_track(tensor) else None
-        elif id(tensor) in self._leaves.entries or isinstance(tensor, nn.Parameter):
+        elif id(tensor) in self._leaves.entries or _is_parameter(tensor):
             return self._leaves.op_of(tensor) if can_track(tensor) else None
         return self.off_graph_source(tensor)
 
@@ -235,6 +236,10 @@ class Flow:
         cut.in_loss |= source.reach
         cut.last_loss = self._clock.tick()
         cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)  # which alone is slow
 
 
 def _own_backward(function: Any) -> Place | None:

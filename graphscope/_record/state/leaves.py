@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,13 +33,13 @@ class _Hook:
 
     __torch_unserializable__ = True  # or pickling the leaf would warn
 
-    def __init__(self, arrived: Callable[[Leaf, Tensor], None], leaf: Leaf) -> None:
-        self._arrived = arrived
+    def __init__(self, leaves: Leaves, leaf: Leaf) -> None:
+        self._leaves = leaves
         self._leaf = leaf
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._arrived(self._leaf, gradient)
+        if gradient is not None and not self._leaves.is_deaf:
+            self._leaves.arrived(self._leaf, gradient)
 
 
 compat.hide_from_dynamo(_Hook.__call__)
@@ -80,11 +80,10 @@ class Leaves:
         self._storages = storages
         self._lock = threading.RLock()
         self._vacant: defaultdict[tuple[Site, Shape | None], Vacancies] = defaultdict(dict)
-        self._arrived = guard.guarded("reading a gradient", self._arrive)
+        self.arrived = guard.guarded("reading a gradient", self._arrive)
 
     def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
-        if not self.is_deaf:
-            self.arrivals.append((leaf, None if leaf.is_applied else norms.norm(gradient)))
+        self.arrivals.append((leaf, None if leaf.is_applied else norms.norm(gradient)))
 
     def take_arrivals(self, mine: Mask, made_up: Mask) -> list[tuple[Leaf, Reading]]:
         """Count the gradients that these leaves got, and leave the others' waiting."""
@@ -169,7 +168,7 @@ class Leaves:
 
     def part_arrived(self, leaf: Leaf, gradients: Sequence[Tensor | None]) -> None:
         if gradients[0] is not None:
-            self._arrived(leaf, gradients[0])
+            self.arrived(leaf, gradients[0])
 
     def created(self, tensor: Tensor, site: Site, source: Op | None) -> Leaf:
         """Note a leaf made inside the block, from a value that has already left the graph."""
@@ -251,7 +250,7 @@ class Leaves:
 
     def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, vacancies: Vacancies | None) -> Entry:
         entries, key = self.entries, id(tensor)
-        hook, hooks = _Hook(self._arrived, leaf), compat.tensor_hooks(tensor)
+        hook, hooks = _Hook(self, leaf), compat.tensor_hooks(tensor)
         hooks[self] = hook
         obituaries = [drop_on_death(hook, entries, key)]
         if vacancies is not None:

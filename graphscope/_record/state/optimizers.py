@@ -57,7 +57,8 @@ class Optimizers:
         return record.fact if record else None
 
     def held(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Leaf]]:
-        return [(p, self._leaves.entry(p).leaf) for p in _parameters(optimizer)]
+        entry = self._leaves.entry
+        return [(p, entry(p).leaf) for p in _parameters(optimizer)]
 
     def built(self, optimizer: torch.optim.Optimizer, site: Site, now: int) -> None:
         record = self.record(optimizer)
@@ -105,6 +106,6 @@ class Optimizers:
                 compat.drop_empty_hooks(parameter)
 
 
-def _parameters(optimizer: torch.optim.Optimizer | None) -> Iterator[Tensor]:
-    for group in getattr(optimizer, "param_groups", ()):
-        yield from (p for p in group["params"] if can_track(p) and p.is_leaf)
+def _parameters(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+    listed = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+    return [p for p in listed if (type(p) is torch.nn.Parameter or can_track(p)) and p.is_leaf]

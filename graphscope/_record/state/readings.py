@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -50,7 +51,7 @@ class Readings:
         self._on_device = False
         numbers = iter(norms.resolve([each for readings, _ in requests for each in readings]))
         for readings, then in requests:
-            then([next(numbers) for _ in readings])
+            then(list(itertools.islice(numbers, len(readings))))
 
     def before_backward(self, *, may_wait: bool) -> None:
         allowed = (may_wait and not self._has_waited) or self._hurried > 0

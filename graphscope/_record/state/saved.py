@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from graphscope._record.state.storages import StorageRecord, Storages, Unchecked
 
 FREED = "backward through the graph a second time"
 _MAX_LOOKS = 8  # at freed nodes: each is a walk
+_MAX_TURNS = 8  # of one line in a loop, whose saved tensors the picture lists
 MODIFIED = "modified by an inplace operation"
 _VERSIONS = re.compile(
     r"operation: \[(\S+) \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S
@@ -70,9 +72,13 @@ class SavedTensorInspector:
     def saved(self) -> dict[int, list[Saved]]:
         """What each operation keeps for backward, for the full picture."""
         found: dict[int, list[Saved]] = {}
-        for node, op, _ in self._walk() if self._readable else ():
-            for slot, value in compat.saved_values(node):
-                if op and isinstance(value, Tensor):
+        graph, turns = self._backward.graph(self._key) if self._readable else {}, Counter[object]()
+        for op in sorted(filter(self._backward.needs, graph), key=lambda each: each.id):
+            turns[op.site, op.module] += 1
+            if turns[op.site, op.module] > _MAX_TURNS:
+                continue
+            for slot, value in (pair for node in graph[op] for pair in compat.saved_values(node)):
+                if isinstance(value, Tensor):
                     size = value.numel() * value.element_size()
                     (version,) = tensors.versions([value])
                     entry = Saved(slot, tensors.shape_of(value), version, size)
