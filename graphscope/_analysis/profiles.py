@@ -65,10 +65,10 @@ def users_in(profile: Profile) -> dict[int, list[Op]]:
     return users
 
 
-def deaths(analysis: Analysis, zero: Mask) -> Iterator[Death]:
-    """Few operations that account for these leaves' zeros, going by the latest profile of each."""
+def deaths(analysis: Analysis, zero: Mask, among: list[Profile]) -> Iterator[Death]:
+    """Few operations that account for these leaves' zeros, going by the first profile to tell."""
     leaves = analysis.facts.leaves.ops
-    for profile in profiles(analysis) if zero else ():
+    for profile in among if zero else ():
         wanted, size, users = zero & profile.root.reach, profile.gradient, users_in(profile)
 
         def live_users(op: Op) -> list[Op]:

@@ -12,7 +12,7 @@ from graphscope._analysis.memory import saved_by_module
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._analysis.starvation import Unreached, blames, cover, unreachable
-from graphscope._facts.flow import Cut, Module
+from graphscope._facts.flow import Cut, Module, union
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import locate
 from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
@@ -62,7 +62,11 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
             name = module.name or module.class_name
         if name and name not in seen:
             seen.add(name)
-            leaves = analysis.leaves(analysis.under.get(module, 0) & analysis.parameters)
+            tied = (
+                union(1 << index for index in module.slots.values())
+                & ~analysis.facts.leaves.retired
+            )
+            leaves = analysis.leaves((analysis.under.get(module, 0) | tied) & analysis.parameters)
             norms = [n for leaf in leaves if (n := gradient_of(analysis, leaf).norm) is not None]
             norm = math.hypot(*norms) if norms else None
             yield LayerRow(name, norm, _update(analysis, leaves), saved[module])

@@ -63,6 +63,7 @@ RESTS_ON = (GradientFacts, ProfileFacts)
 _ORDERS = 4.0  # of magnitude, between the gradients of two weights
 _ALL_AT_ONCE = 5.0  # in one operation that has no weight
 _SMALL = 1e-3  # a weight's root mean square
+_WAKES = 100  # times its first size
 _MAX_TRIES = 12
 
 
@@ -88,9 +89,15 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         search = _Search(analysis, profile, norms)
         for sign in (-1, 1):
             for leaf in sorted(norms, key=lambda index: -sign * norms[index])[:_MAX_TRIES]:
-                if way := search.way(leaf, sign):
+                if (way := search.way(leaf, sign)) and not _is_waking(analysis, way):
                     yield _claim(analysis, way)
                     return
+
+
+def _is_waking(analysis: Analysis, way: _Way) -> bool:
+    """Behind weights that start at zero, or nearly, a gradient is small only at first."""
+    gradient = gradient_of(analysis, analysis.facts.leaves.all[way.leaf])
+    return way.sign < 0 and gradient.peak > _WAKES * gradient.history.points[0][1]
 
 
 class _Search:
@@ -145,6 +152,12 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
     verb, than = ("shrinks", "smaller") if way.sign < 0 else ("grows", "larger")
     layer = blamed.module if blamed.module and not blamed.module.classes else None
     is_sudden = calls == 1 and total >= _ALL_AT_ONCE and way.sign < 0
+    layers = {leaf.module for leaf in analysis.leaves(way.suffering) if leaf.module}
+    with_biases = union(
+        leaf.bit
+        for leaf in analysis.leaves(analysis.judged)
+        if leaf.module in layers and not is_matrix(leaf)
+    )
     return Claim(
         KIND,
         Severity.WARNING,
@@ -161,6 +174,6 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
             *((op.site, f"this {verb} it too") for orders, _, op in others[:2] if orders >= 1),
             (definition(layer)[0] if layer else None, "defined here"),
         ],
-        analysis.parameter_names(way.suffering),
+        analysis.parameter_names(way.suffering | with_biases),
         marks=[(blamed, f"the gradient {verb} here")],
     )

@@ -94,7 +94,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     defined, installed = definition(owner)
     if isinstance(owner, Module) and not owner.defined:
         made = analysis.leaves(mask)[0].defined
-        defined = made.plain if made else defined
+        defined, installed = (made.plain, made.installed) if made else (defined, installed)
     site, label, spans = defined, "defined here", []
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
     if fate is Unreached.DROPPED:
@@ -102,7 +102,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
-        installed &= bool(last and last.installed)
+        installed &= bool(last and (last.installed or last.library))  # or by generated code
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"

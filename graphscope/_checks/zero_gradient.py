@@ -53,13 +53,14 @@ from graphscope._analysis.profiles import (
     feeds_sibling,
     is_in_loss,
     left_its_range,
+    profiles,
     started_at_zero,
 )
 from graphscope._analysis.starvation import is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts import operations
 from graphscope._facts.chain import GradientFacts, ProfileFacts
-from graphscope._facts.flow import CutKind, Mask, Module
+from graphscope._facts.flow import CutKind, Mask, Module, union
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -70,6 +71,7 @@ KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True, follows=("non-fi
 RESTS_ON = (GradientFacts, ProfileFacts)
 
 _ENOUGH = 16  # elements
+_ROUND_OFF = 1e-4  # of the largest gradient
 _FREEZE = "check the mask or the limit; to hold a parameter fixed, freeze it"
 _CHECK_INPUT = "find out what takes its input there"
 # The names only choose the words. That the gradient dies there has been measured.
@@ -102,7 +104,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
     stuck, non_finite = 0, facts.section(NonFiniteFacts)
     spoilt = non_finite.kept or non_finite.left or non_finite.discarded
-    for death in list(deaths(analysis, zero)):
+    for death in list(deaths(analysis, zero, profiles(analysis))):
         zero &= ~death.mask
         # The weights on the operation's other side that began at zero, and shut it.
         shut = started_at_zero(analysis) & death.beside
@@ -117,10 +119,34 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             stuck |= death.mask
         else:
             yield _dies(analysis, death, all_zero)
+    faint = _only_round_off(analysis) & ~all_zero
+    for death in deaths(analysis, faint, facts.section(ProfileFacts).first):
+        if (
+            death.operand
+            and death.op.name in operations.NORMALISES
+            and not _is_gated(analysis, death)
+        ):
+            yield _dies(analysis, death, all_zero | faint)
     if stuck:
         yield _stuck(analysis, stuck)
     if zero:
         yield _unexplained(analysis, zero, all_zero)
+
+
+def _only_round_off(analysis: Analysis) -> Mask:
+    """They began with exact zeros, and have since got next to nothing: kernels differ in that."""
+    gradients = {
+        leaf: chain.gradient_of(analysis, leaf) for leaf in analysis.leaves(analysis.judged)
+    }
+    limit = _ROUND_OFF * max((each.peak for each in gradients.values()), default=0)
+    faint = (leaf for leaf, each in gradients.items() if 0 < each.peak < limit)
+    return union(leaf.bit for leaf in faint if gradients[leaf].history.points[0][1] == 0)
+
+
+def _is_gated(analysis: Analysis, death: Death) -> bool:
+    """By a norm's gain that starts at zero, as at the end of a residual branch."""
+    beside = [leaf for leaf in analysis.leaves(death.beside) if leaf.bit & analysis.parameters]
+    return all(leaf.bit & started_at_zero(analysis) for leaf in beside) and bool(beside)
 
 
 def _claim(

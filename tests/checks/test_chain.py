@@ -277,3 +277,22 @@ def test_a_node_that_raises_is_blamed_on_its_forward_line(train):
     result = train("h = torch.special.zeta(h + 3, 2.0)  # <-")
     assert isinstance(result.error, RuntimeError)
     result.assert_blames("graph-cut")
+
+
+def test_a_branch_behind_a_gain_of_zero_that_opens_slowly(train):
+    setup = "norm = nn.LayerNorm(8); nn.init.zeros_(norm.weight); parameters += norm.parameters()"
+    adam = "optimizer = torch.optim.Adam(parameters, lr=1e-6)"
+    train("h = x.repeat(1, 2) + norm(h)", setup=f"{setup}\n{adam}").assert_quiet()
+
+
+def test_a_deep_stack_whose_head_starts_at_zero_and_wakes_up(run):
+    run("""
+        body = nn.Sequential(*(nn.Linear(8, 8) for _ in range(8)))
+        head = nn.Linear(8, 1)
+        nn.init.zeros_(head.weight)
+        optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], lr=1e-4)
+        for x in torch.randn(4, 16, 8):
+            optimizer.zero_grad()
+            (head(body(x)) - 1).square().mean().backward()
+            optimizer.step()
+    """).assert_quiet()

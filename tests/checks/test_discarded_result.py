@@ -224,3 +224,15 @@ def test_a_subclass_may_replace_its_parents_head(run):
         model = Tuned()
     """
     run(net(), subclass, train()).assert_quiet()
+
+
+def test_a_dry_run_of_generated_code(run):
+    run("""
+        class Net(nn.Linear):
+            def forward(self, x):
+                return torch.add(F.linear(x, self.weight, self.bias), x)
+        model, x = torch.fx.symbolic_trace(Net(4, 4)), torch.randn(8, 4)
+        with torch.no_grad():
+            model(x)
+        model(x).square().mean().backward()
+    """).assert_quiet()

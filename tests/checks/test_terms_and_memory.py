@@ -288,3 +288,16 @@ def test_a_backward_that_runs_out_of_memory_is_measured(run):
     )
     assert isinstance(result.error, torch.OutOfMemoryError)
     assert (result.trace.memory[0].module, result.trace.memory[0].bytes) == ("1", 50 * 64 * 4)
+
+
+def test_a_tied_weight_has_torchs_name_and_counts_in_both_layers(run):
+    result = run("""
+        model = nn.Sequential(nn.Sequential(nn.Embedding(5, 4)), nn.Linear(4, 5, bias=False))
+        model[1].weight = model[0][0].weight
+        model(torch.arange(5)).square().mean().backward()
+    """)
+    ((name, weight),) = result.names["model"].named_parameters()
+    assert [row.name.removeprefix("model.") for row in result.trace.parameters] == [name]
+    assert [row.norm for row in result.trace.layers] == pytest.approx(
+        [weight.grad.norm().item()] * 3
+    )

@@ -87,3 +87,14 @@ def test_replicas_of_data_parallel(run, monkeypatch, line, kind):
             optimizer.step()
     """)
     result.assert_blames(kind) if kind else result.assert_quiet()
+
+
+def test_a_norm_over_one_element_leaves_only_round_off(run):
+    run("""
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1), nn.LayerNorm(1)).to("fake")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(5, 32, 4).to("fake"):
+            optimizer.zero_grad()
+            F.binary_cross_entropy_with_logits(model(x), (x[:, :1] > 0).float()).backward()  # <-
+            optimizer.step()
+    """).assert_blames("zero-gradient")

@@ -49,7 +49,8 @@ class BareCalls(Detector):
 
 def _caller_of_layer(forward: FrameType) -> FrameType | None:
     """The program's frame, if it called this layer of torch's itself, and not a container of it."""
-    if forward.f_code.co_name != "forward":
+    code = forward.f_code
+    if code.co_name != "forward" or owner_of(code.co_filename) is not Owner.TORCH:
         return None
     for frame in stack(forward.f_back):
         if owner_of(frame.f_code.co_filename) in (Owner.USER, Owner.LIBRARY):

@@ -121,15 +121,16 @@ class Modules:
         todo: list[nn.Module] = [root]
         hidden: list[tuple[Module, str, object]] = []
         while todo:
-            for module in todo:
-                fact = self.fact(module)
+            while todo:  # depth first, so that a tied weight has its name in `named_parameters()`
+                module = todo.pop()
+                fact, children = self.fact(module), []
                 self._link_leaves(module, fact)
                 for name, child in list(compat.own_modules(module).items()):
                     if child is not None and id(child) not in seen:
                         seen.add(id(child))
-                        todo.append(self._link(child, fact, name, plain=False))
+                        children.append(self._link(child, fact, name, plain=False))
+                todo += reversed(children)
                 hidden += [(fact, name, value) for name, value in _plain_holdings(module)]
-            todo = []
             for holder, name, value in hidden:
                 if isinstance(value, nn.Module) and id(value) not in seen:
                     seen.add(id(value))
@@ -162,7 +163,7 @@ class Modules:
                 self._leaves.retire(leaf, False)
                 if leaf.module is None or leaf.in_plain_container or leaf.incarnation:
                     leaf.module, leaf.name, leaf.in_plain_container = fact, name, False
-                    fact.slots.setdefault(name, leaf.index)
+                fact.slots.setdefault(name, leaf.index)
 
     def _link_plain_tensor(self, tensor: Tensor, holder: Module, name: str) -> None:
         if can_track(tensor) and tensors.is_true_leaf(tensor) and tensor.is_leaf:
