@@ -88,6 +88,8 @@ def _where(site: Site | None) -> str:
 
 
 class _Shadows:
+    """Stand-ins for the tensors and nodes of one graph, which `make_dot` hands to torchviz."""
+
     def __init__(
         self, outputs: tuple[Tensor, ...], state: State | None, *, attributes: bool
     ) -> None:

@@ -37,7 +37,7 @@ x.square().mean().backward()
 ## When it can be wrong
 
 Adam divides a constant factor out, as long as the gradient stays well above its `eps`. The blame
-goes by the first backward, so a gradient that only fades later shows in `t.layers`, and not here.
+goes by the first steps, so a gradient that only fades later shows in `t.layers`, and not here.
 """
 
 from __future__ import annotations
@@ -85,10 +85,13 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     }
     if not norms or max(norms.values()) - min(norms.values()) < _ORDERS:
         return
+    # A learned first state is a single row, and a recurrence is meant to forget it.
+    shapes = {index: analysis.facts.leaves.all[index].shape for index in norms}
+    suspects = [index for index, shape in shapes.items() if math.prod(shape) > max(shape)]
     for profile in profiles(analysis):
         search = _Search(analysis, profile, norms)
         for sign in (-1, 1):
-            for leaf in sorted(norms, key=lambda index: -sign * norms[index])[:_MAX_TRIES]:
+            for leaf in sorted(suspects, key=lambda index: -sign * norms[index])[:_MAX_TRIES]:
                 if (way := search.way(leaf, sign)) and not _is_waking(analysis, way):
                     yield _claim(analysis, way)
                     return

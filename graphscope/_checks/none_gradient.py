@@ -72,6 +72,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 class _Reason(NamedTuple):
+    """Why a gradient is None, in the words of the finding."""
+
     text: str
     fix: str
     site: Site | None = None

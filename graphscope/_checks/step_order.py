@@ -313,11 +313,14 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
 def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
     grads = analysis.facts.grads
     for site, clip in grads.clips.items():
-        if not clip.mask & (analysis.reached | analysis.starved) and grads.ever_stepped:
+        is_spent = clip.given_nothing >= chain.MANY
+        if is_spent or (
+            not clip.mask & (analysis.reached | analysis.starved) and grads.ever_stepped
+        ):
             yield Claim(
                 KIND,
                 Severity.NOTE
-                if any(c.effective for c in grads.clips.values())
+                if any(c.effective and not c.given_nothing for c in grads.clips.values())
                 else Severity.WARNING,
                 "this clip is given no gradients, so the updates are not limited",
                 site,

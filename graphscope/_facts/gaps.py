@@ -58,6 +58,9 @@ UNSEEN_UPDATE = Gap(
     "The order of backward, step and zero_grad was not checked.",
     unorders=True,
 )
+MANY_ADDENDS = Gap(
+    "A sum has 32 or more addends that may be constants. Only the last were checked."
+)
 UNREADABLE_SLOTS = Gap(
     "This torch does not say which saved tensors have hooks, and this graph may have some. "
     "So they were not examined: only the conflict that torch raises is explained, and "

@@ -81,6 +81,8 @@ class Clip:
     mask: Mask = 0
     effective: bool = False
     after_step: bool = False
+    given_nothing: int = 0  # updates in a row, up to the latest, before which it had no parameter
+    turn: int = -1  # the last update before which it ran
 
 
 @dataclass

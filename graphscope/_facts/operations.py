@@ -17,6 +17,15 @@ METADATA = _names("""
     is_contiguous is_floating_point is_complex is_inference is_conj get_device data_ptr
     untyped_storage type_name _is_view _has_compatible_shallow_copy_type
 """)
+# Other names of the same operation, which no list below needs to repeat.
+ALIASES = {
+    "special_expit": "sigmoid",
+    "special_softmax": "softmax",
+    "special_log_softmax": "log_softmax",
+    "special_logsumexp": "logsumexp",
+    "special_log1p": "log1p",
+    "special_round": "round",
+}
 EXPLICIT_CUTS = _names("detach detach_ data tensor as_tensor asarray new_tensor deepcopy")
 ESCAPES = _names("item tolist numpy array float int complex dlpack")
 CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor full full_like new_full scalar_tensor")
@@ -33,6 +42,7 @@ SCORES = _names("""
 """)
 KEEPS_SAMPLE = _names("detach data clamp clip stack cat getitem")
 REPLACES_VALUE = _names("copy_ foreach_copy_")
+INITIALISES = REPLACES_VALUE | _names("zero_ fill_ constant_ normal_ uniform_ kaiming_uniform_")
 FILLS = REPLACES_VALUE | _names("add_ foreach_add_")
 CLEARS = _names("zero_ foreach_zero_")
 CLEARS_BY_ZERO = _names("fill_ mul_ constant_")

@@ -35,6 +35,7 @@ class Leaf:
     cast_at: Site | None = None  # to another dtype
     zeroed_at: Site | None = None
     thawed: tuple[int, Site] | None = None
+    initialised: int = -1  # when it was last overwritten, or drawn afresh
     overwritten: int = -1  # when its whole value was last replaced
 
     backwards: int = 0  # that gave it a gradient

@@ -296,3 +296,46 @@ def test_a_deep_stack_whose_head_starts_at_zero_and_wakes_up(run):
             (head(body(x)) - 1).square().mean().backward()
             optimizer.step()
     """).assert_quiet()
+
+
+def test_a_clip_whose_generator_is_spent_after_one_step(train):
+    clip = "nn.utils.clip_grad_norm_(clipped, 1.0)  # <-\noptimizer.step()"
+    train(update=clip, setup=f"{SGD}\nclipped = iter(parameters)").assert_blames("step-order")
+
+
+def test_an_optimizer_may_start_afresh_with_its_weights(train):
+    rebuild = (
+        "if step % 3 == 0: {}; optimizer = torch.optim.Adam(parameters)  # <-\noptimizer.step()"
+    )
+    train(update=rebuild.format("pass")).assert_blames("step-order")
+    train(update=rebuild.format("first.reset_parameters()")).assert_quiet()
+
+
+def test_a_gradient_that_explodes_through_time(run):
+    program = """
+        first, last, recurrent = nn.Linear(3, 48), nn.Linear(48, 3), nn.Parameter(torch.randn(48, 48) * {})
+        optimizer = torch.optim.Adam([recurrent, *first.parameters(), *last.parameters()])
+        for x in torch.randn(3, 8, 3):
+            state = first(x)
+            for _ in range(40):
+                state = (state @ recurrent).tanh()  # <-
+            optimizer.zero_grad()
+            F.mse_loss(last(state), x).backward()
+            optimizer.step()
+    """
+    run(program.format(1)).assert_blames("gradient-scale")
+    run(program.format(48**-0.5)).assert_quiet()
+
+
+def test_a_recurrence_that_forgets_its_learned_first_state(run):
+    run("""
+        first, cell, last = nn.Parameter(torch.randn(1, 8)), nn.GRUCell(3, 8), nn.Linear(8, 3)
+        optimizer = torch.optim.Adam([first, *cell.parameters(), *last.parameters()])
+        for inputs in torch.randn(3, 40, 8, 3):
+            state = first.expand(8, 8)
+            for x in inputs:
+                state = cell(x, state)
+            optimizer.zero_grad()
+            F.mse_loss(last(state), x).backward()
+            optimizer.step()
+    """).assert_quiet()

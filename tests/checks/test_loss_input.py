@@ -101,3 +101,10 @@ def test_a_last_layer_is_blamed_where_it_is_listed(run):
 )
 def test_look_alikes_are_quiet(run, loss):
     run(SETUP, f"({loss}).backward()").assert_quiet()
+
+
+def test_an_activation_under_another_name(run):
+    run("""
+        scores = torch.special.expit(nn.Linear(4, 1)(torch.randn(8, 4)))  # <-
+        F.binary_cross_entropy_with_logits(scores, torch.ones(8, 1)).backward()
+    """).assert_blames("loss-input")

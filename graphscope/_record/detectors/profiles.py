@@ -10,7 +10,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphscope._facts.chain import Profile, ProfileFacts
-from graphscope._facts.flow import Mask, Op
+from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, samples
@@ -20,6 +21,7 @@ from graphscope._record.state.shared import State
 
 _MAX_FIRST = 2_000  # operations that are measured with no suspect; only the blame gets less sharp
 _MAX_KEPT = 6  # profiles of each sort
+_WIDE = 1e4  # between two weights' gradients
 _LOOKS = 3  # at the same suspects
 
 
@@ -33,7 +35,7 @@ class _Point(NamedTuple):
 
 
 class Profiles(Detector):
-    """Measures the first backward to reach a leaf, and the next few after one gets only zeros."""
+    """Measures the first backward to reach a leaf, and the next few if one's gradient is odd."""
 
     doing = "following the gradient through the graph"
     writes = (ProfileFacts,)
@@ -46,6 +48,7 @@ class Profiles(Detector):
         self._profiled: Mask = 0
         self._looks: dict[int, int] = {}  # at each leaf, since it last had a gradient
         self._budget = 12.0
+        self._early = _LOOKS  # measurements in which a wide spread asks for a look
 
     @on(events.Sampled)
     def sampled(self, event: events.Sampled) -> None:
@@ -121,6 +124,8 @@ class Profiles(Detector):
         """Zeros that come and go, as an expert's do, must not make every step a close look."""
         looks, suspects = self._looks, 0
         self._budget = min(self._budget + 0.05, 12)
+        if self._early and event.norms:
+            self._look_at_spread(event.norms)
         if not (looks or event.zero):
             return
         for leaf, norm in event.norms.items():
@@ -130,6 +135,14 @@ class Profiles(Detector):
                 suspects |= leaf.bit
         if suspects & ~self.state.clock.looks_closely and self._budget >= 1:
             self._look(suspects)
+
+    def _look_at_spread(self, norms: dict[Leaf, float | None]) -> None:
+        """A first profile has one turn of each loop, and a gradient may fade over the others."""
+        self._early -= 1
+        sizes = [norm for leaf, norm in norms.items() if norm and len(leaf.shape) > 1]
+        if sizes and max(sizes) > _WIDE * min(sizes):
+            self._early = 0
+            self.state.clock.look_closely(union(leaf.bit for leaf in norms))
 
     def _look(self, suspects: Mask) -> None:
         self._budget -= 1

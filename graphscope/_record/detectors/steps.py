@@ -62,7 +62,7 @@ class Steps(Detector):
             return
         if self.state.optimizers.record(optimizer).steps or update.notes.get(self):
             return
-        reloaded = any(leaf.overwritten > last_time for leaf in leaves)
+        reloaded = any(max(leaf.overwritten, leaf.initialised) > last_time for leaf in leaves)
         searches = update.backwards > 1  # as LBFGS does, all by itself
         if not reloaded and not searches and any(optimizer.state.values()):
             self._own.fresh_starts[fact] += 1

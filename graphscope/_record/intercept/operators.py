@@ -76,7 +76,7 @@ def operator_for(function: Any) -> Operator:
             else CallType.METADATA,
         )
     is_special = raw.startswith("__") and raw.endswith("__")
-    name = raw[2:-2] if is_special else raw.lstrip("_")
+    name = raw[2:-2] if is_special else operations.ALIASES.get(raw, raw.lstrip("_"))
     if raw in operations.METADATA:
         return Operator(name, CallType.METADATA)
     if name in operations.ESCAPES and (is_special or name not in ("float", "int")):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphscope._facts import operations
+from graphscope._facts import gaps, operations
 from graphscope._facts.flow import Module, Op
 from graphscope._facts.incidents import Bypass
 from graphscope._record import events
@@ -20,7 +20,7 @@ from graphscope._record.state.cuts import mark, note_value, sever
 from graphscope._record.state.saves import SAVES, Scope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
-from graphscope._record.state.terms import terms_of
+from graphscope._record.state.terms import MAX_TERMS, terms_of
 
 # An enum's attributes are slow to read.
 _ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
@@ -258,6 +258,8 @@ class Operations:
             facts.flow.got_empty |= op.reach
         if op.lost and name in operations.LINEAR:
             op.terms = terms_of(op, [source for source in sources if source])
+            if len(op.terms) == MAX_TERMS:
+                facts.gap(gaps.MANY_ADDENDS)
         if name in operations.SAMPLERS:
             mark(op, self._cuts.sampler(invocation))
         bus, clock, reach = self._bus, self._clock, op.reach

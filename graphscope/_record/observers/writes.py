@@ -51,6 +51,8 @@ class InPlaceWrites:
         for leaf in record.leaves_in(tensor) if record else ():
             if _clears(invocation):
                 leaf.zeroed_at = site.plain
+            if name in operations.INITIALISES:
+                leaf.initialised = self._state.clock.tick()
             self._updates.wrote_leaf(
                 leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
             )

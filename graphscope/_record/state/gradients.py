@@ -27,6 +27,7 @@ class GradState:
         self.last_scaled = BEFORE_THE_TRACE  # when a GradScaler last multiplied a loss
         self.scale: Reading = None
         self.last_clear: Site | None = None
+        self._applications = 0
         self._facts = facts
 
     def hold(self, mask: Mask) -> None:
@@ -98,6 +99,8 @@ class GradState:
     def clip(self, mask: Mask, site: Site) -> None:
         clip = self._facts.clips.setdefault(site, Clip())
         clip.mask |= mask
+        clip.given_nothing = 0 if mask else clip.given_nothing + (clip.turn != self._applications)
+        clip.turn = self._applications
         clip.effective |= bool(mask & self.fresh)
         clip.after_step |= bool(mask & self.spent)
         if mask & self.scaled:
@@ -110,6 +113,7 @@ class GradState:
     def apply(self, mask: Mask, site: Site) -> None:
         self._tally(self._facts.applied_again, site, self.stale & mask)
         self._tally(self._facts.applied_scaled, site, self.scaled & mask)
+        self._applications += 1
         self._note_leftovers(mask, site)
         self._use(mask)
         self.stepping &= ~mask

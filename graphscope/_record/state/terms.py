@@ -7,7 +7,7 @@ import math
 from graphscope._facts import operations
 from graphscope._facts.flow import Cut, CutKind, Op, Term
 
-_MAX_TERMS = 32
+MAX_TERMS = 32
 
 
 def terms_of(op: Op, operands: list[Op]) -> tuple[Term, ...]:
@@ -33,7 +33,7 @@ def terms_of(op: Op, operands: list[Op]) -> tuple[Term, ...]:
             if lost and _is_computed(each) and not _compensates(each, operands):
                 judges = any(_judges_sample(each, cut) for cut, _ in lost)
                 terms.append(Term(op.site, each.reach, lost, judges))
-    return tuple(dict.fromkeys(terms))[-_MAX_TERMS:]
+    return tuple(dict.fromkeys(terms))[-MAX_TERMS:]
 
 
 def _judges_sample(addend: Op, cut: Cut) -> bool:
