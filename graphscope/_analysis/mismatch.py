@@ -156,7 +156,12 @@ def _explain(
     if trains_a_model and (hidden := _hiding_place(leaf)):
         holder, attribute = hidden
         written = lookup.attribute_definition(holder.classes, attribute.partition("[")[0])
-        return MismatchKind.UNREGISTERED, Site(written[0]) if written and not written[1] else made
+        if written is None:
+            return MismatchKind.UNREGISTERED, made
+        (place, installed), used = written, made or optimizer.stepped_at
+        return MismatchKind.UNREGISTERED, Site(
+            place, None, used.own if installed and used else None
+        )
     if leaf.made_in_forward and trains_a_model:
         return MismatchKind.BUILT_IN_FORWARD, made
     if not family & analysis.held:

@@ -170,7 +170,7 @@ class Comparison:
                 torch.equal(self._outputs[0], self._cast(each).double()) for each in tensors
             ),
             Forward.DISCRETE: not operations.ROUNDS.isdisjoint(
-                n.strip("_") for n in names_in(code)
+                n.strip("_") for n in _names_behind(self._function.forward)
             ),
             Forward.ITERATES: uses(code, "JUMP_BACKWARD"),
             Forward.SCALAR: all(output.numel() == 1 for output in self._outputs),
@@ -203,6 +203,17 @@ def compare(function: Any, sample: Sample) -> tuple[Comparison, tuple[Slope, ...
 def has_context(function: Any) -> bool:
     """Whether its forward takes the `ctx`, and not a `setup_context` beside it."""
     return function.setup_context is torch.autograd.Function.setup_context
+
+
+def _names_behind(forward: Any) -> set[str]:
+    """Those that it mentions, and those that its helpers do."""
+    names: set[str] = set()
+    functions = [inspect.unwrap(forward)]
+    for function in functions:
+        new = names_in(function.__code__) - names
+        names |= new
+        functions += filter(inspect.isfunction, map(function.__globals__.get, new))
+    return names
 
 
 def _is_differentiable(result: object, context: Context) -> bool:

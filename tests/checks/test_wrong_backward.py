@@ -157,3 +157,23 @@ def test_a_function_of_class_methods(run, slope):
         probe=True,
     )
     result.assert_blames("wrong-backward") if slope == "2 * x" else result.assert_quiet()
+
+
+def test_a_forward_that_rounds_in_a_helper(run):
+    run(
+        """
+        def coarse(t):
+            unit = t.abs().max() / 3
+            return (t / unit).round() * unit
+        class Product(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, w):
+                ctx.save_for_backward(x)
+                return x @ coarse(w)
+            @staticmethod
+            def backward(ctx, gradient):
+                return None, ctx.saved_tensors[0].T @ gradient
+        Product.apply(torch.randn(8, 3), nn.Parameter(torch.randn(3, 2))).square().mean().backward()
+        """,
+        probe=True,
+    ).assert_quiet()

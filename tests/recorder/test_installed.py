@@ -53,3 +53,18 @@ def test_the_users_call_comes_first_and_the_librarys_line_next(run, tmp_path, fa
     assert found.spans[0].source.strip() == expected.location.source.strip() == fault
     for field in ("message", "severity", "parameters"):
         assert getattr(found, field) == getattr(expected, field)
+
+
+def test_layers_that_a_library_keeps_in_a_plain_list(run, tmp_path, monkeypatch):
+    library = textwrap.dedent(LIBRARY).format("h = self.more[0](h)")
+    library = library.replace(
+        "    def forward",
+        "        self.more = []\n        self.more += [torch.nn.Linear(4, 4)]\n    def forward",
+    )
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "shelf.py").write_text(library, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    (finding,) = run(PROGRAM).alarms
+    del sys.modules["shelf"]
+    assert finding.location.source == "model = Net()"
+    assert finding.spans[0].source.strip() == "self.more = []"
