@@ -60,7 +60,10 @@ ENDINGS = {
     ),
     "closed streams": ("sys.stdout.close(); sys.stderr.close(); os.close(1); sys.exit('bye')", 1),
     "a replaced stream": ("sys.stdout = open('log', 'w'); os.dup2(sys.stdout.fileno(), 1)", 1),
-    "a fork that runs to the end": ("os.fork() and os.wait()", 1),
+    "a fork that runs to the end": (
+        "import warnings; warnings.simplefilter('ignore'); os.fork() and os.wait()",
+        1,
+    ),
     "a thread that waits for the exit": (
         "threading.Thread(target=threading.main_thread().join).start()",
         1,

@@ -179,7 +179,7 @@ class Flow:
             if key in node.metadata:
                 todo.pop()
             elif unknown := [n for n in nodes.inputs(node) if key not in n.metadata]:
-                todo += unknown
+                todo += sorted(unknown, key=compat.sequence_number_of, reverse=True)  # as they ran
             else:
                 self._adopt_one(todo.pop(), site, met)
         adopted: Op = root.metadata[key]
