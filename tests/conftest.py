@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import graphscope
+from graphscope._record.intercept import compat
 
 os.environ["GRAPHSCOPE_STRICT"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -99,7 +100,8 @@ def run(script, monkeypatch, request):
                 exec(code, vars(module))
         except Exception as raised:
             error = raised
-        if request.path.parent.name == "checks" or request.path.name == "test_docs.py":
+        is_of_a_check = request.path.parent.name == "checks" or request.path.name == "test_docs.py"
+        if is_of_a_check and compat.CAN_PACK:  # an older torch shows less, and the words differ
             for finding in trace.findings:
                 messages.compare(finding, update=request.config.getoption("update_messages"))
         return Run(trace, error, vars(module), path)

@@ -6,6 +6,7 @@ import torch
 
 from graphscope._analysis import memory
 from graphscope._analysis.analysis import Analysis
+from graphscope._record.intercept import compat
 
 HEADS = """
 trunk, actor, critic = nn.Linear(4, 8), nn.Linear(8, 1), nn.Linear(8, 1)
@@ -233,6 +234,8 @@ MODELS = {
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_the_rows_add_up_to_what_torch_saves(run, model):
+    if not compat.CAN_PACK and model in (MODELS["write to a view"], MODELS["checkpoint"]):
+        pytest.skip("this torch does not show what these save")
     expected = run(model, ORACLE, traced=False).names["expected"]
     rows = run(model, "for _ in range(2): forward().backward()").trace.memory
     sizes = [row.bytes for row in rows]

@@ -165,7 +165,7 @@ def test_the_trainer_with_lora(run, by_callback, ending, kinds):
         result.assert_quiet()
         assert (
             f"4 of 4 trained parameters got a gradient and moved in {3 if by_callback else 4} steps"
-            in str(result.trace)
+            in repr(result.trace)
         )
     torch.ones(1)
     assert torch._C._len_torch_function_stack() == 0

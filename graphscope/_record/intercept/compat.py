@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 Node: TypeAlias = Any  # autograd's nodes have no common class at run time
 
@@ -39,6 +40,7 @@ forward_ad_is_on: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 MODULE_CALL: CodeType = nn.Module._wrapped_call_impl.__code__
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
 # torch 2.16 has no TorchScript.
@@ -186,7 +188,9 @@ def _unpack(node: Node, name: str) -> object:
     if getattr(function, "clear_saved_tensors_on_access", False):
         return None
     try:
-        return node.saved_tensors if function else getattr(node, f"_saved_{name}")
+        # Unpacking detaches, and the program's dispatch modes must not see that.
+        with _disable_current_modes() if _dispatch_modes() else contextlib.nullcontext():
+            return node.saved_tensors if function else getattr(node, f"_saved_{name}")
     except RuntimeError as error:
         return error.with_traceback(None)
 
