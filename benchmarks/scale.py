@@ -118,7 +118,7 @@ def varying(what):
 def traced_seconds(noun, size):
     """One program: traced, analysed and freed."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, count in (("first.py", 2), ("timed.py", size)):  # the first pays for imports
+        for name, count in (("first.py", 4), ("timed.py", size)):  # the first pays for imports
             path = Path(folder, name)
             path.write_text(PROGRAMS[noun][1](count), encoding="utf-8")
             code = compile(path.read_text(encoding="utf-8"), path, "exec")
