@@ -303,6 +303,22 @@ def test_a_clip_whose_generator_is_spent_after_one_step(train):
     train(update=clip, setup=f"{SGD}\nclipped = iter(parameters)").assert_blames("step-order")
 
 
+@pytest.mark.parametrize("of", ["parameters", "p.grad for p in parameters"])
+def test_a_norm_that_is_only_logged_is_no_clip(train, of):
+    logged = f"norm = nn.utils.get_total_norm({of})\noptimizer.step()"
+    assert not train(update=logged).trace.findings
+
+
+def test_a_clip_in_two_calls(train):
+    clip = (
+        "norm = nn.utils.get_total_norm([p.grad for p in parameters])\n"
+        "nn.utils.clip_grads_with_norm_(clipped, 1.0, norm)  # <-\n"
+        "optimizer.step()"
+    )
+    train(update=clip, setup=f"{SGD}\nclipped = iter(parameters)").assert_blames("step-order")
+    assert not train(update=clip, setup=f"{SGD}\nclipped = parameters").trace.findings
+
+
 def test_an_optimizer_may_start_afresh_with_its_weights(train):
     rebuild = (
         "if step % 3 == 0: {}; optimizer = torch.optim.Adam(parameters)  # <-\noptimizer.step()"

@@ -7,8 +7,8 @@ import functools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 import torch
@@ -77,6 +77,12 @@ def autocast_may_cache() -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_cpu or isinstance(error, torch.OutOfMemoryError)
+
+
+def is_clipping(frames: Iterable[FrameType]) -> bool:
+    """Whether a clip is among these callers. `get_total_norm` shares its file and its wrapper."""
+    wrapped = (f.f_locals["func"] for f in frames if f.f_code.co_name == "_no_grad_wrapper")
+    return any("clip" in function.__name__ for function in wrapped)
 
 
 def is_default_device(mode: object) -> bool:

@@ -10,7 +10,7 @@ from graphscope._facts.flow import CutKind
 from graphscope._facts.incidents import Bypass, Write
 from graphscope._record import events
 from graphscope._record.intercept import compat, fingerprints, nodes
-from graphscope._record.intercept.frames import Context
+from graphscope._record.intercept.frames import Context, stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.observers.meter import Meter
 from graphscope._record.observers.updates import Updates
@@ -76,7 +76,8 @@ class Attributes:
     def observe_grad_mode(self, invocation: Invocation) -> Observation:
         """It is all that shows of a clip that is given no parameters."""
         site = invocation.call.site
-        if site.library and site.library.file.endswith("clip_grad.py"):
+        in_clip_file = site.library and site.library.file.endswith("clip_grad.py")
+        if in_clip_file and compat.is_clipping(stack(invocation.frame)):
             self._grads.clip(0, site.plain)
         return self._state.cuts.observe_grad_mode(invocation)
 
