@@ -117,6 +117,7 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
     called = construction.built_name(case.site.place) or case.end.name
     who = names.module(case.layer) if case.layer else f"`{called}`"
     given = names.value(case.given, "its input")
+    given = "its input" if given == f"`{name}`" else given
     what = f"goes to `{name}`, which nothing reads" if name else "is thrown away"
     is_fault = _takes_its_place(case)
     return Claim(
