@@ -12,7 +12,8 @@
 - An optimizer with state that is rebuilt again and again for the same parameters.
 
 A wipe or a missed clearing is an alarm when it happens in about every other step or more, or in
-each of the last steps. A rare one, such as a warm-up pass, is a note.
+each of the last steps. A rare one, such as a warm-up pass, is a note. A clip whose limit is
+infinite only measures, and may stand anywhere.
 
 ## Why it matters
 

@@ -303,10 +303,18 @@ def test_a_clip_whose_generator_is_spent_after_one_step(train):
     train(update=clip, setup=f"{SGD}\nclipped = iter(parameters)").assert_blames("step-order")
 
 
-@pytest.mark.parametrize("of", ["parameters", "p.grad for p in parameters"])
-def test_a_norm_that_is_only_logged_is_no_clip(train, of):
-    logged = f"norm = nn.utils.get_total_norm({of})\noptimizer.step()"
-    assert not train(update=logged).trace.findings
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "get_total_norm(parameters)",
+        "get_total_norm(p.grad for p in parameters)",
+        "clip_grad_norm_(parameters, float('inf'))",
+        "clip_grad_norm_(parameters, max_norm=torch.inf)",
+    ],
+)
+@pytest.mark.parametrize("order", ["{}\noptimizer.step()", "optimizer.step()\n{}"])
+def test_a_norm_that_is_only_logged_is_no_clip(train, norm, order):
+    assert not train(update=order.format(f"norm = nn.utils.{norm}")).trace.findings
 
 
 def test_a_clip_in_two_calls(train):

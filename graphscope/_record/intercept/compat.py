@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 import sys
 from collections import OrderedDict
@@ -80,9 +81,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_clipping(frames: Iterable[FrameType]) -> bool:
-    """Whether a clip is among these callers. `get_total_norm` shares its file and its wrapper."""
-    wrapped = (f.f_locals["func"] for f in frames if f.f_code.co_name == "_no_grad_wrapper")
-    return any("clip" in function.__name__ for function in wrapped)
+    """Whether a clip is among these callers. `get_total_norm` and an infinite bound only read."""
+    for call in (f.f_locals for f in frames if f.f_code.co_name == "_no_grad_wrapper"):
+        if "clip" in call["func"].__name__:
+            bound = call["args"][1] if len(call["args"]) > 1 else call["kwargs"].get("max_norm")
+            return not (isinstance(bound, float) and math.isinf(bound))
+    return False
 
 
 def is_default_device(mode: object) -> bool:

@@ -52,7 +52,7 @@ class Attributes:
             self._updates.notice_unseen(tensor, site)
         if gradient is not None and (record := self._storages.of(gradient)):
             record.gradient_of |= leaf.bit
-        if context is Context.CLIP:
+        if context is Context.CLIP and compat.is_clipping(stack(invocation.frame)):
             grads.clip(leaf.bit, site.plain)
         elif context is Context.SCALER:
             grads.unscale(leaf.bit)
