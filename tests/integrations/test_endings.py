@@ -74,7 +74,11 @@ ENDINGS = {
 @pytest.mark.parametrize("name", ENDINGS)
 def test_an_ending(script, cli, tmp_path, name):
     ending, status = ENDINGS[name]
-    done = cli("run", "--json", "r.json", script(BROKEN, ending), timeout=120)
+    done = cli(
+        *("run", "--json", "r.json", script(BROKEN, ending)),
+        timeout=120,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # also under nohup
+    )
     assert (done.returncode, done.stdout.count("error[graph-cut]")) == (status, 1), done.stderr
     said = [line for line in done.stderr.splitlines() if not line.startswith("graphscope: step")]
     assert said == [f"graphscope: wrote {tmp_path / 'r.json'}"]
