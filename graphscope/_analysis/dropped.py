@@ -163,7 +163,11 @@ class _Graph:
             around = {module for module in modules if call.layer in module.lineage()}
             if around & self._layers.hooked or taker.module in around:
                 return True
-        is_torchs = wasted[0].site and wasted[0].site.library and not call.callee
+        site = wasted[0].site
+        is_torchs = site and site.library and not call.callee
+        # Such as `hvp`, which goes on with the input itself and runs a backward of its own.
+        if is_torchs and site and taker.site and taker.site.place == site.place:
+            return True
         if not fate.name and (
             any(op.name in operations.KEEPS_STATISTICS for op in wasted)
             or (call.callee and liveness.has_effects(call.callee))

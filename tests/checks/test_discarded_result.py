@@ -152,6 +152,21 @@ def test_a_dry_run_and_unread_probabilities_are_quiet(run):
     run(program).assert_quiet()
 
 
+@pytest.mark.parametrize("product", ["hvp", "vhp", "jvp", "vjp"])
+def test_what_torch_leaves_unused_inside_a_derivative_is_quiet(run, product):
+    program = f"""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        x = torch.randn(4, 4)
+        def energy(v):
+            return model(v).pow(2).sum()
+        product = torch.autograd.functional.{product}
+        v = torch.tensor(1.0) if "{product}" == "vjp" else torch.ones_like(x)
+        energy(x).backward()
+        _, unread = product(energy, x, v)
+    """
+    run(program).assert_quiet()
+
+
 LOST_LAYERS = [
     "self.mid = nn.Linear(4, 8)\nself.mid = nn.Linear(4, 4)  # <-",
     "self.mid = nn.Tanh()\nself.mid = nn.Dropout()  # <-",
