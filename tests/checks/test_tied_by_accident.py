@@ -124,6 +124,18 @@ def test_units_that_stay_equal(run, model):
     assert [finding.kind for finding in run(TRAIN, before=model).alarms] == [KIND]
 
 
+def test_twins_whose_rows_get_opposite_gradients(run):
+    margin = """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(4, 1, 4):
+            optimizer.zero_grad()
+            good, bad = model(x)[0]
+            F.softplus(bad - good).backward()
+            optimizer.step()
+    """
+    run(TWINS.format(None), margin).assert_blames(KIND)
+
+
 @pytest.mark.parametrize(
     "model",
     [

@@ -59,10 +59,11 @@ class Symmetry(Detector):
             keys = _digest(weights)
             order = keys.argsort()
             equal = _equal_to_next(weights[order])
-            results = [equal.sum(), keys.sum()]
+            results = [equal.sum(), _digest(keys)]
             if gradient is not None:
                 alike = _equal_to_next(gradient[order]) & gradient[order[1:]].any(1)
-                results += [(equal & alike).sum(), _digest(gradient).sum()]
+                # Not a plain sum of the rows: under a softmax their gradients cancel.
+                results += [(equal & alike).sum(), _digest(_digest(gradient))]
             readings = [norms.number(each.float()) for each in results]
         if is_first:
             self.later(readings, functools.partial(self._screen, leaf, optimizer))
@@ -102,8 +103,8 @@ def _axis_of_units(leaf: Leaf) -> int:
 
 def _digest(rows: Tensor) -> Tensor:
     """A number for each row, which rows that differ hardly ever share."""
-    factors = torch.arange(2, rows.size(1) + 2, dtype=rows.dtype, device=rows.device).sqrt()
-    return (rows * factors).sum(1)
+    factors = torch.arange(2, rows.size(-1) + 2, dtype=rows.dtype, device=rows.device).sqrt()
+    return (rows * factors).sum(-1)
 
 
 def _equal_to_next(rows: Tensor) -> Tensor:
