@@ -20,7 +20,8 @@ MAY_IMPORT = {
     "_analysis": {*BASE, "_report"},
     "_checks": {*BASE, "_analysis", "_report"},
     "_render": {*BASE, "_report"},
-    "_fixes": {*BASE, "_report"},
+    "_fix.edits": {*BASE, "_report", "_fix.measurements"},
+    "_fix.sandbox": set(),
 }
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -67,7 +68,7 @@ def test_a_detector_sees_neither_the_recorder_nor_another_detector():
 
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():
     users = {m for m in MODULES if any(name.split(".")[0] == "torch" for name in imports(m))}
-    beside = {*inside("_record"), *inside("_probe"), *inside("_trial")}
+    beside = {*inside("_record"), *inside("_probe"), *inside("_fix.trial")}
     assert users - beside == {"graphscope._api.make_dot"}
 
 

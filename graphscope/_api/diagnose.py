@@ -17,7 +17,7 @@ from graphscope._facts.flow import Mask, union
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
-from graphscope._fixes import suggest
+from graphscope._fix.edits import suggest
 from graphscope._report import claims as claiming
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity

@@ -8,13 +8,13 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 
-from graphscope._cli.mending import Mender, Result, identity
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import say
 from graphscope._cli.program import program_of
-from graphscope._cli.trials.launch import FilesChangedError, Launcher, Outcome, TrialError
-from graphscope._cli.trials.tree import MAX_FILES
-from graphscope._fixes.workspace import Workspace, WorkspaceError
+from graphscope._fix.launch import FilesChangedError, Launcher, Outcome, TrialError
+from graphscope._fix.sandbox.tree import MAX_FILES
+from graphscope._fix.verify import PatchVerifier, Result, identity
+from graphscope._fix.workspace import Workspace, WorkspaceError
 from graphscope._render.wording import printable
 from graphscope._report.names import counted
 
@@ -38,7 +38,7 @@ def main(options: Namespace) -> int:
     for line in _NOTICE:
         say(line.format(target=program.target, steps=counted(options.steps, "step")))
     try:
-        result = Mender(launcher, workspace, say).mend()
+        result = PatchVerifier(launcher, workspace, say).run()
     except TrialError as error:
         reason, stderr = error.args
         _show_stderr(stderr)
@@ -92,11 +92,11 @@ def _shortfall(outcome: Outcome) -> str | None:
 
 def _report(result: Result, limit: int) -> Iterator[str]:
     before, after = result.before, result.after
-    for mend in result.mends:
+    for mend in result.fixes:
         yield from (f"mended: {finding}" for finding in mend.findings)
         yield from (f"  {line}" for line in mend.evidence)
-    if result.mends:
-        had, has = (each.fed for each in (before, after))
+    if result.fixes:
+        had, has = (each.has_grad for each in (before, after))
         yield f"before: {had} parameters got a gradient; after: {has}"
         if before.error and not after.error:
             yield f"it no longer raises {before.error.partition(':')[0]}"
@@ -110,6 +110,6 @@ def _report(result: Result, limit: int) -> Iterator[str]:
         if after.error:
             yield f"the program fails with {after.error}"
     elif shortfall := _shortfall(after):
-        yield f"{'But' if result.mends else 'Nothing was tried:'} {shortfall.rstrip('.')}."
-    elif not result.mends:
+        yield f"{'But' if result.fixes else 'Nothing was tried:'} {shortfall.rstrip('.')}."
+    elif not result.fixes:
         yield f"Nothing to fix: {after.coverage}."

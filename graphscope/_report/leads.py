@@ -1,4 +1,4 @@
-"""What a check hands to `_fixes`: the sort of slip, and the expressions that take part in it."""
+"""What a check hands to `_fix`: the sort of slip, and the expressions that take part in it."""
 
 from __future__ import annotations
 

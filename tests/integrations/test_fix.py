@@ -6,12 +6,12 @@ import time
 
 import pytest
 
-from graphscope._cli.mending import objections
-from graphscope._cli.trials.launch import Alarm, Outcome
-from graphscope._fixes import edits, suggest
-from graphscope._fixes.edits import Edit
-from graphscope._fixes.readings import Effect
-from graphscope._fixes.workspace import Workspace, WorkspaceError
+from graphscope._fix.edits import editor, suggest
+from graphscope._fix.edits.editor import Edit
+from graphscope._fix.launch import Alarm, Outcome
+from graphscope._fix.measurements import Effect
+from graphscope._fix.verify import objections
+from graphscope._fix.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding, Location, Severity
 
 MODEL = """
@@ -118,7 +118,7 @@ SCALED = """
 def test_an_edit_is_derived_and_mends_the_program(run, program, expected):
     broken = run(MODEL, program)
     text = broken.path.read_text(encoding="utf-8")
-    candidates = [edits.apply(text, p) for p in suggest.patches(broken.trace._report.leads[0])]
+    candidates = [editor.apply(text, p) for p in suggest.patches(broken.trace._report.leads[0])]
     mended = [each for each in candidates if expected in each]
     assert mended, candidates
     run(mended[0]).assert_quiet()
@@ -294,6 +294,6 @@ def test_a_closure_is_cleared_at_its_top(run):
     """
     broken = run(MODEL.replace("optimizer =", "#"), program)
     (patch,) = suggest.patches(broken.trace._report.leads[0])
-    mended = run(edits.apply(broken.path.read_text(encoding="utf-8"), patch))
+    mended = run(editor.apply(broken.path.read_text(encoding="utf-8"), patch))
     mended.assert_quiet()
     assert mended.trace.gaps == ()

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from graphscope._fixes import edits, suggest
+from graphscope._fix.edits import editor, suggest
 from graphscope._report import leads
 from graphscope._source import files
 
@@ -26,7 +26,7 @@ def place(tmp_path):
 
 def results(lead):
     text = files.read(lead.place.file).text
-    return [edits.apply(text, patch) for patch in suggest.patches(lead)]
+    return [editor.apply(text, patch) for patch in suggest.patches(lead)]
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from graphscope._cli.program import Program
-from graphscope._cli.trials import tree
-from graphscope._cli.trials.launch import Launcher
-from graphscope._fixes.edits import Edit
-from graphscope._fixes.workspace import Workspace, WorkspaceError
+from graphscope._fix.edits.editor import Edit
+from graphscope._fix.launch import Launcher
+from graphscope._fix.sandbox import tree
+from graphscope._fix.workspace import Workspace, WorkspaceError
 
 # It passes on the real file system too, which is the oracle.
 BUSY = """

@@ -6,10 +6,10 @@ import types
 import pytest
 import torch
 
-from graphscope._fixes import proof
-from graphscope._fixes.readings import Effect
-from graphscope._trial import sketches
-from graphscope._trial.meter import Meter, seed
+from graphscope._fix import proof
+from graphscope._fix.measurements import Effect
+from graphscope._fix.trial import sketches
+from graphscope._fix.trial.measure import Measurer, seed
 
 
 class LimitReached(BaseException):
@@ -26,17 +26,19 @@ def measure(script, monkeypatch):
         module.__file__ = str(path)
         monkeypatch.setitem(sys.modules, "program", module)
         # The tests' own variables are no part of the program.
-        monkeypatch.setattr("graphscope._trial.kept._is_own", lambda file: file == str(path))
-        meter, error = Meter(setup, 4, stop), None
+        monkeypatch.setattr(
+            "graphscope._fix.trial.variables._is_own", lambda file: file == str(path)
+        )
+        measurer, error = Measurer(setup, 4, stop), None
         seed(0)
-        with meter.installed():
+        with measurer.installed():
             try:
                 exec(compile(path.read_text(encoding="utf-8"), path, "exec"), vars(module))
             except LimitReached:
                 pass
             except RuntimeError as raised:
                 error = str(raised)
-        return meter.finish(error)
+        return measurer.finish(error)
 
     return measure_
 

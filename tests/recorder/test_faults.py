@@ -49,7 +49,7 @@ HIDE_FINDINGS = [
 ]
 HIDE_NOTHING = [
     "_record.state.modules:Modules.release",
-    "_fixes.suggest:previews",
+    "_fix.edits.suggest:previews",
     "_render.terminal:show",
 ]
 CUT = """

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from graphscope._cli.trials.listing import Entry, Listing
-from graphscope._cli.trials.overlay import Overlay
+from graphscope._fix.sandbox.listing import Entry, Listing
+from graphscope._fix.sandbox.overlay import Overlay
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 

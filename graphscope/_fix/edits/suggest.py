@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from graphscope._facts.places import Place
-from graphscope._fixes import cuts, definitions, edits, loops, states, writes
-from graphscope._fixes.edits import Editor, Patch
-from graphscope._fixes.readings import Effect
+from graphscope._fix.edits import cuts, definitions, loops, states, writes
+from graphscope._fix.edits.editor import Editor, Patch, apply, changed_lines, comments
+from graphscope._fix.measurements import Effect
 from graphscope._report import leads
 from graphscope._report.leads import Lead
 from graphscope._source import files
@@ -62,7 +62,7 @@ def previews(by_finding: Mapping[int, Lead]) -> dict[int, str]:
 
 def _preview(blamed: Place, file: str, before: str, after: str) -> str:
     name = files.cell_name(file) or os.path.basename(file)
-    return edits.changed_lines(before, after, name, blamed.line if file == blamed.file else None)
+    return changed_lines(before, after, name, blamed.line if file == blamed.file else None)
 
 
 def _candidates(lead: Lead) -> Iterator[Patch]:
@@ -102,13 +102,13 @@ def _overlap(first: Patch, second: Patch) -> bool:
 def _results(patch: Patch) -> Iterator[tuple[str, str, str]]:
     """Each touched file, and its text before and after."""
     for source in filter(None, map(files.read, dict.fromkeys(edit.file for edit in patch))):
-        after = edits.apply(source.text, (e for e in patch if e.file == source.file))
+        after = apply(source.text, (e for e in patch if e.file == source.file))
         yield source.file, source.text, after
 
 
 def _is_sound(patch: Patch) -> bool:
     """Whether it leaves valid Python, with every comment in it."""
     return all(
-        files.parse(after) is not None and edits.comments(before) <= edits.comments(after)
+        files.parse(after) is not None and comments(before) <= comments(after)
         for _, before, after in _results(patch)
     )

@@ -21,20 +21,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphscope._fixes.readings import Kept, Reading
-from graphscope._trial import compat, sketches
+from graphscope._fix.measurements import Reading, Variables
+from graphscope._fix.trial import compat, sketches
 
 _MAX_VALUES = 20_000
 _MAX_ITEMS = 200  # of one container: the first half, and the last
 _MAX_ELEMENTS = 2**27  # of a tensor that is not trained
-_NOT_OWN = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep)
+_NOT_OWN = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]) + os.sep)
 
 
 class Inventory:
-    """One walk from the program's variables. The meter takes one before each backward."""
+    """One walk from the program's variables. The measurer takes one before each backward."""
 
     def __init__(self, frame: FrameType | None) -> None:
-        self.kept = Kept()
+        self.variables = Variables()
         self.leaves: dict[str, Tensor] = {}
         self.listed: dict[str, Tensor] = {}  # the items of lists that have a graph
         self._leaves: dict[int, tuple[int, str, Tensor]] = {}
@@ -43,7 +43,7 @@ class Inventory:
         for _, name, leaf in self._leaves.values():
             self.leaves[name] = leaf
             self._read(name, leaf)
-        self.kept.leaves = set(self.leaves)
+        self.variables.leaves = set(self.leaves)
 
     def _walk(self, roots: Iterator[tuple[str, object]]) -> None:
         queue: deque[tuple[str, Any, object]] = deque((name, value, None) for name, value in roots)
@@ -70,7 +70,7 @@ class Inventory:
             groups = getattr(value, "param_groups", ())  # a wrapper may have none of its own
             return list(enumerate(leaf for group in groups for leaf in group["params"]))
         if isinstance(value, list | tuple | deque | dict):
-            self.kept.values[f"len({name})"] = Reading(1, (len(value),), precision=0)
+            self.variables.values[f"len({name})"] = Reading(1, (len(value),), precision=0)
             return self._items(value)
         if isinstance(value, FunctionType) and _is_own(value.__code__.co_filename):
             return _closure(value)
@@ -89,7 +89,7 @@ class Inventory:
             if min(index, len(container) - 1 - index) < _MAX_ITEMS // 2
             or isinstance(value, nn.Parameter | nn.Module)
         ]
-        self.kept.complete &= len(items) == len(container)
+        self.variables.complete &= len(items) == len(container)
         return items
 
     def _read(self, name: str, value: Any) -> None:
@@ -102,15 +102,15 @@ class Inventory:
                 tensor = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
                 reading = sketches.read(tensor)
             else:
-                self.kept.complete = False
+                self.variables.complete = False
                 return
         except (RuntimeError, TypeError, ValueError, OverflowError):  # lazy, quantized, text, ...
-            self.kept.complete = False
+            self.variables.complete = False
         else:
-            self.kept.values[name] = reading
+            self.variables.values[name] = reading
 
     def _has_room(self, array: Any) -> bool:
-        return len(self.kept.values) < _MAX_VALUES and math.prod(array.shape) <= _MAX_ELEMENTS
+        return len(self.variables.values) < _MAX_VALUES and math.prod(array.shape) <= _MAX_ELEMENTS
 
 
 def _variables(frame: FrameType | None) -> Iterator[tuple[str, object]]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from graphscope._trial import compat
+from graphscope._fix.trial import compat
 
 Node: TypeAlias = Any
 

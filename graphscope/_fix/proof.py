@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Set
 
-from graphscope._fixes.readings import Effect, Gradients, Kept, Measurements, Setup
+from graphscope._fix.measurements import Effect, Gradients, Measurements, Setup, Variables
 from graphscope._report.names import counted
 
 _NOISE = 1e-6  # of a term's largest gradient; a bias before a norm gets less than that
@@ -73,19 +73,21 @@ def changed_values(old: Measurements, new: Measurements) -> Iterator[str]:
                 yield name
 
 
-def _moments(old: Measurements, new: Measurements) -> Iterator[tuple[Kept, Kept]]:
-    yield from ((a.kept, b.kept) for a, b in zip(old.backwards, new.backwards, strict=False))
+def _moments(old: Measurements, new: Measurements) -> Iterator[tuple[Variables, Variables]]:
+    yield from (
+        (a.variables, b.variables) for a, b in zip(old.backwards, new.backwards, strict=False)
+    )
     if old.error == new.error:
-        yield old.kept, new.kept
+        yield old.variables, new.variables
 
 
 def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> Iterator[str]:
     # A cut that starves nobody may be a stop-gradient or a baseline. Opening it may then give a
     # term new parameters to train, but not alter what the term does to those that it trains.
-    may_alter = effect is Effect.OPENS_PATH and bool(fed(old, new))
+    may_alter = effect is Effect.OPENS_PATH and bool(newly_reached(old, new))
     gained = False
     for before, after in zip(old.backwards, new.backwards, strict=False):
-        leaves = after.kept.leaves  # a re-wrapped tensor is a leaf no more
+        leaves = after.variables.leaves  # a re-wrapped tensor is a leaf no more
         for term in before.terms:
             # Terms have no names, and the edit may add one: any of the new ones may be this one.
             faults = [list(_faults(term, each, leaves, may_alter)) for each in after.terms or [{}]]
@@ -97,7 +99,9 @@ def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> 
             yield from _faults(before.total, after.total, leaves, may_alter=True)
         else:
             yield from altered
-            yield from (f"it gave `{n}` a gradient" for n in sorted(reached & before.kept.leaves))
+            yield from (
+                f"it gave `{n}` a gradient" for n in sorted(reached & before.variables.leaves)
+            )
     if effect.opens and not gained:
         yield "no parameter's gradient gained anything"
 
@@ -129,7 +133,7 @@ def _live(gradients: Gradients) -> set[str]:
     return {name for name, each in gradients.items() if each.value.norm > floor}
 
 
-def fed(old: Measurements, new: Measurements) -> set[str]:
+def newly_reached(old: Measurements, new: Measurements) -> set[str]:
     """The leaves that were starved, throughout or from some step on, and now get a gradient."""
     pairs = list(zip(old.backwards, new.backwards, strict=False))
     later = pairs[len(pairs) // 2 :]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from graphscope._fixes.edits import Editor, Patch
+from graphscope._fix.edits.editor import Editor, Patch
 from graphscope._source.files import Function, Positioned, called_name
 
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}

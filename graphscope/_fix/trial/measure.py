@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.optim import optimizer as optimizer_hooks
 
-from graphscope._fixes.readings import Backward, Gradient, Gradients, Measurements, Setup
-from graphscope._trial import compat, graphs, sketches
-from graphscope._trial.graphs import Node
-from graphscope._trial.kept import Inventory
+from graphscope._fix.measurements import Backward, Gradient, Gradients, Measurements, Setup
+from graphscope._fix.trial import compat, graphs, sketches
+from graphscope._fix.trial.graphs import Node
+from graphscope._fix.trial.variables import Inventory
 
 _BACKWARDS_PER_STEP = 8  # the limit for a program that has no optimizer
 _VISIT = "graphscope.trial"  # in a node's metadata: (backward, steps by then, graph retained)
@@ -30,7 +30,7 @@ def seed(number: int) -> None:
         numpy.random.seed(number)
 
 
-class Meter:
+class Measurer:
     """Takes the `Measurements` of one run, in the trial's child process.
 
     An edit changes gradients, and through them all that follows. So the program never sees one:
@@ -62,7 +62,7 @@ class Meter:
 
     def finish(self, error: str | None) -> Measurements:
         self.measurements.error = error
-        self.measurements.kept = self._inventory().kept
+        self.measurements.variables = self._inventory().variables
         return self.measurements
 
     def _inventory(self, current: Sequence[Node] | None = None) -> Inventory:
@@ -73,7 +73,7 @@ class Meter:
             node: Node = tensor.grad_fn
             visited_last = node.metadata.get(_VISIT, (None,))[0] == latest
             if not (visited_last if current is None else node in nodes):
-                inventory.kept.old_graphs.add(name)
+                inventory.variables.old_graphs.add(name)
         return inventory
 
     def _measure(
@@ -98,8 +98,8 @@ class Meter:
         self._names = {id(leaf): name for name, leaf in leaves.items()}
         reached = (getattr(node, "variable", None) for node in nodes)
         if any(isinstance(p, torch.nn.Parameter) and id(p) not in self._names for p in reached):
-            inventory.kept.complete = False
-        record = Backward(list(map(sketches.read, losses)), inventory.kept)
+            inventory.variables.complete = False
+        record = Backward(list(map(sketches.read, losses)), inventory.variables)
         retains = create_graph if retain_graph is None else retain_graph
 
         self._forget_cleared(list(leaves.values()))

@@ -63,7 +63,7 @@ Gradients: TypeAlias = dict[str, Gradient]  # by the leaf's name in the program
 
 
 @dataclass
-class Kept:
+class Variables:
     """What the program holds at one moment, by name: variables, attributes, buffers, items."""
 
     values: dict[str, Reading] = field(default_factory=dict)
@@ -77,16 +77,16 @@ class Backward:
     """One call of backward."""
 
     losses: list[Reading]
-    kept: Kept
+    variables: Variables
     total: Gradients = field(default_factory=dict)
     terms: list[Gradients] = field(default_factory=list)
 
 
 @dataclass
 class Measurements:
-    """One run with the weights held. `_trial.meter` fills it in, and `proof` compares two."""
+    """One run with the weights held. `_fix.trial.measure` fills it in, and `proof` compares two."""
 
     backwards: list[Backward] = field(default_factory=list)
     steps: list[dict[str, tuple[int, ...]]] = field(default_factory=list)  # backwards applied
-    kept: Kept = field(default_factory=Kept)  # at the end
+    variables: Variables = field(default_factory=Variables)  # at the end
     error: str | None = None

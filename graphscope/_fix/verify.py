@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._cli.trials.launch import Alarm, Launcher, Outcome, TrialError
-from graphscope._fixes import proof
-from graphscope._fixes.edits import Patch
-from graphscope._fixes.readings import Effect, Measurements
-from graphscope._fixes.workspace import Workspace, WorkspaceError
+from graphscope._fix import proof
+from graphscope._fix.edits.editor import Patch
+from graphscope._fix.launch import Alarm, Launcher, Outcome, TrialError
+from graphscope._fix.measurements import Effect, Measurements
+from graphscope._fix.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding
 
 MAX_RUNS = 40
@@ -18,7 +18,7 @@ _MAX_CHAIN = 4  # edits that stand or fall together
 _RUNS_PER_EDIT = 4  # traced, measured, and its reference twice
 
 
-class Mend(NamedTuple):
+class VerifiedFix(NamedTuple):
     """An edit that was kept: the findings that went with it, and what was compared."""
 
     findings: list[Finding]
@@ -32,7 +32,7 @@ class Result:
     before: Outcome
     after: Outcome
     texts: dict[str, str] = field(default_factory=dict)
-    mends: list[Mend] = field(default_factory=list)
+    fixes: list[VerifiedFix] = field(default_factory=list)
     refusals: dict[object, str] = field(default_factory=dict)  # by the finding's identity
 
 
@@ -46,7 +46,7 @@ def identity(finding: Finding) -> object:
     return finding.kind, place and (place.file, place.function, place.source.strip())
 
 
-class Mender:
+class PatchVerifier:
     """Goes through a program's findings. Each edit must pass a traced run, and then the proof."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Mender:
         self._say = say
         self._references: dict[tuple[Effect, int], Measurements] = {}
 
-    def mend(self) -> Result:
+    def run(self) -> Result:
         first = self._launcher.trace({})
         result = Result(first, first)
         while alarm := next(
@@ -78,7 +78,9 @@ class Mender:
             except (_RefusedError, TrialError, WorkspaceError) as error:
                 reasons.append(f"an edit was tried, but {error.args[0]}")
                 continue
-            result.mends.append(Mend([a.finding for a in _new(after, result.after)], evidence))
+            result.fixes.append(
+                VerifiedFix([a.finding for a in _new(after, result.after)], evidence)
+            )
             result.texts, result.after = texts, after
             self._references.clear()
             return None

@@ -11,8 +11,8 @@ import tokenize
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphscope._fixes import edits
-from graphscope._fixes.edits import Patch
+from graphscope._fix.edits import editor
+from graphscope._fix.edits.editor import Patch
 from graphscope._report.storage import write_atomically
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
@@ -47,7 +47,7 @@ class Workspace:
         for file in dict.fromkeys(edit.file for edit in patch):
             path = os.path.realpath(file)
             text = texts.get(path) or self._original(path).text
-            result[path] = edits.apply(text, (edit for edit in patch if edit.file == file))
+            result[path] = editor.apply(text, (edit for edit in patch if edit.file == file))
         return result
 
     def _original(self, path: str) -> _Original:

@@ -6,7 +6,7 @@ import ast
 import builtins
 from collections.abc import Iterable, Iterator
 
-from graphscope._fixes.edits import Editor, Patch
+from graphscope._fix.edits.editor import Editor, Patch
 from graphscope._source.files import Function, Positioned, Source, called_name
 
 _GIVE_NUMBERS = {"time", "perf_counter", "monotonic", "now", "item", "float", "int", "len"}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from graphscope._fixes import intent
-from graphscope._fixes.edits import Editor, Patch
+from graphscope._fix.edits import intent
+from graphscope._fix.edits.editor import Editor, Patch
 from graphscope._source.files import Function, Positioned, called_name
 
 

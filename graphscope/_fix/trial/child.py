@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from graphscope._api.trace import Trace, trace
-from graphscope._cli.trials.launch import ANSWER, Alarm, Outcome, Trial
-from graphscope._fixes import suggest
-from graphscope._fixes.edits import lines_of
-from graphscope._fixes.readings import Setup
+from graphscope._fix.edits import suggest
+from graphscope._fix.edits.editor import lines_of
+from graphscope._fix.launch import ANSWER, Alarm, Outcome, Trial
+from graphscope._fix.measurements import Setup
+from graphscope._fix.trial.measure import Measurer, seed
 from graphscope._report.finding import is_alarm
-from graphscope._trial.meter import Meter, seed
 
 _MAX_CANDIDATES = 6
 
@@ -51,10 +51,12 @@ def _answer(scratch: Path, result: object) -> NoReturn:
 
 
 def _measured(trial: Trial, setup: Setup, scratch: Path) -> object:
-    meter: Meter = Meter(setup, trial.steps, lambda: _answer(scratch, meter.finish(None)))
-    with meter.installed():
+    measurer: Measurer = Measurer(
+        setup, trial.steps, lambda: _answer(scratch, measurer.finish(None))
+    )
+    with measurer.installed():
         error = trial.program.run(_Untraced((), trace()._options))
-    return meter.finish(_describe(error))
+    return measurer.finish(_describe(error))
 
 
 def _traced(trial: Trial) -> Outcome:

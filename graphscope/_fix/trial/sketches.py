@@ -7,7 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from graphscope._fixes.readings import Reading
+from graphscope._fix.measurements import Reading
 
 _WIDTH = 32
 _CHUNK = 2**20

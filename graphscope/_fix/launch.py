@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphscope._cli.program import Program
-from graphscope._cli.trials.tree import Tree
-from graphscope._fixes.edits import Patch
-from graphscope._fixes.readings import Effect, Measurements, Setup
+from graphscope._fix.edits.editor import Patch
+from graphscope._fix.measurements import Effect, Measurements, Setup
+from graphscope._fix.sandbox.tree import Tree
 from graphscope._report.finding import Finding
 
 ANSWER = "answer"  # the file in the scratch folder that the child leaves its result in
 _START = f"""\
-import sys; sys.path[0] = {str(Path(__file__).parents[3])!r}
-from graphscope._cli.trials.redirect import redirect; redirect(sys.argv[1])
-from graphscope._cli.trials.child import serve; serve()
+import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}
+from graphscope._fix.sandbox.redirect import redirect; redirect(sys.argv[1])
+from graphscope._fix.trial.child import serve; serve()
 """
 _TAIL = 12  # lines of standard error
 _TRACKERS_OFF = {
@@ -62,7 +62,7 @@ class Outcome:
     alarms: list[Alarm] = field(default_factory=list)
     healthy: set[str] = field(default_factory=set)  # the parameters with a finite gradient
     coverage: str = ""
-    fed: str = ""  # "2 of 4"
+    has_grad: str = ""  # "2 of 4"
     steps: int = 0
     doubt: str = ""  # why nothing can be concluded
     faulty: bool = False  # graphscope's own fault may have hidden findings

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from graphscope._fixes import intent
-from graphscope._fixes.edits import Edit, Editor, Patch
+from graphscope._fix.edits import intent
+from graphscope._fix.edits.editor import Edit, Editor, Patch
 from graphscope._source.files import Positioned, called_name
 
 _LEAVES = {"detach", "item", "numpy", "tolist", "requires_grad_"}

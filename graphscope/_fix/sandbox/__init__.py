@@ -1,0 +1,1 @@
+"""Keeping a trial run away from the user's files. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Source edits for findings, and trying them out."""

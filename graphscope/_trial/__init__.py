@@ -1,1 +1,0 @@
-"""Measuring a trial run of `graphscope fix`. Unlike the recorder, it alters the run freely."""
