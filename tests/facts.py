@@ -42,7 +42,7 @@ class Training:
     def _update(self, leaf, norm, rate, step):
         facts = self.facts
         gradient = facts.section(GradientFacts).of[leaf.index]
-        gradient.starved.note(not norm, step, step)
+        gradient.missing_grad.note(not norm, step, step)
         if norm is None:
             return
         leaf.got_gradient_in(step - 1)
@@ -60,12 +60,12 @@ class Training:
     def cut(self, name, number):
         """A `.detach()` on this line, whose result goes into each loss from the next step on."""
         cut = self.facts.flow.cut(CutKind.EXPLICIT, "detach", line(number))
-        cut.mask = cut.in_loss = self.leaves[name].bit
+        cut.leaves = cut.in_loss = self.leaves[name].bit
         cut.first_loss = self.facts.clock.updates + 1
         return self
 
     def diagnosis(self):
-        def fail(doing, error, spoils):
+        def fail(doing, error, invalidates):
             raise error
 
         return Loaded(diagnose(self.facts, Options(), fail))

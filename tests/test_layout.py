@@ -10,18 +10,18 @@ import pytest
 import graphscope
 
 PACKAGE = Path(graphscope.__file__).parent
-BASE = {"_facts", "_source"}
+BASE = {"_facts", "_patching", "_source"}
 MAY_IMPORT = {
     "_facts": set(),
     "_source": {"_facts"},
     "_record": BASE,
     "_probe": {*BASE, "_record"},
-    "_report": BASE,
-    "_analysis": {*BASE, "_report"},
+    "_analysis": BASE,
+    "_report": {*BASE, "_analysis"},
     "_checks": {*BASE, "_analysis", "_report"},
     "_render": {*BASE, "_report"},
     "_fix.edits": {*BASE, "_report", "_fix.measurements"},
-    "_fix.sandbox": set(),
+    "_fix.sandbox": {"_patching"},
 }
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -60,7 +60,11 @@ def test_a_detector_sees_neither_the_recorder_nor_another_detector():
     hidden = {
         "graphscope._record.recorder",
         *inside("_record.observers"),
-        *inside("_record.detectors"),
+        *(
+            name
+            for name in inside("_record.detectors")
+            if "._" not in name.partition("detectors")[2]
+        ),
     }
     for module in inside("_record.detectors"):
         assert hidden.isdisjoint(imports(module)), module

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from graphscope._analysis.copies import copies
 from graphscope._analysis.naming import Names, root_of
 from graphscope._facts.chain import GradientFacts
-from graphscope._facts.flow import Mask, Module, Op, bits, union
+from graphscope._facts.flow import LeafSet, Module, Op, bits, union
 from graphscope._facts.gaps import CompiledRegion
 from graphscope._facts.incidents import Incident, NoneRead, UnfinishedReduction
 from graphscope._facts.record import Facts
@@ -31,10 +31,10 @@ class Analysis:
     def incidents(self, kind: type[I]) -> Iterator[tuple[I, int]]:
         return iter(list(self.facts.incidents[kind].items()))
 
-    def leaves(self, mask: Mask) -> list[Leaf]:
+    def leaves(self, mask: LeafSet) -> list[Leaf]:
         return [self.facts.leaves.all[index] for index in bits(mask)]
 
-    def steps_of(self, mask: Mask) -> int:
+    def steps_of(self, mask: LeafSet) -> int:
         """How often these leaves' optimizer stepped, or else the program by hand."""
         holders = [optimizer for optimizer in self.facts.optimizers if optimizer.held & mask]
         return max((optimizer.steps for optimizer in holders), default=self.facts.clock.updates)
@@ -56,7 +56,7 @@ class Analysis:
     def names(self) -> Names:
         return Names(self.facts, self.parameters)
 
-    def parameter_names(self, mask: Mask) -> tuple[str, ...]:
+    def parameter_names(self, mask: LeafSet) -> tuple[str, ...]:
         return self.names.of(mask & self.parameters)
 
     @cached_property
@@ -66,12 +66,12 @@ class Analysis:
     @cached_property
     def allows_unused(self) -> bool:
         """Whether DistributedDataParallel was given find_unused_parameters=True."""
-        return any(module.allows_unused for module in self.under)
+        return any(module.allows_unused for module in self.leaves_by_module)
 
     @cached_property
-    def under(self) -> dict[Module, Mask]:
+    def leaves_by_module(self) -> dict[Module, LeafSet]:
         """The leaves in each module and its descendants."""
-        under: dict[Module, Mask] = {}
+        under: dict[Module, LeafSet] = {}
         for leaf in self.facts.leaves.all:
             if leaf.module and not leaf.bit & self.facts.leaves.retired:
                 for module in leaf.module.lineage():
@@ -87,7 +87,7 @@ class Analysis:
         return ops
 
     @cached_property
-    def parameters(self) -> Mask:
+    def parameters(self) -> LeafSet:
         """The leaves that a user thinks of as parameters: not inputs that happen to need grad."""
         facts = self.facts
         touched = facts.flow.used | facts.flow.used_in_forward | self.held | facts.leaves.watched
@@ -96,14 +96,14 @@ class Analysis:
             if leaf.bit & facts.leaves.retired:
                 continue
             if leaf.module and leaf.is_parameter:
-                counts = self.under[root_of(leaf.module)] & touched
+                counts = self.leaves_by_module[root_of(leaf.module)] & touched
             elif leaf.is_parameter:
                 may_be_starved = leaf.name and not self.held
                 counts = leaf.bit & (
                     facts.flow.used if may_be_starved else facts.paths.got_gradient
                 )
             else:
-                lasting = leaf.name and not (leaf.rewraps or leaf.incarnation)
+                lasting = leaf.name and not (leaf.rewraps or leaf.reuse_count)
                 meant = leaf.module or not self.held
                 counts = (
                     leaf.bit & facts.flow.used & ~facts.paths.asked_about
@@ -115,20 +115,20 @@ class Analysis:
         return mask & ~(self.copies.stand_ins & ~self.held)
 
     @cached_property
-    def reached(self) -> Mask:
+    def reached(self) -> LeafSet:
         facts = self.facts
         earlier = 0 if facts.clock.full_backwards else facts.leaves.inherited
         # A reducer fills in zeros for what got nothing.
         gradients = facts.section(GradientFacts).of
         given = union(
             1 << index
-            for index in bits(facts.grads.ever_assigned | facts.grads.skimmed)
+            for index in bits(facts.grads.ever_assigned | facts.grads.unrecorded)
             if not ((known := gradients.get(index)) and known.norm == 0 == known.peak)
         )
         return facts.paths.got_gradient | given | earlier
 
     @cached_property
-    def judged(self) -> Mask:
+    def expected_to_train(self) -> LeafSet:
         """The leaves that the program set out to train, in the part of it that was traced."""
         facts, optimizers = self.facts, self.facts.optimizers
         loose = union(leaf.bit for leaf in self.leaves(facts.leaves.watched) if leaf.module is None)
@@ -144,21 +144,21 @@ class Analysis:
         return (held | originals | loose) & facts.leaves.trainable
 
     @cached_property
-    def demanded(self) -> Mask:
+    def none_grad_crashed(self) -> LeafSet:
         """The leaves whose missing gradient made the program fail."""
         crashes = [read for read, _ in self.incidents(NoneRead) if read.crashed and read.subject]
         read = union(
             1 << r.subject.leaf for r in crashes if r.subject and r.subject.leaf is not None
         )
-        return read | union(each.mask for each, _ in self.incidents(UnfinishedReduction))
+        return read | union(each.leaves for each, _ in self.incidents(UnfinishedReduction))
 
     @cached_property
-    def starved(self) -> Mask:
+    def missing_grad(self) -> LeafSet:
         """Judged, or demanded, and reached by no backward of the whole trace."""
         facts = self.facts
         if not facts.clock.full_backwards:
             return 0
-        wanted = self.judged | self.demanded & facts.leaves.trainable
+        wanted = self.expected_to_train | self.none_grad_crashed & facts.leaves.trainable
         return wanted & ~self.reached & ~facts.paths.had_path
 
 

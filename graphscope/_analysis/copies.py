@@ -6,15 +6,15 @@ import math
 from typing import NamedTuple
 
 from graphscope._analysis.naming import root_of
-from graphscope._facts.flow import Mask, bits, union
+from graphscope._facts.flow import LeafSet, bits, union
 from graphscope._facts.record import Facts
 
 
 class Copies(NamedTuple):
     """`stand_ins` take the updates that are meant for `originals`."""
 
-    stand_ins: Mask
-    originals: Mask
+    stand_ins: LeafSet
+    originals: LeafSet
 
 
 def copies(facts: Facts) -> Copies:
@@ -40,7 +40,7 @@ def _masters(facts: Facts) -> Copies:
     learning = {root for index, root in roots.items() if facts.paths.got_gradient >> index & 1}
     models = union(1 << index for index, root in roots.items() if root in learning)
 
-    def size(mask: Mask) -> int:
+    def size(mask: LeafSet) -> int:
         return sum(math.prod(leaves[index].shape) for index in bits(mask))
 
     ranks = facts.ending.rank[1] if facts.ending.rank else 1

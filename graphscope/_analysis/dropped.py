@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts import operations
-from graphscope._facts.flow import GraphSnapshot, Module, Op, ancestors
+from graphscope._facts.flow import Module, Op, OpGraph, ancestors
 from graphscope._facts.models import LayerFacts
 from graphscope._facts.places import Place, Site
 from graphscope._source import bindings, files, liveness
@@ -57,7 +57,7 @@ def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
         for end in graph.dead_ends():
             key = end.site, end.module
             # A starved layer is `unreachable-parameter`'s to tell of.
-            if key not in seen and not end.reach & analysis.starved:
+            if key not in seen and not end.leaves & analysis.missing_grad:
                 seen.add(key)
                 yield from graph.explain(end)
 
@@ -65,7 +65,7 @@ def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
 class _Graph:
     """The operations around one backward, with what each was used by."""
 
-    def __init__(self, analysis: Analysis, snapshot: GraphSnapshot) -> None:
+    def __init__(self, analysis: Analysis, snapshot: OpGraph) -> None:
         self._layers = analysis.facts.section(LayerFacts)
         self._ops = ops = {op.id: op for op in analysis.facts.leaves.ops.values()} | snapshot.ops()
         self._roots = [ops[root] for root in snapshot.roots if root in ops]
@@ -76,7 +76,7 @@ class _Graph:
                 self._users[parent].append(op)
 
     def dead_ends(self) -> list[Op]:
-        ends = (op for op in self._ops.values() if op.reach and op.leaf is None and op.site)
+        ends = (op for op in self._ops.values() if op.leaves and op.leaf is None and op.site)
         unused = (op for op in ends if op.id not in self._users and op.id not in self._useful)
         return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
 
@@ -90,7 +90,7 @@ class _Graph:
             fate = liveness.unread(call.source, call.node, call.item)
             if fate and not self._has_a_use(call, fate, wasted, given, taker):
                 site = Site(call.source.place(call.node), None, end.site.caller)  # type: ignore[arg-type]
-                is_last = all(root.reach == given.reach for root in self._roots)
+                is_last = all(root.leaves == given.leaves for root in self._roots)
                 yield Dropped(
                     site.plain, fate, end, given, taker, call.layer, call.inferred, is_last
                 )
@@ -113,7 +113,7 @@ class _Graph:
         # A weight is the input only of what changes it alone, and not of a layer that uses it.
         changes_weight = len(inputs) == 1 and not any(op.data for op in wasted)
         for given in inputs:
-            if given.reach and (given.leaf is None or changes_weight):
+            if given.leaves and (given.leaf is None or changes_weight):
                 takers = [op for op in self._users[given.id] if op.id in self._useful]
                 if taker := next((op for op in takers if op.id > end.id), None):
                     yield given, taker
@@ -128,7 +128,7 @@ class _Graph:
         inside = list(end.module.lineage()) if end.module else []
         torchs = list(itertools.takewhile(lambda m: m.called and not m.classes, inside))
         whole = (m for m in reversed(torchs) if m.called and m.called.place == site.place)
-        layer = next(whole, torchs[0]) if torchs and site.library else None
+        layer = next(whole, torchs[0]) if torchs and site.torch_frame else None
         calls = [_Call(*found, layer=layer)] if found else []
         for _ in range(_MAX_CALLS + 1):
             yield from calls
@@ -164,7 +164,7 @@ class _Graph:
             if around & self._layers.hooked or taker.module in around:
                 return True
         site = wasted[0].site
-        is_torchs = site and site.library and not call.callee
+        is_torchs = site and site.torch_frame and not call.callee
         # Such as `hvp`, which goes on with the input itself and runs a backward of its own.
         if is_torchs and site and taker.site and taker.site.place == site.place:
             return True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
-from graphscope._facts.flow import Mask, Module, union
+from graphscope._facts.flow import LeafSet, Module, union
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer, StepFacts
 from graphscope._source import lookup
@@ -37,8 +37,8 @@ class Mismatch(NamedTuple):
 
     why: MismatchKind
     site: Site | None
-    unheld: Mask
-    idle: Mask  # what the optimizer holds in their place
+    unheld: LeafSet
+    idle: LeafSet  # what the optimizer holds in their place
     optimizer: Optimizer
 
 
@@ -56,7 +56,7 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     unused = analysis.held & ~(analysis.reached | facts.flow.used | facts.flow.used_in_forward)
     groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
     for leaf in analysis.leaves(fed & analysis.parameters):
-        family = analysis.under.get(root_of(leaf.module), 0) if leaf.module else 0
+        family = analysis.leaves_by_module.get(root_of(leaf.module), 0) if leaf.module else 0
         kin = family | _counterpart(leaf)
         optimizer = next((o for o in active if o.held & kin), active[0])
         if verdict := _explain(analysis, leaf, optimizer, family, unused):
@@ -94,10 +94,12 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
         )
 
 
-def _twins(analysis: Analysis, optimizer: Optimizer, unheld: Mask) -> tuple[Mask, Mask] | None:
+def _twins(
+    analysis: Analysis, optimizer: Optimizer, unheld: LeafSet
+) -> tuple[LeafSet, LeafSet] | None:
     """A part that gets gradients and is not held, and one like it that is held and gets none."""
 
-    def builds(mask: Mask) -> dict[object, Mask]:
+    def builds(mask: LeafSet) -> dict[object, LeafSet]:
         return {
             (part.class_name, *(tuple(leaf.shape) for leaf in analysis.leaves(own))): own
             for part, own in chain.whole_modules(analysis, mask).items()
@@ -112,7 +114,7 @@ def _twins(analysis: Analysis, optimizer: Optimizer, unheld: Mask) -> tuple[Mask
 def _crossed(analysis: Analysis) -> Iterator[Mismatch]:
     facts, steps = analysis.facts, analysis.facts.section(StepFacts)
     empty = [each for each in facts.optimizers if 0 < each.steps == steps.empty[each]]
-    if facts.unordered or steps.early.issuperset(empty):  # all step before their backward
+    if facts.has_unknown_order or steps.early.issuperset(empty):  # all step before their backward
         return
     theirs = union(each.held for each in empty)
     crossed = [o for o in empty if steps.beside.get(o, 0) & theirs and o.held & analysis.reached]
@@ -123,7 +125,7 @@ def _crossed(analysis: Analysis) -> Iterator[Mismatch]:
 
 def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
     latest = {each.created: each for each in analysis.facts.optimizers if each.created}
-    dropped: defaultdict[Optimizer, Mask] = defaultdict(int)
+    dropped: defaultdict[Optimizer, LeafSet] = defaultdict(int)
     for leaf in analysis.leaves(chain.no_longer_applied(analysis)):
         earlier = analysis.holder(leaf)
         later = latest.get(earlier.created) if earlier and earlier.created else None
@@ -133,7 +135,7 @@ def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
         yield Mismatch(MismatchKind.REBUILT, later.created, mask, 0, later)
 
 
-def _counterpart(leaf: Leaf) -> Mask:
+def _counterpart(leaf: Leaf) -> LeafSet:
     return union(1 << index for index in (leaf.copy_of, leaf.replaces) if index is not None)
 
 
@@ -142,7 +144,7 @@ def _is_orphan(analysis: Analysis, leaf: Leaf) -> bool:
 
 
 def _explain(
-    analysis: Analysis, leaf: Leaf, optimizer: Optimizer, family: Mask, unused: Mask
+    analysis: Analysis, leaf: Leaf, optimizer: Optimizer, family: LeafSet, unused: LeafSet
 ) -> tuple[MismatchKind, Site | None] | None:
     facts = analysis.facts
     made = leaf.defined.plain if leaf.defined else None

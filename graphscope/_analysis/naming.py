@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op, bits
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, bits
 from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
@@ -36,7 +36,7 @@ def root_of(module: Module) -> Module:
 class Names:
     """What to call each leaf, module and value. No two leaves get the same name."""
 
-    def __init__(self, facts: Facts, shown: Mask) -> None:
+    def __init__(self, facts: Facts, shown: LeafSet) -> None:
         self._facts = facts
         listed = [facts.leaves.all[index] for index in bits(shown)]
         roots = dict.fromkeys(root_of(leaf.module) for leaf in listed if leaf.module)
@@ -53,7 +53,7 @@ class Names:
     def leaf(self, index: int) -> str:
         return self._leaves[index]
 
-    def of(self, mask: Mask) -> tuple[str, ...]:
+    def of(self, mask: LeafSet) -> tuple[str, ...]:
         return tuple(self._leaves[index] for index in bits(mask))
 
     def qualified(self, leaf: Leaf) -> str:

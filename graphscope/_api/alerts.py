@@ -28,8 +28,8 @@ class Alerts:
 
     def tell(self, recorder: Recorder) -> bool:
         """Return whether there was a new error to tell of."""
-        facts, vitals, now = recorder.facts, recorder.vitals, recorder.facts.clock.iterations
-        seen = (sum(map(len, facts.incidents.values())), vitals.is_spoilt, vitals.changes)
+        facts, monitor, now = recorder.facts, recorder.monitor, recorder.facts.clock.iterations
+        seen = (sum(map(len, facts.incidents.values())), monitor.saw_non_finite, monitor.changes)
         is_urgent = seen[:2] != self._seen[:2]
         if seen[2] != self._seen[2] and self._due is None:
             self._due = now + _SETTLE

@@ -10,15 +10,15 @@ from types import ModuleType
 from typing import TypeAlias
 
 from graphscope import _checks
-from graphscope._analysis import drawing, gaps, memory, summary, table, terms
 from graphscope._analysis.analysis import Analysis
 from graphscope._api.options import Options
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fix.edits import suggest
 from graphscope._report import claims as claiming
+from graphscope._report.builders import gaps, graph, memory, parameters, summary, terms
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
@@ -36,7 +36,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     found = [
         claim for module in _checks.modules().values() for claim in _run(module, analysis, fault)
     ]
-    faulty = any(isinstance(gap, OwnFault) and gap.spoils != () for gap in facts.gaps)
+    faulty = any(isinstance(gap, OwnFault) and gap.invalidates != () for gap in facts.gaps)
 
     leaves = analysis.leaves(analysis.parameters)
     qualified = {analysis.names.leaf(leaf.index): analysis.names.qualified(leaf) for leaf in leaves}
@@ -69,18 +69,18 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         remarks.append(f"The block ended with {facts.ending.error}, which no finding explains.")
     return Report(
         tuple(map(claiming.publish, claims)),
-        tuple(table.parameters(analysis)),
+        tuple(parameters.parameters(analysis)),
         (*gaps.sentences(analysis), *remarks),
         steps=facts.clock.updates + unstepped if stepped else finished,
         stepped=stepped,
-        draw=functools.partial(drawing.graph, analysis, claims),
+        draw=functools.partial(graph.graph, analysis, claims),
         edits=edits,
         leads=leads,
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
         terms=tuple(terms.rows(analysis)),
         memory=tuple(memory.rows(analysis)),
-        layers=tuple(table.layers(analysis)),
+        layers=tuple(parameters.layers(analysis)),
         losses=summary.losses(analysis),
         summary=counts,
         doubt=summary.doubt(analysis, counts),
@@ -93,7 +93,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     )
 
 
-def _named(analysis: Analysis, claims: list[Claim]) -> Mask:
+def _named(analysis: Analysis, claims: list[Claim]) -> LeafSet:
     names = {name for claim in claims for name in claim.parameters}
     leaves = analysis.leaves(analysis.parameters)
     return union(leaf.bit for leaf in leaves if analysis.names.leaf(leaf.index) in names)
@@ -113,7 +113,7 @@ def _run(check: ModuleType, analysis: Analysis, fault: Fault) -> list[Claim]:
         return []
     rests_on = set(getattr(check, "RESTS_ON", ()))
     faults = (gap for gap in analysis.facts.gaps if isinstance(gap, OwnFault))
-    if any(each.spoils is None or rests_on.intersection(each.spoils) for each in faults):
+    if any(each.invalidates is None or rests_on.intersection(each.invalidates) for each in faults):
         for claim in claims:
             if not claim.certain:
                 claim.severity = Severity.NOTE  # what looks missing may only have gone unrecorded

@@ -16,15 +16,15 @@ from typing import Any
 import graphviz
 from torch import Tensor
 
+from graphscope._analysis.missing_grads import cover
 from graphscope._analysis.naming import cut_phrase, cut_site
-from graphscope._analysis.starvation import cover
 from graphscope._api.trace import Trace
 from graphscope._facts.flow import Op
 from graphscope._facts.places import Site
+from graphscope._record.detectors import _version_checks
 from graphscope._record.identify import identify
 from graphscope._record.intercept import compat, nodes
 from graphscope._record.intercept.compat import Node
-from graphscope._record.state import saved
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import Storages
 from graphscope._render import layout
@@ -159,14 +159,16 @@ class _Shadows:
         leaf = self._state.leaves.find(tensor) if self._state else None
         for output in self._outputs if self._state and leaf else ():
             root = identify(self._state, output)[0] if self._state else None
-            for blame in cover(root.lost, leaf.bit) if root and leaf else ():
+            for blame in cover(root.detached_leaves, leaf.bit) if root and leaf else ():
                 how = _literal(cut_phrase(blame.cut).replace("`", ""))
                 return f"not reached: cut by {how}\n{_where(cut_site(blame.cut))}"
         return "not reached by the loss"
 
     def _conflicts(self, node: Node) -> Iterator[str]:
         storages = self._state.storages if self._state else Storages()
-        for memory, shape, was, now in saved.failing_slots(storages, node, self._op(node)):
+        for memory, shape, was, now in _version_checks.failing_slots(
+            storages, node, self._op(node)
+        ):
             text = f"overwritten: {shape}\nsaved at version {was}, now {now}"
             lines = [_where(write.site) for write in memory.writes_since(was)] if memory else []
             yield text + "".join(f"\nwritten at {line}" for line in lines)

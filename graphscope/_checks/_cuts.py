@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
-from graphscope._facts.flow import Cut, CutKind, Mask
+from graphscope._facts.flow import Cut, CutKind, LeafSet
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._source import lookup
@@ -71,11 +71,11 @@ def act(cut: Cut) -> str:
             return f"{phrase} has no derivative"
         case CutKind.FROZEN:
             return "the parameters were frozen during the forward pass"
-    subject = lookup.subject_name(cut.site.place) if cut.site and not cut.site.library else None
+    subject = lookup.subject_name(cut.site.place) if cut.site and not cut.site.torch_frame else None
     return f"{phrase} takes {f'`{subject}`' if subject else 'a value'} off the graph"
 
 
-def starved(analysis: Analysis, mask: Mask, since: int | None = None) -> str:
+def missing_grad(analysis: Analysis, mask: LeafSet, since: int | None = None) -> str:
     """`` `encoder` gets no gradient``."""
     who, many = chain.who(analysis, mask)
     if since:
@@ -105,11 +105,11 @@ def effect(cut: Cut) -> list[tuple[Site | None, str]]:
     ]
 
 
-def rewrap_after(analysis: Analysis, cut: Cut, mask: Mask) -> Cut | None:
+def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
     """The new leaf that took the gradient which this cut kept from these leaves."""
     marks = [each for each in analysis.facts.flow.cuts.values() if each.kind is CutKind.REWRAP]
     for op in analysis.ops.values():
-        if op.leaf is not None and cut in op.lost and op.site:
+        if op.leaf is not None and cut in op.detached_leaves and op.site:
             for mark in marks:
                 if mark.site == op.site and mark.in_loss & mask:
                     return mark

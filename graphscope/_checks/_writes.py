@@ -11,5 +11,5 @@ def subject(analysis: Analysis, overwrite: Overwrite) -> str:
     if overwrite.leaf is not None:
         return f"`{analysis.names.leaf(overwrite.leaf)}`"
     write = overwrite.first_write
-    name = lookup.subject_name(write.place) if write and not write.library else None
+    name = lookup.subject_name(write.place) if write and not write.torch_frame else None
     return f"`{name}`" if name else f"a {shape_text(overwrite.shape)} tensor"

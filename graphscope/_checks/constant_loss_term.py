@@ -50,8 +50,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.missing_grads import cover, is_estimator
 from graphscope._analysis.naming import cut_site
-from graphscope._analysis.starvation import cover, is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts.flow import CutKind, Term, ancestors, union
 from graphscope._facts.incidents import GraphCopiedIntoLeaf
@@ -79,23 +79,25 @@ def _constant_terms(analysis: Analysis) -> Counter[Term]:
         useful = outcome.used | outcome.filled & ~outcome.gone & (outcome.held or -1)
         trained = outcome.used or useful
         for term in outcome.terms:
-            lost = tuple((cut, mask & trained) for cut, mask in term.lost if mask & trained)
-            if lost and not term.reach & useful:
-                found[term._replace(lost=lost)] += count
+            lost = tuple(
+                (cut, mask & trained) for cut, mask in term.detached_leaves if mask & trained
+            )
+            if lost and not term.leaves & useful:
+                found[term._replace(detached_leaves=lost)] += count
     return found
 
 
 def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
     for term, count in _constant_terms(analysis).items():
-        lost = {cut: mask for cut, mask in term.lost if cut.kind is not CutKind.FROZEN}
+        lost = {cut: mask for cut, mask in term.detached_leaves if cut.kind is not CutKind.FROZEN}
         # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
         lost = {cut: mask for cut, mask in lost.items() if cut.of_computed} or lost
-        blame = next(cover(lost, union(lost.values()) & analysis.judged), None)
+        blame = next(cover(lost, union(lost.values()) & analysis.expected_to_train), None)
         if blame is None or (is_estimator(blame.cut) and not term.judges_sample):
             continue
         cut = blame.cut
         outcome = (
-            "trains none of the parameters that it depends on" if term.reach else "is a constant"
+            "trains none of the parameters that it depends on" if term.leaves else "is a constant"
         )
         link = ", probably because" if blame.inferred else ":"
         yield Claim(
@@ -106,11 +108,11 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
             _cuts.label(cut),
             _cuts.advice(cut),
             [*_cuts.effect(cut), (term.site, "added to the loss here, to no effect")],
-            analysis.parameter_names(blame.mask),
+            analysis.parameter_names(blame.leaves),
             count,
             inferred=blame.inferred,
             marks=[(cut, "this term has no gradient")],
-            lead=_cuts.lead(cut, _cuts.rewrap_after(analysis, cut, blame.mask)),
+            lead=_cuts.lead(cut, _cuts.rewrap_after(analysis, cut, blame.leaves)),
         )
 
 
@@ -126,7 +128,7 @@ def _transplants(analysis: Analysis) -> Iterator[Claim]:
                 "only the values are copied here",
                 "run the model on the new weights with torch.func.functional_call",
                 [(gradient.site, "this graph is built, and never differentiated")],
-                analysis.parameter_names(gradient.mask),
+                analysis.parameter_names(gradient.leaves),
                 gradient.count,
                 marks=[(gradient, "never differentiated")],
             )
@@ -140,10 +142,12 @@ def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
         recent = {op.id: op for op in snapshot.stretches[-1]}
         upstream = ancestors(recent, snapshot.roots)
         for op in recent.values():
-            if op.name != "add" or op.shape or op.id in upstream or not op.reach:
+            if op.name != "add" or op.shape or op.id in upstream or not op.leaves:
                 continue
             parents = [recent[parent] for parent in op.parents if parent in recent]
-            spare = [p for p in parents if p.reach and p.id not in upstream and p.site not in lines]
+            spare = [
+                p for p in parents if p.leaves and p.id not in upstream and p.site not in lines
+            ]
             if spare and any(parent.id in upstream and not parent.shape for parent in parents):
                 yield Claim(
                     KIND,

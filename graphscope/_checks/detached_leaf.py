@@ -44,7 +44,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.starvation import blames
+from graphscope._analysis.missing_grads import blames
 from graphscope._checks import _cuts, graph_cut
 from graphscope._report.claims import Claim
 from graphscope._report.kinds import Kind
@@ -55,7 +55,7 @@ KIND = Kind("detached-leaf", rank=30, sign="♣", severs=True)
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for blame in blames(analysis):
-        rewrap = _cuts.rewrap_after(analysis, blame.cut, blame.mask)
+        rewrap = _cuts.rewrap_after(analysis, blame.cut, blame.leaves)
         if rewrap is None or rewrap.site is None:
             continue
         cut = graph_cut.claim_for(analysis, blame)

@@ -86,8 +86,8 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     )
     if call.site is None or not reads_so:
         return None
-    subject = liveness.left_unchanged(call.site.place, calls_layer=bool(call.site.library))
-    if subject is None or (call.op and call.op.reach & analysis.starved):
+    subject = liveness.left_unchanged(call.site.place, calls_layer=bool(call.site.torch_frame))
+    if subject is None or (call.op and call.op.leaves & analysis.missing_grad):
         return None
     fix = f"assign the result to `{subject}`"
     if call.has_twin:

@@ -104,7 +104,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             label,
             fix,
             spans,
-            analysis.parameter_names(carried.reach if carried else 0),
+            analysis.parameter_names(carried.leaves if carried else 0),
             count,
             certain=True,
             marks=[(carried, "its graph is already freed")],

@@ -54,7 +54,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.models import (
     Flag,
     FreezeFacts,
@@ -80,7 +80,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             yield _stale(analysis, cause, mask)
         else:
             yield from _flagged(analysis, cause, mask)
-    drifts: defaultdict[MaskedDrift, Mask] = defaultdict(int)
+    drifts: defaultdict[MaskedDrift, LeafSet] = defaultdict(int)
     for index, drift in analysis.facts.section(MaskFacts).drifts.items():
         if drift.moved and not drift.let_through:
             drifts[drift._replace(masked=0, moved=0)] |= 1 << index
@@ -88,7 +88,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _claim(
-    analysis: Analysis, mask: Mask, message: str, site: Site | None, label: str, fix: str
+    analysis: Analysis, mask: LeafSet, message: str, site: Site | None, label: str, fix: str
 ) -> Claim:
     ops = analysis.facts.leaves.ops
     return Claim(
@@ -103,7 +103,7 @@ def _claim(
     )
 
 
-def _flagged(analysis: Analysis, flag: Flag, mask: Mask) -> Iterator[Claim]:
+def _flagged(analysis: Analysis, flag: Flag, mask: LeafSet) -> Iterator[Claim]:
     fix = "write `.requires_grad_(False)` on the parameter or on its module"
     if flag.site:
         message = f"`{flag.name}` is set on a detached tensor, and the parameter itself still moves"
@@ -126,7 +126,7 @@ def _flagged(analysis: Analysis, flag: Flag, mask: Mask) -> Iterator[Claim]:
     yield claim
 
 
-def _files(analysis: Analysis, mask: Mask) -> set[str]:
+def _files(analysis: Analysis, mask: LeafSet) -> set[str]:
     facts = analysis.facts
     owners = {m for leaf in analysis.leaves(mask) if leaf.module for m in leaf.module.lineage()}
     written = {each.file for module in owners for each in module.classes}
@@ -159,7 +159,7 @@ def _is_read(flag: Flag, files: set[str]) -> bool:
     return flag.name == "requires_grad" and "self" in freezing.readers(flag.name, own)
 
 
-def _stale(analysis: Analysis, cause: StaleGradient, mask: Mask) -> Claim:
+def _stale(analysis: Analysis, cause: StaleGradient, mask: LeafSet) -> Claim:
     optimizer = cause.optimizer
     how = (
         "their `.grad` is zero and not None, so momentum and weight decay go on"
@@ -178,7 +178,7 @@ def _stale(analysis: Analysis, cause: StaleGradient, mask: Mask) -> Claim:
     return claim
 
 
-def _masked(analysis: Analysis, drift: MaskedDrift, mask: Mask) -> Claim:
+def _masked(analysis: Analysis, drift: MaskedDrift, mask: LeafSet) -> Claim:
     force = "weight decay" if drift.decays else "momentum"
     message = f"rows whose gradient is set to zero still move, by the optimizer's {force}"
     cure = "give this parameter `weight_decay=0`" if drift.decays else "clear the optimizer's state"

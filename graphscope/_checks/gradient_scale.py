@@ -52,7 +52,7 @@ from graphscope._analysis.chain import gradient_of, is_matrix
 from graphscope._analysis.naming import definition
 from graphscope._analysis.profiles import profiles, users_in, way_back
 from graphscope._facts.chain import GradientFacts, Profile, ProfileFacts
-from graphscope._facts.flow import Mask, Op, bits, union
+from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -74,13 +74,13 @@ class _Way(NamedTuple):
     sign: int  # -1 if the gradient shrinks, and 1 if it grows
     steps: list[tuple[Op, float]]  # what each operation does in that direction
     gap: float  # between the two weights' gradients
-    suffering: Mask
+    suffering: LeafSet
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     norms = {
         leaf.index: math.log10(norm)
-        for leaf in analysis.leaves(analysis.judged)
+        for leaf in analysis.leaves(analysis.expected_to_train)
         if is_matrix(leaf) and 0 < (norm := gradient_of(analysis, leaf).peak) < math.inf
     }
     if not norms or max(norms.values()) - min(norms.values()) < _ORDERS:
@@ -128,7 +128,7 @@ class _Search:
             reference = min(norms.values())
         suffering = union(1 << i for i, norm in norms.items() if norm - reference >= _ORDERS - 1)
         # All that is before it must suffer too, or it is only a branch beside a healthy trunk.
-        is_trunk = all(suffering >> each & 1 for each in bits(start.reach) if each in norms)
+        is_trunk = all(suffering >> each & 1 for each in bits(start.leaves) if each in norms)
         gap = norms[leaf] - reference
         if steps and is_trunk and gap >= _ORDERS and self._explains(steps):
             return _Way(leaf, sign, steps, gap, suffering)
@@ -158,7 +158,7 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
     layers = {leaf.module for leaf in analysis.leaves(way.suffering) if leaf.module}
     with_biases = union(
         leaf.bit
-        for leaf in analysis.leaves(analysis.judged)
+        for leaf in analysis.leaves(analysis.expected_to_train)
         if leaf.module in layers and not is_matrix(leaf)
     )
     return Claim(

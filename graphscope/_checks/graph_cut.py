@@ -52,8 +52,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
-from graphscope._analysis.starvation import Blame, blames, is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts.flow import CutKind
 from graphscope._facts.incidents import NodeRaised, NoGraph, NotInGraph, Refusal, Refused
@@ -87,10 +87,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     cut = blame.cut
-    rewrap = _cuts.rewrap_after(analysis, cut, blame.mask)
-    result = "the loss has no graph" if blame.failed_at else _cuts.starved(analysis, blame.mask)
+    rewrap = _cuts.rewrap_after(analysis, cut, blame.leaves)
+    result = (
+        "the loss has no graph" if blame.failed_at else _cuts.missing_grad(analysis, blame.leaves)
+    )
     if blame.since:
-        result = _cuts.starved(analysis, blame.mask, since=blame.since)
+        result = _cuts.missing_grad(analysis, blame.leaves, since=blame.since)
     message = f"{_cuts.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
 
     spans = _cuts.effect(cut)
@@ -108,7 +110,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         _cuts.label(cut) if cut.site else "every parameter before this is frozen",
         _cuts.advice(cut),
         spans,
-        analysis.parameter_names(blame.mask),
+        analysis.parameter_names(blame.leaves),
         max(cut.losses if cut.kind.is_region else cut.count, 1),
         certain=bool(blame.failed_at),
         inferred=blame.inferred,
@@ -120,11 +122,15 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
 
 def _severity(analysis: Analysis, blame: Blame) -> Severity:
     others_learn = analysis.reached & analysis.parameters
-    if blame.failed_at or blame.mask & (analysis.held | analysis.demanded) or not others_learn:
+    if (
+        blame.failed_at
+        or blame.leaves & (analysis.held | analysis.none_grad_crashed)
+        or not others_learn
+    ):
         return Severity.ERROR
     if blame.cut.kind in (CutKind.NO_GRAD, CutKind.INFERENCE):
-        roots = {root_of(leaf.module) for leaf in analysis.leaves(blame.mask) if leaf.module}
-        whole_models = not any(analysis.under[root] & analysis.reached for root in roots)
+        roots = {root_of(leaf.module) for leaf in analysis.leaves(blame.leaves) if leaf.module}
+        whole_models = not any(analysis.leaves_by_module[root] & analysis.reached for root in roots)
         if (roots and whole_models) or analysis.facts.clock.updates:
             return Severity.NOTE  # a teacher or a target network
     return Severity.WARNING
@@ -132,7 +138,7 @@ def _severity(analysis: Analysis, blame: Blame) -> Severity:
 
 def _samples(analysis: Analysis) -> Iterator[Claim]:
     for cut in analysis.facts.flow.cuts.values():
-        mask = cut.bypassed & analysis.judged
+        mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLE and mask and not is_estimator(cut):
             yield Claim(
                 KIND,
@@ -165,7 +171,7 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
             "its node is made here" if failure.op else "raised here",
             fix,
             [*inside, (failure.backward, "backward fails here")],
-            analysis.parameter_names(failure.op.reach if failure.op else 0),
+            analysis.parameter_names(failure.op.leaves if failure.op else 0),
             count,
             certain=True,
             marks=[(failure.op, "its backward raises")],
@@ -186,7 +192,7 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 marks=[(refusal.subject, "handed to numpy")],
             )
         elif refusal.what is Refused.INFERENCE_TENSOR:
-            lost = refusal.subject.lost if refusal.subject else {}
+            lost = refusal.subject.detached_leaves if refusal.subject else {}
             cut = next((each for each in lost if each.kind is CutKind.INFERENCE), None)
             yield Claim(
                 KIND,

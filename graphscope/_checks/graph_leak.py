@@ -68,7 +68,7 @@ _UNUSED = (LeakKind.SUMMED, LeakKind.KEPT_UNUSED)
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    if facts.unordered:
+    if facts.has_unknown_order:
         return  # one thread's step says nothing of another's graph
     used = {pile.site for pile, _ in analysis.incidents(PileUsed)}  # needed all along
     leaks = [(leak, count) for leak, count in analysis.incidents(Leak) if leak.site not in used]

@@ -92,7 +92,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             "changed here, with no error to follow" if seen else f"saved here by {saver}",
             fix,
             [*spans, (write.needed, "backward uses the changed values here")],
-            analysis.parameter_names(write.saver.reach if write.saver else 0),
+            analysis.parameter_names(write.saver.leaves if write.saver else 0),
             count,
             marks=[(write.saver, "what it saved was changed")],
             lead=leads.InPlaceWrite(seen.place) if seen and write.leaf is None else None,

@@ -84,7 +84,9 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
     site = conflict.first_write or conflict.site or conflict.needed
     lead: leads.Lead | None = None
     if writes and not by_step:
-        lead = leads.InPlaceWrite(site.place, conflict.site and conflict.site.place, site.library)
+        lead = leads.InPlaceWrite(
+            site.place, conflict.site and conflict.site.place, site.torch_frame
+        )
     elif by_step and carried and analysis.is_remade(carried):
         lead = leads.CarriedState(conflict.needed.own, carried.site and carried.site.place)
     return Claim(
@@ -109,7 +111,7 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
 def _suffering(conflict: Conflict) -> int:
     if conflict.leaf is not None:
         return 1 << conflict.leaf
-    return conflict.saver.reach if conflict.saver else 0
+    return conflict.saver.leaves if conflict.saver else 0
 
 
 def _is_update(conflict: Conflict, write: Write) -> bool:
@@ -164,7 +166,7 @@ def _refusal(analysis: Analysis, refusal: Refusal) -> Claim:
         "written in place here",
         fix,
         [(op.site, "made here")] if op else [],
-        analysis.parameter_names(op.reach if op else 0),
+        analysis.parameter_names(op.leaves if op else 0),
         certain=True,
         marks=[(op, "written in place")],
     )

@@ -103,7 +103,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _crossing(analysis: Analysis, graph: LossGraph, op: Op) -> _Crossing | None:
     shapes: list[Shape] = []
-    if op.site and (op.name == "broadcast_tensors" or (op.name in _JOINS and not op.reach)):
+    if op.site and (op.name == "broadcast_tensors" or (op.name in _JOINS and not op.leaves)):
         shapes = list(analysis.facts.section(LossFacts).crossed.get(op.site, ()))
     elif op.name in _JOINS and graph.is_plain(op):
         known = (*(parent.shape for parent in graph.parents(op)), op.data)
@@ -122,7 +122,7 @@ def _is_meant(graph: LossGraph, op: Op) -> bool:
         if first & second:
             return True  # each against each other
         long = max(parents, key=lambda parent: len(parent.shape or ()))
-        if all(parent.reach for parent in parents) and _added_axis(graph, long, op):
+        if all(parent.leaves for parent in parents) and _added_axis(graph, long, op):
             return True
     found = files.find(op.site.place) if op.site else None
     return found is not None and any(map(_spells_axis, _operands(found[1])))
@@ -158,7 +158,7 @@ def _spells_axis(node: ast.expr) -> bool:
 
 
 def _in_distribution(op: Op) -> bool:
-    return bool(op.site and op.site.library and "distributions" in op.site.library.file)
+    return bool(op.site and op.site.torch_frame and "distributions" in op.site.torch_frame.file)
 
 
 def _spread(graph: LossGraph, suspects: dict[Op, _Crossing]) -> set[Op]:
@@ -226,6 +226,6 @@ def _claim(analysis: Analysis, graph: LossGraph, op: Op, crossing: _Crossing) ->
             for parent in graph.parents(op)
             if parent.site and parent.site.place[:2] != line
         ],
-        analysis.parameter_names(op.reach),
+        analysis.parameter_names(op.leaves),
         marks=[(op, f"broadcast to {result}")],
     )

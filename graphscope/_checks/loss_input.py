@@ -88,10 +88,10 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for graph in graphs(analysis):
         for op in graph.tail:
             name, parents = _function(op), graph.parents(op)
-            if not (op.reach and parents):
+            if not (op.leaves and parents):
                 continue
             call = calls.get((op.site, parents[0].site))
-            if name in operations.TAKES_LOGITS and not (call and parents[0].reach):
+            if name in operations.TAKES_LOGITS and not (call and parents[0].leaves):
                 continue  # only its target is trained
             if name in _APPLIES_ITSELF:
                 yield from _squashed_twice(analysis, graph, op, call)
@@ -129,7 +129,7 @@ def _made_by(
     graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = operations.SELECTS
 ) -> Op | None:
     """The activation behind an operation's input, if all of that input comes from such a one."""
-    origins = [each for each in graph.origins(graph.parents(op)[0], through) if each.reach]
+    origins = [each for each in graph.origins(graph.parents(op)[0], through) if each.leaves]
     return origins[0] if origins and all(each.name in names for each in origins) else None
 
 
@@ -208,7 +208,7 @@ def _claim(
     """The activation is blamed where there is one, and else the loss."""
     message = f"`{_function(op)}` takes {takes}, and is given {given}"
     claim = Claim(KIND, Severity.WARNING, message, op.site, f"takes {takes}", fix)
-    claim.parameters = analysis.parameter_names(op.reach)
+    claim.parameters = analysis.parameter_names(op.leaves)
     claim.marks.append((made or op, f"not {takes}"))
     if made:
         claim.message += f", by {analysis.names.actor(made)}"

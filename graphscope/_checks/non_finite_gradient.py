@@ -48,7 +48,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY, movement_of
 from graphscope._facts import operations
 from graphscope._facts.chain import GradientFacts, NonFiniteUpdate, WeightFacts
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -99,37 +99,37 @@ _WORDS = {
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts, spoilt = (
         analysis.facts.section(NonFiniteFacts),
-        analysis.facts.section(WeightFacts).spoilt,
+        analysis.facts.section(WeightFacts).non_finite,
     )
     found = facts.kept or facts.left
     if spoilt and (found is None or spoilt.step < found.step):
         yield _by_update(analysis, spoilt)
     elif found:
         # A loss that is NaN while its gradients are not spoils only what is logged.
-        severity = Severity.ERROR if found.mask else Severity.WARNING
+        severity = Severity.ERROR if found.leaves else Severity.WARNING
         yield _claim(analysis, found, severity, max(facts.count, 1))
     elif facts.discarded:
         yield from _discarded(analysis, facts.discarded, facts.run)
 
 
-def _likely_origin(analysis: Analysis, mask: Mask) -> NonFiniteOrigin | None:
+def _likely_origin(analysis: Analysis, mask: LeafSet) -> NonFiniteOrigin | None:
     """For a step between two samples: the one risky line that leads to just these leaves."""
     risky = {name.lower() for name in operations.SINGULAR}
     fitting = {
         op.site: op
-        for op in (analysis.ops.values() if analysis.facts.clock.skimmed else ())
-        if op.reach & analysis.held == mask and op.name.replace("_", "") in risky
+        for op in (analysis.ops.values() if analysis.facts.clock.unrecorded else ())
+        if op.leaves & analysis.held == mask and op.name.replace("_", "") in risky
     }
     return NonFiniteOrigin(Stage.BACKWARD, *fitting.popitem()) if len(fitting) == 1 else None
 
 
 def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int) -> Claim:
-    origin = found.origin or _likely_origin(analysis, found.mask)
+    origin = found.origin or _likely_origin(analysis, found.leaves)
     stage, site, op, _ = origin or (None, found.root and found.root.site, None, False)
     message, label, fix = _WORDS[stage]
     what = "the loss is" if found.in_loss else "the gradients hold"
     hooks = analysis.facts.grads.hooks
-    suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.mask))
+    suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.leaves))
     return Claim(
         KIND,
         severity,
@@ -138,7 +138,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         label,
         fix,
         [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)],
-        analysis.parameter_names(found.mask),
+        analysis.parameter_names(found.leaves),
         count,
         marks=[(op or found.root, "NaN or infinity starts here")],
         inferred=origin is not found.origin,
@@ -158,7 +158,7 @@ def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim
 
 
 def _by_update(analysis: Analysis, spoilt: NonFiniteUpdate) -> Claim:
-    leaves = analysis.leaves(spoilt.mask)
+    leaves = analysis.leaves(spoilt.leaves)
     holder, half = analysis.holder(leaves[0]), movement_of(analysis, leaves[0]).half
     return Claim(
         KIND,
@@ -170,6 +170,6 @@ def _by_update(analysis: Analysis, spoilt: NonFiniteUpdate) -> Claim:
         if half
         else "check the learning rate and the optimizer's eps",
         [(holder.created if holder else None, "built here"), (leaves[0].cast_at, "cast here")],
-        analysis.parameter_names(spoilt.mask),
+        analysis.parameter_names(spoilt.leaves),
         onset=spoilt.step,
     )

@@ -71,9 +71,9 @@ _FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
     for held, _ in analysis.incidents(NonLeafHeld):
-        (leaf,) = analysis.leaves(held.value.reach)
+        (leaf,) = analysis.leaves(held.value.leaves)
         unclaimed = leaf.bit & ~analysis.held & ~facts.paths.asked_about & ~facts.grads.ever_read
-        meant = leaf.is_parameter or (held.module and not leaf.incarnation and leaf.steps > 1)
+        meant = leaf.is_parameter or (held.module and not leaf.reuse_count and leaf.steps > 1)
         if (
             unclaimed
             and meant
@@ -110,9 +110,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def stands_for_a_leaf(analysis: Analysis, op: Op) -> bool:
     """Computed from one leaf alone, of the same shape, which no longer has a name of its own."""
-    if op.leaf is not None or op.reach.bit_count() != 1:
+    if op.leaf is not None or op.leaves.bit_count() != 1:
         return False
-    (leaf,) = analysis.leaves(op.reach)
+    (leaf,) = analysis.leaves(op.leaves)
     rebound = op.site is not None and lookup.result_name(op.site.place) == leaf.name
     return op.shape == leaf.shape and (not leaf.name or rebound)
 

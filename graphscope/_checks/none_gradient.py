@@ -112,14 +112,14 @@ def _none_read(analysis: Analysis, read: NoneRead, count: int) -> Claim:
 
 def _reason(analysis: Analysis, read: NoneRead) -> _Reason:
     facts, op = analysis.facts, read.subject
-    if op is None or (op.leaf is None and not op.reach):
+    if op is None or (op.leaf is None and not op.leaves):
         fix = "call .requires_grad_() on it before the forward pass"
         return _Reason("it does not require grad", fix)
     if op.leaf is None:
         fix = "call .retain_grad() on it first, or make it a leaf: .detach().requires_grad_()"
         return _Reason("it is computed, and only leaves keep theirs", fix, op.site, "computed here")
     leaf = facts.leaves.all[op.leaf]
-    if not op.reach:
+    if not op.leaves:
         fix = f"if it is meant to stay fixed, {_SKIP}"
         return _Reason("it is frozen", fix, leaf.frozen_at, "frozen here")
     if read.cleared:
@@ -140,15 +140,15 @@ def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
     site, label = query.site, "asked for here"
     fix = "differentiate with respect to the very tensor that the output was computed from"
     message = f"`autograd.grad` was asked about {name}, which the output was not computed from"
-    if op is None or not op.reach:
+    if op is None or not op.leaves:
         message = f"`autograd.grad` was asked about {name}, which does not require grad"
         fix = "call .requires_grad_() on it before the output is computed"
-        cut = next((each for each in op.lost if each.kind.cuts), None) if op else None
+        cut = next((each for each in op.detached_leaves if each.kind.cuts), None) if op else None
         if cut and cut.site:
             site, label = cut_site(cut), f"{cut_phrase(cut)} takes it off the graph"
     elif op.leaf is None and op.site:
         site, label = op.site, "this makes a new tensor"
-        if root and op.reach & root.reach:
+        if root and op.leaves & root.leaves:
             fix += ", and index or reshape the gradient instead"
     spans = [(query.site, "asked for here")] if site != query.site else []
     names = analysis.parameter_names(1 << op.leaf if op and op.leaf is not None else 0)

@@ -79,9 +79,9 @@ _DECIDES = (
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     found = sorted((each for each, _ in analysis.incidents(Mixing)), key=lambda each: each.op.id)
-    judged = [(each, severity) for each in found if (severity := _severity(analysis, each))]
-    alarms = [pair for pair in judged if pair[1] is not Severity.NOTE]
-    for mixing, severity in (alarms or judged)[:1]:  # the others may be its echoes
+    rated = [(each, severity) for each in found if (severity := _severity(analysis, each))]
+    alarms = [pair for pair in rated if pair[1] is not Severity.NOTE]
+    for mixing, severity in (alarms or rated)[:1]:  # the others may be its echoes
         yield _claim(analysis, mixing, severity)
 
 
@@ -124,7 +124,7 @@ def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
     if mixing.precedes_layer:
         return False
     lineage = op.module.lineage() if op.module else ()
-    is_in_model = any(analysis.under.get(module) for module in lineage)
+    is_in_model = any(analysis.leaves_by_module.get(module) for module in lineage)
     return not is_in_model or op.module is mixing.loss.module or bool(_words(mixing) & _OF_A_LOSS)
 
 

@@ -60,7 +60,7 @@ from typing import TypeAlias
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY, gradient_of, is_lasting, matrices, movement_of
 from graphscope._facts.chain import WeightFacts
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.incidents import StaleCast
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf, Optimizer
@@ -80,12 +80,12 @@ _FEW_ELEMENTS = 0.15  # of those that had a gradient
 _CONVERGED = 0.01  # of its largest gradient
 
 
-_Rule: TypeAlias = Callable[[Analysis, Mask, Optimizer | None], Claim]
+_Rule: TypeAlias = Callable[[Analysis, LeafSet, Optimizer | None], Claim]
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _stale_casts(analysis)
-    groups: defaultdict[tuple[_Rule, Optimizer | None], Mask] = defaultdict(int)
+    groups: defaultdict[tuple[_Rule, Optimizer | None], LeafSet] = defaultdict(int)
     for leaf in analysis.leaves(analysis.facts.grads.ever_stepped & analysis.parameters):
         if rule := _rule_for(analysis, leaf):
             groups[rule, analysis.holder(leaf)] |= leaf.bit
@@ -121,12 +121,12 @@ def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
     return _round_off if still else None
 
 
-def _others_move(analysis: Analysis, mask: Mask) -> bool:
+def _others_move(analysis: Analysis, mask: LeafSet) -> bool:
     others = analysis.leaves(analysis.parameters & ~mask)
     return any(movement_of(analysis, leaf).step for leaf in others)
 
 
-def _is_young(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> bool:
+def _is_young(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> bool:
     """Whether this may be the start of a warm-up."""
     movement = movement_of(analysis, analysis.leaves(mask)[0])
     scheduler = analysis.facts.section(WeightFacts).schedulers.get(optimizer) if optimizer else None
@@ -135,7 +135,7 @@ def _is_young(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> bo
     return scheduler.steps < MANY if scheduler else analysis.steps_of(mask) < 2
 
 
-def _rate_site(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Site | None:
+def _rate_site(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Site | None:
     movement = movement_of(analysis, analysis.leaves(mask)[0])
     step, built = movement.updated_at, optimizer.created if optimizer else None
     paths = [site.place.file for site in (built, step) if site]
@@ -150,7 +150,7 @@ def _rate_site(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> S
     return Site(found, None, step and step.caller) if found else step
 
 
-def _zero_rate(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
     built = optimizer.created if optimizer else None
     frozen = built and stores.spells_zero_rate(built.place) and _others_move(analysis, mask)
     young = _is_young(analysis, mask, optimizer)
@@ -166,7 +166,7 @@ def _zero_rate(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> C
     )
 
 
-def _half_precision(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
     leaves = analysis.leaves(mask)
     movements = [movement_of(analysis, leaf) for leaf in leaves]
     share = sum(m.elements_moved for m in movements) / max(
@@ -185,7 +185,7 @@ def _half_precision(analysis: Analysis, mask: Mask, optimizer: Optimizer | None)
     )
 
 
-def _round_off(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> Claim:
+def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
     rate = movement_of(analysis, analysis.leaves(mask)[0]).rate
     everything = matrices(
         analysis, optimizer.held & analysis.reached if optimizer else analysis.parameters
@@ -205,7 +205,7 @@ def _round_off(analysis: Analysis, mask: Mask, optimizer: Optimizer | None) -> C
     )
 
 
-def _undone(analysis: Analysis, mask: Mask, _: Optimizer | None) -> Claim:
+def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING,
@@ -230,6 +230,6 @@ def _stale_casts(analysis: Analysis) -> Iterator[Claim]:
             else "this is inside an autocast block",
             "end the autocast block before the step, or pass cache_enabled=False",
             [(stale.site, "the weights change here")] if block else [],
-            analysis.parameter_names(union(each.mask for each, _ in found)),
+            analysis.parameter_names(union(each.leaves for each, _ in found)),
             count,
         )

@@ -55,7 +55,7 @@ from collections.abc import Iterable, Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.gradients import Tally, Use
 from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer, StepFacts
@@ -71,7 +71,7 @@ _ORDER = "the order is zero_grad(), backward(), step()"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    if analysis.facts.unordered:
+    if analysis.facts.has_unknown_order:
         return
     grads, steps = analysis.facts.grads, analysis.facts.section(StepFacts)
     early = [o for o in analysis.facts.optimizers if o in steps.early and steps.empty[o] == o.steps]
@@ -83,7 +83,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         for use, tally in _by_line(table.items()):
             yield _scaled(analysis, use, tally, clips=clips)
     for use, tally in _wipes(analysis):
-        if not tally.mask & union(optimizer.held for optimizer in early):
+        if not tally.leaves & union(optimizer.held for optimizer in early):
             yield _wiped(analysis, use, tally)
     yield from _idle_clips(analysis)
     yield from _cleared_for_good(analysis)
@@ -110,7 +110,7 @@ def _by_line(tallies: Iterable[tuple[Use, Tally]]) -> list[tuple[Use, Tally]]:
     totals: dict[Site, tuple[Use, Tally]] = {}
     for use, tally in tallies:
         _, total = totals.get(use.site, (use, Tally()))
-        total.add(tally.mask, tally.count)
+        total.add(tally.leaves, tally.count)
         totals[use.site] = use, total
     return list(totals.values())
 
@@ -126,13 +126,13 @@ def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
     )
 
 
-def _step_site(analysis: Analysis, mask: Mask) -> Site | None:
+def _step_site(analysis: Analysis, mask: LeafSet) -> Site | None:
     return next((o.stepped_at for o in analysis.facts.optimizers if o.held & mask), None)
 
 
 def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
     count, empty = tally.count, analysis.facts.section(StepFacts).empty
-    steps, names = analysis.steps_of(tally.mask), analysis.parameter_names(tally.mask)
+    steps, names = analysis.steps_of(tally.leaves), analysis.parameter_names(tally.leaves)
     if not steps:
         return Claim(
             KIND,
@@ -147,10 +147,10 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
             names,
             count,
         )
-    holders = [o for o in analysis.facts.optimizers if o.held & tally.mask and o.steps]
+    holders = [o for o in analysis.facts.optimizers if o.held & tally.leaves and o.steps]
     total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
     is_usual = count * 2 > steps and count > 1
-    lasts = tally.mask & chain.starving(analysis).now_cleared
+    lasts = tally.leaves & chain.starving(analysis).now_cleared
     return Claim(
         KIND,
         Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
@@ -160,7 +160,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         f"clear them once, right after the step: {_ORDER}",
         [
             (wipe.backward, "computed here"),
-            (_step_site(analysis, tally.mask), "the step misses them"),
+            (_step_site(analysis, tally.leaves), "the step misses them"),
         ],
         names,
         count,
@@ -168,10 +168,10 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
 
 
 def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
-    step = _step_site(analysis, tally.mask)
+    step = _step_site(analysis, tally.leaves)
     return Claim(
         KIND,
-        Severity.WARNING if tally.count * 2 >= analysis.steps_of(tally.mask) else Severity.NOTE,
+        Severity.WARNING if tally.count * 2 >= analysis.steps_of(tally.leaves) else Severity.NOTE,
         "gradients are never cleared, so each step also applies those of the steps before",
         (use.backward or use.site).plain,
         "adds to gradients that were already applied",
@@ -179,14 +179,14 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         if step
         else "set .grad = None after each update",
         [(use.site, "applied here")],
-        analysis.parameter_names(tally.mask),
+        analysis.parameter_names(tally.leaves),
         tally.count,
         lead=leads.NeverCleared(step.own) if step else None,
     )
 
 
 def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
-    systematic = tally.count > 1 and tally.count * 2 >= analysis.steps_of(tally.mask)
+    systematic = tally.count > 1 and tally.count * 2 >= analysis.steps_of(tally.leaves)
     return Claim(
         KIND,
         Severity.WARNING if systematic else Severity.NOTE,
@@ -195,15 +195,15 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         "this also fills the other optimizer's gradients",
         "detach what this loss should not train, or call zero_grad() right before each backward",
         [(use.site, "applied here, with those of its own loss")],
-        analysis.parameter_names(tally.mask),
+        analysis.parameter_names(tally.leaves),
         tally.count,
     )
 
 
 def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
     """A part's gradients arrive, and are gone by the time of each update."""
-    by_line: defaultdict[Site | None, Mask] = defaultdict(int)
-    wiped = union(tally.mask for _, tally in _wipes(analysis))  # with all the rest: told of apart
+    by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
+    wiped = union(tally.leaves for _, tally in _wipes(analysis))  # with all the rest: told of apart
     for leaf in analysis.leaves(chain.starving(analysis).now_cleared & ~wiped):
         by_line[chain.gradient_of(analysis, leaf).changed_at] |= leaf.bit
     for site, mask in by_line.items():
@@ -229,9 +229,9 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
     mask = chain.no_longer_applied(analysis)
     if mask & union(
-        tally.mask
+        tally.leaves
         for _, tally in _wipes(analysis)
-        if tally.count * 2 > analysis.steps_of(tally.mask)
+        if tally.count * 2 > analysis.steps_of(tally.leaves)
     ):
         return  # the line that clears them is told of
     for leaf in analysis.leaves(mask)[:1]:
@@ -256,7 +256,7 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim:
-    step = _step_site(analysis, tally.mask)
+    step = _step_site(analysis, tally.leaves)
     return Claim(
         KIND,
         Severity.WARNING,
@@ -265,7 +265,7 @@ def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim
         "still scaled here",
         "call scaler.unscale_(optimizer) first" if clips else "call scaler.step(optimizer) instead",
         [(use.backward, "scaled here")],
-        analysis.parameter_names(tally.mask),
+        analysis.parameter_names(tally.leaves),
         tally.count,
         lead=leads.ClippedWhileScaled(use.site.own, step.own) if clips and step else None,
     )
@@ -296,7 +296,7 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     unused = optimizer.held & grads.ever_filled & ~grads.ever_read & ~grads.ever_stepped
     enough = _PATIENCE if facts.ending.cut_short else 2
     lasting = any(leaf.steps >= enough for leaf in analysis.leaves(unused))
-    wiped = any(tally.mask & unused for _, tally in _wipes(analysis))
+    wiped = any(tally.leaves & unused for _, tally in _wipes(analysis))
     if optimizer.active and lasting and not (optimizer.steps or wiped):
         yield Claim(
             KIND,
@@ -316,7 +316,7 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
     for site, clip in grads.clips.items():
         is_spent = clip.given_nothing >= chain.MANY
         if is_spent or (
-            not clip.mask & (analysis.reached | analysis.starved) and grads.ever_stepped
+            not clip.leaves & (analysis.reached | analysis.missing_grad) and grads.ever_stepped
         ):
             yield Claim(
                 KIND,
@@ -328,7 +328,7 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 "has no effect here",
                 "pass the trained parameters as a list: a generator or filter is empty once used",
             )
-        elif not clip.effective and clip.mask & grads.ever_stepped:
+        elif not clip.effective and clip.leaves & grads.ever_stepped:
             when = (
                 "after the step has applied them"
                 if clip.after_step
@@ -343,7 +343,7 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 "clip between backward() and step()",
                 [
                     (grads.last_backward, "computed here"),
-                    (_step_site(analysis, clip.mask), "applied here"),
+                    (_step_site(analysis, clip.leaves), "applied here"),
                 ],
-                analysis.parameter_names(clip.mask),
+                analysis.parameter_names(clip.leaves),
             )

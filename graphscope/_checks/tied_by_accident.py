@@ -46,7 +46,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._facts.flow import Cut, Mask, Module, Op, ancestors, union
+from graphscope._facts.flow import Cut, LeafSet, Module, Op, ancestors, union
 from graphscope._facts.models import LayerFacts, Repeat, SymmetryFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -65,14 +65,14 @@ _MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)
 def check(analysis: Analysis) -> Iterator[Claim]:
     for repeat in analysis.facts.section(LayerFacts).repeats:
         member = repeat.member
-        mask = member.bit if isinstance(member, Leaf) else analysis.under.get(member, 0)
+        mask = member.bit if isinstance(member, Leaf) else analysis.leaves_by_module.get(member, 0)
         if mask & analysis.reached:
             yield from _repeated(analysis, repeat, mask)
     yield from _equal_units(analysis)
     yield from _twins(analysis)
 
 
-def _repeated(analysis: Analysis, repeat: Repeat, mask: Mask) -> Iterator[Claim]:
+def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Claim]:
     holder, name, member, times = repeat
     built = {module: site for site, module in analysis.facts.section(LayerFacts).built.items()}
     kind = "Parameter" if isinstance(member, Leaf) else member.class_name
@@ -115,7 +115,7 @@ def _definition(container: Module) -> Site | None:
 
 def _equal_units(analysis: Analysis) -> Iterator[Claim]:
     symmetry = analysis.facts.section(SymmetryFacts)
-    groups: defaultdict[tuple[Site | None, bool], Mask] = defaultdict(int)
+    groups: defaultdict[tuple[Site | None, bool], LeafSet] = defaultdict(int)
     for index, (units, copies, _) in symmetry.equal.items():
         leaf = analysis.facts.leaves.all[index]
         if copies and _is_hidden(analysis, leaf):
@@ -190,5 +190,7 @@ def _who(analysis: Analysis, leaf: Leaf) -> str:
     return f"`{analysis.names.leaf(leaf.index)}`"
 
 
-def _marks(analysis: Analysis, mask: Mask, text: str) -> list[tuple[Op | Cut | Site | None, str]]:
+def _marks(
+    analysis: Analysis, mask: LeafSet, text: str
+) -> list[tuple[Op | Cut | Site | None, str]]:
     return [(analysis.facts.leaves.ops[leaf.index], text) for leaf in analysis.leaves(mask)]

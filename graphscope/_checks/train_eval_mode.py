@@ -83,7 +83,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
     for left, count in analysis.incidents(TrainedInEval):
         # A critic in eval() passes gradients on to a generator, and is not itself being trained.
-        if mask := left.mask & analysis.under.get(left.module, 0):
+        if mask := left.leaves & analysis.leaves_by_module.get(left.module, 0):
             yield Claim(
                 KIND,
                 Severity.WARNING,

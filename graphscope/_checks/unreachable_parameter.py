@@ -61,10 +61,16 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.missing_grads import (
+    Unreachable,
+    Unreached,
+    blames,
+    dead_ends,
+    unreachable,
+)
 from graphscope._analysis.naming import definition
-from graphscope._analysis.starvation import Unreachable, Unreached, blames, dead_ends, unreachable
 from graphscope._checks import _cuts
-from graphscope._facts.flow import Cut, Mask, Module, Op, union
+from graphscope._facts.flow import Cut, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -102,7 +108,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
-        installed &= bool(last and (last.installed or last.library))  # or by generated code
+        installed &= bool(last and (last.installed or last.torch_frame))  # or by generated code
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
@@ -114,7 +120,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "nothing, if it is an expert or a head that these batches do not need"
     else:
         message = f"{who} is never {'called' if is_layer else 'used'}, so it gets no gradient"
-    if mask & analysis.demanded and any(analysis.incidents(UnfinishedReduction)):
+    if mask & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
     site = site or analysis.facts.grads.last_backward
@@ -141,14 +147,14 @@ def _last_call(owner: Module | Leaf, end: Op | None) -> Site | None:
 
 
 def _severity(analysis: Analysis, case: Unreachable, installed: bool) -> Severity:
-    if case.mask & analysis.demanded:
+    if case.leaves & analysis.none_grad_crashed:
         return Severity.ERROR
     others_learn = analysis.reached & analysis.parameters
     if case.fate is Unreached.IDLE or (installed and others_learn) or analysis.allows_unused:
         return Severity.NOTE
     return (
         Severity.ERROR
-        if case.mask & analysis.held and case.fate is not Unreached.UNSEEN
+        if case.leaves & analysis.held and case.fate is not Unreached.UNSEEN
         else Severity.WARNING
     )
 
@@ -156,10 +162,15 @@ def _severity(analysis: Analysis, case: Unreachable, installed: bool) -> Severit
 def _stopped(analysis: Analysis) -> Iterator[Claim]:
     """They used to get a gradient, and no cut explains why they no longer do."""
     missing = chain.starving(analysis).now_missing
-    stopped = missing & ~union(blame.mask for blame in blames(analysis)) & ~analysis.demanded
+    stopped = (
+        missing & ~union(blame.leaves for blame in blames(analysis)) & ~analysis.none_grad_crashed
+    )
     for owner, mask in chain.whole_modules(analysis, stopped).items():
         first = analysis.leaves(mask)[0]
-        streak, (defined, installed) = chain.gradient_of(analysis, first).starved, definition(owner)
+        streak, (defined, installed) = (
+            chain.gradient_of(analysis, first).missing_grad,
+            definition(owner),
+        )
         # A branch that is taken at random has been skipped before, or soon ends a short run.
         by_chance = streak.length < 2 * chain.MANY * max(streak.longest, 1) and (
             streak.longest or streak.length < chain.MANY + 1
@@ -172,7 +183,8 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             Severity.NOTE if idle or by_chance else Severity.WARNING,
-            f"{_cuts.starved(analysis, mask, streak.since)}: it no longer takes part in the loss",
+            f"{_cuts.missing_grad(analysis, mask, streak.since)}: "
+            "it no longer takes part in the loss",
             site and site.plain,
             "it used to be called here" if called else "defined here",
             "check what changes at that step; if its training is meant to end, freeze it then",
@@ -185,7 +197,7 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
 
 def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:
     for failure, _ in analysis.incidents(UnfinishedReduction):
-        if mask := failure.mask & analysis.parameters & ~analysis.starved:
+        if mask := failure.leaves & analysis.parameters & ~analysis.missing_grad:
             first = analysis.leaves(mask)[0]
             who = analysis.names.module(first.module) if first.module else "a parameter"
             yield Claim(
@@ -203,7 +215,7 @@ def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:
 
 def _frozen(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    by_site: defaultdict[Site | None, Mask] = defaultdict(int)
+    by_site: defaultdict[Site | None, LeafSet] = defaultdict(int)
     for leaf in analysis.leaves(
         analysis.held & ~facts.leaves.trainable & ~facts.leaves.trainable_now
     ):
@@ -223,10 +235,14 @@ def _frozen(analysis: Analysis) -> Iterator[Claim]:
 
 def _waiting(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    blamed = union(blame.mask for blame in blames(analysis))
+    blamed = union(blame.leaves for blame in blames(analysis))
     for optimizer in facts.optimizers:
         mask = (
-            optimizer.held & facts.leaves.trainable & ~analysis.judged & ~analysis.reached & ~blamed
+            optimizer.held
+            & facts.leaves.trainable
+            & ~analysis.expected_to_train
+            & ~analysis.reached
+            & ~blamed
         )
         if mask and facts.clock.full_backwards:
             yield Claim(

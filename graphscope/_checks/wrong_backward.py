@@ -139,6 +139,6 @@ def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: S
         "not the derivative of forward",
         fix,
         spans=[(tested.site, "applied here")],
-        parameters=analysis.parameter_names(tested.op.reach),
+        parameters=analysis.parameter_names(tested.op.leaves),
         marks=[(tested.site, "its backward is wrong")],
     )

@@ -46,21 +46,21 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.missing_grads import is_estimator
 from graphscope._analysis.naming import definition
 from graphscope._analysis.profiles import (
-    Death,
-    deaths,
+    ZeroGradOrigin,
     feeds_sibling,
     is_in_loss,
     left_its_range,
     profiles,
     started_at_zero,
+    zero_grad_origins,
 )
-from graphscope._analysis.starvation import is_estimator
 from graphscope._checks import _cuts
 from graphscope._facts import operations
 from graphscope._facts.chain import GradientFacts, ProfileFacts
-from graphscope._facts.flow import CutKind, Mask, Module, union
+from graphscope._facts.flow import CutKind, LeafSet, Module, union
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -104,8 +104,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
     stuck, non_finite = 0, facts.section(NonFiniteFacts)
     spoilt = non_finite.kept or non_finite.left or non_finite.discarded
-    for death in list(deaths(analysis, zero, profiles(analysis))):
-        zero &= ~death.mask
+    for death in list(zero_grad_origins(analysis, zero, profiles(analysis))):
+        zero &= ~death.leaves
         # The weights on the operation's other side that began at zero, and shut it.
         shut = started_at_zero(analysis) & death.beside
         if any(
@@ -113,14 +113,14 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             for leaf in analysis.leaves(shut & ~all_zero)
         ):
             continue  # they have a gradient, and it will open as they move
-        if death.operand is None and spoilt and spoilt.mask & death.beside:
+        if death.operand is None and spoilt and spoilt.leaves & death.beside:
             continue  # its input is the zero whose derivative is the NaN
         if chain.matrices(analysis, shut & all_zero):
-            stuck |= death.mask
+            stuck |= death.leaves
         else:
             yield _dies(analysis, death, all_zero)
     faint = _only_round_off(analysis) & ~all_zero
-    for death in deaths(analysis, faint, facts.section(ProfileFacts).first):
+    for death in zero_grad_origins(analysis, faint, facts.section(ProfileFacts).first):
         if (
             death.operand
             and death.op.name in operations.NORMALISES
@@ -133,27 +133,28 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield _unexplained(analysis, zero, all_zero)
 
 
-def _only_round_off(analysis: Analysis) -> Mask:
+def _only_round_off(analysis: Analysis) -> LeafSet:
     """They began with exact zeros, and have since got next to nothing: kernels differ in that."""
     gradients = {
-        leaf: chain.gradient_of(analysis, leaf) for leaf in analysis.leaves(analysis.judged)
+        leaf: chain.gradient_of(analysis, leaf)
+        for leaf in analysis.leaves(analysis.expected_to_train)
     }
     limit = _ROUND_OFF * max((each.peak for each in gradients.values()), default=0)
     faint = (leaf for leaf, each in gradients.items() if 0 < each.peak < limit)
     return union(leaf.bit for leaf in faint if gradients[leaf].history.points[0][1] == 0)
 
 
-def _is_gated(analysis: Analysis, death: Death) -> bool:
+def _is_gated(analysis: Analysis, death: ZeroGradOrigin) -> bool:
     """By a norm's gain that starts at zero, as at the end of a residual branch."""
     beside = [leaf for leaf in analysis.leaves(death.beside) if leaf.bit & analysis.parameters]
     return all(leaf.bit & started_at_zero(analysis) for leaf in beside) and bool(beside)
 
 
 def _claim(
-    analysis: Analysis, mask: Mask, alarming: object, message: str, site: Site | None, fix: str
+    analysis: Analysis, mask: LeafSet, alarming: object, message: str, site: Site | None, fix: str
 ) -> Claim:
     leaves = analysis.leaves(mask)
-    streak = chain.gradient_of(analysis, leaves[0]).starved
+    streak = chain.gradient_of(analysis, leaves[0]).missing_grad
     since = chain.since(analysis, mask) if streak.whole else None
     return Claim(
         KIND,
@@ -168,14 +169,14 @@ def _claim(
     )
 
 
-def _matters(analysis: Analysis, mask: Mask, all_zero: Mask) -> bool:
+def _matters(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> bool:
     """A weight matrix, a whole layer, or all that there is. A lone bias may just cancel."""
     layers = (part for part in chain.whole_modules(analysis, mask) if isinstance(part, Module))
-    others_learn = analysis.reached & analysis.judged & ~all_zero
+    others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
     return bool(chain.matrices(analysis, mask) or any(layers) or not others_learn)
 
 
-def _dies(analysis: Analysis, death: Death, all_zero: Mask) -> Claim:
+def _dies(analysis: Analysis, death: ZeroGradOrigin, all_zero: LeafSet) -> Claim:
     op, mask, profile, operand, cancels = death
     name, actor = op.name.rstrip("_"), analysis.names.actor(op)
     state, fix = next(
@@ -210,10 +211,12 @@ def _dies(analysis: Analysis, death: Death, all_zero: Mask) -> Claim:
     return claim
 
 
-def _looks_meant(analysis: Analysis, death: Death, all_zero: Mask, is_far_out: bool) -> bool:
+def _looks_meant(
+    analysis: Analysis, death: ZeroGradOrigin, all_zero: LeafSet, is_far_out: bool
+) -> bool:
     op, mask, profile, operand, _ = death
     name, first = op.name.rstrip("_"), analysis.leaves(mask)[0]
-    learnt = chain.gradient_of(analysis, first).starved.whole
+    learnt = chain.gradient_of(analysis, first).missing_grad.whole
     if name in operations.HINGES:
         return True
     if analysis.facts.section(GradientFacts).last_loss == 0 and (learnt or name in _GATES):
@@ -225,21 +228,21 @@ def _looks_meant(analysis: Analysis, death: Death, all_zero: Mask, is_far_out: b
     if (
         operand is None
         and op.module
-        and chain.matrices(analysis, analysis.under.get(op.module, 0) & ~all_zero)
+        and chain.matrices(analysis, analysis.leaves_by_module.get(op.module, 0) & ~all_zero)
     ):
         return True  # one of a layer's inputs is zero, as a recurrent layer's first state is
-    trunk_learns = operand and operand.reach & analysis.reached & ~all_zero
+    trunk_learns = operand and operand.leaves & analysis.reached & ~all_zero
     is_weighting = op.id in profile.times_zero and (trunk_learns or not op.shape)
-    others_learn = analysis.reached & analysis.judged & ~all_zero
+    others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
     is_routing = name in operations.MASKS and chain.is_idle_member(analysis, mask, all_zero)
     return bool(is_weighting and others_learn) or (
         is_routing and not feeds_sibling(analysis, death)
     )
 
 
-def _samplers(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:
+def _samplers(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSet]]:
     for cut in analysis.facts.flow.cuts.values():
-        mask = cut.bypassed & analysis.judged
+        mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
             message = (
                 f"{_cuts.act(cut)}, so the loss on its sample trains nothing that it came from"
@@ -249,14 +252,14 @@ def _samplers(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:
             yield claim, mask
 
 
-def _made_afterwards(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Mask]]:
+def _made_afterwards(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSet]]:
     """A real gradient arrives, and the update is given zeros."""
     grads = analysis.facts.grads
-    by_line: defaultdict[Site | None, Mask] = defaultdict(int)
+    by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
     for leaf in analysis.leaves(zero):
         gradient = chain.gradient_of(analysis, leaf)
         if gradient.zeroed_later:
-            clips = (site for site, clip in grads.clips.items() if clip.mask & leaf.bit)
+            clips = (site for site, clip in grads.clips.items() if clip.leaves & leaf.bit)
             by_line[gradient.changed_at or next(clips, None)] |= leaf.bit
     for site, mask in by_line.items():
         message = "a gradient arrives, and is all zeros by the time of the update"
@@ -264,7 +267,7 @@ def _made_afterwards(analysis: Analysis, zero: Mask) -> Iterator[tuple[Claim, Ma
         yield _claim(analysis, mask, matters, message, site or grads.last_backward, _FREEZE), mask
 
 
-def _stuck(analysis: Analysis, mask: Mask) -> Claim:
+def _stuck(analysis: Analysis, mask: LeafSet) -> Claim:
     first = analysis.leaves(chain.matrices(analysis, mask & started_at_zero(analysis)) or mask)[0]
     claim = _claim(
         analysis,
@@ -278,9 +281,9 @@ def _stuck(analysis: Analysis, mask: Mask) -> Claim:
     return claim
 
 
-def _unexplained(analysis: Analysis, mask: Mask, all_zero: Mask) -> Claim:
+def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
     """Unseen, a branch that starts at zero looks the same until its last weight has moved."""
-    others = analysis.leaves(analysis.reached & analysis.judged & ~all_zero)
+    others = analysis.leaves(analysis.reached & analysis.expected_to_train & ~all_zero)
     settled = not others or any(
         chain.movement_of(analysis, leaf).still.whole > chain.MANY for leaf in others
     )

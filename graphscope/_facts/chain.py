@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Mask, Op
+from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Optimizer
 
@@ -80,7 +80,7 @@ class Gradient:
     norm: float | None = None
     peak: float = 0.0
     history: Series = field(default_factory=Series)
-    starved: Streak = field(default_factory=Streak)  # updates that had none, or only zeros
+    missing_grad: Streak = field(default_factory=Streak)  # updates that had none, or only zeros
     zeros: int = 0  # how many of those had zeros
     unapplied: Streak = field(default_factory=Streak)  # backward passes that no update followed
     arrived: tuple[int, float | None] = (0, None)  # the step and norm of the last that was measured
@@ -95,7 +95,7 @@ class GradientFacts:
     of: defaultdict[int, Gradient] = field(default_factory=lambda: defaultdict(Gradient))
     losses: dict[tuple[Site, Site | None], Series] = field(default_factory=dict)
     last_loss: float | None = None
-    unmeasured: Mask = 0
+    unmeasured: LeafSet = 0
 
 
 @dataclass(slots=True)
@@ -131,7 +131,7 @@ class NonFiniteUpdate(NamedTuple):
 
     site: Site
     step: int
-    mask: Mask
+    leaves: LeafSet
 
 
 @dataclass
@@ -140,7 +140,7 @@ class WeightFacts:
 
     of: defaultdict[int, Movement] = field(default_factory=lambda: defaultdict(Movement))
     schedulers: dict[Optimizer, Scheduler] = field(default_factory=dict)
-    spoilt: NonFiniteUpdate | None = None  # the first
+    non_finite: NonFiniteUpdate | None = None  # the first
 
 
 @dataclass

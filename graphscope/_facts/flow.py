@@ -1,8 +1,8 @@
 """The flow of values, which goes on where autograd's graph stops.
 
-Each value carries a summary of its past: the leaves that it has a path to (`reach`), and the
-leaves that shaped it but lie behind a cut (`lost`). So a backward is judged by its root alone,
-and no value keeps its history alive.
+Each value carries a summary of its past: the leaves that it has a path to (`leaves`), and the
+leaves that shaped it but lie behind a cut (`detached_leaves`). So a backward is judged by its
+root alone, and no value keeps its history alive.
 """
 
 from __future__ import annotations
@@ -16,30 +16,30 @@ from typing import NamedTuple, TypeAlias
 
 from graphscope._facts.places import ClassSource, Place, Site
 
-Mask: TypeAlias = int  # a set of leaves: bit i stands for the leaf with index i
+LeafSet: TypeAlias = int  # a set of leaves: bit i stands for the leaf with index i
 Shape: TypeAlias = tuple[int, ...]
-Lost: TypeAlias = Mapping["Cut", Mask]
+DetachedLeaves: TypeAlias = Mapping["Cut", LeafSet]
 
-NOTHING_LOST: Lost = MappingProxyType({})
+NOTHING_DETACHED: DetachedLeaves = MappingProxyType({})
 BEFORE_THE_TRACE = -1
-AGELESS = sys.maxsize  # the `born` of a value that has no graph behind it
+NO_GRAPH = sys.maxsize  # the `oldest_op_id` of a value that has no graph behind it
 
 
-def bits(mask: Mask) -> Iterator[int]:
+def bits(mask: LeafSet) -> Iterator[int]:
     """Yield the index of each leaf in the set, lowest first."""
     digits, index = bin(mask)[:1:-1], -1
     while (index := digits.find("1", index + 1)) >= 0:
         yield index
 
 
-def union(masks: Iterable[Mask]) -> Mask:
+def union(masks: Iterable[LeafSet]) -> LeafSet:
     total = 0
     for mask in masks:
         total |= mask
     return total
 
 
-def merge(first: Lost, second: Lost) -> Lost:
+def merge(first: DetachedLeaves, second: DetachedLeaves) -> DetachedLeaves:
     """Join two summaries. They are never changed in place, so most values can share one."""
     if not first:
         return second
@@ -92,9 +92,9 @@ class Cut:
     count: int = 0
     losses: int = 0  # backward passes whose loss it had a part in
     latest: int = 0
-    mask: Mask = 0  # the leaves behind it
-    in_loss: Mask = 0  # those of them whose value went on into something differentiated
-    bypassed: Mask = 0  # those of these that the same backward reached by another path
+    leaves: LeafSet = 0  # the leaves behind it
+    in_loss: LeafSet = 0  # those of them whose value went on into something differentiated
+    bypassed: LeafSet = 0  # those of these that the same backward reached by another path
     escapes: bool = False  # the value left torch altogether
     around: tuple[int, ...] = ()  # the value that it last cut; of a sum, its operands too
     first_loss: int = -1  # the time of the first backward whose loss it had a part in
@@ -110,8 +110,8 @@ class Term(NamedTuple):
     """An addend of a scalar sum that depends on leaves which it has no path to."""
 
     site: Site
-    reach: Mask
-    lost: tuple[tuple[Cut, Mask], ...]
+    leaves: LeafSet
+    detached_leaves: tuple[tuple[Cut, LeafSet], ...]
     judges_sample: bool = False  # it is a network's value of a sample
 
 
@@ -152,9 +152,9 @@ class Op:
     module: Module | None
     parents: tuple[int, ...]
     shape: Shape | None
-    reach: Mask  # zero for a value that is off the graph
-    lost: Lost
-    born: int = AGELESS  # the oldest operation in its graph
+    leaves: LeafSet  # zero for a value that is off the graph
+    detached_leaves: DetachedLeaves
+    oldest_op_id: int = NO_GRAPH  # the oldest operation in its graph
     generations: int = 0  # how many steps its graph spans
     terms: tuple[Term, ...] = ()
     data: Shape | None = None  # of an operand that owes nothing to any leaf
@@ -185,7 +185,7 @@ class Saved(NamedTuple):
 
 
 @dataclass(eq=False)
-class GraphSnapshot:
+class OpGraph:
     """The operations around one backward, kept for the picture."""
 
     roots: tuple[int, ...]

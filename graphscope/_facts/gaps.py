@@ -12,8 +12,8 @@ class Gap:
     """One thing that went unseen. Those with no sentence are worded by the analysis."""
 
     sentence: str = ""
-    blinds: bool = field(default=False, kw_only=True)  # operations ran unseen
-    unorders: bool = field(default=False, kw_only=True)  # so did a backward or an update
+    hides_ops: bool = field(default=False, kw_only=True)  # operations ran unseen
+    hides_order: bool = field(default=False, kw_only=True)  # so did a backward or an update
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class OwnFault(Gap):
     """graphscope itself failed."""
 
     # The facts that are incomplete for it: a detector's own, or None for all of them.
-    spoils: tuple[type, ...] | None = None
+    invalidates: tuple[type, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,29 +34,29 @@ class CompiledRegion(Gap):
 TRANSFORMED = Gap(
     "Operations inside torch.func transforms (vmap, grad, jacrev) cannot be seen. "
     "To look inside, trace the function once without its transform.",
-    blinds=True,
+    hides_ops=True,
 )
 UNSEEN_NODES = Gap(
     "Part of the graph was built out of sight: by TorchScript (PYTORCH_JIT=0 runs it "
     "eagerly), compiled code (eager=True does), a C++ extension, or a thread that "
     "was started before the block. Cuts and writes there cannot be seen.",
-    blinds=True,
+    hides_ops=True,
 )
 EARLY_NODES = Gap(
     "Part of the graph was built before the block, or on an older thread. Its lines "
     "are unknown, and a cut there cannot be seen: trace the forward pass too.",
-    blinds=True,
+    hides_ops=True,
 )
 UNSEEN_BACKWARD = Gap(
     "A backward ran out of sight, on a thread that was started before the block "
     "or in compiled code. Its gradients were counted; its graph was not checked.",
-    blinds=True,
-    unorders=True,
+    hides_ops=True,
+    hides_order=True,
 )
 UNSEEN_UPDATE = Gap(
     "Parameters were updated out of sight, as a compiled optimizer step does it. "
     "The order of backward, step and zero_grad was not checked.",
-    unorders=True,
+    hides_order=True,
 )
 MANY_ADDENDS = Gap(
     "A sum has 32 or more addends that may be constants. Only the last were checked."

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Mask, Term
+from graphscope._facts.flow import LeafSet, Term
 from graphscope._facts.places import Site
 
 
@@ -14,10 +14,10 @@ class Outcome(NamedTuple):
     """What became of an `Accumulation`. Equal ones are counted."""
 
     backward: Site | None
-    filled: Mask
-    used: Mask
-    gone: Mask
-    held: Mask  # by any optimizer in sight, at that time
+    filled: LeafSet
+    used: LeafSet
+    gone: LeafSet
+    held: LeafSet  # by any optimizer in sight, at that time
     cleared_at: Site | None
     terms: frozenset[Term]
     hooked: bool
@@ -28,21 +28,21 @@ class Accumulation:
     """The gradients that one backward, or a run of them from one line, left in `.grad`."""
 
     backward: Site | None
-    filled: Mask
+    filled: LeafSet
     terms: frozenset[Term] = frozenset()
-    loss: tuple[Site | None, Mask] = (None, 0)  # its line, and its reach
+    loss: tuple[Site | None, LeafSet] = (None, 0)  # its line, and its reach
     hooked: bool = False  # a hook of the program's saw gradients of it
     count: int = 1
-    applied: Mask = 0
-    gone: Mask = 0  # cleared since
-    used: Mask = 0  # read or applied before that
+    applied: LeafSet = 0
+    gone: LeafSet = 0  # cleared since
+    used: LeafSet = 0  # read or applied before that
     cleared_at: Site | None = None
 
     @property
-    def remaining(self) -> Mask:
+    def remaining(self) -> LeafSet:
         return self.filled & ~self.gone
 
-    def outcome(self, held: Mask) -> Outcome:
+    def outcome(self, held: LeafSet) -> Outcome:
         return Outcome(
             self.backward,
             self.filled,
@@ -67,18 +67,18 @@ class Tally:
     """How often something happened, and to which leaves."""
 
     count: int = 0
-    mask: Mask = 0
+    leaves: LeafSet = 0
 
-    def add(self, mask: Mask, count: int = 1) -> None:
+    def add(self, mask: LeafSet, count: int = 1) -> None:
         self.count += count
-        self.mask |= mask
+        self.leaves |= mask
 
 
 @dataclass
 class Clip:
     """All the clipping that one line did."""
 
-    mask: Mask = 0
+    leaves: LeafSet = 0
     effective: bool = False
     after_step: bool = False
     given_nothing: int = 0  # updates in a row, up to the latest, before which it had no parameter
@@ -89,13 +89,13 @@ class Clip:
 class GradFacts:
     """Totals, which stay small over a long run. `GradState` writes them."""
 
-    held: Mask = 0  # by any optimizer in sight
-    ever_filled: Mask = 0
-    ever_read: Mask = 0
-    ever_assigned: Mask = 0
-    ever_zeroed: Mask = 0  # cleared, and not to None
-    ever_stepped: Mask = 0
-    skimmed: Mask = 0  # applied in a step that was not recorded in full
+    held: LeafSet = 0  # by any optimizer in sight
+    ever_filled: LeafSet = 0
+    ever_read: LeafSet = 0
+    ever_assigned: LeafSet = 0
+    ever_zeroed: LeafSet = 0  # cleared, and not to None
+    ever_stepped: LeafSet = 0
+    unrecorded: LeafSet = 0  # applied in a step that was not recorded in full
     last_backward: Site | None = None
     clips: dict[Site, Clip] = field(default_factory=dict)
     hooks: dict[int, Site] = field(default_factory=dict)  # the program's last, on each leaf

@@ -9,7 +9,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Cut, Mask, Module, Op, Shape
+from graphscope._facts.flow import Cut, LeafSet, Module, Op, Shape
 from graphscope._facts.places import Place, Site
 
 
@@ -157,7 +157,7 @@ class NonLeafHeld(Incident):
 class StepWithoutGradients(Incident):
     """An optimizer stepped after a backward that reached nothing held by any."""
 
-    lost: tuple[tuple[Cut, Mask], ...]
+    detached_leaves: tuple[tuple[Cut, LeafSet], ...]
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class GraphCopiedIntoLeaf(Incident):
 class StaleCast(Incident):
     """After the update at `site`, a forward pass read autocast's older copies of these leaves."""
 
-    mask: Mask
+    leaves: LeafSet
     callers: tuple[Place, ...]
 
 
@@ -189,4 +189,4 @@ class NodeRaised(Incident):
 class UnfinishedReduction(Incident):
     """DistributedDataParallel raised, still waiting for these leaves' gradients."""
 
-    mask: Mask
+    leaves: LeafSet

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Mask, Module, Op
+from graphscope._facts.flow import LeafSet, Module, Op
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
@@ -64,7 +64,7 @@ class StaleGradient(NamedTuple):
 class FreezeFacts:
     """The leaves that moved, by what was to hold them still. The detector `Freezes` writes it."""
 
-    moved: dict[Flag | StaleGradient, Mask] = field(default_factory=dict)
+    moved: dict[Flag | StaleGradient, LeafSet] = field(default_factory=dict)
     files: set[str] = field(default_factory=set)  # in which a flag may have been set
 
 

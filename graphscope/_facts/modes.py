@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from graphscope._facts.flow import Cut, Mask, Module, Op
+from graphscope._facts.flow import Cut, LeafSet, Module, Op
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 
@@ -16,7 +16,7 @@ class TrainedInEval(Incident):
     module: Module  # that `eval()` was called on
     layer: Module = field(compare=False)  # the first that behaves otherwise for it
     op: Op = field(compare=False)  # its result
-    mask: Mask = field(compare=False)  # the leaves that were updated
+    leaves: LeafSet = field(compare=False)  # the leaves that were updated
     step: int = field(compare=False)
 
 

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphscope._facts.flow import Mask, Op
+from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Site
 
 
@@ -34,7 +34,7 @@ class NonFinite(NamedTuple):
 
     step: int
     origin: NonFiniteOrigin | None
-    mask: Mask
+    leaves: LeafSet
     root: Op | None
     in_loss: bool
     scale: float | None  # of the GradScaler, if there was one

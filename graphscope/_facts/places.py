@@ -31,13 +31,13 @@ class Site(NamedTuple):
     """
 
     place: Place
-    library: Place | None = None  # the line of torch that acted on its behalf
+    torch_frame: Place | None = None  # the line of torch that acted on its behalf
     caller: Place | None = None  # the user's line that led there, if `place` is installed code
 
     @property
     def via(self) -> str:
         """The function of torch that acted, or "" if the line itself did."""
-        return self.library.function if self.library else ""
+        return self.torch_frame.function if self.torch_frame else ""
 
     @property
     def plain(self) -> Site:

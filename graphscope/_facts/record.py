@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from graphscope._facts.flow import Cut, CutKind, GraphSnapshot, Mask, Op
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, OpGraph
 from graphscope._facts.gaps import Gap
 from graphscope._facts.gradients import GradFacts
 from graphscope._facts.incidents import Incident
@@ -25,7 +25,7 @@ class ClockFacts:
     failed_backwards: int = 0
     updates: int = 0  # by an optimizer or by hand
     skipped: int = 0  # updates that a GradScaler left out
-    skimmed: int = 0  # updates that were measured, with nothing else of their steps recorded
+    unrecorded: int = 0  # updates that were measured, with nothing else of their steps recorded
     iterations: int = 0  # each may hold the updates of several optimizers
     overlapped: bool = False  # threads trained side by side, or an update ran inside a backward
 
@@ -36,12 +36,12 @@ class LeafFacts:
 
     all: list[Leaf] = field(default_factory=list)
     ops: dict[int, Op] = field(default_factory=dict)  # each as an operand, by its index
-    trainable: Mask = 0  # required grad at some backward or update
-    trainable_now: Mask = 0
-    watched: Mask = 0
-    retired: Mask = 0  # taken out of its module
-    flat: dict[int, Mask] = field(default_factory=dict)  # those that are views of each flat one
-    inherited: Mask = 0  # had a `.grad` already when first seen
+    trainable: LeafSet = 0  # required grad at some backward or update
+    trainable_now: LeafSet = 0
+    watched: LeafSet = 0
+    retired: LeafSet = 0  # taken out of its module
+    flat: dict[int, LeafSet] = field(default_factory=dict)  # those that are views of each flat one
+    inherited: LeafSet = 0  # had a `.grad` already when first seen
 
 
 @dataclass
@@ -49,10 +49,10 @@ class FlowFacts:
     """What the forward passes used, and where values left the graph. `Flow` writes it."""
 
     cuts: dict[tuple[CutKind, str, Site | None], Cut] = field(default_factory=dict)
-    used: Mask = 0  # an operand of some operation on the graph
-    used_in_forward: Mask = 0  # an operand of any operation inside a module's call
-    replicated: Mask = 0  # by DataParallel, whose backward fills in zeros for those with no path
-    got_empty: Mask = 0  # met an operand with no elements, which sends zeros back
+    used: LeafSet = 0  # an operand of some operation on the graph
+    used_in_forward: LeafSet = 0  # an operand of any operation inside a module's call
+    replicated: LeafSet = 0  # by DataParallel, whose backward fills in zeros for those with no path
+    got_empty: LeafSet = 0  # met an operand with no elements, which sends zeros back
 
     def cut(self, kind: CutKind, name: str, site: Site | None) -> Cut:
         key = (kind, name, site)
@@ -63,11 +63,11 @@ class FlowFacts:
 class PathFacts:
     """Which leaves the backward passes reached. `Backwards` writes it."""
 
-    got_gradient: Mask = 0
-    last_filled: Mask = 0  # by the latest backward
-    had_path: Mask = 0  # in a backward that failed, or that left them out on purpose
-    had_any_path: Mask = 0
-    asked_about: Mask = 0  # behind an input of autograd.grad
+    got_gradient: LeafSet = 0
+    last_filled: LeafSet = 0  # by the latest backward
+    had_path: LeafSet = 0  # in a backward that failed, or that left them out on purpose
+    had_any_path: LeafSet = 0
+    asked_about: LeafSet = 0  # behind an input of autograd.grad
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Facts:
     grads: GradFacts = field(default_factory=GradFacts)
     ending: Ending = field(default_factory=Ending)
     optimizers: list[Optimizer] = field(default_factory=list)  # by `Optimizers`
-    snapshots: list[GraphSnapshot] = field(default_factory=list)  # by `Tape`
+    snapshots: list[OpGraph] = field(default_factory=list)  # by `OpLog`
     gaps: dict[Gap, None] = field(default_factory=dict)  # an ordered set, which only grows
     # The detectors' own: each type of incident, and each further section, belongs to one of them.
     incidents: defaultdict[type, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
@@ -117,11 +117,11 @@ class Facts:
         self.gaps[gap] = None
 
     @property
-    def blind(self) -> bool:
+    def has_untraced_ops(self) -> bool:
         """Whether operations ran unseen."""
-        return any(gap.blinds for gap in list(self.gaps))
+        return any(gap.hides_ops for gap in list(self.gaps))
 
     @property
-    def unordered(self) -> bool:
+    def has_unknown_order(self) -> bool:
         """Whether the order of backward, update and `zero_grad` is unknown."""
-        return self.clock.overlapped or any(gap.unorders for gap in list(self.gaps))
+        return self.clock.overlapped or any(gap.hides_order for gap in list(self.gaps))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.gaps import Gap
 
 TOO_MANY_TERMS = Gap("The losses have too many terms to list: the table has the latest of them.")
@@ -47,8 +47,8 @@ class LossTerm:
     addends: list[Addend]
 
     @property
-    def reach(self) -> Mask:
-        return union(each.op.reach for each in self.addends if each.op)
+    def leaves(self) -> LeafSet:
+        return union(each.op.leaves for each in self.addends if each.op)
 
 
 @dataclass

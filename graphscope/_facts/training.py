@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from graphscope._facts.flow import Mask, Module, Shape
+from graphscope._facts.flow import LeafSet, Module, Shape
 from graphscope._facts.places import Place, Site
 
 
@@ -27,7 +27,7 @@ class Leaf:
     defined: Site | None = None
     made: int = -1  # when, if inside the trace
     made_in_forward: bool = False
-    incarnation: int = 0
+    reuse_count: int = 0
     copy_of: int | None = None
     replaces: int | None = None
     rewraps: bool = False  # made from a computed value
@@ -44,7 +44,7 @@ class Leaf:
     is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
 
     @property
-    def bit(self) -> Mask:
+    def bit(self) -> LeafSet:
         return 1 << self.index
 
     def got_gradient_in(self, step: int) -> None:
@@ -57,7 +57,7 @@ class Optimizer:
     """An optimizer, or all those that one line built over the same leaves."""
 
     class_name: str
-    held: Mask
+    held: LeafSet
     created: Site | None = None
     made: int = -1
     active: bool = False  # the block built, cleared, stepped or watched it
@@ -65,7 +65,7 @@ class Optimizer:
     stepped_at: Site | None = None
     steps: int = 0
     last_step: int = -1  # its time
-    twice: Mask = 0  # listed more than once
+    twice: LeafSet = 0  # listed more than once
 
 
 @dataclass
@@ -75,6 +75,6 @@ class StepFacts:
     empty: Counter[Optimizer] = field(default_factory=Counter)  # with no fresh gradient to apply
     early: set[Optimizer] = field(default_factory=set)  # before any backward reached what it holds
     # What the backward before an empty step had filled, if that was none of its own.
-    beside: dict[Optimizer, Mask] = field(default_factory=dict)
+    beside: dict[Optimizer, LeafSet] = field(default_factory=dict)
     # Times that a rebuilt one threw its predecessor's state away.
     fresh_starts: Counter[Optimizer] = field(default_factory=Counter)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphscope._facts.flow import Shape
 from graphscope._facts.places import Site
+from graphscope._patching import patched
 from graphscope._probe import compat
 from graphscope._probe.notes import Note, is_plain
 from graphscope._record import events
@@ -57,8 +58,7 @@ class Clues:
         return next((swap for *where, swap in self.swaps if tuple(where) == here), None)
 
 
-@contextlib.contextmanager
-def watch_loaders(loading: Callable[[Any], None]) -> Iterator[None]:
+def watch_loaders(loading: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
     """A DataLoader's workers stack its batches out of sight, so its iterator is asked."""
     original = compat.LoaderIterator.__init__
 
@@ -67,9 +67,4 @@ def watch_loaders(loading: Callable[[Any], None]) -> Iterator[None]:
         loading(loader)
         original(iterator, loader)
 
-    compat.LoaderIterator.__init__ = begin
-    try:
-        yield
-    finally:
-        if compat.LoaderIterator.__init__ is begin:
-            compat.LoaderIterator.__init__ = original
+    return patched(compat.LoaderIterator, "__init__", begin)

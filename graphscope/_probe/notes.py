@@ -63,7 +63,7 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and dense
 
 
-def take(event: events.Sampled) -> Note:
+def take(event: events.OpInspected) -> Note:
     op, output = event.op, event.output
     operands = [each for each in event.operands if is_plain(each)]
     live = [each for each in operands if each.requires_grad]
@@ -106,7 +106,7 @@ def _data_of(op: Op, operands: list[Tensor], live: list[Tensor], output: Tensor)
     return next((each.detach() for each in plain if each.shape[:1] == output.shape[:1]), None)
 
 
-def _note_sequence(note: Note, event: events.Sampled) -> None:
+def _note_sequence(note: Note, event: events.OpInspected) -> None:
     name, args, kwargs = event.op.name, list(event.invocation.args), event.invocation.kwargs
     if not args:
         return
@@ -127,12 +127,12 @@ def _note_sequence(note: Note, event: events.Sampled) -> None:
         note.call = Call(name, *detached)
 
 
-def _running_module(event: events.Sampled) -> nn.Module | None:
+def _running_module(event: events.OpInspected) -> nn.Module | None:
     calls = (f for f in stack(event.invocation.frame) if f.f_code is recorder_compat.MODULE_CALL)
     return next((frame.f_locals["self"] for frame in calls), None)
 
 
-def _keeps_statistics(event: events.Sampled) -> bool:
+def _keeps_statistics(event: events.OpInspected) -> bool:
     module = _running_module(event)
     names = [*compat.buffer_names(module), *vars(module)] if module is not None else []
     return any("running" in name or "moving" in name for name in names)

@@ -20,7 +20,7 @@ from graphscope._probe.notes import NOTE, Note, is_plain
 from graphscope._record.intercept import compat as recorder_compat
 from graphscope._record.intercept import nodes
 from graphscope._record.intercept.compat import Node
-from graphscope._record.state.saves import SAVES
+from graphscope._record.state.pack_hooks import SAVES
 
 HOOKED = (
     "its saved tensors are behind hooks, as under checkpointing, and reading them would run those "

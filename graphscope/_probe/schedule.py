@@ -24,7 +24,7 @@ class Schedule:
     def takes(self, backward: Backward) -> bool:
         if not self.is_open:
             return False
-        loss = backward.site, backward.root.reach
+        loss = backward.site, backward.root.leaves
         self.is_open = loss not in self._losses and self.probed < _MAX_PROBED
         self._losses.add(loss)
         self.probed += self.is_open

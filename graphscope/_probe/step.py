@@ -106,7 +106,7 @@ class Step:
             if self.fed_parents(op) and self.graph.notes[op].operand:
                 by_line[op.site].append(op)
         lasts = [ops[-1] for ops in by_line.values()]
-        return sorted(lasts, key=lambda op: -op.reach.bit_count())[:_MAX_OUTPUTS]
+        return sorted(lasts, key=lambda op: -op.leaves.bit_count())[:_MAX_OUTPUTS]
 
     def _comparisons(self, backward: Backward) -> list[Op]:
         """In a loss that is written out, those that meet data after the last parameter."""

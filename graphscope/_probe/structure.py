@@ -52,8 +52,8 @@ class Structure(Detector):
         if self._schedule.is_open:
             self._clues.reshaped(event)
 
-    @on(events.Sampled)
-    def sampled(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def inspected(self, event: events.OpInspected) -> None:
         if not self._schedule.is_open:
             return
         self._noted += 1

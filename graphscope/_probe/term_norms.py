@@ -47,7 +47,7 @@ class TermNorms(Detector):
         if not chosen:
             return
         self._tried.update(chosen)
-        self.state.readings.flush()  # the terms' weights
+        self.state.scalars.flush()  # the terms' weights
         graph = Graph(event.backward.nodes, self.state.flow.key)
         for key in () if graph.is_sharded else chosen:
             with compat.unobserved():
@@ -63,7 +63,7 @@ class TermNorms(Detector):
             if not addend.stages:
                 return None
             op, _, weight = addend.stages[0] if addend.added_by else (addend.origin, None, 1.0)
-            if op is None or not op.reach:
+            if op is None or not op.leaves:
                 continue
             if weight is not None and op.leaf is not None:
                 totals[op.leaf] = torch.tensor(weight)

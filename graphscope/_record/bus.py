@@ -17,7 +17,7 @@ class Subscriber(NamedTuple):
 
     handle: Callable[[Any], None]
     doing: str
-    spoils: tuple[type, ...]
+    invalidates: tuple[type, ...]
 
 
 class Bus:
@@ -42,8 +42,8 @@ class Bus:
 
     def emit(self, event: object, name: str | None = None) -> None:
         topic = type(event) if name is None else (type(event), name)
-        for handle, doing, spoils in self._subscribers.get(topic, ()):
+        for handle, doing, invalidates in self._subscribers.get(topic, ()):
             try:
                 handle(event)
             except Exception as error:
-                self._guard.note(doing, error, spoils)
+                self._guard.note(doing, error, invalidates)

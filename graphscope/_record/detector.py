@@ -14,8 +14,8 @@ from graphscope._facts.incidents import Incident
 from graphscope._record.bus import Subscriber
 from graphscope._record.events import Backward
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.norms import Reading
-from graphscope._record.state.readings import Numbers
+from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 P = ParamSpec("P")
@@ -61,9 +61,9 @@ class Detector:
         """Make a function of this detector's safe for torch to call."""
         return self.state.guard.guarded(self.doing, hook, self.writes)
 
-    def later(self, readings: Sequence[Reading], then: Callable[[Numbers], None]) -> None:
+    def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """Have `then` called with these as numbers, once that needs no extra wait for a device."""
-        self.state.readings.later(readings, self.guarded(then))
+        self.state.scalars.later(readings, self.guarded(then))
 
     def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
         """Call `hook(made, got)` with the gradients on both sides, each time that the node runs."""
@@ -77,14 +77,14 @@ class Detector:
         self, incident: Incident, *accused: Op | None, during: Backward | None = None
     ) -> None:
         """Count an incident. The first time, keep a graph with these operations for the picture."""
-        tape = self.state.tape
+        log = self.state.log
         if not self.facts.count(incident):
             return
         if during:
-            during.snapshot = during.snapshot or tape.snapshot(during.ends)
+            during.snapshot = during.snapshot or log.snapshot(during.ends)
             during.snapshot.extras += filter(None, accused)
         elif accused:
-            tape.keep(tape.snapshot([], accused))
+            log.keep(log.snapshot([], accused))
 
     def start(self, hooks: ExitStack) -> None:
         """Put in any patch that it needs. `hooks` is closed when the recording ends."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import GraphSnapshot, Mask, Op
+from graphscope._facts.flow import LeafSet, Op, OpGraph
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -48,7 +48,7 @@ class OptimizerGiven:
 
 
 @dataclass(slots=True)
-class Surveyed:
+class VariablesScanned:
     """The program's variables were searched: at a new loss, at the first update, and at the end."""
 
     variables: list[Variable]
@@ -86,7 +86,7 @@ class NodeMade:
 
 
 @dataclass(slots=True)
-class Sampled:
+class OpInspected:
     """An operation on the graph that stands for its like.
 
     It is the first from its line since a backward or an update; or the first from its line with
@@ -160,7 +160,7 @@ class Backward:
     creates_graph: bool
     frees: bool
     loss: Loss
-    snapshot: GraphSnapshot | None = None
+    snapshot: OpGraph | None = None
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
 
@@ -188,7 +188,7 @@ class AfterBackward:
     """It went through. `backward` is None for gradients that arrived outside any that was seen."""
 
     backward: Backward | None
-    filled: Mask
+    filled: LeafSet
     result: Any = None
 
 
@@ -219,8 +219,8 @@ class GradChanged:
     """The program cleared, replaced or edited these leaves' gradients."""
 
     site: Site
-    mask: Mask
-    unused: Mask = 0  # those that a backward had filled, and no update had applied
+    leaves: LeafSet
+    unused: LeafSet = 0  # those that a backward had filled, and no update had applied
 
 
 @dataclass(slots=True)
@@ -228,11 +228,11 @@ class Update:
     """An optimizer's step, a hand-written one, or one that only its traces show."""
 
     site: Site
-    mask: Mask
+    leaves: LeafSet
     held: list[tuple[Tensor, Leaf]] = field(default_factory=list)  # empty if they are out of sight
     optimizer: torch.optim.Optimizer | None = None
     fact: Optimizer | None = None
-    fresh: Mask = 0  # those with a gradient that no update had applied
+    unapplied: LeafSet = 0  # those with a gradient that no update had applied
     backwards: int = 0  # that ran inside it, in a closure
     notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
 
@@ -252,7 +252,7 @@ class AfterUpdate:
 
 
 @dataclass(slots=True)
-class Skimmed:
+class UnrecordedUpdate:
     """An update between two samples. Of its step, only `GradientsMeasured` is emitted besides."""
 
     update: Update
@@ -262,7 +262,7 @@ class Skimmed:
 class UpdateSkipped:
     """A GradScaler found an overflow in these leaves' gradients."""
 
-    mask: Mask
+    leaves: LeafSet
 
 
 # Numbers. On a device they come late, and always in the order in which they were measured.
@@ -292,10 +292,10 @@ class GradientsMeasured:
     step: int
     time: int
     norms: dict[Leaf, float | None]
-    missing: Mask  # trainable and held by the update's optimizer, with no new gradient
+    missing: LeafSet  # trainable and held by the update's optimizer, with no new gradient
     loss: Loss | None  # the latest before them
-    zero: Mask = 0
-    spoilt: Mask = 0  # not finite
+    zero: LeafSet = 0
+    non_finite: LeafSet = 0  # not finite
 
 
 # The end

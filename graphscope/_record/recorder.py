@@ -27,12 +27,12 @@ from graphscope._record.intercept.operators import CallType
 from graphscope._record.observers.attributes import Attributes
 from graphscope._record.observers.backwards import Backwards
 from graphscope._record.observers.escapes import observe_escape
-from graphscope._record.observers.meter import Meter
+from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.observers.grad_monitor import GradMonitor
 from graphscope._record.observers.operations import Operations
-from graphscope._record.observers.skimming import Skimming
-from graphscope._record.observers.survey import survey
+from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.updates import Updates
-from graphscope._record.observers.vitals import Vitals
+from graphscope._record.observers.variables import scan_variables
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.shared import State
@@ -85,7 +85,7 @@ class Recorder:
         self.state = state = State()
         self.facts = state.facts
         self.facts.ending.eager = eager
-        self.vitals = Vitals(state)
+        self.monitor = GradMonitor(state)
         self._listener = listener
         self._alert = alert
         self._limit = steps
@@ -94,7 +94,7 @@ class Recorder:
         self._detectors = [detector(state) for detector in (*detectors.classes(), *more)]
         for detector in self._detectors:
             detector.subscribe()
-        self._meter = meter = Meter(state)
+        self._meter = meter = GradMeter(state)
         self._backwards = Backwards(state, meter, self._backward_failed)
         self._updates = updates = Updates(state, self._backwards, meter, self._updated)
         self._attributes = attributes = Attributes(state, updates, meter)
@@ -112,7 +112,7 @@ class Recorder:
         }
         self._mode = Mode(state.facts, state.frames, state.guard, observers)
         if every:
-            updates.skimming = Skimming(state, meter, self.vitals, self._mode, every)
+            updates.sampler = StepSampler(state, meter, self.monitor, self._mode, every)
         self._hooks = contextlib.ExitStack()
         # Apart from the others: torch is iterating over these when the step limit is reached.
         self._step_hooks = contextlib.ExitStack()
@@ -223,11 +223,11 @@ class Recorder:
             self._is_reporting = True
             self._updates.catch_up()
         unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        survey(state, [*reversed(unwound), *stack(sys._getframe(1))])
+        scan_variables(state, [*reversed(unwound), *stack(sys._getframe(1))])
         if not self.facts.clock.backwards:
-            state.tape.keep_only(state.tape.snapshot([]))
+            state.log.keep_only(state.log.snapshot([]))
         self._meter.left_over()
-        state.readings.flush()
+        state.scalars.flush()
         if error:
             state.bus.emit(events.Crashed(error))
         normally = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -263,7 +263,7 @@ class Recorder:
         state = self.state
         parts = [
             state.leaves.release,
-            state.readings.release,
+            state.scalars.release,
             *(detector.release for detector in self._detectors),
         ]
         for release in (

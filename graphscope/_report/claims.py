@@ -127,8 +127,8 @@ def publish(claim: Claim) -> Finding:
         for place in (other.place, other.caller)
         if place
     ]
-    if site and site.library:
-        spans.append((site.library, f"done here, by {site.library.function}"))
+    if site and site.torch_frame:
+        spans.append((site.torch_frame, f"done here, by {site.torch_frame.function}"))
     location = locate(site.place, claim.label) if site else None
     if site and site.caller:  # the user's call comes first, and the library's line next
         location = locate(site.caller, f"leads into {site.place.function}")

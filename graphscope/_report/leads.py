@@ -74,4 +74,4 @@ class InPlaceWrite(Lead):
     """A write to a saved tensor, the operation that saved it, and torch's line if torch wrote."""
 
     save: Place | None = None
-    library: Place | None = None
+    torch_frame: Place | None = None

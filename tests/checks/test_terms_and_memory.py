@@ -4,9 +4,9 @@ import messages
 import pytest
 import torch
 
-from graphscope._analysis import memory
 from graphscope._analysis.analysis import Analysis
 from graphscope._record.intercept import compat
+from graphscope._report.builders import memory
 
 HEADS = """
 trunk, actor, critic = nn.Linear(4, 8), nn.Linear(8, 1), nn.Linear(8, 1)

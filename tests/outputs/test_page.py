@@ -142,6 +142,9 @@ def test_the_smallest_gradients_are_found_by_filter_and_sort(visit):
 
 def test_every_parameter_that_suffers_can_be_read(visit):
     names = [f"{letter}.weight" for letter in "abcdefghijkl"]
-    rows = (reports.fed("head.weight"), *(reports.starved(name, "never called") for name in names))
+    rows = (
+        reports.fed("head.weight"),
+        *(reports.missing_grad(name, "never called") for name in names),
+    )
     page = visit(reports.diagnosis(findings=(reports.finding(parameters=names),), parameters=rows))
     assert ", ".join(names) in page.locator("div[data-finding='1']").inner_text()

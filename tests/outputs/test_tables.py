@@ -23,7 +23,7 @@ VANISHING = [10.0 ** (depth / 2 - 10) for depth in range(24)]
 def lora():
     rows = []
     for layer in range(12):
-        rows.append(reports.starved(LORA.format(layer, "base_layer")))
+        rows.append(reports.missing_grad(LORA.format(layer, "base_layer")))
         rows += [reports.fed(LORA.format(layer, f"lora_{side}.default")) for side in "AB"]
     return reports.diagnosis(parameters=tuple(rows))
 

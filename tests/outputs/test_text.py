@@ -171,7 +171,7 @@ def test_all_that_str_adds_is_ascii(run):
 
 
 def test_a_saved_reports_escapes_do_not_reach_the_terminal():
-    row = reports.starved("a.weight", "cut at \x1b[31m")
+    row = reports.missing_grad("a.weight", "cut at \x1b[31m")
     finding = replace(reports.finding(parameters=[row.name]), message="\x1b[2J\x9b")
     diagnosis = reports.diagnosis(findings=(finding,), parameters=(row,))
     for each in (diagnosis, diagnosis.parameters, finding, diagnosis.why("a")):

@@ -31,7 +31,7 @@ PROGRAM = """
 """
 HOOKS = """
     intercept.mode:trampoline intercept.frames:Frames.call observers.operations:Operations._record
-    state.flow:Flow.source state.saves:Saves.scope state.saves:Saves._note_save
+    state.flow:Flow.source state.pack_hooks:Saves.scope state.pack_hooks:Saves._note_save
     state.writes:Writes.log state.escapes:Escapes.escaped state.cuts:Cuts.observe_grad_mode
     state.leaves:Leaves._arrive state.modules:Modules.running state.modules:Modules.module_assigned
     state.modules:Modules.parameter_assigned observers.attributes:Attributes.wrapped
@@ -39,13 +39,13 @@ HOOKS = """
     observers.attributes:Attributes.observe_set_data observers.updates:Updates.before_step
     observers.attributes:Attributes.observe_requires_grad observers.updates:Updates.after_step
     observers.updates:Updates.observe_is_leaf observers.backwards:Backwards._begin
-    observers.backwards:Backwards._succeed recorder:survey recorder:Recorder._catch_up
+    observers.backwards:Backwards._succeed recorder:scan_variables recorder:Recorder._catch_up
     detector:Detector.hook
 """
 HIDE_FINDINGS = [
     *(f"_record.{hook}" for hook in HOOKS.split()),
     "_checks.step_order:check",
-    "_analysis.table:parameters",
+    "_report.builders.parameters:parameters",
 ]
 HIDE_NOTHING = [
     "_record.state.modules:Modules.release",

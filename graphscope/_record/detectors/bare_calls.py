@@ -32,8 +32,10 @@ class BareCalls(Detector):
         if invocation.operator.in_place or not operands:
             return
         frame: FrameType | None = invocation.frame
-        if site.library:  # on the graph, the analysis follows a layer's result further than this
-            frame = None if event.op and event.op.reach else _caller_of_layer(invocation.frame)
+        if (
+            site.torch_frame
+        ):  # on the graph, the analysis follows a layer's result further than this
+            frame = None if event.op and event.op.leaves else _caller_of_layer(invocation.frame)
         if frame is None or not _is_popped(frame):
             return
         first, result = operands[0], event.outputs[0]
@@ -43,7 +45,7 @@ class BareCalls(Detector):
         same_shape = tensors.shape_of(result) == tensors.shape_of(first)
         cuts_nothing = name == "detach" and not first.requires_grad
         changed = not (handed_back or cuts_nothing)
-        twin = hasattr(Tensor, f"{name}_") and not site.library
+        twin = hasattr(Tensor, f"{name}_") and not site.torch_frame
         self.report(BareCall(site, name, twin, same_shape, changed, event.op), event.op)
 
 

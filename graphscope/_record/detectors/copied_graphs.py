@@ -16,6 +16,6 @@ class CopiedGraphs(Detector):
 
     @on(events.Written)
     def written(self, event: events.Written) -> None:
-        for cut in event.source.lost if event.source and event.leaf.is_parameter else ():
+        for cut in event.source.detached_leaves if event.source and event.leaf.is_parameter else ():
             if cut.kind is CutKind.HIGHER_ORDER:
                 self.report(GraphCopiedIntoLeaf(event.site, cut))

@@ -10,9 +10,9 @@ from graphscope._facts.incidents import FreedGraph, NodeRaised, NoGraph, NotInGr
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.detectors._version_checks import FREED, MODIFIED, SavedTensorInspector
 from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, nodes
-from graphscope._record.state.saved import FREED, MODIFIED, SavedTensorInspector
 
 
 class Failures(Detector):
@@ -23,8 +23,8 @@ class Failures(Detector):
     _freed: tuple[Site, Op] | None = None  # the last backward to free a graph, and its loss
     _entered: tuple[Op, Site | None] | None = None  # the last node that began, of those watched
 
-    @on(events.Sampled)
-    def sampled(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def inspected(self, event: events.OpInspected) -> None:
         """A backward that torch lacks raises the first time, so only new lines are watched."""
         if event.is_new:
             self.hook_before(event.node, functools.partial(self._enter, event.op, None))
@@ -44,7 +44,10 @@ class Failures(Detector):
     def before(self, event: events.BeforeBackward) -> None:
         """Afterwards, what this very backward has freed could not be told from the rest."""
         this, self._entered = event.backward, None
-        if this.root.born < self.state.clock.last_free or this.root.born == BEFORE_THE_TRACE:
+        if (
+            this.root.oldest_op_id < self.state.clock.last_free
+            or this.root.oldest_op_id == BEFORE_THE_TRACE
+        ):
             this.notes[self] = SavedTensorInspector(self.state, this).freed()
 
     @on(events.AfterBackward)
@@ -64,7 +67,7 @@ class Failures(Detector):
         if FREED in message:
             self._was_freed(this)
         elif "does not require grad and does not have a grad_fn" in message:
-            end = next((op for op in this.ends if not op or not op.reach), None)
+            end = next((op for op in this.ends if not op or not op.leaves), None)
             self.report(NoGraph(this.site, end), during=this)
         elif "not have been used in the graph" in message or "does not require grad" in message:
             subject = self._missing_input(this)
@@ -93,11 +96,11 @@ class Failures(Detector):
         shared = this.notes.get(self) or [(inspector.carried(), None)]
         # Of several, the one that the first loss had least business with.
         carried, reused = min(
-            shared, key=lambda pair: bool(pair[0] and pair[0].reach & self.state.grads.spent)
+            shared, key=lambda pair: bool(pair[0] and pair[0].leaves & self.state.grads.applied)
         )
         freed_at, first_loss = self._freed or (None, None)
         across = carried is not None and clock.is_of_earlier_iteration(
-            carried.id, this.root.reach, self.facts.optimizers
+            carried.id, this.root.leaves, self.facts.optimizers
         )
         taken = self._taker(carried, first_loss) if carried and first_loss and not across else None
         freed = FreedGraph(this.site, freed_at, carried, reused, across, taken)
@@ -105,10 +108,10 @@ class Failures(Detector):
 
     def _taker(self, shared: Op, loss: Op) -> Op | None:
         """Where the first loss took the value, if its own optimizer trains nothing behind that."""
-        own = [each for each in self.facts.optimizers if each.held & loss.reach & ~shared.reach]
-        if not own or any(each.held & shared.reach for each in own):
+        own = [each for each in self.facts.optimizers if each.held & loss.leaves & ~shared.leaves]
+        if not own or any(each.held & shared.leaves for each in own):
             return None
-        ops = self.state.tape.snapshot([loss]).ops()
+        ops = self.state.log.snapshot([loss]).ops()
         users = (ops[each] for each in sorted(ancestors(ops, [loss.id])))
         return next((op for op in users if shared.id in op.parents), None)
 
@@ -116,6 +119,6 @@ class Failures(Detector):
         reached = {visit.node for visit in nodes.walk(this.nodes, self.state.flow.key)}
         for tensor, op in this.inputs:
             node = nodes.node_of(tensor)
-            if not op or not (op.reach & this.root.reach if node is None else node in reached):
+            if not op or not (op.leaves & this.root.leaves if node is None else node in reached):
                 return op
         return None

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from graphscope._facts.flow import Mask, Module, union
+from graphscope._facts.flow import LeafSet, Module, union
 from graphscope._facts.models import Flag, FreezeFacts, StaleGradient
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -19,7 +19,7 @@ from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
 from graphscope._record.intercept import compat, grids, norms
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
-from graphscope._record.state.readings import Numbers
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 from graphscope._source import files, freezing
 
@@ -36,7 +36,7 @@ class Freezes(Detector):
         super().__init__(state)
         self._own = self.facts.section(FreezeFacts)
         self._looks: Counter[int] = Counter()  # by the leaf's index
-        self._moved: Mask = 0
+        self._moved: LeafSet = 0
         self._on_aliases: dict[int, Flag] = {}
         self._settings: dict[CallSite, tuple[Flag, bool] | None] = {}
         self._flag_names: dict[Module, tuple[int, list[str]]] = {}  # with how many attributes
@@ -93,9 +93,9 @@ class Freezes(Detector):
 
     def _suspects(self, update: Update) -> Iterator[tuple[Tensor, Leaf, Flag | StaleGradient]]:
         grads, on_modules = self.state.grads, self._flagged_modules()
-        given = update.fresh | self.facts.grads.ever_assigned
+        given = update.unapplied | self.facts.grads.ever_assigned
         stale = grads.present & ~given & ~self.facts.leaves.trainable_now
-        if stale := stale & update.mask:
+        if stale := stale & update.leaves:
             stale = union(leaf.bit for p, leaf in update.held if not p.requires_grad) & stale
         for tensor, leaf in update.held:
             cause: Flag | StaleGradient | None = self._on_aliases.get(leaf.index)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from graphscope._facts.chain import GradientFacts, Series
-from graphscope._facts.flow import Mask, bits
+from graphscope._facts.flow import LeafSet, bits
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Moment
@@ -23,9 +23,9 @@ class Gradients(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(GradientFacts)
-        self._waiting: dict[object, Mask] = {}  # what each loss has filled since their updates
-        self._pending: dict[object, Mask] = {}  # what of that is still in `.grad`
-        self._applied: dict[object, Mask] = {}  # what it has ever had applied
+        self._waiting: dict[object, LeafSet] = {}  # what each loss has filled since their updates
+        self._pending: dict[object, LeafSet] = {}  # what of that is still in `.grad`
+        self._applied: dict[object, LeafSet] = {}  # what it has ever had applied
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:
@@ -42,13 +42,13 @@ class Gradients(Detector):
             gradient = own.of[leaf.index]
             if norm is None:
                 own.unmeasured |= leaf.bit
-            elif applied or not (gradient.starved.whole or gradient.starved.length):
+            elif applied or not (gradient.missing_grad.whole or gradient.missing_grad.length):
                 gradient.norm = norm
                 gradient.history.add(step, norm)
                 if gradient.peak < norm < math.inf:
                     gradient.peak = norm
             if applied:
-                gradient.starved.note(norm == 0, step, time)
+                gradient.missing_grad.note(norm == 0, step, time)
                 gradient.zeros = gradient.zeros + 1 if norm == 0 else 0
                 if gradient.arrived[0] >= step:
                     gradient.zeroed_later = norm == 0 and bool(gradient.arrived[1])
@@ -56,7 +56,7 @@ class Gradients(Detector):
             elif event.moment is not Moment.LEFT:
                 gradient.arrived = step, norm
         for index in bits(event.missing) if event.missing else ():
-            own.of[index].starved.note(True, step, time)
+            own.of[index].missing_grad.note(True, step, time)
 
     @on(events.AfterBackward)
     def filled(self, event: events.AfterBackward) -> None:
@@ -77,9 +77,9 @@ class Gradients(Detector):
     def applied(self, event: events.AfterUpdate) -> None:
         update = event.update
         for lines in list(self._waiting):
-            if used := self._pending.get(lines, 0) & update.fresh:
+            if used := self._pending.get(lines, 0) & update.unapplied:
                 self._applied[lines] = self._applied.get(lines, 0) | used
-            self._end_wait(lines, update.mask)
+            self._end_wait(lines, update.leaves)
         for _, leaf in update.held:
             streak = self._own.of[leaf.index].unapplied
             if not streak.whole:  # the first update shows how many passes it accumulates
@@ -87,17 +87,17 @@ class Gradients(Detector):
             if streak.length or not streak.whole:
                 streak.note(False, 0, 0)
 
-    @on(events.Skimmed)
-    def skimmed(self, event: events.Skimmed) -> None:
+    @on(events.UnrecordedUpdate)
+    def unrecorded(self, event: events.UnrecordedUpdate) -> None:
         if self._waiting:
             self.applied(events.AfterUpdate(event.update))
 
     @on(events.UpdateSkipped)
     def skipped(self, event: events.UpdateSkipped) -> None:
         for lines in list(self._waiting):
-            self._end_wait(lines, event.mask)
+            self._end_wait(lines, event.leaves)
 
-    def _end_wait(self, lines: object, mask: Mask) -> None:
+    def _end_wait(self, lines: object, mask: LeafSet) -> None:
         for table in (self._waiting, self._pending):
             if left := table.pop(lines, 0) & ~mask:
                 table[lines] = left
@@ -109,4 +109,4 @@ class Gradients(Detector):
         for index in bits(event.unused):
             self._own.of[index].changed_at = event.site
         for lines in self._pending:
-            self._pending[lines] &= self.state.grads.fresh
+            self._pending[lines] &= self.state.grads.unapplied

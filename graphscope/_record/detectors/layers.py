@@ -65,13 +65,15 @@ class Layers(Detector):
                 if variables.local_variables(frame).get("self") is not module:
                     break
                 caller = frame.f_back
-        if caller and not (site := self.state.frames.site(caller)).library:
+        if caller and not (site := self.state.frames.site(caller)).torch_frame:
             self._firsts.add(self._own.built.setdefault(site, self.state.modules.fact(module)))
 
-    @on(events.Surveyed)
-    def surveyed(self, event: events.Surveyed) -> None:
+    @on(events.VariablesScanned)
+    def variables_scanned(self, event: events.VariablesScanned) -> None:
         own = self._own
-        own.files |= self.state.frames.authors | {each.seen_at.file for each in event.variables}
+        own.files |= self.state.frames.files_calling_torch | {
+            each.seen_at.file for each in event.variables
+        }
         own.replaced = {old: at for old, (alive, at) in self._replaced.items() if alive() is None}
         for module, fact in self.state.modules:
             if compat.has_forward_hooks(module):

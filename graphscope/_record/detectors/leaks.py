@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from graphscope._facts import operations
-from graphscope._facts.flow import AGELESS, Op
+from graphscope._facts.flow import NO_GRAPH, Op
 from graphscope._facts.incidents import Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
 from graphscope._record import events
@@ -52,8 +52,8 @@ class Leaks(Detector):
         self._outlived_collection: dict[Site | None, bool] = {}
         self._checked = -1  # the step
 
-    @on(events.Sampled)
-    def sample(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def sample(self, event: events.OpInspected) -> None:
         samples, step = self._samples[event.invocation.call], self.facts.clock.iterations
         if not samples or samples[-1].step != step:
             event.node.metadata[_TOKEN] = token = _Token()
@@ -66,7 +66,11 @@ class Leaks(Detector):
     def _count_generations(self, op: Op, operands: list[Op]) -> None:
         """Count the steps that an operation's graph spans. A line that keeps adding one leaks."""
         step = self._clock.last_update
-        old = [each for each in operands if each.id < step and each.born != AGELESS and each.reach]
+        old = [
+            each
+            for each in operands
+            if each.id < step and each.oldest_op_id != NO_GRAPH and each.leaves
+        ]
         if not old:
             return
         op.generations = max(op.generations, 1 + max(each.generations for each in old))
@@ -80,14 +84,17 @@ class Leaks(Detector):
     def summed(self, event: events.Computed) -> None:
         """A total of whole forward passes."""
         op = event.op
-        if op is None or op.shape not in ((), (1,)) or not op.reach:
+        if op is None or op.shape not in ((), (1,)) or not op.leaves:
             return
         operands = [source for source in event.sources if source]
         if len(operands) != 2:
             return
         total, addend = sorted(operands, key=lambda each: each.id)
-        fresh = addend.reach and max(total.id, self._clock.last_backward) < addend.born < AGELESS
-        if fresh and total.reach and total.site == op.site:
+        fresh = (
+            addend.leaves
+            and max(total.id, self._clock.last_backward) < addend.oldest_op_id < NO_GRAPH
+        )
+        if fresh and total.leaves and total.site == op.site:
             self._sums[op.site] = times = self._sums.get(op.site, 1) + 1
             if times >= _IN_A_ROW:
                 self._report(Leak(op.site, LeakKind.SUMMED, op))
@@ -98,7 +105,11 @@ class Leaks(Detector):
         if not event.backward.is_full:
             return
         for site, first in list(self._suspected.items()):
-            if event.backward.frees and root.born <= first.id and root.reach & first.reach:
+            if (
+                event.backward.frees
+                and root.oldest_op_id <= first.id
+                and root.leaves & first.leaves
+            ):
                 self.report(PileUsed(site))
                 del self._suspected[site]
         for site in [site for site in self._sums if site not in self._suspected]:
@@ -107,7 +118,7 @@ class Leaks(Detector):
             self._checked = self.facts.clock.iterations
             self._check_stored(before=self._checked)
         for samples in self._samples.values():
-            samples[-1].differentiated |= samples[-1].op.id >= root.born
+            samples[-1].differentiated |= samples[-1].op.id >= root.oldest_op_id
 
     @on(events.Reporting)
     def ending(self, event: events.Reporting) -> None:

@@ -12,8 +12,8 @@ from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities, Valu
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, tensors
-from graphscope._record.intercept.norms import Reading
-from graphscope._record.state.readings import Numbers
+from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _SAMPLES = 2  # a head that starts at zero shows its range at the second step
@@ -36,7 +36,7 @@ class LossInputs(Detector):
     @on(events.Computed, operations.TAKES_LOGITS | operations.TAKES_LOGS)
     def computed(self, event: events.Computed) -> None:
         op, source = event.op, event.sources[0]
-        if op is None or source is None or not op.reach:
+        if op is None or source is None or not op.leaves:
             return
         call = self._own.calls.setdefault((op.site, source.site), LossCall())
         call.times += 1
@@ -54,7 +54,7 @@ class LossInputs(Detector):
     @on(events.FirstComputed)
     def first(self, event: events.FirstComputed) -> None:
         """Off the graph, as for a target, an `Op` does not say what shape its plain data had."""
-        if event.op and not event.op.reach and event.op.name in operations.ARITHMETIC:
+        if event.op and not event.op.leaves and event.op.name in operations.ARITHMETIC:
             self.broadcast(event)
 
     @on(events.Computed, ["broadcast_tensors"])
@@ -79,7 +79,7 @@ class LossInputs(Detector):
             self._refused = None
 
 
-def _measure(tensor: Tensor, classes: int) -> list[Reading]:
+def _measure(tensor: Tensor, classes: int) -> list[DeferredScalar]:
     values = norms.values_of(tensor)
     if values is None or not (values.numel() and values.dim() and values.is_floating_point()):
         return [None] * 4

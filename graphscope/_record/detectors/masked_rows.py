@@ -17,7 +17,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, grids, norms
 from graphscope._record.intercept.frames import Owner, owner_of
-from graphscope._record.state.readings import Numbers
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _ROWS, _COLUMNS = 2048, 8
@@ -66,8 +66,8 @@ class MaskedRows(Detector):
 
     @on(events.GradChanged)
     def changed(self, event: events.GradChanged) -> None:
-        if event.mask & self.state.grads.present and "zero_grad" not in event.site.via:
-            self._edits[event.mask] = event.site.plain
+        if event.leaves & self.state.grads.present and "zero_grad" not in event.site.via:
+            self._edits[event.leaves] = event.site.plain
 
     @on(events.BeforeUpdate)
     def before(self, event: events.BeforeUpdate) -> None:

@@ -16,8 +16,8 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.kept import kept_by
-from graphscope._record.state.saves import SAVES
+from graphscope._record.intercept.saved_bytes import kept_by
+from graphscope._record.state.pack_hooks import SAVES
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 
@@ -55,7 +55,7 @@ class Memory(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this, root = event.backward, event.backward.root
-        loss, length = (this.site, root.site, root.reach), root.id - root.born
+        loss, length = (this.site, root.site, root.leaves), root.id - root.oldest_op_id
         is_new = loss not in self._losses and len(self._losses) < _MAX_LOSSES
         if is_new or length > 2 * self._longest:
             self._losses.add(loss)

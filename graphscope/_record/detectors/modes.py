@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from torch import nn
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
 from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
 from graphscope._facts.places import Site
 from graphscope._record import events
@@ -51,7 +51,7 @@ class Modes(Detector):
         self._switches: dict[Module, _Switch] = {}  # the last that reached each module
         self._trained_in: dict[Module, bool] = {}  # whether it is meant to train in train()
         self._ran: dict[Module, tuple[Op, bool]] = {}  # on the graph, since the last backward
-        self._differentiated: list[tuple[_Switch, Module, Op, Mask]] = []  # last, in eval()
+        self._differentiated: list[tuple[_Switch, Module, Op, LeafSet]] = []  # last, in eval()
         self._cuts: set[Cut] = set()
         self._room = _ROOM
 
@@ -97,9 +97,9 @@ class Modes(Detector):
             return
         switch = None if is_on else self._switches.get(layer)
         if switch and switch.first_pass is None:
-            switch.first_pass = op.id if op and op.reach else -1
+            switch.first_pass = op.id if op and op.leaves else -1
             switch.pass_was_inside = _is_running(switch.function, invocation.frame)
-        if op and op.reach:
+        if op and op.leaves:
             if layer.parent or layer.classes:  # not one that is built anew in each pass
                 self._ran[layer] = op, is_on
         elif op and is_on and op.gradless and self._trained_in.get(layer):
@@ -107,7 +107,7 @@ class Modes(Detector):
 
     def _note_dropout(self, invocation: Invocation, layer: Module | None, op: Op | None) -> None:
         site, name = invocation.call.site, invocation.operator.name
-        by_layer = site.library is not None
+        by_layer = site.torch_frame is not None
         if by_layer and (layer is None or name not in operations.DROPOUTS or _is_registered(layer)):
             return
         owner = _owner(invocation.frame, skip=by_layer)
@@ -115,7 +115,7 @@ class Modes(Detector):
             self.report(DroppedInEval(site, name, by_layer, self.state.modules.fact(owner), op), op)
 
     def _note_pass(self, invocation: Invocation, layer: Module, op: Op) -> None:
-        cuts = [cut for cut in op.lost if cut.kind in _GRAD_OFF]
+        cuts = [cut for cut in op.detached_leaves if cut.kind in _GRAD_OFF]
         # Inside a model that is in eval(), it was either switched on by hand, or cannot be off.
         if cuts and self._switches.keys().isdisjoint(layer.lineage()):
             cut = max(cuts, key=lambda each: each.latest)
@@ -126,14 +126,14 @@ class Modes(Detector):
     @on(events.Computed, {"eq", "mean", "sum", *operations.COMMON_LOSSES})
     def scored(self, event: events.Computed) -> None:
         op = event.op
-        if not self._cuts or op is None or op.reach:
+        if not self._cuts or op is None or op.leaves:
             return
         source = event.sources[0]
         if op.name in ("mean", "sum") and (
             op.shape or not source or source.name not in operations.ERRORS
         ):
             return
-        for cut in self._cuts.intersection(op.lost):
+        for cut in self._cuts.intersection(op.detached_leaves):
             self._own.scored.setdefault(cut, event.invocation.call.site)
 
     @on(events.AfterBackward)
@@ -143,18 +143,20 @@ class Modes(Detector):
         root = event.backward.root
         ran, self._ran, self._differentiated = self._ran, {}, []
         for layer, (op, is_on) in ran.items():
-            if op.id < root.born or op.reach & ~root.reach:
+            if op.id < root.oldest_op_id or op.leaves & ~root.leaves:
                 continue
             switch = None if is_on else self._switches.get(layer)
             if switch and self._was_left_on(switch, layer, root):
-                self._differentiated.append((switch, layer, op, root.reach))
+                self._differentiated.append((switch, layer, op, root.leaves))
                 is_on = True
             self._trained_in[layer] = is_on or self._trained_in.get(layer, False)
 
     def _was_left_on(self, switch: _Switch, layer: Module, root: Op) -> bool:
         """Whether this `eval()` was for a validation, and the layer is meant to train otherwise."""
         if switch.validated is None:
-            switch.validated = switch.first_pass is not None and switch.first_pass < root.born
+            switch.validated = (
+                switch.first_pass is not None and switch.first_pass < root.oldest_op_id
+            )
         # With no training before it, the sign is that the function which validated has returned.
         is_helper = switch.pass_was_inside and not _is_running(switch.function, sys._getframe())
         return switch.validated and self._trained_in.get(layer, switch.flipped and is_helper)
@@ -163,7 +165,7 @@ class Modes(Detector):
     def updated(self, event: events.AfterUpdate) -> None:
         step, reported = self.facts.clock.updates + 1, set()
         for switch, layer, op, reach in self._differentiated:
-            if (mask := reach & event.update.mask) and switch not in reported:
+            if (mask := reach & event.update.leaves) and switch not in reported:
                 reported.add(switch)
                 self.report(TrainedInEval(switch.site, switch.module, layer, op, mask, step), op)
         if len(self._switches) + len(self._trained_in) > self._room:  # models are made and dropped

@@ -10,17 +10,17 @@ import torch
 
 from graphscope._facts import operations
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.detectors._first_non_finite import first_non_finite
 from graphscope._record.events import Moment
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.invocation import Invocation
-from graphscope._record.intercept.norms import Reading, badness
-from graphscope._record.state.first_non_finite import first_non_finite
-from graphscope._record.state.readings import Numbers
+from graphscope._record.intercept.norms import DeferredScalar, badness
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 
@@ -39,8 +39,8 @@ class NonFiniteValues(Detector):
         self._ahead: list[NonFiniteOrigin] = []  # of a forward pass whose backward is to come
         self._origins: dict[Stage, NonFiniteOrigin] = {}  # of what is in `.grad` now
         self._bad_loss: Loss | None = None
-        self._arrived: Mask = 0  # with a NaN or an infinity, and not changed since
-        self._seen_left: Mask = 0
+        self._arrived: LeafSet = 0  # with a NaN or an infinity, and not changed since
+        self._seen_left: LeafSet = 0
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
         self._length = 0
@@ -48,13 +48,13 @@ class NonFiniteValues(Detector):
 
     # Origins
 
-    @on(events.Sampled)
-    def sampled(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def inspected(self, event: events.OpInspected) -> None:
         op = event.op
         for position, (operand, source) in enumerate(
             zip(event.operands, event.sources, strict=False)
         ):
-            is_data = source is None or (not source.reach and source.leaf is None)
+            is_data = source is None or (not source.leaves and source.leaf is None)
             if is_data and operand is not event.output and operand.is_floating_point():
                 # Infinities in a later operand may well be a mask.
                 self._suspect(Stage.DATA, op, norms.norm(operand), tolerated=bool(position))
@@ -65,7 +65,7 @@ class NonFiniteValues(Detector):
             return
         self.hook(event.node, functools.partial(self._passed, event.op))
         # A loss that is known in time has its graph searched, but `where` can hide a NaN from it.
-        in_time = event.output.is_cpu or self.state.readings.may_wait
+        in_time = event.output.is_cpu or self.state.scalars.may_wait
         if not (in_time and "Softmax" in event.name):
             tolerated = in_time or event.op.name in operations.KEEPS_MASK
             self._suspect(Stage.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated)
@@ -74,7 +74,7 @@ class NonFiniteValues(Detector):
     def applied(self, event: events.FunctionApplied) -> None:
         self.hook(event.node, functools.partial(self._passed, event.op))
 
-    def _suspect(self, stage: Stage, op: Op, reading: Reading, *, tolerated: bool) -> None:
+    def _suspect(self, stage: Stage, op: Op, reading: DeferredScalar, *, tolerated: bool) -> None:
         def came(numbers: Numbers) -> None:
             if badness(numbers[0]) > tolerated:
                 self._ahead[8:] = [NonFiniteOrigin(stage, op.site, op)]
@@ -103,8 +103,8 @@ class NonFiniteValues(Detector):
         this = event.backward
         if self._wants_graph:
             self._wants_graph = False
-            self.state.tape.keep(self.state.tape.snapshot(this.ends))
-        afresh = not self.state.grads.fresh & this.root.reach
+            self.state.log.keep(self.state.log.snapshot(this.ends))
+        afresh = not self.state.grads.unapplied & this.root.leaves
         found = first_non_finite(self.state, this) if badness(this.loss.value) else None
         self.later([], functools.partial(self._begin, this.loss, found, afresh))
         self._edit = None
@@ -114,24 +114,26 @@ class NonFiniteValues(Detector):
             self._origins, self._bad_loss, self._arrived = {}, None, 0
         ahead, self._ahead, root = self._ahead, [], loss.root
         for origin in (*filter(None, [found]), *ahead):
-            is_behind = origin.op and origin.op.id >= root.born and origin.op.reach & root.reach
+            is_behind = (
+                origin.op and origin.op.id >= root.oldest_op_id and origin.op.leaves & root.leaves
+            )
             if is_behind:
                 self._origins.setdefault(origin.stage, origin)
         if badness(loss.value):
             self._bad_loss = self._bad_loss or loss
-            self.state.readings.hurry()
+            self.state.scalars.hurry()
 
     @on(events.GradChanged)
     def changed(self, event: events.GradChanged) -> None:
         if event.unused:
             self._edit = self._edit or event.site
-            self._arrived &= ~event.mask
+            self._arrived &= ~event.leaves
 
     # What came of them
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
-        bad, loss = event.spoilt, event.loss
+        bad, loss = event.non_finite, event.loss
         if event.moment is Moment.APPLIED:
             self._length = 0
             if bad or self._bad_loss:
@@ -153,7 +155,7 @@ class NonFiniteValues(Detector):
         elif event.moment is Moment.ARRIVED:
             self._length = 0
 
-    def _describe(self, step: int, mask: Mask, loss: Loss | None) -> NonFinite:
+    def _describe(self, step: int, mask: LeafSet, loss: Loss | None) -> NonFinite:
         root = loss.root if loss else None
         scale = loss.scale if loss and loss.scaled else None
         return NonFinite(step, self._origin(), mask, root, self._bad_loss is not None, scale)
@@ -187,20 +189,20 @@ class NonFiniteValues(Detector):
                 self._draw(latest)
 
     def _draw(self, found: NonFinite) -> None:
-        tape = self.state.tape
+        log = self.state.log
         if found.origin and found.origin.op:
-            tape.keep(tape.snapshot([found.root], [found.origin.op]))
+            log.keep(log.snapshot([found.root], [found.origin.op]))
 
     @on(events.Reporting)
     def reporting(self, event: events.Reporting) -> None:
         grads, loss = self.state.grads, self._bad_loss
         # A loop that guards its updates has looked at what it leaves behind.
         waiting = (
-            grads.fresh & ~grads.scaled & ~(grads.inspected if self.facts.clock.updates else 0)
+            grads.unapplied & ~grads.scaled & ~(grads.inspected if self.facts.clock.updates else 0)
         )
         waiting &= ~grads.hooked_leaves | self._seen_left  # a hook may have taken them, unseen
         left = self._latest if self._arrived & waiting else None
-        if left is None and loss and loss.root.reach & waiting:
+        if left is None and loss and loss.root.leaves & waiting:
             left = self._describe(loss.step, 0, loss)
         self._own.left = left if left and left.scale is None else None
         if self._own.left and not self._own.kept:

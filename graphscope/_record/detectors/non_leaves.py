@@ -17,8 +17,8 @@ class NonLeaves(Detector):
     doing = "looking for tensors that stand in for a leaf"
     writes = (NonLeafHeld,)
 
-    @on(events.Surveyed)
-    def surveyed(self, event: events.Surveyed) -> None:
+    @on(events.VariablesScanned)
+    def variables_scanned(self, event: events.VariablesScanned) -> None:
         held: list[tuple[str, Module | None, object]] = [
             (name, module, value)
             for holder, module in self.state.modules
@@ -34,9 +34,9 @@ class NonLeaves(Detector):
             is_view = compat.base_of(value) is not None
             node = nodes.node_of(value) if value.requires_grad and not is_view else None
             op = self.state.flow.op_of(node) if node is not None else None
-            if op is None or op.reach.bit_count() != 1:
+            if op is None or op.leaves.bit_count() != 1:
                 continue
-            leaf = self.facts.leaves.all[op.reach.bit_length() - 1]
+            leaf = self.facts.leaves.all[op.leaves.bit_length() - 1]
             best = earliest.get(leaf.index)
             if not leaf.name and op.shape == leaf.shape and (best is None or op.id < best.value.id):
                 earliest[leaf.index] = NonLeafHeld(op.site, name, module, op)

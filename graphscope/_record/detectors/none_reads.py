@@ -39,7 +39,7 @@ class NoneReads(Detector):
         was_there = index is not None and self.facts.paths.last_filled >> index & 1
         cleared = self.state.grads.last_clear if was_there else None
         self._last = NoneRead(site, None, subject, cleared)
-        if subject and subject.reach and index is None and not site.library:
+        if subject and subject.leaves and index is None and not site.torch_frame:
             self.report(self._last)
 
     @on(events.Crashed)

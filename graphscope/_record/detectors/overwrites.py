@@ -6,8 +6,8 @@ from graphscope._facts import gaps
 from graphscope._facts.incidents import Conflict, HiddenWrite
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.detectors._version_checks import MODIFIED, SavedTensorInspector
 from graphscope._record.intercept import compat
-from graphscope._record.state.saved import MODIFIED, SavedTensorInspector
 
 
 class Overwrites(Detector):
@@ -19,9 +19,9 @@ class Overwrites(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this = event.backward
-        if this.root.born <= self.state.writes.last_exposed:
+        if this.root.oldest_op_id <= self.state.writes.last_exposed:
             SavedTensorInspector(self.state, this).compare_shared()
-        if this.root.born <= self.state.writes.last_unchecked:
+        if this.root.oldest_op_id <= self.state.writes.last_unchecked:
             this.notes[self] = SavedTensorInspector(self.state, this).hidden_writes()
 
     @on(events.AfterBackward)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from graphscope._facts.chain import Profile, ProfileFacts
-from graphscope._facts.flow import Mask, Op, union
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, samples
-from graphscope._record.intercept.norms import Reading
-from graphscope._record.state.readings import Numbers
+from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _MAX_FIRST = 2_000  # operations that are measured with no suspect; only the blame gets less sharp
@@ -29,8 +29,10 @@ class _Point(NamedTuple):
     """What was measured of one operation in the forward pass."""
 
     op: Op
-    extremes: Sequence[Reading]
-    weights: Sequence[tuple[int, int, Reading]]  # a leaf's index, its sample's size, and its norm
+    extremes: Sequence[DeferredScalar]
+    weights: Sequence[
+        tuple[int, int, DeferredScalar]
+    ]  # a leaf's index, its sample's size, and its norm
     times_zero: bool
 
 
@@ -43,19 +45,19 @@ class Profiles(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(ProfileFacts)
-        self._passed: list[tuple[_Point, list[Reading]]] = []
+        self._passed: list[tuple[_Point, list[DeferredScalar]]] = []
         self._hooked = 0
-        self._profiled: Mask = 0
+        self._profiled: LeafSet = 0
         self._looks: dict[int, int] = {}  # at each leaf, since it last had a gradient
         self._budget = 12.0
         self._early = _LOOKS  # measurements in which a wide spread asks for a look
 
-    @on(events.Sampled)
-    def sampled(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def inspected(self, event: events.OpInspected) -> None:
         op = event.op
-        closely = bool(op.reach & self.state.clock.looks_closely)
+        closely = bool(op.leaves & self.state.clock.looks_closely)
         if not (
-            closely or (op.reach & ~self.facts.paths.had_any_path and self._hooked < _MAX_FIRST)
+            closely or (op.leaves & ~self.facts.paths.had_any_path and self._hooked < _MAX_FIRST)
         ):
             return
         self._hooked += 1
@@ -73,7 +75,7 @@ class Profiles(Detector):
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
-        if event.op.reach & (self.state.clock.looks_closely | ~self.facts.paths.had_any_path):
+        if event.op.leaves & (self.state.clock.looks_closely | ~self.facts.paths.had_any_path):
             self.hook_before(
                 event.node, functools.partial(self._reached, _Point(event.op, (), (), False))
             )
@@ -86,7 +88,7 @@ class Profiles(Detector):
         passed, self._passed, self._hooked = self._passed, [], 0
         if event.backward is None or not passed or not event.backward.accumulates:
             return
-        readings: list[Reading] = []
+        readings: list[DeferredScalar] = []
         for point, gradients in passed:
             readings += [*gradients, *point.extremes, *(norm for _, _, norm in point.weights)]
         profile = Profile(event.backward.loss.step, event.backward.root)
@@ -97,7 +99,7 @@ class Profiles(Detector):
         self._passed = []
 
     def _came(
-        self, profile: Profile, passed: list[tuple[_Point, list[Reading]]], numbers: Numbers
+        self, profile: Profile, passed: list[tuple[_Point, list[DeferredScalar]]], numbers: Numbers
     ) -> None:
         rest = iter(numbers)
         for (op, extremes, weights, times_zero), gradients in passed:
@@ -112,8 +114,8 @@ class Profiles(Detector):
                     profile.weights[index] = norm / math.sqrt(count)
             if times_zero:
                 profile.times_zero.add(op.id)
-        is_first = profile.root.reach & ~self._profiled
-        self._profiled |= profile.root.reach
+        is_first = profile.root.leaves & ~self._profiled
+        self._profiled |= profile.root.leaves
         if is_first and len(self._own.first) < _MAX_KEPT:
             self._own.first.append(profile)
         elif profile.ranges:
@@ -144,7 +146,7 @@ class Profiles(Detector):
             self._early = 0
             self.state.clock.look_closely(union(leaf.bit for leaf in norms))
 
-    def _look(self, suspects: Mask) -> None:
+    def _look(self, suspects: LeafSet) -> None:
         self._budget -= 1
         for index in self._looks:
             self._looks[index] += suspects >> index & 1

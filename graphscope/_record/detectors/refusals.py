@@ -54,5 +54,5 @@ class Refusals(Detector):
 def _subject(sources: Sequence[Op | None]) -> Op | None:
     """The operand that a refusal is about: one made in inference mode, or else the first."""
     known = [source for source in sources if source]
-    inferred = (s for s in known if any(cut.kind is CutKind.INFERENCE for cut in s.lost))
+    inferred = (s for s in known if any(cut.kind is CutKind.INFERENCE for cut in s.detached_leaves))
     return next(inferred, known[0] if known else None)

@@ -37,25 +37,27 @@ class Steps(Detector):
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
         if update.fact:
-            if not update.fresh:
+            if not update.unapplied:
                 self._empty(update, update.fact)
             self._note_rebuild(update, update.fact)
 
     def _empty(self, update: Update, fact: Optimizer) -> None:
         self._own.empty[fact] += 1
-        if not update.mask & self.facts.grads.ever_filled:
+        if not update.leaves & self.facts.grads.ever_filled:
             self._own.early.add(fact)
-        if not update.mask & self.facts.paths.last_filled:
+        if not update.leaves & self.facts.paths.last_filled:
             self._own.beside[fact] = self._own.beside.get(fact, 0) | self.facts.paths.last_filled
-        root, held = self._barren, update.mask & self.facts.leaves.trainable_now
+        root, held = self._barren, update.leaves & self.facts.leaves.trainable_now
         if root and root.id > self.state.clock.last_update:
-            lost = tuple((cut, mask & held) for cut, mask in root.lost.items() if mask & held)
+            lost = tuple(
+                (cut, mask & held) for cut, mask in root.detached_leaves.items() if mask & held
+            )
             self.report(StepWithoutGradients(update.site, lost))
 
     def _note_rebuild(self, update: Update, fact: Optimizer) -> None:
         """Count a new optimizer that takes up the same training, with its state gone."""
         optimizer, leaves = update.optimizer, [leaf for _, leaf in update.held]
-        lives = sum(leaf.incarnation for leaf in leaves)
+        lives = sum(leaf.reuse_count for leaf in leaves)
         last_time, last_lives = self._last_use.get(fact, (None, None))
         self._last_use[fact] = (self.state.clock.tick(), lives)
         if optimizer is None or last_time is None or last_lives != lives:

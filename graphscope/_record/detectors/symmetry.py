@@ -7,13 +7,13 @@ import functools
 import torch
 from torch import Tensor
 
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.models import EqualUnits, SymmetryFacts
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, grids, norms
-from graphscope._record.state.readings import Numbers
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _UNITS, _COLUMNS = 16_384, 16
@@ -29,8 +29,8 @@ class Symmetry(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(SymmetryFacts)
-        self._screened: Mask = 0
-        self._suspects: Mask = 0
+        self._screened: LeafSet = 0
+        self._suspects: LeafSet = 0
         self._first_with: dict[object, int] = {}  # a leaf's index, by a digest of its first values
         self._pairs: dict[int, int] = {}
         self._digests: dict[int, Numbers] = {}  # of each suspect's latest values and gradient
@@ -43,11 +43,11 @@ class Symmetry(Detector):
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
-        wanted = update.fresh & (self._suspects | ~self._screened)
+        wanted = update.unapplied & (self._suspects | ~self._screened)
         for tensor, leaf in update.held if wanted else ():
             if leaf.bit & wanted and len(leaf.shape) > 1 and grids.is_due(leaf.steps):
                 self._look(tensor, leaf, update.fact)
-        self._screened |= update.fresh
+        self._screened |= update.unapplied
 
     def _look(self, tensor: Tensor, leaf: Leaf, optimizer: Optimizer | None) -> None:
         axis, is_first = _axis_of_units(leaf), not leaf.bit & self._screened

@@ -17,7 +17,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import AGAIN, CallSite
-from graphscope._record.state.readings import Numbers
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 from graphscope._record.state.sums import Combination, Part, combination
 
@@ -61,8 +61,8 @@ class Terms(Detector):
         self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
         self._keys: dict[int, str] = {}  # by the operation's id
 
-    @on(events.Sampled)
-    def computed(self, event: events.Sampled) -> None:
+    @on(events.OpInspected)
+    def computed(self, event: events.OpInspected) -> None:
         op, call = event.op, event.invocation.call
         if op.name not in _LINEAR or call in self._idle or self._turns[call] >= _MAX_STEPS:
             return
@@ -72,7 +72,7 @@ class Terms(Detector):
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
         if made.is_per_sample:
             return  # a line's first vector is enough: a model may add thousands
-        call.sampled = (
+        call.inspected = (
             AGAIN  # this line's next result is wanted too, and no other line pays for that
         )
         self._turns[call] += 1
@@ -100,7 +100,7 @@ class Terms(Detector):
             for output, end in zip(this.outputs, this.ends, strict=True):
                 if end:
                     found = self._take_apart(Part(end, norms.number(output)))
-                    self._keep(found, (this.site, end.reach & -end.reach))
+                    self._keep(found, (this.site, end.leaves & -end.leaves))
             for call, turns in self._turns.items():
                 if turns > _IDLE * (1 + self._in_loss[call.site]):
                     self._idle.add(call)
@@ -162,7 +162,7 @@ class Terms(Detector):
             lines[loss, maker and maker.site, addend.key].append(addend)
         known = self._own.by_line
         for line, group in lines.items():
-            reaches = [addend.op.reach.bit_count() if addend.op else 0 for addend in group]
+            reaches = [addend.op.leaves.bit_count() if addend.op else 0 for addend in group]
             is_penalty = set(reaches) == {1} and not group[0].is_alone  # one on each parameter
             together = len(group) > _MAX_APART or (is_penalty and _are_distinct(group))
             known[line] = [LossTerm(group)] if together else [LossTerm([each]) for each in group]
@@ -173,7 +173,7 @@ class Terms(Detector):
 
 
 def _are_distinct(group: list[Addend]) -> bool:
-    return LossTerm(group).reach.bit_count() == len(group)
+    return LossTerm(group).leaves.bit_count() == len(group)
 
 
 def _chain(tree: list[_Step], at: int) -> tuple[list[int], Combination | None]:

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.chain import Movement, NonFiniteUpdate, Scheduler, WeightFacts
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Moment, Update
 from graphscope._record.intercept import compat, norms, samples
-from graphscope._record.state.readings import Numbers
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 
@@ -47,8 +47,8 @@ class Weights(Detector):
         super().__init__(state)
         self._own = self.facts.section(WeightFacts)
         self._norms: dict[Leaf, float | None] = {}  # of the gradients that were last applied
-        self._aimed: Mask = 0  # an even sample has missed the elements that have a gradient
-        self._written: Mask = 0  # since their update, with no forward pass between
+        self._aimed: LeafSet = 0  # an even sample has missed the elements that have a gradient
+        self._written: LeafSet = 0  # since their update, with no forward pass between
         self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
 
     @on(events.GradientsMeasured)
@@ -63,7 +63,7 @@ class Weights(Detector):
         if event.leaf in self._earlier and not event.is_update:
             self._own.of[event.leaf.index].written_at = event.site
             last_update = self.state.clock.last_update
-            recent = reversed(self.state.tape.current[-64:])
+            recent = reversed(self.state.log.current[-64:])
             if not any(op.module and op.id > last_update for op in recent):
                 self._written |= event.leaf.bit
 
@@ -175,11 +175,11 @@ class Weights(Detector):
                     movement.still.note(True, step, time)
                 else:
                     self._aimed |= leaf.bit
-        if spoilt and self._own.spoilt is None:
-            self._own.spoilt = NonFiniteUpdate(site, step, spoilt)
+        if spoilt and self._own.non_finite is None:
+            self._own.non_finite = NonFiniteUpdate(site, step, spoilt)
 
-    @on(events.Surveyed)
-    def surveyed(self, event: events.Surveyed) -> None:
+    @on(events.VariablesScanned)
+    def variables_scanned(self, event: events.VariablesScanned) -> None:
         for name, value, seen_at in reversed(event.variables):
             if isinstance(value, LRScheduler) and (
                 fact := self.state.optimizers.fact(value.optimizer)

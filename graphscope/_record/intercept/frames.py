@@ -22,7 +22,7 @@ _OURS = str(Path(__file__).parents[2]) + os.sep
 _STDLIB = os.path.dirname(ast.__file__) + os.sep  # sysconfig's path may lead there by a link
 _PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
 _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
-NEVER, AGAIN = -1, -2  # for `CallSite.sampled`, which no epoch equals
+NEVER, AGAIN = -1, -2  # for `CallSite.inspected`, which no epoch equals
 DISPATCHER = torch.overrides.handle_torch_function.__code__
 
 
@@ -128,10 +128,10 @@ class CallSite:
     context: Context
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
-    sampled: int = NEVER  # the clock's epoch when its result was last `Sampled`
+    inspected: int = NEVER  # the clock's epoch when its result was last `OpInspected`
     routine: int = NEVER  # the epoch in which it has shown that it only puts a value on the graph
     shape: tuple[int, ...] = ()  # of its last result
-    reach: int = 0  # of that result
+    leaves: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
     links: tuple[int, list[Place]] = (0, [])
@@ -141,7 +141,7 @@ class Frames:
     """Turns frames into sites, and remembers each, so that a line is only worked out once."""
 
     def __init__(self) -> None:
-        self.authors: set[str] = set()  # the files whose lines have called into torch
+        self.files_calling_torch: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
         self._by_text: dict[object, _Code] = {}
 
@@ -180,7 +180,7 @@ class Frames:
             site = Site(author.place, library, user.place if user and in_library else None)
             call = point.calls[key] = CallSite(site, point.context)
             point.own_call = call if key is _ITSELF else None
-            self.authors.add(author.place.file)
+            self.files_calling_torch.add(author.place.file)
         return call
 
     def site(self, frame: FrameType) -> Site:

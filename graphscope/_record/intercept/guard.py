@@ -24,8 +24,10 @@ class ErrorGuard:
         self._strict = os.environ.get("GRAPHSCOPE_STRICT") == "1"
         self._stated: set[str] = set()
 
-    def note(self, doing: str, error: Exception, spoils: tuple[type, ...] | None = None) -> None:
-        """`spoils` names the facts that are now incomplete, if not all are."""
+    def note(
+        self, doing: str, error: Exception, invalidates: tuple[type, ...] | None = None
+    ) -> None:
+        """`invalidates` names the facts that are now incomplete, if not all are."""
         if self._strict:
             raise error
         if doing not in self._stated:
@@ -36,10 +38,10 @@ class ErrorGuard:
                 "GRAPHSCOPE_STRICT=1 to get the traceback, and please report it in the issue "
                 "tracker of torch-graphscope's repository."
             )
-            self._facts.gap(OwnFault(sentence, spoils))
+            self._facts.gap(OwnFault(sentence, invalidates))
 
     def guarded(
-        self, doing: str, hook: Callable[P, object], spoils: tuple[type, ...] | None = None
+        self, doing: str, hook: Callable[P, object], invalidates: tuple[type, ...] | None = None
     ) -> Callable[P, None]:
         """Make a hook safe to hand to torch: unseen by modes and by Dynamo, and never raising."""
 
@@ -50,7 +52,7 @@ class ErrorGuard:
                 with compat.no_torch_function():
                     hook(*args, **kwargs)
             except Exception as error:
-                self.note(doing, error, spoils)
+                self.note(doing, error, invalidates)
 
         compat.hide_from_dynamo(guarded_hook)
         return guarded_hook

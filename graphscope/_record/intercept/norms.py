@@ -21,7 +21,7 @@ class Norm(NamedTuple):
 
 
 # A number; or one that stays on its device until `resolve`; or None for what cannot be measured.
-Reading: TypeAlias = float | Tensor | Norm | None
+DeferredScalar: TypeAlias = float | Tensor | Norm | None
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -44,17 +44,17 @@ def values_of(tensor: Tensor | None) -> Tensor | None:
     return None if tensor.is_nested else tensor
 
 
-def norm(tensor: Tensor | None) -> Reading:
+def norm(tensor: Tensor | None) -> DeferredScalar:
     """The 2-norm: zero only for all zeros, and not finite only if an element is not."""
     return norms([tensor])[0]
 
 
-def norms(tensors: Sequence[Tensor | None]) -> list[Reading]:
+def norms(tensors: Sequence[Tensor | None]) -> list[DeferredScalar]:
     """The norm of each, with two launches for each device."""
     if tensors and all(map(_is_simple, tensors)):
         with compat.no_dispatch(), contextlib.suppress(RuntimeError):  # not all are floats
             return _norms_on_cpu(tensors)  # type: ignore[arg-type]
-    readings: list[Reading] = [None] * len(tensors)
+    readings: list[DeferredScalar] = [None] * len(tensors)
     groups: dict[torch.device, dict[int, Tensor]] = {}
     with compat.no_dispatch():
         for position, tensor in enumerate(tensors):
@@ -86,19 +86,19 @@ def _is_simple(tensor: Tensor | None) -> bool:
     )
 
 
-def _norms_on_cpu(tensors: list[Tensor]) -> list[Reading]:
-    sizes: list[Reading] = [each.item() for each in compat.foreach_norm(tensors, 2)]
+def _norms_on_cpu(tensors: list[Tensor]) -> list[DeferredScalar]:
+    sizes: list[DeferredScalar] = [each.item() for each in compat.foreach_norm(tensors, 2)]
     for position, size in enumerate(sizes):
         if size in (0, math.inf):
             sizes[position] = compat.foreach_norm([tensors[position]], math.inf)[0].item()
     return sizes
 
 
-def _norms_on_device(tensors: list[Tensor]) -> Sequence[Reading]:
+def _norms_on_device(tensors: list[Tensor]) -> Sequence[DeferredScalar]:
     return list(map(Norm, *(compat.foreach_norm(tensors, p) for p in (2, math.inf))))
 
 
-def extremes(tensor: Tensor) -> Sequence[Reading]:
+def extremes(tensor: Tensor) -> Sequence[DeferredScalar]:
     """The smallest and the largest element, or nothing."""
     values = values_of(tensor)
     if values is None or not values.numel() or not values.is_floating_point():
@@ -107,7 +107,7 @@ def extremes(tensor: Tensor) -> Sequence[Reading]:
         return [number(values.amin()), number(values.amax())]
 
 
-def number(tensor: Tensor) -> Reading:
+def number(tensor: Tensor) -> DeferredScalar:
     """The value of a tensor with one real element, as it is now."""
     values = values_of(tensor)
     if values is None or values.numel() != 1 or values.is_complex():
@@ -116,11 +116,11 @@ def number(tensor: Tensor) -> Reading:
         return float(values) if values.is_cpu else values.reshape(()).clone()
 
 
-def is_waiting(reading: Reading) -> bool:
+def is_waiting(reading: DeferredScalar) -> bool:
     return type(reading) is not float and isinstance(reading, (Tensor, Norm))
 
 
-def resolve(readings: Sequence[Reading]) -> list[float | None]:
+def resolve(readings: Sequence[DeferredScalar]) -> list[float | None]:
     """Turn readings into numbers, with one transfer for each device."""
     waiting: dict[torch.device, list[Tensor]] = {}
     for reading in readings:
@@ -132,7 +132,7 @@ def resolve(readings: Sequence[Reading]) -> list[float | None]:
     with compat.no_dispatch():
         arrived = {device: iter(torch.stack(parts).tolist()) for device, parts in waiting.items()}
 
-    def arrival(reading: Reading) -> float | None:
+    def arrival(reading: DeferredScalar) -> float | None:
         if isinstance(reading, Norm):
             numbers = arrived[reading.largest.device]
             euclidean, largest = next(numbers), next(numbers)
@@ -144,7 +144,7 @@ def resolve(readings: Sequence[Reading]) -> list[float | None]:
     return list(map(arrival, readings))
 
 
-def badness(size: Reading) -> int:
+def badness(size: DeferredScalar) -> int:
     """0 for a finite or unknown number, 1 for an infinity, 2 for NaN."""
     if not isinstance(size, float):
         return 0

@@ -14,23 +14,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from graphscope._patching import patched
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.mode import Mode
 
-_ABSENT = object()
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-@contextlib.contextmanager
-def _patched(owner: Any, name: str, replacement: object) -> Iterator[None]:
-    original = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        # If someone has patched over ours, theirs calls it: it stays, and does nothing now.
-        if vars(owner).get(name) is replacement:
-            delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
 
 
 @contextlib.contextmanager
@@ -43,8 +31,8 @@ def keep_fast_paths() -> Iterator[None]:
     view = _with(torch, overrides=_with(torch.overrides, has_torch_function=_has_torch_function))
     with (
         compat.scripted_as(_has_torch_function, torch.overrides.has_torch_function),
-        _patched(torch.nn.modules.activation, "torch", view),
-        _patched(torch.nn.modules.transformer, "torch", view),
+        patched(torch.nn.modules.activation, "torch", view),
+        patched(torch.nn.modules.transformer, "torch", view),
     ):
         yield
 
@@ -84,7 +72,7 @@ def watch_constructor(
         return tensor
 
     compat.hide_from_dynamo(new)
-    return _patched(cls, "__new__", staticmethod(new))
+    return patched(cls, "__new__", staticmethod(new))
 
 
 def follow_new_threads(mode: Mode) -> contextlib.AbstractContextManager[None]:
@@ -98,7 +86,7 @@ def follow_new_threads(mode: Mode) -> contextlib.AbstractContextManager[None]:
         finally:
             mode.uninstall()
 
-    return _patched(threading.Thread, "_bootstrap_inner", bootstrap)
+    return patched(threading.Thread, "_bootstrap_inner", bootstrap)
 
 
 def watch_train(
@@ -112,7 +100,7 @@ def watch_train(
         called(self, mode)
         return original(self, mode)
 
-    return _patched(torch.nn.Module, "train", train)
+    return patched(torch.nn.Module, "train", train)
 
 
 def watch_backward(ran: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
@@ -126,7 +114,7 @@ def watch_backward(ran: Callable[[], None]) -> contextlib.AbstractContextManager
             ran()
 
     compat.hide_from_dynamo(backward)
-    return _patched(torch.autograd, "backward", backward)
+    return patched(torch.autograd, "backward", backward)
 
 
 def watch_processes(started: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
@@ -139,4 +127,4 @@ def watch_processes(started: Callable[[], None]) -> contextlib.AbstractContextMa
             started()
         original(process)
 
-    return _patched(BaseProcess, "start", start)
+    return patched(BaseProcess, "start", start)

@@ -49,14 +49,14 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def search(frames: Iterable[FrameType], authors: Container[str]) -> Iterator[Variable]:
+def search(frames: Iterable[FrameType], files_calling_torch: Container[str]) -> Iterator[Variable]:
     """Yield what the program's frames can name, plainest names first.
 
-    Of installed code only the `authors` count, the files that have called into torch: the rest
+    Of installed code only the files that have called into torch count: the rest
     is a test runner or a notebook's kernel.
     """
     level: list[Variable] = []
-    own = [frame for frame in frames if _takes_part(frame.f_code.co_filename, authors)]
+    own = [frame for frame in frames if _takes_part(frame.f_code.co_filename, files_calling_torch)]
     own.reverse()
     for frame in sorted(own, key=lambda each: is_installed(each.f_code.co_filename)):
         here = Place(frame.f_code.co_filename, frame.f_lineno or 0)
@@ -75,7 +75,9 @@ def search(frames: Iterable[FrameType], authors: Container[str]) -> Iterator[Var
             if issubclass(type(value), _WANTED):
                 yield Variable(name, value, here)
             elif len(deeper) < _MOST_VALUES:
-                for suffix, part in itertools.chain(items(value), _attributes(value, authors)):
+                for suffix, part in itertools.chain(
+                    items(value), _attributes(value, files_calling_torch)
+                ):
                     deeper.append(Variable(f"{name}{suffix}".removeprefix("self."), part, here))
         level = deeper
 
@@ -94,16 +96,16 @@ def items(container: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]", value
 
 
-def _takes_part(file: str, authors: Container[str]) -> bool:
+def _takes_part(file: str, files_calling_torch: Container[str]) -> bool:
     owner = owner_of(file)
-    return owner is Owner.USER or (owner is Owner.LIBRARY and file in authors)
+    return owner is Owner.USER or (owner is Owner.LIBRARY and file in files_calling_torch)
 
 
-def _attributes(value: object, authors: Container[str]) -> Iterator[tuple[str, Any]]:
+def _attributes(value: object, files_calling_torch: Container[str]) -> Iterator[tuple[str, Any]]:
     """The attributes of an instance of one of the program's classes."""
     home = sys.modules.get(type(value).__module__)
     file = getattr(home, "__file__", None)
-    if _takes_part(file, authors) if file else type(value).__module__ == "__main__":
+    if _takes_part(file, files_calling_torch) if file else type(value).__module__ == "__main__":
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:

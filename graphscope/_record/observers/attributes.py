@@ -12,7 +12,7 @@ from graphscope._record import events
 from graphscope._record.intercept import compat, fingerprints, nodes
 from graphscope._record.intercept.frames import Context, stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
-from graphscope._record.observers.meter import Meter
+from graphscope._record.observers.grad_meter import GradMeter
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.cuts import sever
 from graphscope._record.state.leaves import can_track
@@ -23,7 +23,7 @@ from graphscope._record.state.storages import storage_of
 class Attributes:
     """The mode calls it for a tensor's attributes, and the patches for what no mode is shown."""
 
-    def __init__(self, state: State, updates: Updates, meter: Meter) -> None:
+    def __init__(self, state: State, updates: Updates, meter: GradMeter) -> None:
         self._meter = meter
         self._state = state
         self._updates = updates
@@ -46,9 +46,9 @@ class Attributes:
         self._bus.emit(events.GradRead(site, context, tensor, leaf, gradient))
         if leaf is None:
             if gradient is not None and (retained := self._flow.source(tensor, site)):
-                grads.read(retained.reach)  # the backward was for this, as in Grad-CAM
+                grads.read(retained.leaves)  # the backward was for this, as in Grad-CAM
             return
-        if context is Context.ZERO_GRAD and leaf.bit & grads.fresh & ~grads.stepping:
+        if context is Context.ZERO_GRAD and leaf.bit & grads.unapplied & ~grads.stepping:
             self._updates.notice_unseen(tensor, site)
         if gradient is not None and (record := self._storages.of(gradient)):
             record.gradient_of |= leaf.bit
@@ -58,7 +58,7 @@ class Attributes:
             grads.unscale(leaf.bit)
         elif context is not Context.ZERO_GRAD and gradient is not None:
             grads.read(leaf.bit)
-            if leaf.bit & grads.fresh & ~self._facts.grads.held:
+            if leaf.bit & grads.unapplied & ~self._facts.grads.held:
                 self._meter.read(leaf, gradient)
 
     def observe_hook(self, invocation: Invocation) -> Observation:
@@ -68,7 +68,7 @@ class Attributes:
         ):
             return
         if source.leaf is None:
-            self._grads.hooked |= source.reach
+            self._grads.hooked |= source.leaves
         elif self._leaves.find(tensor):
             self._grads.hook(source.leaf, invocation.call.site.plain)
             self._leaves.hooked_by_program(tensor)
@@ -76,7 +76,7 @@ class Attributes:
     def observe_grad_mode(self, invocation: Invocation) -> Observation:
         """It is all that shows of a clip that is given no parameters."""
         site = invocation.call.site
-        in_clip_file = site.library and site.library.file.endswith("clip_grad.py")
+        in_clip_file = site.torch_frame and site.torch_frame.file.endswith("clip_grad.py")
         if in_clip_file and compat.is_clipping(stack(invocation.frame)):
             self._grads.clip(0, site.plain)
         return self._state.cuts.observe_grad_mode(invocation)
@@ -86,7 +86,7 @@ class Attributes:
         if isinstance((yield), Raised) or not can_track(tensor):
             return
         assigns, site = value and value[0] is not None, invocation.call.site
-        fresh = self._grads.fresh
+        fresh = self._grads.unapplied
         if assigns and tensor.is_leaf:
             leaf = self._leaves.entry(tensor).leaf
             self._grads.assign(leaf.bit)
@@ -121,7 +121,7 @@ class Attributes:
             record.gradient_of |= earlier.gradient_of
             self._grads.edit(earlier.gradient_of)
             self._updates.gradient_changed(
-                site, earlier.gradient_of, earlier.gradient_of & self._grads.fresh
+                site, earlier.gradient_of, earlier.gradient_of & self._grads.unapplied
             )
             record.unchecked = earlier.unchecked[:]
         self._state.writes.unchecked(record, Write(site, "data ="), Bypass.DATA, before)
@@ -150,7 +150,7 @@ class Attributes:
         frame = sys._getframe(1)
         site = self._state.frames.site(frame)
         source = self._flow.source(data, site) if isinstance(data, Tensor) else None
-        if source and source.reach:
+        if source and source.leaves:
             source = self._flow.derive(name, site, None, [source])
             source.shape = leaf.shape
             sever(source, self._facts.flow.cut(CutKind.EXPLICIT, name, site))

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from graphscope._facts import gaps
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import CutKind, Mask, Op, union
+from graphscope._facts.flow import CutKind, LeafSet, Op, union
 from graphscope._facts.gradients import Accumulation
 from graphscope._facts.training import Leaf
 from graphscope._record import events
+from graphscope._record.detectors._version_checks import SavedTensorInspector
 from graphscope._record.events import Backward
 from graphscope._record.intercept import nodes, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
-from graphscope._record.intercept.norms import Reading
-from graphscope._record.observers.meter import Meter
-from graphscope._record.observers.survey import survey
+from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.observers.variables import scan_variables
 from graphscope._record.state.cuts import mark, sever
-from graphscope._record.state.saved import SavedTensorInspector
 from graphscope._record.state.shared import State
 
 DETAILED = 600  # operations: up to here a snapshot lists what each one saved
@@ -31,7 +31,7 @@ _MAX_SIGNATURES = 8
 class Backwards:
     """Notes what each backward reaches and fills. The mode calls it."""
 
-    def __init__(self, state: State, meter: Meter, failed: Callable[[], None]) -> None:
+    def __init__(self, state: State, meter: GradMeter, failed: Callable[[], None]) -> None:
         """`failed` is called after a backward has raised."""
         self._state = state
         self._paths = state.facts.paths
@@ -50,15 +50,15 @@ class Backwards:
             result = yield
         finally:
             with clock.lock:
-                clock.backward_returns(this.root.reach)
+                clock.backward_returns(this.root.leaves)
         with clock.lock:
             if isinstance(result, Raised):
                 self._fail(this, result.error)
             else:
                 self._succeed(this, result)
             if this.snapshot:
-                state.tape.keep(this.snapshot)
-            state.tape.turn()
+                state.log.keep(this.snapshot)
+            state.log.turn()
         if isinstance(result, Raised):
             self._failed()
 
@@ -89,15 +89,15 @@ class Backwards:
 
     def _begin(self, this: Backward, invocation: Invocation) -> None:
         state, root = self._state, this.root
-        self._paths.asked_about |= union(op.reach for _, op in this.inputs if op)
+        self._paths.asked_about |= union(op.leaves for _, op in this.inputs if op)
         state.flow.differentiated(root)
         state.optimizers.settle()
-        signature = (this.site, root.reach, *root.lost)
+        signature = (this.site, root.leaves, *root.detached_leaves)
         if signature not in self._signatures and len(self._signatures) < _MAX_SIGNATURES:
             self._signatures.add(signature)
-            survey(state, stack(invocation.frame))
-            this.snapshot = state.tape.snapshot(this.ends)
-            if len(state.tape.current) <= DETAILED and root.id - root.born <= 4 * DETAILED:
+            scan_variables(state, stack(invocation.frame))
+            this.snapshot = state.log.snapshot(this.ends)
+            if len(state.log.current) <= DETAILED and root.id - root.oldest_op_id <= 4 * DETAILED:
                 this.snapshot.saved = SavedTensorInspector(state, this).saved()
         state.leaves.note_trainable()
         self._meter.loss(this)
@@ -106,26 +106,26 @@ class Backwards:
     def _succeed(self, this: Backward, result: Any) -> None:
         state, paths, root = self._state, self._paths, this.root
         filled, arrivals = self._arrivals(
-            root.reach if state.clock.running else -1, state.facts.flow.replicated & ~root.reach
+            root.leaves if state.clock.running else -1, state.facts.flow.replicated & ~root.leaves
         )
         if this.accumulates:
             paths.last_filled = filled
-            lines = (root.site, root.reach)
+            lines = (root.site, root.leaves)
             accumulation = Accumulation(this.site, filled, frozenset(root.terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()
         else:
             self._record_gradients(this, result)
         if not this.is_full and (this.accumulates or this.creates_graph):
-            paths.had_path |= root.reach
-        paths.had_any_path |= root.reach
+            paths.had_path |= root.leaves
+        paths.had_any_path |= root.leaves
         self._meter.arrived(arrivals, accumulates=this.accumulates)
         state.bus.emit(events.AfterBackward(this, filled, result))
         state.clock.backward_succeeded(full=this.is_full, frees=this.frees)
 
     def _fail(self, this: Backward, error: BaseException) -> None:
-        self._arrivals(this.root.reach)
-        self._paths.had_path |= this.root.reach
+        self._arrivals(this.root.leaves)
+        self._paths.had_path |= this.root.leaves
         self._state.clock.backward_failed()
         self._state.bus.emit(events.BackwardFailed(this, error))
 
@@ -146,7 +146,9 @@ class Backwards:
                 flow.hold(gradient, sever(op, cut(CutKind.FIRST_ORDER, "grad", this.site)))
             op.shape = tensors.shape_of(gradient)
 
-    def _arrivals(self, mine: Mask, made_up: Mask = 0) -> tuple[Mask, list[tuple[Leaf, Reading]]]:
+    def _arrivals(
+        self, mine: LeafSet, made_up: LeafSet = 0
+    ) -> tuple[LeafSet, list[tuple[Leaf, DeferredScalar]]]:
         """The leaves among these that got a gradient. The others' are another thread's."""
         arrivals = self._state.leaves.take_arrivals(mine, made_up)
         filled = union(leaf.bit for leaf, _ in arrivals)
@@ -176,6 +178,6 @@ def _needs(inputs: list[Op]) -> Callable[[Op], bool]:
     """Whether a backward for these inputs runs an operation's nodes."""
     if not inputs:
         return lambda op: True
-    leaves = union(op.reach for op in inputs if op.leaf is not None)
+    leaves = union(op.leaves for op in inputs if op.leaf is not None)
     inner = [op for op in inputs if op.leaf is None]
-    return lambda op: bool(op.reach & leaves) or any(op.id > each.id for each in inner)
+    return lambda op: bool(op.leaves & leaves) or any(op.id > each.id for each in inner)

@@ -17,7 +17,7 @@ from graphscope._record.intercept.invocation import Invocation, Observation, Rai
 from graphscope._record.intercept.operators import Operands
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.cuts import mark, note_value, sever
-from graphscope._record.state.saves import SAVES, Scope
+from graphscope._record.state.pack_hooks import SAVES, Scope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 from graphscope._record.state.terms import MAX_TERMS, terms_of
@@ -49,7 +49,7 @@ class Operations:
     def observe(self, invocation: Invocation) -> Observation:
         call = invocation.call
         is_routine = (
-            call.routine == self._clock.epoch
+            call.routine == self._clock.phase
             and call.operator is invocation.operator
             and call.context is _PLAIN
             and not (invocation.kwargs or self._escapes.pending or self._flat_views.pending)
@@ -147,8 +147,8 @@ class Operations:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )
-        if op and op.reach and operator.is_plain and not (written or self._cuts.samples):
-            invocation.call.routine = self._clock.epoch
+        if op and op.leaves and operator.is_plain and not (written or self._cuts.samples):
+            invocation.call.routine = self._clock.phase
         if not invocation.call.met:
             invocation.call.met = True
             self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))
@@ -250,26 +250,26 @@ class Operations:
         op = self._flow.derive(name, call.site, module, sources, call.shape)
         for position, operand in enumerate(operands):
             source = sources[position]
-            if source is None or not source.reach:
+            if source is None or not source.leaves:
                 self._note_constant(op, operand, source)
             elif source.leaf is not None:
-                facts.flow.used |= source.reach
+                facts.flow.used |= source.leaves
         if 0 in shape:
-            facts.flow.got_empty |= op.reach
-        if op.lost and name in operations.LINEAR:
+            facts.flow.got_empty |= op.leaves
+        if op.detached_leaves and name in operations.LINEAR:
             op.terms = terms_of(op, [source for source in sources if source])
             if len(op.terms) == MAX_TERMS:
                 facts.gap(gaps.MANY_ADDENDS)
         if name in operations.SAMPLERS:
             mark(op, self._cuts.sampler(invocation))
-        bus, clock, reach = self._bus, self._clock, op.reach
-        is_new = call.reach != reach and (
-            call.sampled == NEVER or bool(reach & ~facts.paths.had_any_path)
+        bus, clock, reach = self._bus, self._clock, op.leaves
+        is_new = call.leaves != reach and (
+            call.inspected == NEVER or bool(reach & ~facts.paths.had_any_path)
         )
-        if is_new or call.sampled != clock.epoch or reach & clock.looks_closely:
-            call.sampled, call.reach = clock.epoch, reach
-            bus.emit(events.Sampled(invocation, op, node, operands, sources, output, is_new))
-        if op.born < self._clock.last_update:
+        if is_new or call.inspected != clock.phase or reach & clock.looks_closely:
+            call.inspected, call.leaves = clock.phase, reach
+            bus.emit(events.OpInspected(invocation, op, node, operands, sources, output, is_new))
+        if op.oldest_op_id < self._clock.last_update:
             bus.emit(events.Carried(op, sources))
         if call.has_wanted_nodes or call.operator is not invocation.operator:
             call.operator, call.has_wanted_nodes = invocation.operator, False
@@ -299,9 +299,9 @@ class Operations:
             invocation.operator.name, invocation.call.site, module, sources, shape
         )
         op.gradless = not torch.is_grad_enabled()
-        if op.reach:
+        if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
-            live = (source for source in sources if source and source.reach)
+            live = (source for source in sources if source and source.leaves)
             note_value(cut, min(live, key=lambda source: source.leaf is not None))
             sever(op, cut)
         return op

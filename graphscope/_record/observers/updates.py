@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from graphscope._facts import gaps
-from graphscope._facts.flow import Mask, Op, bits, union
+from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.incidents import Write
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -23,13 +23,13 @@ from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.meter import Meter
-from graphscope._record.observers.skimming import Skimming
-from graphscope._record.observers.survey import survey
+from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.observers.step_sampler import StepSampler
+from graphscope._record.observers.variables import scan_variables
 from graphscope._record.state.shared import State
 
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
-_MAX_SURVEYS = 8  # each looks at all the variables
+_MAX_SCANS = 8  # each looks at all the variables
 _MAX_NESTING = 8  # frames between a step and the step that it calls
 
 
@@ -37,19 +37,19 @@ class Updates:
     """torch's optimizer hooks call it, and so do the observers of writes and of `zero_grad`."""
 
     def __init__(
-        self, state: State, backwards: Backwards, meter: Meter, counted: Callable[[], None]
+        self, state: State, backwards: Backwards, meter: GradMeter, counted: Callable[[], None]
     ) -> None:
         """`counted` is called after each whole update, and after each that was skipped."""
-        self.skimming: Skimming | None = None
+        self.sampler: StepSampler | None = None
         self._state = state
         self._backwards = backwards
         self._meter = meter
         self._counted = counted
         self._by_hand: dict[Leaf, Update] = {}  # whose write is under way
-        self._open: Mask = 0  # written by an update by hand, which may have more leaves to write
-        self._ever_by_hand: Mask = 0
-        self._cleared: Mask = 0
-        self._surveyed: set[Site] = set()
+        self._open: LeafSet = 0  # written by an update by hand, which may have more leaves to write
+        self._ever_by_hand: LeafSet = 0
+        self._cleared: LeafSet = 0
+        self._scanned: set[Site] = set()
         self._stepping: dict[int, tuple[Update, list[int] | None]] = {}  # by the optimizer's id
 
     def observe_is_leaf(self, invocation: Invocation) -> Observation:
@@ -74,7 +74,7 @@ class Updates:
             self._cleared |= fact.held
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self.skimming and self.skimming.is_on:
+        if self.sampler and self.sampler.is_on:
             return
         frame = sys._getframe(1)  # our own, in a variable, would be a cycle that holds the stack
         if any(outer is optimizer for outer in _enclosing_steps(frame)):
@@ -85,7 +85,7 @@ class Updates:
         mask = union(leaf.bit for _, leaf in held)
         if record.fact is None or not record.steps or mask & ~record.fact.held:
             state.optimizers.register(optimizer, active=True)
-        site, fresh = state.frames.site(frame).plain, mask & state.grads.fresh
+        site, fresh = state.frames.site(frame).plain, mask & state.grads.unapplied
         update = Update(
             site, mask, held, optimizer, record.fact, fresh, state.facts.clock.backwards
         )
@@ -107,14 +107,14 @@ class Updates:
             return
         if id(optimizer) in self._stepping:
             self._stepped(optimizer, frame, nested=bool(enclosing))
-        elif self.skimming and self.skimming.is_on:
-            self.skimming.stepped(optimizer, frame, nested=bool(enclosing))
+        elif self.sampler and self.sampler.is_on:
+            self.sampler.stepped(optimizer, frame, nested=bool(enclosing))
             self._counted()
 
     def _stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, (update, versions) = self._state, self._stepping.pop(id(optimizer))
         if versions is None:
-            self._skip(update.mask)
+            self._skip(update.leaves)
             return
         fact = update.fact
         assert fact is not None
@@ -124,13 +124,13 @@ class Updates:
             if parameter.grad is not None:
                 if not state.grads.present & leaf.bit:
                     state.grads.assign(leaf.bit)  # by something unseen, such as a reducer
-                if state.grads.fresh & state.facts.grads.ever_assigned & leaf.bit:
+                if state.grads.unapplied & state.facts.grads.ever_assigned & leaf.bit:
                     leaf.got_gradient_in(state.facts.clock.updates)
                 state.writes.stepped(parameter, version, write)
                 state.leaves.entry(parameter).version = compat.version_of(parameter)
                 leaf.is_applied = True
         state.leaves.note_trainable()
-        update.fresh |= update.mask & state.grads.fresh
+        update.unapplied |= update.leaves & state.grads.unapplied
         update.backwards = state.facts.clock.backwards - update.backwards
         if self not in update.notes:
             self._meter.applying(update)
@@ -138,20 +138,20 @@ class Updates:
         fact.stepped_at = fact.stepped_at or update.site
         self._finish(update)
         state.optimizers.record(optimizer).steps += 1
-        state.readings.after_update()
+        state.scalars.after_update()
         if state.clock.optimizer_stepped(fact, update.site, nested=nested):
             if (
                 fact.steps == 1
-                and len(self._surveyed) < _MAX_SURVEYS
-                and update.site not in self._surveyed
+                and len(self._scanned) < _MAX_SCANS
+                and update.site not in self._scanned
             ):
-                self._surveyed.add(update.site)
-                survey(state, stack(frame))
+                self._scanned.add(update.site)
+                scan_variables(state, stack(frame))
             self._counted()
-            if self.skimming and state.guard.active:
-                self.skimming.stepped_in_full(fact)
+            if self.sampler and state.guard.active:
+                self.sampler.stepped_in_full(fact)
 
-    def gradient_changed(self, site: Site, mask: Mask, unused: Mask) -> None:
+    def gradient_changed(self, site: Site, mask: LeafSet, unused: LeafSet) -> None:
         """`unused` are those of them that were still to be applied."""
         if unused:
             self._meter.changed(self._state.facts.leaves.all[index] for index in bits(unused))
@@ -160,11 +160,13 @@ class Updates:
     def _is_by_hand(self, leaf: Leaf) -> bool:
         """No optimizer holds it, and the program has read its new gradient."""
         grads = self._state.grads
-        return bool(leaf.bit & grads.fresh & grads.inspected & ~self._state.facts.grads.held)
+        return bool(leaf.bit & grads.unapplied & grads.inspected & ~self._state.facts.grads.held)
 
     def writing_leaf(self, leaf: Leaf, tensor: Tensor, site: Site) -> None:
         if self._is_by_hand(leaf) and tensor.numel() == math.prod(leaf.shape):
-            self._by_hand[leaf] = update = Update(site, leaf.bit, [(tensor, leaf)], fresh=leaf.bit)
+            self._by_hand[leaf] = update = Update(
+                site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit
+            )
             self._state.bus.emit(events.BeforeUpdate(update))
 
     def wrote_leaf(
@@ -176,7 +178,7 @@ class Updates:
         state.bus.emit(events.Written(site, leaf, tensor, source, by_hand))
         update = self._by_hand.pop(leaf, None)
         if by_hand:
-            update = update or Update(site, leaf.bit, [(tensor, leaf)], fresh=leaf.bit)
+            update = update or Update(site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit)
             self._open |= leaf.bit
             state.clock.leaf_updated(site)
             self._meter.applying(update)
@@ -193,19 +195,19 @@ class Updates:
         if self._open:
             self._ever_by_hand |= self._open
             others = self._ever_by_hand & ~self._open & state.facts.leaves.trainable_now
-            self._meter.passed_over(others & ~state.grads.fresh)
+            self._meter.passed_over(others & ~state.grads.unapplied)
             self._open = 0
             state.clock.hand_update_ended()
-            state.readings.after_update()
+            state.scalars.after_update()
             self._counted()
 
-    def _skip(self, mask: Mask) -> None:
+    def _skip(self, mask: LeafSet) -> None:
         state = self._state
         state.grads.skip(mask)
         state.leaves.measure_on_arrival(mask)
         state.clock.update_skipped()
         state.bus.emit(events.UpdateSkipped(mask))
-        state.readings.after_update()
+        state.scalars.after_update()
         self._counted()
 
     def notice_unseen(self, tensor: Tensor, site: Site) -> None:
@@ -217,16 +219,16 @@ class Updates:
         )
         (entry.version,) = tensors.versions([tensor])
         if entry.version > accounted:
-            self._finish(Update(site, entry.leaf.bit, fresh=entry.leaf.bit))
+            self._finish(Update(site, entry.leaf.bit, unapplied=entry.leaf.bit))
             state.facts.gap(gaps.UNSEEN_UPDATE)
 
     def _finish(self, update: Update) -> None:
         self._state.bus.emit(events.AfterUpdate(update))
-        self._state.grads.apply(update.mask, update.site)
+        self._state.grads.apply(update.leaves, update.site)
 
     def release(self) -> None:
-        if self.skimming:
-            self.skimming.release()
+        if self.sampler:
+            self.sampler.release()
         self._by_hand.clear()
         self._stepping.clear()  # a step that raised is still here, with its parameters
 

@@ -7,7 +7,7 @@ import math
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Mask, Module, Op
+from graphscope._facts.flow import LeafSet, Module, Op
 from graphscope._facts.incidents import Write
 from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.frames import Context
@@ -25,7 +25,7 @@ class InPlaceWrites:
 
     def before(self, invocation: Invocation, targets: list[Tensor]) -> None:
         """Any of these writes may be an update by hand."""
-        for tensor in targets if self._state.grads.fresh & self._state.grads.inspected else ():
+        for tensor in targets if self._state.grads.unapplied & self._state.grads.inspected else ():
             record = self._state.storages.find(tensor)
             for leaf in record.leaves_in(tensor) if record and not record.gradient_of else ():
                 self._updates.writing_leaf(leaf, tensor, invocation.call.site)
@@ -57,9 +57,9 @@ class InPlaceWrites:
                 leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
             )
 
-    def _wrote_gradient(self, invocation: Invocation, tensor: Tensor, mask: Mask) -> None:
+    def _wrote_gradient(self, invocation: Invocation, tensor: Tensor, mask: LeafSet) -> None:
         grads, call = self._state.grads, invocation.call
-        unused = mask & grads.fresh
+        unused = mask & grads.unapplied
         leaf = self._state.facts.leaves.all[mask.bit_length() - 1]
         is_part = mask == leaf.bit and tensor.numel() < math.prod(leaf.shape)
         if _clears(invocation) and not is_part:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Mask
+from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.record import ClockFacts
 from graphscope._facts.training import Optimizer
@@ -25,9 +25,11 @@ class Clock:
         self.last_free = BEFORE_THE_TRACE  # a backward without retain_graph
         self.last_update = BEFORE_THE_TRACE
         self.running = 0  # backward passes
-        self.looks_closely: Mask = 0  # each operation that leads to one of these is `Sampled`
+        self.looks_closely: LeafSet = (
+            0  # each operation that leads to one of these is `OpInspected`
+        )
         self._by_hand = False  # an update by hand has been counted, and is still under way
-        self.epoch = 0  # changes with each backward and each update
+        self.phase = 0  # changes with each backward and each update
         self.skipped_in_a_row = 0
         self._asked = BEFORE_THE_TRACE  # for that close look
         self._facts = facts
@@ -54,13 +56,15 @@ class Clock:
             return facts.updates
         return facts.updates + 1 if facts.updates or of_update else max(facts.backwards, 1)
 
-    def is_of_earlier_iteration(self, time: int, reach: Mask, optimizers: list[Optimizer]) -> bool:
+    def is_of_earlier_iteration(
+        self, time: int, reach: LeafSet, optimizers: list[Optimizer]
+    ) -> bool:
         """Whether all that train these leaves have had their turn since then."""
         holders = [each for each in optimizers if each.held & reach and each.active]
         return time < self.last_update and all(each.last_step > time for each in holders)
 
-    def look_closely(self, leaves: Mask = -1) -> None:
-        """Have every operation on the way to them `Sampled`, in their next forward pass."""
+    def look_closely(self, leaves: LeafSet = -1) -> None:
+        """Have every operation on the way to them `OpInspected`, in their next forward pass."""
         self.looks_closely |= leaves
         self._asked = self.tick()
 
@@ -69,9 +73,9 @@ class Clock:
         self._facts.backwards += 1
         self._facts.overlapped |= self.running > 1
 
-    def backward_returns(self, reach: Mask) -> None:
+    def backward_returns(self, reach: LeafSet) -> None:
         self.running -= 1
-        self.epoch += 1
+        self.phase += 1
         if reach & self.looks_closely and self._asked < self.last_graph_op:
             self.looks_closely = 0
 
@@ -88,7 +92,7 @@ class Clock:
         self._facts.backwards += 1
 
     def optimizer_stepped(
-        self, optimizer: Optimizer, site: Site, *, nested: bool, skimmed: bool = False
+        self, optimizer: Optimizer, site: Site, *, nested: bool, unrecorded: bool = False
     ) -> bool:
         """Return whether this was an update of its own.
 
@@ -103,7 +107,7 @@ class Clock:
         repeats = self.running > 0 and self._stepped_inside == facts.backwards
         if self.running:
             self._stepped_inside = facts.backwards
-        facts.skimmed += skimmed and not nested
+        facts.unrecorded += unrecorded and not nested
         return self._count((optimizer, site), not nested and not repeats)
 
     def update_skipped(self) -> None:
@@ -122,7 +126,7 @@ class Clock:
         """An iteration is counted at its first update, which shows by an updater's second turn."""
         if is_new:
             self._facts.updates += 1
-            self.epoch += 1
+            self.phase += 1
             self.skipped_in_a_row = 0
             if updater in self._updaters or not self._updaters:
                 self._facts.iterations += 1

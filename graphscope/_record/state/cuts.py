@@ -143,9 +143,9 @@ class Cuts:
             return
         operands = [op for op in sources if op]
         for sample in operands:
-            for cut in self.samples.intersection(sample.lost):
+            for cut in self.samples.intersection(sample.detached_leaves):
                 direct = sample.site and cut.site and sample.site.place[:2] == cut.site.place[:2]
-                met = any(op is not sample and op.reach & cut.mask for op in operands)
+                met = any(op is not sample and op.leaves & cut.leaves for op in operands)
                 cut.scored |= scoring or (
                     met and bool(direct or sample.name in operations.KEEPS_SAMPLE)
                 )
@@ -154,7 +154,7 @@ class Cuts:
 def sever(op: Op, cut: Cut) -> Op:
     """Put all that an operation reaches behind a cut."""
     mark(op, cut)
-    op.reach, op.terms = 0, ()
+    op.leaves, op.terms = 0, ()
     return op
 
 
@@ -167,8 +167,8 @@ def note_value(cut: Cut, value: Op) -> None:
 def mark(op: Op, cut: Cut) -> None:
     cut.count += 1
     cut.latest = op.id
-    cut.mask |= op.reach
-    op.cut, op.lost = cut, merge(op.lost, {cut: op.reach})
+    cut.leaves |= op.leaves
+    op.cut, op.detached_leaves = cut, merge(op.detached_leaves, {cut: op.leaves})
 
 
 def _function_with(forward: CodeType, base: type) -> str | None:
@@ -183,7 +183,7 @@ def _function_with(forward: CodeType, base: type) -> str | None:
 
 
 def _samples(site: Site) -> bool:
-    return site.via.endswith(".sample") and "distributions" in (site.library or site.place).file
+    return site.via.endswith(".sample") and "distributions" in (site.torch_frame or site.place).file
 
 
 def _outside_grad_mode(start: FrameType) -> tuple[str, FrameType]:

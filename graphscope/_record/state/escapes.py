@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import AGELESS, Module, Op, merge
+from graphscope._facts.flow import NO_GRAPH, Module, Op, merge
 from graphscope._facts.places import Place
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.frames import CallSite, Frames
@@ -45,15 +45,15 @@ class Escapes:
     ) -> None:
         site = invocation.call.site
         op = self._flow.derive(invocation.operator.name, site, module, [source])
-        op.shape, op.born = source.shape, AGELESS
-        if op.reach:
+        op.shape, op.oldest_op_id = source.shape, NO_GRAPH
+        if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
             note_value(cut, source)
             sever(op, cut)
         if cut_before := op.cut or source.cut:
             cut_before.escapes = True
         if earlier := self.pending.get(site.place):
-            op.lost = merge(op.lost, earlier.lost)
+            op.detached_leaves = merge(op.detached_leaves, earlier.detached_leaves)
         for place in (site.place, site.own):
             self.pending[place] = op
             self._exits.add(place)
@@ -96,9 +96,9 @@ class Escapes:
         if not (constructs or borrowed or adds or in_file):
             return []
         # The source cannot say which operand a value came by: leave out what a tensor brought.
-        brought = [op.lost for op in known if op and op.lost]
+        brought = [op.detached_leaves for op in known if op and op.detached_leaves]
         linked = self._by_source(invocation)
-        found = [op for op in linked if not any(merge(b, op.lost) is b for b in brought)]
+        found = [op for op in linked if not any(merge(b, op.detached_leaves) is b for b in brought)]
         shared = [self._addresses.get(_address(tensor)) for tensor in borrowed]
         return _marked(found, recognised=any(op in shared for op in found))
 
@@ -118,7 +118,7 @@ class Escapes:
 
 
 def _marked(found: list[Op], *, recognised: bool) -> list[Op]:
-    for cut in (cut for op in found for cut in op.lost if cut.escapes):
+    for cut in (cut for op in found for cut in op.detached_leaves if cut.escapes):
         cut.recognised |= recognised
         cut.guessed |= not recognised
     return found

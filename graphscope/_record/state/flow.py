@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from graphscope._facts import gaps, operations
 from graphscope._facts.flow import (
-    AGELESS,
     BEFORE_THE_TRACE,
-    NOTHING_LOST,
+    NO_GRAPH,
+    NOTHING_DETACHED,
     CutKind,
     Module,
     Op,
@@ -31,8 +31,8 @@ from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves, can_track
+from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.storages import Storages
-from graphscope._record.state.tape import Tape
 
 _ORIGINALS = "graphscope.originals"
 STARTED = "graphscope.started"  # when a custom Function's forward began
@@ -46,7 +46,7 @@ class Flow:
         facts: Facts,
         bus: Bus,
         clock: Clock,
-        tape: Tape,
+        log: OpLog,
         leaves: Leaves,
         storages: Storages,
         cuts: Cuts,
@@ -56,7 +56,7 @@ class Flow:
         self._facts = facts
         self._bus = bus
         self._clock = clock
-        self._tape = tape
+        self._log = log
         self._leaves = leaves
         self._storages = storages
         self._cuts = cuts
@@ -113,8 +113,8 @@ class Flow:
         shape: Shape | None = None,
     ) -> Op:
         """Record an operation, with the sum of its operands' pasts."""
-        now = born = self._clock.tick()
-        reach, lost, parents = 0, NOTHING_LOST, []
+        now = oldest_op_id = self._clock.tick()
+        reach, lost, parents = 0, NOTHING_DETACHED, []
         generations = 0
         for source in sources:
             if source is None:
@@ -122,16 +122,18 @@ class Flow:
             parents.append(source.id)
             if module and source.leaf is not None:
                 self._facts.flow.used_in_forward |= 1 << source.leaf
-            if source.lost and source.lost is not lost:
-                lost = merge(lost, source.lost)
-            if source.reach:
-                reach = reach | source.reach if reach else source.reach
-                if source.born < born:
-                    born = source.born
+            if source.detached_leaves and source.detached_leaves is not lost:
+                lost = merge(lost, source.detached_leaves)
+            if source.leaves:
+                reach = reach | source.leaves if reach else source.leaves
+                if source.oldest_op_id < oldest_op_id:
+                    oldest_op_id = source.oldest_op_id
                 if source.generations > generations:
                     generations = source.generations
-        op = Op(now, name, site, module, tuple(parents), shape, reach, lost, born, generations)
-        self._tape.append(op)
+        op = Op(
+            now, name, site, module, tuple(parents), shape, reach, lost, oldest_op_id, generations
+        )
+        self._log.append(op)
         return op
 
     def attach(self, node: Node, op: Op) -> None:
@@ -142,7 +144,7 @@ class Flow:
 
     def hold(self, tensor: Tensor, op: Op) -> None:
         """Remember a value that is off the graph."""
-        op.born = AGELESS
+        op.oldest_op_id = NO_GRAPH
         if record := self._storages.of(tensor):
             record.hold(tensor, op)
 
@@ -154,11 +156,11 @@ class Flow:
         inside = self.off_graph_source(tensor) if compat.function_of(node) else None
         if inside:
             # Its backward may reach what its forward used, as a reentrant checkpoint's does.
-            for cut, mask in inside.lost.items():
+            for cut, mask in inside.detached_leaves.items():
                 if cut.kind is CutKind.FUNCTION and cut.site == op.site:
-                    op.reach |= mask
+                    op.leaves |= mask
                     self._facts.flow.used |= mask
-            op.lost = merge(op.lost, inside.lost)
+            op.detached_leaves = merge(op.detached_leaves, inside.detached_leaves)
         return op
 
     def _original_of(self, replica: Tensor, node: Node) -> Op | None:
@@ -167,7 +169,7 @@ class Flow:
             ops = node.metadata[_ORIGINALS, self.key] = [
                 self.edge_source(e) for e, _ in nodes.pin(node)
             ]
-            self._facts.flow.replicated |= union(op.reach for op in ops if op)
+            self._facts.flow.replicated |= union(op.leaves for op in ops if op)
         originals: list[Op | None] = node.metadata[_ORIGINALS, self.key]
         return originals[replica.output_nr % len(originals)]
 
@@ -191,15 +193,15 @@ class Flow:
         function = compat.function_of(node)
         applied = self._cuts.applied.pop(number, None) if function else None
         op = self.derive(name, applied[0] if applied else site, None, sources)
-        self._facts.flow.used |= op.reach
+        self._facts.flow.used |= op.leaves
         self.attach(node, op)
         if applied:
-            op.born = min(op.born, applied[2])
+            op.oldest_op_id = min(op.oldest_op_id, applied[2])
             node.metadata[STARTED] = applied[2]
         if name == compat.MODULE_HOOK:
-            self._grads.hooked |= op.reach
+            self._grads.hooked |= op.leaves
         if name == compat.COMPILED:
-            self._facts.gap(gaps.CompiledRegion(site=met, blinds=True))
+            self._facts.gap(gaps.CompiledRegion(site=met, hides_ops=True))
         elif function and (backward := _own_backward(function)):
             self._bus.emit(events.FunctionApplied(op, node, function, Site(backward), sources))
         elif not (function or site or name in operations.REBUILT):
@@ -214,17 +216,17 @@ class Flow:
 
     def _unseen(self, op: Op, *, early: bool) -> None:
         if early:
-            op.born = BEFORE_THE_TRACE
+            op.oldest_op_id = BEFORE_THE_TRACE
         self._facts.gap(gaps.EARLY_NODES if early else gaps.UNSEEN_NODES)
 
     def differentiated(self, root: Op) -> None:
         """Note, on each cut in its past, that a backward begins at this value."""
-        for cut, mask in root.lost.items():
+        for cut, mask in root.detached_leaves.items():
             cut.losses += 1
             cut.last_loss = self._clock.tick()
             cut.first_loss = cut.last_loss if cut.losses == 1 else cut.first_loss
             cut.in_loss |= mask
-            if mask & root.reach == mask:
+            if mask & root.leaves == mask:
                 cut.bypassed |= mask
 
     def dropped_by_backward(self, op: Op, source: Op, name: str, backward: Site) -> None:
@@ -232,8 +234,8 @@ class Flow:
         cut = self._facts.flow.cut(CutKind.BACKWARD_NONE, name, backward)
         cut.effect, cut.latest = op.site, op.id
         cut.count += 1
-        cut.mask |= source.reach
-        cut.in_loss |= source.reach
+        cut.leaves |= source.leaves
+        cut.in_loss |= source.leaves
         cut.last_loss = self._clock.tick()
         cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
 

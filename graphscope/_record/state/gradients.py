@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Mask
+from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.gradients import Accumulation, Clip, GradFacts, Tally, Use
 from graphscope._facts.places import Site
-from graphscope._record.intercept.norms import Reading
+from graphscope._record.intercept.norms import DeferredScalar
 
 MAX_OPEN = 16
 
@@ -14,23 +14,23 @@ class GradState:
     """Sets of leaves, by the state of their `.grad`. Observers tell it what is done."""
 
     def __init__(self, facts: GradFacts) -> None:
-        self.present: Mask = 0  # `.grad` is not None
-        self.fresh: Mask = 0  # filled since it was last applied or cleared
-        self.spent: Mask = 0  # applied, and not cleared since
-        self.stale: Mask = 0  # filled on top of what was spent
-        self.scaled: Mask = 0  # still multiplied by a GradScaler's factor
-        self.inspected: Mask = 0  # read since it was filled
-        self.stepping: Mask = 0  # held by an optimizer whose step has begun
-        self.unscaled: Mask = 0  # by a GradScaler, which has yet to step or skip
-        self.hooked: Mask = 0  # behind a hook of the program's on a value of this forward pass
-        self.hooked_leaves: Mask = 0
+        self.present: LeafSet = 0  # `.grad` is not None
+        self.unapplied: LeafSet = 0  # filled since it was last applied or cleared
+        self.applied: LeafSet = 0  # applied, and not cleared since
+        self.accumulated_after_step: LeafSet = 0  # filled on top of what was spent
+        self.scaled: LeafSet = 0  # still multiplied by a GradScaler's factor
+        self.inspected: LeafSet = 0  # read since it was filled
+        self.stepping: LeafSet = 0  # held by an optimizer whose step has begun
+        self.unscaled: LeafSet = 0  # by a GradScaler, which has yet to step or skip
+        self.hooked: LeafSet = 0  # behind a hook of the program's on a value of this forward pass
+        self.hooked_leaves: LeafSet = 0
         self.last_scaled = BEFORE_THE_TRACE  # when a GradScaler last multiplied a loss
-        self.scale: Reading = None
+        self.scale: DeferredScalar = None
         self.last_clear: Site | None = None
         self._applications = 0
         self._facts = facts
 
-    def hold(self, mask: Mask) -> None:
+    def hold(self, mask: LeafSet) -> None:
         self._facts.held |= mask
 
     def hook(self, index: int, site: Site) -> None:
@@ -39,9 +39,9 @@ class GradState:
 
     def fill(self, accumulation: Accumulation, *, scaled: bool = False) -> None:
         filled = accumulation.filled
-        self.stale |= self.spent & filled
+        self.accumulated_after_step |= self.applied & filled
         self.present |= filled
-        self.fresh |= filled
+        self.unapplied |= filled
         self.inspected &= ~filled
         self.scaled = self.scaled | filled if scaled else self.scaled & ~filled
         self._facts.ever_filled |= filled
@@ -50,12 +50,12 @@ class GradState:
         self.hooked &= ~filled
         self._keep(accumulation)
 
-    def read(self, mask: Mask) -> None:
+    def read(self, mask: LeafSet) -> None:
         self.inspected |= mask
-        self._facts.ever_read |= mask & self.fresh
+        self._facts.ever_read |= mask & self.unapplied
         self._use(mask)
 
-    def clear(self, mask: Mask, site: Site, *, to_none: bool) -> None:
+    def clear(self, mask: LeafSet, site: Site, *, to_none: bool) -> None:
         self._use(mask & self.stepping)  # a closure clears what the optimizer has just read
         if to_none:
             self.present &= ~mask
@@ -68,82 +68,82 @@ class GradState:
                 each.cleared_at = each.cleared_at or site
             each.gone |= mask
 
-    def assign(self, mask: Mask) -> None:
+    def assign(self, mask: LeafSet) -> None:
         """The program put a gradient of its own making there."""
         self.inherit(mask)
         self._facts.ever_assigned |= mask
         self.edit(mask)
 
-    def inherit(self, mask: Mask) -> None:
+    def inherit(self, mask: LeafSet) -> None:
         """The gradient was there before anyone looked."""
         self.present |= mask
-        self.fresh |= mask
+        self.unapplied |= mask
 
-    def forget(self, mask: Mask) -> None:
+    def forget(self, mask: LeafSet) -> None:
         """What was in `.grad` is gone, and not by being cleared."""
         self.present &= ~mask
         self._reset(mask)
         for each in self._facts.open:
             each.gone |= mask
 
-    def edit(self, mask: Mask) -> None:
+    def edit(self, mask: LeafSet) -> None:
         """The program changed the gradient by hand, so it knows what is in there."""
         self.scaled &= ~mask
-        self.spent &= ~mask
+        self.applied &= ~mask
 
-    def unscale(self, mask: Mask) -> None:
-        self.unscaled |= mask & self.fresh
+    def unscale(self, mask: LeafSet) -> None:
+        self.unscaled |= mask & self.unapplied
         self.scaled &= ~mask
         self._use(mask)
 
-    def clip(self, mask: Mask, site: Site) -> None:
+    def clip(self, mask: LeafSet, site: Site) -> None:
         clip = self._facts.clips.setdefault(site, Clip())
-        clip.mask |= mask
+        clip.leaves |= mask
         clip.given_nothing = 0 if mask else clip.given_nothing + (clip.turn != self._applications)
         clip.turn = self._applications
-        clip.effective |= bool(mask & self.fresh)
-        clip.after_step |= bool(mask & self.spent)
+        clip.effective |= bool(mask & self.unapplied)
+        clip.after_step |= bool(mask & self.applied)
         if mask & self.scaled:
             self._tally(self._facts.clipped_scaled, site, self.scaled)
             self.scaled = 0  # once for the call, not for each leaf
 
-    def begin_step(self, mask: Mask) -> None:
+    def begin_step(self, mask: LeafSet) -> None:
         self.stepping |= mask
 
-    def apply(self, mask: Mask, site: Site) -> None:
-        self._tally(self._facts.applied_again, site, self.stale & mask)
+    def apply(self, mask: LeafSet, site: Site) -> None:
+        self._tally(self._facts.applied_again, site, self.accumulated_after_step & mask)
         self._tally(self._facts.applied_scaled, site, self.scaled & mask)
         self._applications += 1
         self._note_leftovers(mask, site)
         self._use(mask)
         self.stepping &= ~mask
         self.unscaled &= ~mask
-        applied = self.fresh & mask
+        applied = self.unapplied & mask
         self._reset(mask)
-        self.spent |= applied
+        self.applied |= applied
         self._facts.ever_stepped |= applied
 
-    def skip(self, mask: Mask) -> None:
+    def skip(self, mask: LeafSet) -> None:
         """A GradScaler has found an overflow in these, and has left their update out."""
         self._use(mask)
         self.stepping &= ~mask
         self.unscaled &= ~mask
         self.scaled &= ~mask
 
-    def lose_sight(self) -> None:
+    def pause(self) -> None:
         """Whatever is in `.grad` now may be applied unseen."""
         self._use(-1)
         self.forget(-1)
 
-    def skimmed(self, applied: Mask) -> None:
+    def unrecorded(self, applied: LeafSet) -> None:
         self._facts.ever_filled |= applied
         self._facts.ever_stepped |= applied
-        self._facts.skimmed |= applied
+        self._facts.unrecorded |= applied
 
-    def regain_sight(self, present: Mask, applied: Mask) -> None:
-        self.present, self.fresh, self.spent = present, present & ~applied, present & applied
+    def resume(self, present: LeafSet, applied: LeafSet) -> None:
+        self.present, self.unapplied, self.applied = present, present & ~applied, present & applied
 
-    def _note_leftovers(self, mask: Mask, site: Site) -> None:
+    def _note_leftovers(self, mask: LeafSet, site: Site) -> None:
         waiting = [each for each in self._facts.open if each.remaining & mask & ~each.used]
         for each in waiting[:-1]:
             if each.applied and each.loss != waiting[-1].loss:
@@ -154,18 +154,18 @@ class GradState:
         for each in waiting:
             each.applied |= each.remaining & mask
 
-    def _tally(self, table: dict[Use, Tally], site: Site, mask: Mask) -> None:
+    def _tally(self, table: dict[Use, Tally], site: Site, mask: LeafSet) -> None:
         if mask:
             table.setdefault(Use(site, self._facts.last_backward), Tally()).add(mask)
 
-    def _use(self, mask: Mask) -> None:
+    def _use(self, mask: LeafSet) -> None:
         for each in self._facts.open if mask else ():
             each.used |= each.remaining & mask
 
-    def _reset(self, mask: Mask) -> None:
-        self.fresh &= ~mask
-        self.spent &= ~mask
-        self.stale &= ~mask
+    def _reset(self, mask: LeafSet) -> None:
+        self.unapplied &= ~mask
+        self.applied &= ~mask
+        self.accumulated_after_step &= ~mask
         self.scaled &= ~mask
 
     def _keep(self, new: Accumulation) -> None:

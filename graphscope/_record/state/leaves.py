@@ -11,21 +11,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from graphscope._facts.flow import NOTHING_LOST, CutKind, Lost, Mask, Module, Op, Shape, bits, union
+from graphscope._facts.flow import (
+    NOTHING_DETACHED,
+    CutKind,
+    DetachedLeaves,
+    LeafSet,
+    Module,
+    Op,
+    Shape,
+    bits,
+    union,
+)
 from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
 from graphscope._record.intercept import compat, norms, tensors
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.lifetimes import add_on_death, drop_on_death
-from graphscope._record.intercept.norms import Reading
+from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.gradients import GradState
+from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.storages import Storages
-from graphscope._record.state.tape import Tape
 
 # The indices of dead leaves, to be used again by the line that made them.
-Vacancies = dict[int, object]
+FreeIndices = dict[int, object]
 
 
 class _Hook:
@@ -38,7 +48,7 @@ class _Hook:
         self._leaf = leaf
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None and not self._leaves.is_deaf:
+        if gradient is not None and not self._leaves.paused:
             self._leaves.arrived(self._leaf, gradient)
 
 
@@ -52,7 +62,7 @@ class Entry:
     leaf: Leaf
     op: Op
     address: int
-    obituaries: list[weakref.ref[_Hook]]
+    finalizers: list[weakref.ref[_Hook]]
     hooks: weakref.ref[dict[object, object]]
     version: int = 0  # when last looked at
     frozen_op: Op | None = None
@@ -65,27 +75,27 @@ class Leaves:
         self,
         facts: Facts,
         clock: Clock,
-        tape: Tape,
+        log: OpLog,
         storages: Storages,
         grads: GradState,
         guard: ErrorGuard,
     ) -> None:
         self.entries: dict[int, Entry] = {}  # by the tensor's id
-        self.arrivals: deque[tuple[Leaf, Reading]] = deque()
-        self.is_deaf = False  # to them, between two samples
+        self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
+        self.paused = False  # to them, between two samples
         self._facts = facts
         self._clock = clock
-        self._tape = tape
+        self._log = log
         self._grads = grads
         self._storages = storages
         self._lock = threading.RLock()
-        self._vacant: defaultdict[tuple[Site, Shape | None], Vacancies] = defaultdict(dict)
+        self._free: defaultdict[tuple[Site, Shape | None], FreeIndices] = defaultdict(dict)
         self.arrived = guard.guarded("reading a gradient", self._arrive)
 
     def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
         self.arrivals.append((leaf, None if leaf.is_applied else norms.norm(gradient)))
 
-    def take_arrivals(self, mine: Mask, made_up: Mask) -> list[tuple[Leaf, Reading]]:
+    def take_arrivals(self, mine: LeafSet, made_up: LeafSet) -> list[tuple[Leaf, DeferredScalar]]:
         """Count the gradients that these leaves got, and leave the others' waiting."""
         queue, updates = self.arrivals, self._facts.clock.updates
         everything = [queue.popleft() for _ in range(len(queue))]
@@ -96,7 +106,7 @@ class Leaves:
             leaf.got_gradient_in(updates)
         return taken
 
-    def measure_on_arrival(self, mask: Mask) -> None:
+    def measure_on_arrival(self, mask: LeafSet) -> None:
         """Their updates have stopped coming, so their gradients cannot be measured there."""
         for index in bits(mask):
             self._facts.leaves.all[index].is_applied = False
@@ -107,7 +117,7 @@ class Leaves:
         if hooks is not None and self in hooks:
             hooks[self] = hooks.pop(self)
 
-    def watch(self, mask: Mask) -> None:
+    def watch(self, mask: LeafSet) -> None:
         self._facts.leaves.watched |= mask
 
     def note_trainable(self) -> None:
@@ -129,7 +139,7 @@ class Leaves:
         if entry.frozen_op is None:
             op, leaf = entry.op, entry.leaf
             cut = self._facts.flow.cut(CutKind.FROZEN, "requires_grad = False", leaf.frozen_at)
-            cut.mask |= leaf.bit
+            cut.leaves |= leaf.bit
             lost = {cut: leaf.bit}
             entry.frozen_op = Op(op.id, op.name, op.site, None, (), op.shape, 0, lost, leaf=op.leaf)
         return entry.frozen_op
@@ -176,22 +186,25 @@ class Leaves:
         leaf = entry.leaf
         leaf.defined, leaf.made = site, entry.op.id
         entry.op.site = site
-        behind = union(source.lost.values()) if source else 0
+        behind = union(source.detached_leaves.values()) if source else 0
         if not source or not behind:
             return leaf
         entry.op.parents = (source.id,)
-        if any(map(_is_deepcopy, (cut.site for cut in source.lost))) or source.name == "deepcopy":
+        if (
+            any(map(_is_deepcopy, (cut.site for cut in source.detached_leaves)))
+            or source.name == "deepcopy"
+        ):
             leaf.copy_of = behind.bit_length() - 1
-        elif any(cut.kind is not CutKind.FROZEN for cut in source.lost):
+        elif any(cut.kind is not CutKind.FROZEN for cut in source.detached_leaves):
             leaf.rewraps = True
-            entry.op.lost = self._rewrapped(source.lost, site)
+            entry.op.detached_leaves = self._rewrapped(source.detached_leaves, site)
         return leaf
 
-    def _rewrapped(self, lost: Lost, site: Site) -> Lost:
+    def _rewrapped(self, lost: DetachedLeaves, site: Site) -> DetachedLeaves:
         mark = self._facts.flow.cut(CutKind.REWRAP, "new leaf", site)
         behind = union(lost.values())
         mark.count += 1
-        mark.mask |= behind
+        mark.leaves |= behind
         return {**lost, mark: behind}
 
     def toggled(self, tensor: Tensor, site: Site) -> None:
@@ -224,9 +237,9 @@ class Leaves:
         shape, is_parameter = tensors.shape_of(tensor), isinstance(tensor, nn.Parameter)
         # The shape tells a line's parameters apart. That of an input changes with the batch.
         key = (site, shape if is_parameter else None) if site else None
-        if key and self._vacant[key]:
-            leaf = facts.leaves.all[self._vacant[key].popitem()[0]]
-            leaf.incarnation += 1
+        if key and self._free[key]:
+            leaf = facts.leaves.all[self._free[key].popitem()[0]]
+            leaf.reuse_count += 1
             self._grads.forget(leaf.bit)
         else:
             leaf = Leaf(len(facts.leaves.all), shape, is_parameter)
@@ -239,28 +252,28 @@ class Leaves:
         if tensor.grad is not None:
             facts.leaves.inherited |= leaf.bit
             self._grads.inherit(leaf.bit)
-        return self._enter(tensor, leaf, op, self._vacant[key] if key else None)
+        return self._enter(tensor, leaf, op, self._free[key] if key else None)
 
     def _new_op(self, leaf: Leaf, shape: Shape) -> Op:
-        op = Op(self._clock.tick(), "leaf", None, None, (), shape, leaf.bit, NOTHING_LOST)
+        op = Op(self._clock.tick(), "leaf", None, None, (), shape, leaf.bit, NOTHING_DETACHED)
         op.leaf = leaf.index
         self._facts.leaves.ops[leaf.index] = op
-        self._tape.append(op)
+        self._log.append(op)
         return op
 
-    def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, vacancies: Vacancies | None) -> Entry:
+    def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, free_indices: FreeIndices | None) -> Entry:
         entries, key = self.entries, id(tensor)
         hook, hooks = _Hook(self, leaf), compat.tensor_hooks(tensor)
         hooks[self] = hook
-        obituaries = [drop_on_death(hook, entries, key)]
-        if vacancies is not None:
-            obituaries.append(add_on_death(hook, vacancies, leaf.index))
-        entries[key] = Entry(leaf, op, compat.address_of(tensor), obituaries, weakref.ref(hooks))
+        finalizers = [drop_on_death(hook, entries, key)]
+        if free_indices is not None:
+            finalizers.append(add_on_death(hook, free_indices, leaf.index))
+        entries[key] = Entry(leaf, op, compat.address_of(tensor), finalizers, weakref.ref(hooks))
         (entries[key].version,) = tensors.versions([tensor])
         return entries[key]
 
     def _unhook(self, entry: Entry) -> None:
-        entry.obituaries.clear()
+        entry.finalizers.clear()
         if (hooks := entry.hooks()) is not None:
             hooks.pop(self, None)
 

@@ -161,7 +161,7 @@ class Modules:
                 leaf = self._leaves.entry(parameter).leaf
                 leaf.is_parameter = True  # a DTensor only becomes one after it is first seen
                 self._leaves.retire(leaf, False)
-                if leaf.module is None or leaf.in_plain_container or leaf.incarnation:
+                if leaf.module is None or leaf.in_plain_container or leaf.reuse_count:
                     leaf.module, leaf.name, leaf.in_plain_container = fact, name, False
                 fact.slots.setdefault(name, leaf.index)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphscope._facts.flow import Mask
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf, Optimizer
@@ -39,7 +39,7 @@ class Optimizers:
         self._grads = grads
         self._known: dict[int, OptimizerRecord] = {}
         self._unsettled: list[OptimizerRecord] = []
-        self._by_origin: dict[tuple[Site, Mask], Optimizer] = {}
+        self._by_origin: dict[tuple[Site, LeafSet], Optimizer] = {}
 
     def __iter__(self) -> Iterator[tuple[torch.optim.Optimizer, Optimizer]]:
         for record in list(self._known.values()):

@@ -14,11 +14,11 @@ from graphscope._record.state.flow import Flow
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves
 from graphscope._record.state.modules import Modules
+from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.optimizers import Optimizers
-from graphscope._record.state.readings import Readings
-from graphscope._record.state.saves import Saves
+from graphscope._record.state.pack_hooks import Saves
+from graphscope._record.state.scalars import ScalarQueue
 from graphscope._record.state.storages import Storages
-from graphscope._record.state.tape import Tape
 from graphscope._record.state.writes import Writes
 
 
@@ -31,15 +31,15 @@ class State:
         self.bus = bus = Bus(guard)
         self.frames = frames = Frames()
         self.clock = clock = Clock(facts.clock)
-        self.readings = Readings()
-        self.tape = tape = Tape(facts.snapshots)
+        self.scalars = ScalarQueue()
+        self.log = log = OpLog(facts.snapshots)
         self.storages = storages = Storages()
         self.grads = grads = GradState(facts.grads)
-        self.leaves = leaves = Leaves(facts, clock, tape, storages, grads, guard)
+        self.leaves = leaves = Leaves(facts, clock, log, storages, grads, guard)
         self.modules = Modules(facts, frames, leaves)
         self.optimizers = Optimizers(facts, leaves, grads)
         self.cuts = cuts = Cuts(facts, frames)
-        self.flow = flow = Flow(facts, bus, clock, tape, leaves, storages, cuts, grads)
+        self.flow = flow = Flow(facts, bus, clock, log, leaves, storages, cuts, grads)
         self.flat_views = FlatViews(leaves, self.modules, flow)
         self.writes = Writes(clock, storages)
         self.saves = Saves(facts, clock, storages, guard)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Mask, Op, Shape
+from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet, Op, Shape
 from graphscope._facts.incidents import Bypass, Write
 from graphscope._facts.training import Leaf
 from graphscope._record.intercept import compat, tensors
@@ -55,7 +55,7 @@ class StorageRecord:
     views: dict[int, int] = field(default_factory=dict)  # by id, the version at which each was made
     leaf: Leaf | None = None
     leaves: dict[int, Leaf] = field(default_factory=dict)  # by offset: a flat buffer holds several
-    gradient_of: Mask = 0
+    gradient_of: LeafSet = 0
     writes: list[Versioned] = field(default_factory=list)
     written: int = BEFORE_THE_TRACE
     unchecked: list[Unchecked] = field(default_factory=list)

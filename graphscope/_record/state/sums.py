@@ -13,7 +13,7 @@ from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._record import events
 from graphscope._record.intercept import compat, norms
-from graphscope._record.intercept.norms import Reading
+from graphscope._record.intercept.norms import DeferredScalar
 
 _MAX_JOINED = 1024
 
@@ -22,8 +22,8 @@ class Part(NamedTuple):
     """One operand, which the result takes times `weight`, or else over it."""
 
     op: Op | None
-    value: Reading
-    weight: Reading = 1.0
+    value: DeferredScalar
+    weight: DeferredScalar = 1.0
     divides: bool = False
     samples: int = 1  # that were summed, which is all that the weight stands for
 
@@ -33,7 +33,7 @@ class Combination:
     """A value as a weighted sum of its parts. The detector `Terms` keeps one on each such node."""
 
     op: Op
-    value: Reading
+    value: DeferredScalar
     parts: list[Part]
     overwrote_first: bool = False  # so that part's value has to be worked out from the others
     took_number: bool = False
@@ -44,7 +44,7 @@ class Combination:
         return self.op.name in operations.SIGNS or len(self.parts) > 1
 
 
-def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Combination | None:
+def combination(event: events.OpInspected, known: Mapping[int, Combination]) -> Combination | None:
     """None for any other operation. `known` has those of earlier operations, by their ids."""
     op, output, args = event.op, event.output, event.invocation.args
     earlier = [known[each.id] for each in event.sources if each and each.id in known]
@@ -66,7 +66,7 @@ def combination(event: events.Sampled, known: Mapping[int, Combination]) -> Comb
     return made
 
 
-def _parts(event: events.Sampled, first: Combination | None) -> list[Part]:
+def _parts(event: events.OpInspected, first: Combination | None) -> list[Part]:
     name = event.op.name
     if name in operations.STACKS:
         return _joined(event)
@@ -85,7 +85,7 @@ def _parts(event: events.Sampled, first: Combination | None) -> list[Part]:
     return [Part(event.sources[0], _read(operand), weight)]
 
 
-def _added(event: events.Sampled) -> list[Part]:
+def _added(event: events.OpInspected) -> list[Part]:
     args, kwargs, sources = event.invocation.args, event.invocation.kwargs, event.sources
     if len(args) != 2 or not sources:
         return []
@@ -97,10 +97,10 @@ def _added(event: events.Sampled) -> list[Part]:
     return [Part(*each) for each in zip(ops, map(_read, args), weights, strict=True)]
 
 
-def _scaled(event: events.Sampled) -> list[Part]:
+def _scaled(event: events.OpInspected) -> list[Part]:
     """A product of two values that are both on the graph is a term of its own."""
     args, divides = event.invocation.args, event.op.name in operations.DIVIDES
-    live = [at for at, source in enumerate(event.sources) if source and source.reach]
+    live = [at for at, source in enumerate(event.sources) if source and source.leaves]
     if len(args) != 2 or len(live) != 1 or event.invocation.kwargs:
         return []
     scaled, weight = args if args[0] is event.operands[live[0]] else args[::-1]
@@ -111,17 +111,17 @@ def _scaled(event: events.Sampled) -> list[Part]:
     return [Part(event.sources[live[0]], _read(scaled), _read(weight), divides)]
 
 
-def _joined(event: events.Sampled) -> list[Part]:
+def _joined(event: events.OpInspected) -> list[Part]:
     operands = event.operands
     if len(operands) > _MAX_JOINED or any(operand.numel() != 1 for operand in operands):
         return []
     return [Part(op, norms.number(t)) for op, t in zip(event.sources, operands, strict=False)]
 
 
-def _weighted(event: events.Sampled, stack: Combination) -> list[Part]:
+def _weighted(event: events.OpInspected, stack: Combination) -> list[Part]:
     """A stack of terms times a vector of constant weights."""
     pairs = zip(event.operands, event.sources, strict=False)
-    constants = [norms.values_of(t) for t, source in pairs if not (source and source.reach)]
+    constants = [norms.values_of(t) for t, source in pairs if not (source and source.leaves)]
     if len(constants) != 1 or constants[0] is None:
         return []
     if not constants[0].numel() == event.output.numel() == len(stack.parts):
@@ -131,7 +131,7 @@ def _weighted(event: events.Sampled, stack: Combination) -> list[Part]:
     return [p._replace(weight=_read(w)) for p, w in zip(stack.parts, weights, strict=True)]
 
 
-def _read(operand: Any) -> Reading:
+def _read(operand: Any) -> DeferredScalar:
     """A vector, with a number for each sample, stands for its mean."""
     if isinstance(operand, Tensor):
         values = norms.values_of(operand)

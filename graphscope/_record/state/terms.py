@@ -19,39 +19,39 @@ def terms_of(op: Op, operands: list[Op]) -> tuple[Term, ...]:
     if op.name not in operations.LINEAR:
         return ()
     is_sum = op.name in operations.SUMS
-    if not is_sum and sum(bool(each.reach or _is_computed(each)) for each in operands) > 1:
+    if not is_sum and sum(bool(each.leaves or _is_computed(each)) for each in operands) > 1:
         return ()
     terms = [term for each in operands for term in each.terms]
     if is_sum and op.site and not _is_surrogate(op, operands):
         scalars = _adds_scalars(op, operands)
         for each in operands:
             lost = tuple(
-                (cut, mask & ~each.reach)
-                for cut, mask in each.lost.items()
-                if cut.kind.cuts and mask & ~each.reach and (scalars or _judges_sample(each, cut))
+                (cut, mask & ~each.leaves)
+                for cut, mask in each.detached_leaves.items()
+                if cut.kind.cuts and mask & ~each.leaves and (scalars or _judges_sample(each, cut))
             )
             if lost and _is_computed(each) and not _compensates(each, operands):
                 judges = any(_judges_sample(each, cut) for cut, _ in lost)
-                terms.append(Term(op.site, each.reach, lost, judges))
+                terms.append(Term(op.site, each.leaves, lost, judges))
     return tuple(dict.fromkeys(terms))[-MAX_TERMS:]
 
 
 def _judges_sample(addend: Op, cut: Cut) -> bool:
     """A network's value of a sample. Other constants are common in a sum of whole tensors."""
-    frozen = any(each.kind is CutKind.FROZEN for each in addend.lost)
-    return cut.kind is CutKind.SAMPLE and bool(addend.reach or frozen)
+    frozen = any(each.kind is CutKind.FROZEN for each in addend.detached_leaves)
+    return cut.kind is CutKind.SAMPLE and bool(addend.leaves or frozen)
 
 
 def _compensates(constant: Op, operands: list[Op]) -> bool:
     """It puts back what the other addend took out, as the maximum does in a log-sum-exp."""
-    taken_out = {cut.around[:1] for each in operands if each.reach for cut in each.lost}
-    explicit = [cut for cut in constant.lost if cut.kind is CutKind.EXPLICIT]
-    return not constant.reach and any(cut.around[:1] in taken_out for cut in explicit)
+    taken_out = {cut.around[:1] for each in operands if each.leaves for cut in each.detached_leaves}
+    explicit = [cut for cut in constant.detached_leaves if cut.kind is CutKind.EXPLICIT]
+    return not constant.leaves and any(cut.around[:1] in taken_out for cut in explicit)
 
 
 def _is_computed(op: Op) -> bool:
     """Shaped by leaves that could have been trained."""
-    return any(cut.kind is not CutKind.FROZEN for cut in op.lost)
+    return any(cut.kind is not CutKind.FROZEN for cut in op.detached_leaves)
 
 
 def _adds_scalars(op: Op, operands: list[Op]) -> bool:
@@ -61,12 +61,12 @@ def _adds_scalars(op: Op, operands: list[Op]) -> bool:
 
 def _is_surrogate(op: Op, operands: list[Op]) -> bool:
     """`x + (y - x).detach()` and its kin: the constant is there to set the value, and is meant."""
-    live = {each.id for each in operands if each.reach}
-    for constant in (each for each in operands if not each.reach):
-        for cut in constant.lost:
+    live = {each.id for each in operands if each.leaves}
+    for constant in (each for each in operands if not each.leaves):
+        for cut in constant.detached_leaves:
             cut.added_back |= cut.kind is CutKind.EXPLICIT and not live.isdisjoint(cut.around)
     line = op.site and op.site.place[:2]
     return any(
         (cut.added_back or cut.scored) and cut.site and cut.site.place[:2] == line
-        for cut in op.lost
+        for cut in op.detached_leaves
     )

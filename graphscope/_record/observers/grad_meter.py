@@ -9,17 +9,17 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.events import Backward, Moment, Update
 from graphscope._record.intercept import compat, norms
-from graphscope._record.intercept.norms import Reading
-from graphscope._record.state.readings import Numbers
+from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 
-class Meter:
+class GradMeter:
     """`Backwards` and `Updates` call it. Its events come when the numbers do, in their order.
 
     A gradient is measured where the update uses it. Only one that no optimizer is known to
@@ -28,7 +28,7 @@ class Meter:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._read: dict[Leaf, Reading] = {}  # as the program read them, to update by hand
+        self._read: dict[Leaf, DeferredScalar] = {}  # as the program read them, to update by hand
         self._loss: Loss | None = None
         self.may_wait = True  # for the device before a backward: the step itself does not
 
@@ -37,8 +37,8 @@ class Meter:
         self._read.clear()
         value = norms.number(this.outputs[0]) if len(this.outputs) == 1 else None
         scale = state.grads.scale if this.loss.scaled else 1.0
-        state.readings.later([value, scale], functools.partial(self._loss_came, this.loss))
-        state.readings.before_backward(may_wait=self.may_wait)
+        state.scalars.later([value, scale], functools.partial(self._loss_came, this.loss))
+        state.scalars.before_backward(may_wait=self.may_wait)
 
     def _loss_came(self, loss: Loss, numbers: Numbers) -> None:
         value, scale = numbers
@@ -46,7 +46,7 @@ class Meter:
         loss.value = None if value is None else value / loss.scale
         self._state.bus.emit(events.LossMeasured(loss))
 
-    def arrived(self, arrivals: list[tuple[Leaf, Reading]], *, accumulates: bool) -> None:
+    def arrived(self, arrivals: list[tuple[Leaf, DeferredScalar]], *, accumulates: bool) -> None:
         moment = Moment.ARRIVED if accumulates else Moment.RETURNED
         self._emit(moment, {leaf: norm for leaf, norm in arrivals if not leaf.is_applied})
 
@@ -65,8 +65,8 @@ class Meter:
         if not isinstance(found, Tensor):
             return False
         answer: Numbers = []
-        self._state.readings.later([norms.number(found)], answer.extend)
-        self._state.readings.flush()
+        self._state.scalars.later([norms.number(found)], answer.extend)
+        self._state.scalars.flush()
         return any(answer)
 
     def applying(self, update: Update) -> None:
@@ -75,7 +75,7 @@ class Meter:
             read = {leaf: self._read[leaf] for _, leaf in update.held if leaf in self._read}
             self._emit(Moment.APPLIED, read)
             return
-        old = self._state.facts.grads.ever_filled & ~update.fresh
+        old = self._state.facts.grads.ever_filled & ~update.unapplied
         leaves, gradients, missing = [], [], 0
         for parameter, leaf in update.held:
             gradient = parameter.grad
@@ -90,7 +90,7 @@ class Meter:
             Moment.APPLIED, dict(zip(leaves, norms.norms(gradients), strict=True)), missing, divisor
         )
 
-    def passed_over(self, mask: Mask) -> None:
+    def passed_over(self, mask: LeafSet) -> None:
         """An update by hand had no gradient for these, which earlier ones have moved."""
         self._emit(Moment.APPLIED, {}, mask)
 
@@ -101,9 +101,9 @@ class Meter:
         held = (p for optimizer, _ in state.optimizers for p, _ in state.optimizers.held(optimizer))
         waiting = {
             leaf: parameter.grad
-            for parameter in ((*known, *held) if state.grads.fresh else ())
+            for parameter in ((*known, *held) if state.grads.unapplied else ())
             if (leaf := state.leaves.find(parameter))
-            and leaf.bit & state.grads.fresh & ~state.grads.scaled
+            and leaf.bit & state.grads.unapplied & ~state.grads.scaled
             and parameter.grad is not None
         }
         self._emit(
@@ -113,9 +113,9 @@ class Meter:
     def _emit(
         self,
         moment: Moment,
-        readings: Mapping[Leaf, Reading],
-        missing: Mask = 0,
-        divisor: Reading = 1.0,
+        readings: Mapping[Leaf, DeferredScalar],
+        missing: LeafSet = 0,
+        divisor: DeferredScalar = 1.0,
     ) -> None:
         if not (readings or missing):
             return
@@ -123,7 +123,7 @@ class Meter:
         step = clock.step(of_update=moment is Moment.APPLIED)
         event = events.GradientsMeasured(moment, step, clock.tick(), {}, missing, self._loss)
         came = functools.partial(self._came, event, list(readings))
-        self._state.readings.later([*readings.values(), divisor], came)
+        self._state.scalars.later([*readings.values(), divisor], came)
 
     def _came(self, event: events.GradientsMeasured, leaves: list[Leaf], numbers: Numbers) -> None:
         factor = numbers.pop() or 1.0
@@ -135,5 +135,7 @@ class Meter:
         if 0 in numbers:
             event.zero = union(leaf.bit for leaf, norm in event.norms.items() if norm == 0)
         if not math.isfinite(sum(filter(None, numbers))):
-            event.spoilt = union(leaf.bit for leaf, n in event.norms.items() if norms.badness(n))
+            event.non_finite = union(
+                leaf.bit for leaf, n in event.norms.items() if norms.badness(n)
+            )
         self._state.bus.emit(event)

@@ -33,7 +33,7 @@ def rows(analysis: Analysis) -> Iterator[TermRow]:
                 name if seen[name] == 1 else f"{name}#{seen[name]}",
                 site and locate(site.place),
                 value,
-                analysis.parameter_names(term.reach),
+                analysis.parameter_names(term.leaves),
                 _norm(analysis, gradients.get((line, index))),
             )
 

@@ -22,15 +22,17 @@ def sentences(analysis: Analysis) -> Iterator[str]:
             f"The gradient of {numbered(unmeasured)} could not be measured: it is of a tensor "
             "subclass, or the device had no memory left. It may be zero, or not finite."
         )
-    if facts.clock.skimmed:
+    if facts.clock.unrecorded:
         yield (
-            f"Of {facts.clock.updates:,} steps, every= left out {facts.clock.skimmed:,}: in those, "
-            "only the gradients' norms and a sample of the weights were measured."
+            f"Of {facts.clock.updates:,} steps, every= left out {facts.clock.unrecorded:,}: "
+            "in those, only the gradients' norms and a sample of the weights were measured."
         )
 
     gaps = list(facts.gaps)
     yield from (gap.sentence for gap in gaps if gap.sentence and gap is not UNSEEN_NODES)
-    wrapped = [module for module in analysis.under if module.compiled and not facts.ending.eager]
+    wrapped = [
+        module for module in analysis.leaves_by_module if module.compiled and not facts.ending.eager
+    ]
     compiled = _regions(analysis, wrapped)
     sites = [gap.site for gap in gaps if isinstance(gap, CompiledRegion) and gap.site]
     if sites and not compiled:
@@ -41,7 +43,9 @@ def sentences(analysis: Analysis) -> Iterator[str]:
             f"torch.compile ran {compiled}, where cuts and writes cannot "
             "be seen. To look inside, pass eager=True or --eager."
         )
-    scripted = _regions(analysis, [module for module in analysis.under if module.scripted])
+    scripted = _regions(
+        analysis, [module for module in analysis.leaves_by_module if module.scripted]
+    )
     if scripted:
         yield (
             f"TorchScript ran {scripted}, where cuts and writes cannot be seen. "
@@ -64,7 +68,7 @@ def _why_none(analysis: Analysis) -> str:
 
 
 def _regions(analysis: Analysis, modules: list[Module]) -> str:
-    ran = [m for m in modules if analysis.under[root_of(m)] & analysis.parameters]
+    ran = [m for m in modules if analysis.leaves_by_module[root_of(m)] & analysis.parameters]
     outermost = [m for m in ran if not any(up in ran for up in list(m.lineage())[1:])]
     listed = ", ".join(map(analysis.names.module, outermost[:4]))
     return listed + (f" and {len(outermost) - 4} more" if len(outermost) > 4 else "")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_site
-from graphscope._facts.flow import Cut, CutKind, GraphSnapshot, Op, Saved, ancestors
+from graphscope._facts.flow import Cut, CutKind, Op, OpGraph, Saved, ancestors
 from graphscope._facts.places import Place, Site
 from graphscope._report.claims import Claim, locate
 from graphscope._report.finding import Severity
@@ -23,7 +23,7 @@ def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
     facts = analysis.facts
     snapshots = {snapshot: snapshot.ops() for snapshot in facts.snapshots}
     upstream = functools.cache(lambda snapshot: ancestors(snapshots[snapshot], snapshot.roots))
-    chosen: dict[GraphSnapshot, None] = {}
+    chosen: dict[OpGraph, None] = {}
     exits: dict[int, Cut] = {}
     marks: defaultdict[int, list[Mark]] = defaultdict(list)
     for number, claim in enumerate(claims):
@@ -62,7 +62,7 @@ def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
     ends = (
         [*losses, *marks]
         if losses
-        else [i for i, op in ops.items() if op.reach and op.leaf is None]
+        else [i for i, op in ops.items() if op.leaves and op.leaf is None]
     )
     kept = ancestors(ops, ends) | shown
     for each, cut in exits.items():
@@ -70,7 +70,7 @@ def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
     return _build(analysis, [ops[i] for i in sorted(kept)], losses, marks, saved)
 
 
-def _loss_line(snapshot: GraphSnapshot, ops: dict[int, Op]) -> Site | None:
+def _loss_line(snapshot: OpGraph, ops: dict[int, Op]) -> Site | None:
     return ops[snapshot.roots[0]].site if snapshot.roots else None
 
 
@@ -78,7 +78,7 @@ def _matches(target: Op | Cut | Site | None, ops: dict[int, Op]) -> list[Op]:
     if isinstance(target, Op):
         return [target] if target.id in ops else []
     if isinstance(target, Cut) and target.kind is CutKind.BACKWARD_NONE:
-        return [op for op in ops.values() if op.site == target.effect and op.reach]
+        return [op for op in ops.values() if op.site == target.effect and op.leaves]
     if isinstance(target, Cut):
         return [op for op in ops.values() if op.cut is target]
     return [op for op in ops.values() if target and op.site == target]
@@ -125,7 +125,7 @@ def _build(
                 names.path(module),
                 places.setdefault(site.place, len(places)) if site else None,
                 variable_at(site.place) if site and named else None,
-                live=bool(op.reach),
+                live=bool(op.leaves),
                 cut=cut_name(op.cut) if op.cut and op.cut.kind.cuts else None,
                 is_loss=op.id in losses,
                 data=None if op.data is None else tuple(op.data),
@@ -135,7 +135,7 @@ def _build(
                 marks=tuple(dict.fromkeys(marks.get(op.id, ()))),
             )
         )
-    truncated = any(op.reach and not present.issuperset(op.parents) for op in ops)
+    truncated = any(op.leaves and not present.issuperset(op.parents) for op in ops)
     return Graph(tuple(nodes), tuple(map(locate, places)), modules, truncated)
 
 

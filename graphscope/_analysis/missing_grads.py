@@ -13,7 +13,7 @@ from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
-from graphscope._facts.flow import Cut, CutKind, Mask, Module, Op, union
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -26,7 +26,7 @@ class Blame:
     """A cut, and the leaves whose missing gradient it accounts for."""
 
     cut: Cut
-    mask: Mask
+    leaves: LeafSet
     failed_at: Site | None = None  # the backward that raised because of it
     inferred: bool = False  # its value was not seen to reach the loss
     since: int | None = None  # the step, if the leaves got a gradient before it
@@ -38,7 +38,7 @@ def is_estimator(cut: Cut) -> bool:
     return cut.added_back or cut.scored
 
 
-def cover(lost: Mapping[Cut, Mask], wanted: Mask) -> Iterator[Blame]:
+def cover(lost: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
     """Few cuts that account for the wanted leaves.
 
     The one that strands the most comes first: a deliberate cut, as of a carried state, tends to
@@ -77,27 +77,27 @@ def blames(analysis: Analysis) -> list[Blame]:
     facts = analysis.facts
     found: dict[Cut, Blame] = {}
     for site, root, wanted in _failures(analysis):
-        for rank, blame in enumerate(cover(root.lost, wanted)):
+        for rank, blame in enumerate(cover(root.detached_leaves, wanted)):
             if rank == 0 or blame.cut.kind < CutKind.DISCRETE:
                 blame.failed_at = site
                 found.setdefault(blame.cut, blame)
 
-    starved = analysis.starved & ~union(each.idle for each in mismatches(analysis))
-    starved &= ~union(blame.mask for blame in found.values())
+    starved = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
+    starved &= ~union(blame.leaves for blame in found.values())
     for blame in cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, starved):
-        found.setdefault(blame.cut, blame).mask |= blame.mask
-        starved &= ~blame.mask
+        found.setdefault(blame.cut, blame).leaves |= blame.leaves
+        starved &= ~blame.leaves
     # A line whose values left torch, and starved some leaves, starves the others behind it too.
     for blame in (each for each in found.values() if each.cut.escapes):
-        blame.mask |= blame.cut.mask & starved
-        starved &= ~blame.mask
+        blame.leaves |= blame.cut.leaves & starved
+        starved &= ~blame.leaves
 
     for blame in _begun_midway(analysis):
-        found.setdefault(blame.cut, blame).mask |= blame.mask
+        found.setdefault(blame.cut, blame).leaves |= blame.leaves
 
     # A cut that takes the whole loss, in some of the steps.
     for step, count in analysis.incidents(StepWithoutGradients):
-        lost = dict(step.lost)
+        lost = dict(step.detached_leaves)
         behind = union(lost.values()) & analysis.reached
         if count > 1 or count * 2 >= analysis.steps_of(behind):
             for blame in itertools.islice(cover(lost, behind), 1):
@@ -106,7 +106,7 @@ def blames(analysis: Analysis) -> list[Blame]:
     # A loss with no path to any parameter came from somewhere, and these values went somewhere.
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
     if not found and (failed or not facts.paths.had_any_path & analysis.parameters):
-        escapes = {cut: cut.mask for cut in facts.flow.cuts.values() if cut.escapes}
+        escapes = {cut: cut.leaves for cut in facts.flow.cuts.values() if cut.escapes}
         for blame in cover(escapes, (analysis.held or -1) if failed else starved):
             blame.inferred, blame.failed_at = True, failed[0] if failed else None
             found[blame.cut] = blame
@@ -117,27 +117,27 @@ def blames(analysis: Analysis) -> list[Blame]:
 def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
     """The cuts that first came into a loss after these leaves' last gradient."""
     stopped = chain.starving(analysis).now_missing
-    streaks = [chain.gradient_of(analysis, leaf).starved for leaf in analysis.leaves(stopped)]
+    streaks = [chain.gradient_of(analysis, leaf).missing_grad for leaf in analysis.leaves(stopped)]
     began = min((streak.last_whole for streak in streaks), default=0)
     # One that was there while they still learnt, as on a target, has not stopped them.
     cuts = (cut for cut in analysis.facts.flow.cuts.values() if cut.kind is not CutKind.FROZEN)
     recent = {cut: cut.in_loss & ~cut.bypassed for cut in cuts if cut.first_loss > began}
     for blame in cover(recent, stopped):
-        blame.since = chain.since(analysis, blame.mask)
+        blame.since = chain.since(analysis, blame.leaves)
         yield blame
 
 
-def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, Mask]]:
+def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, LeafSet]]:
     """Each backward that raised for want of a path, with the leaves that it should have reached."""
     for failure, _ in analysis.incidents(NoGraph):
         if failure.root:
-            behind = union(failure.root.lost.values())
+            behind = union(failure.root.detached_leaves.values())
             yield failure.site, failure.root, behind & analysis.held or behind
     for query, _ in analysis.incidents(NotInGraph):
         if query.root and query.subject:
-            cuts = {cut for cut in query.root.lost if cut.latest > query.subject.id}
-            wanted = union(query.root.lost[cut] for cut in cuts) & query.subject.reach
-            if query.subject.leaf is not None or wanted == query.subject.reach:
+            cuts = {cut for cut in query.root.detached_leaves if cut.latest > query.subject.id}
+            wanted = union(query.root.detached_leaves[cut] for cut in cuts) & query.subject.leaves
+            if query.subject.leaf is not None or wanted == query.subject.leaves:
                 yield query.site, query.root, wanted
 
 
@@ -156,7 +156,7 @@ class Unreachable(NamedTuple):
 
     fate: Unreached
     owner: Module | Leaf  # the largest part of the model that shares the fate
-    mask: Mask
+    leaves: LeafSet
     dead_end: Op | None
 
 
@@ -168,8 +168,8 @@ def unreachable(analysis: Analysis) -> list[Unreachable]:
 def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     facts = analysis.facts
     explained = union(each.idle for each in mismatches(analysis))
-    starved = analysis.starved & ~explained & ~facts.leaves.retired
-    starved &= ~union(blame.mask for blame in blames(analysis))
+    starved = analysis.missing_grad & ~explained & ~facts.leaves.retired
+    starved &= ~union(blame.leaves for blame in blames(analysis))
     used = facts.flow.used_in_forward
     groups = chain.whole_modules(analysis, starved & used)
     groups |= chain.whole_modules(analysis, starved & ~used)
@@ -186,11 +186,14 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
             yield Unreachable(Unreached.IDLE, owner, mask, None)
         else:
             yield Unreachable(
-                Unreached.UNSEEN if facts.blind else Unreached.NEVER_CALLED, owner, mask, None
+                Unreached.UNSEEN if facts.has_untraced_ops else Unreached.NEVER_CALLED,
+                owner,
+                mask,
+                None,
             )
 
     for end in dead_ends(analysis, dropped):
-        if mask := end.reach & dropped:
+        if mask := end.leaves & dropped:
             owners = [owner for owner, own in groups.items() if own & mask]
             around = [o for o in owners if end.module and o in set(end.module.lineage())]
             yield Unreachable(Unreached.DROPPED, (around or owners)[-1], mask, end)
@@ -200,14 +203,14 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
             yield Unreachable(Unreached.DROPPED, owner, mask & dropped, None)
 
 
-def dead_ends(analysis: Analysis, mask: Mask) -> list[Op]:
+def dead_ends(analysis: Analysis, mask: LeafSet) -> list[Op]:
     """The values on the graph that these leaves lead to and nothing uses, the fullest first."""
     if not mask:
         return []
-    ops = [op for op in analysis.ops.values() if op.reach & mask and op.leaf is None]
+    ops = [op for op in analysis.ops.values() if op.leaves & mask and op.leaf is None]
     used = {parent for op in ops for parent in op.parents}
     ends = [op for op in ops if op.id not in used]
-    return sorted(ends, key=lambda op: (-(op.reach & mask).bit_count(), -op.id))
+    return sorted(ends, key=lambda op: (-(op.leaves & mask).bit_count(), -op.id))
 
 
 def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
@@ -215,9 +218,14 @@ def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
     facts = analysis.facts
     if isinstance(owner, Leaf):
         return True
-    return not facts.blind and not analysis.under[root_of(owner)] & facts.flow.used_in_forward
+    return (
+        not facts.has_untraced_ops
+        and not analysis.leaves_by_module[root_of(owner)] & facts.flow.used_in_forward
+    )
 
 
 def _has_busy_siblings(analysis: Analysis, module: Module) -> bool:
     parent = module.parent
-    return bool(parent and parent.is_collection and analysis.under[parent] & analysis.reached)
+    return bool(
+        parent and parent.is_collection and analysis.leaves_by_module[parent] & analysis.reached
+    )

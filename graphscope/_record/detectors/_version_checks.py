@@ -19,7 +19,7 @@ from graphscope._record.intercept import compat, fingerprints, nodes, tensors
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.nodes import Visit
 from graphscope._record.state.flow import STARTED
-from graphscope._record.state.saves import SAVES, Save
+from graphscope._record.state.pack_hooks import SAVES, Save
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import StorageRecord, Storages, Unchecked
 
@@ -92,7 +92,11 @@ class SavedTensorInspector:
         looks = _MAX_LOOKS
         found: dict[Node, tuple[Op | None, Op | None]] = {}
         for visit in self._walk() if self._readable else ():
-            is_old = visit.op is None or visit.op.id < border or visit.op.born == BEFORE_THE_TRACE
+            is_old = (
+                visit.op is None
+                or visit.op.id < border
+                or visit.op.oldest_op_id == BEFORE_THE_TRACE
+            )
             if is_old and visit.consumer and visit.consumer.id > border and visit.op:
                 entries.append(visit)
             if is_old and _is_freed(visit.node):

@@ -6,15 +6,15 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, movement_of
 from graphscope._analysis.naming import root_of
 from graphscope._facts.chain import GradientFacts
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._report.report import Summary
 from graphscope._report.rows import History
 
 
-def trained(analysis: Analysis) -> Mask:
+def trained(analysis: Analysis) -> LeafSet:
     """Without target networks, averages, unused copies and frozen parts."""
     facts = analysis.facts
-    mask = analysis.judged & analysis.parameters
+    mask = analysis.expected_to_train & analysis.parameters
     stepped = facts.grads.ever_stepped & analysis.parameters
     if facts.optimizers and mask:
         return mask | stepped
@@ -26,7 +26,7 @@ def trained(analysis: Analysis) -> Mask:
     return stepped | (mask & ~union(leaf.bit for leaf in idle) if learning else mask)
 
 
-def summary(analysis: Analysis, accused: Mask, noted: Mask) -> Summary:
+def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
     """A leaf that an alarm names counts as trained, whatever else is known of it."""
     facts = analysis.facts
     trainable = (facts.leaves.trainable | facts.leaves.trainable_now) & analysis.parameters

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from graphscope._facts.flow import GraphSnapshot, Op
+from graphscope._facts.flow import Op, OpGraph
 
 STRETCH = 10_000  # operations
 STRETCHES = 4
 MAX_SNAPSHOTS = 12
 
 
-class Tape:
+class OpLog:
     """Keeps the last few stretches of operations. `Flow` fills it, and a backward turns it."""
 
-    def __init__(self, snapshots: list[GraphSnapshot]) -> None:
+    def __init__(self, snapshots: list[OpGraph]) -> None:
         self.current: list[Op] = []
         self._snapshots = snapshots
         self._earlier: deque[list[Op]] = deque(maxlen=STRETCHES - 1)
@@ -31,18 +31,14 @@ class Tape:
             self._earlier.append(self.current)
             self.current = []
 
-    def snapshot(
-        self, roots: Iterable[Op | None], accused: Iterable[Op | None] = ()
-    ) -> GraphSnapshot:
+    def snapshot(self, roots: Iterable[Op | None], accused: Iterable[Op | None] = ()) -> OpGraph:
         ends = [op for op in roots if op]
         stretches = (*self._earlier, self.current[:])
-        return GraphSnapshot(
-            tuple(op.id for op in ends), stretches, [*ends, *filter(None, accused)]
-        )
+        return OpGraph(tuple(op.id for op in ends), stretches, [*ends, *filter(None, accused)])
 
-    def keep(self, snapshot: GraphSnapshot) -> None:
+    def keep(self, snapshot: OpGraph) -> None:
         """Keep a snapshot for the picture; the latest takes the last place once all are taken."""
         self._snapshots[MAX_SNAPSHOTS - 1 :] = [snapshot]
 
-    def keep_only(self, snapshot: GraphSnapshot) -> None:
+    def keep_only(self, snapshot: OpGraph) -> None:
         self._snapshots[:] = [snapshot]

@@ -13,10 +13,10 @@ from graphscope._record.intercept import variables
 from graphscope._record.state.shared import State
 
 
-def survey(state: State, frames: Iterable[FrameType]) -> None:
+def scan_variables(state: State, frames: Iterable[FrameType]) -> None:
     """Find the modules and optimizers that took part in the block, and name them and the leaves."""
     state.optimizers.settle()
-    found = list(variables.search(frames, state.frames.authors))
+    found = list(variables.search(frames, state.frames.files_calling_torch))
     for variable in found:
         if isinstance(variable.value, torch.optim.Optimizer):
             state.optimizers.found(variable.value)
@@ -30,4 +30,4 @@ def survey(state: State, frames: Iterable[FrameType]) -> None:
         if leaf and not leaf.name:
             leaf.name, leaf.named_in = name, seen_at
     state.modules.note_compiled()
-    state.bus.emit(events.Surveyed(found))
+    state.bus.emit(events.VariablesScanned(found))

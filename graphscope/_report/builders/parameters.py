@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import gradient_of, movement_of
-from graphscope._analysis.memory import saved_by_module
 from graphscope._analysis.mismatch import mismatches
+from graphscope._analysis.missing_grads import Unreached, blames, cover, unreachable
 from graphscope._analysis.naming import cut_phrase, cut_site
-from graphscope._analysis.starvation import Unreached, blames, cover, unreachable
 from graphscope._facts.flow import Cut, Module, union
 from graphscope._facts.training import Leaf
+from graphscope._report.builders.memory import saved_by_module
 from graphscope._report.claims import locate
 from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
 
@@ -25,8 +25,8 @@ def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
     by_cuts = cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, unreached)
     explanations = [
         *((each.idle, "not the tensor that the model uses") for each in mismatches(analysis)),
-        *((blame.mask, _behind(blame.cut)) for blame in (*blames(analysis), *by_cuts)),
-        *((each.mask, _FATES[each.fate]) for each in unreachable(analysis)),
+        *((blame.leaves, _behind(blame.cut)) for blame in (*blames(analysis), *by_cuts)),
+        *((each.leaves, _FATES[each.fate]) for each in unreachable(analysis)),
     ]
     for mask, reason in reversed(explanations):
         reasons |= {leaf.index: reason for leaf in analysis.leaves(mask)}
@@ -49,7 +49,7 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
     saved: Counter[Module] = Counter()
     for module, size in saved_by_module(analysis).items():
         saved.update(dict.fromkeys(module.lineage(), size))
-    ran = [(op.id, op.module) for op in analysis.ops.values() if op.module and op.reach]
+    ran = [(op.id, op.module) for op in analysis.ops.values() if op.module and op.leaves]
     held = [(_first_uses(analysis)[leaf], leaf.module) for leaf in _in_forward_order(analysis)]
     met = (module for _, module in sorted([*ran, *held], key=lambda pair: pair[0]) if module)
     outside_in = (each for module in dict.fromkeys(met) for each in [*module.lineage()][::-1])
@@ -66,7 +66,9 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
                 union(1 << index for index in module.slots.values())
                 & ~analysis.facts.leaves.retired
             )
-            leaves = analysis.leaves((analysis.under.get(module, 0) | tied) & analysis.parameters)
+            leaves = analysis.leaves(
+                (analysis.leaves_by_module.get(module, 0) | tied) & analysis.parameters
+            )
             norms = [n for leaf in leaves if (n := gradient_of(analysis, leaf).norm) is not None]
             norm = math.hypot(*norms) if norms else None
             yield LayerRow(name, norm, _update(analysis, leaves), saved[module])
@@ -84,7 +86,7 @@ def _first_uses(analysis: Analysis) -> dict[Leaf, int]:
     """A parameter that no forward pass used stays behind the one that was defined before it."""
     first: dict[int, int] = {}
     for op in analysis.ops.values():
-        for parent in op.parents if op.module or op.reach else ():
+        for parent in op.parents if op.module or op.leaves else ():
             first[parent] = min(first.get(parent, op.id), op.id)
     uses, time = {}, 0
     for leaf in analysis.leaves(analysis.parameters):
@@ -123,4 +125,4 @@ def _other(analysis: Analysis, leaf: Leaf) -> str:
     ):
         return "not among the inputs that the backward asked about"
     used = leaf.bit & (facts.flow.used | facts.flow.used_in_forward)
-    return _FATES[Unreached.UNSEEN if used or facts.blind else Unreached.NEVER_CALLED]
+    return _FATES[Unreached.UNSEEN if used or facts.has_untraced_ops else Unreached.NEVER_CALLED]

@@ -11,33 +11,35 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from graphscope._facts.flow import Mask, union
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record import events
 from graphscope._record.events import Update
 from graphscope._record.intercept import compat, norms, patches, samples
 from graphscope._record.intercept.mode import Mode
-from graphscope._record.observers.meter import Meter
-from graphscope._record.observers.vitals import Vitals
-from graphscope._record.state.readings import Numbers
+from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.observers.grad_monitor import GradMonitor
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 IN_FULL = 10  # iterations, at the start and after a change of character
 _WEIGH_EVERY = 10  # steps of an optimizer: weights that stop moving stay so
 
 
-class Skimming:
+class StepSampler:
     """Takes the mode out and puts it back. `Updates` hands it the steps in between.
 
     It stops and resumes after the same optimizer's step, the last of an iteration, so that what
     is recorded in full always reads as whole iterations.
     """
 
-    def __init__(self, state: State, meter: Meter, vitals: Vitals, mode: Mode, every: int) -> None:
+    def __init__(
+        self, state: State, meter: GradMeter, monitor: GradMonitor, mode: Mode, every: int
+    ) -> None:
         self.is_on = False
         self._state = state
         self._meter = meter
-        self._vitals = vitals
+        self._monitor = monitor
         self._mode = mode
         self._every = every
         self._patches = contextlib.ExitStack()
@@ -49,7 +51,7 @@ class Skimming:
         self._passes = 0  # backward passes since the last update
         self._usual_passes = 1
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
-        self._same: Mask = 0  # as the time before
+        self._same: LeafSet = 0  # as the time before
         self._steps: Counter[Optimizer] = Counter()
         self._sizes: dict[Leaf, float | None] = {}  # of a sample of each weight
 
@@ -63,7 +65,7 @@ class Skimming:
             self._begin(optimizer)
 
     def _note_changes(self) -> None:
-        known, self._changes = self._changes, self._vitals.changes
+        known, self._changes = self._changes, self._monitor.changes
         if known != self._changes:
             self._in_full_until = self._state.facts.clock.iterations + IN_FULL
 
@@ -76,9 +78,9 @@ class Skimming:
         self._switch(on=True)
         passed = state.guard.guarded("counting a backward", self._backward_ran)
         self._patches.enter_context(patches.watch_backward(passed))
-        state.grads.lose_sight()
+        state.grads.pause()
 
-    def _resume(self, applied: Mask) -> None:
+    def _resume(self, applied: LeafSet) -> None:
         state = self._state
         if threading.get_ident() != self._thread:
             return
@@ -90,16 +92,16 @@ class Skimming:
             state.leaves.entry(parameter).version = compat.version_of(parameter)
             state.leaves.refresh(parameter, leaf)
             present |= leaf.bit * (parameter.grad is not None)
-        state.grads.regain_sight(present, applied)
+        state.grads.resume(present, applied)
         self._mode.install()
 
     def _switch(self, *, on: bool) -> None:
-        self.is_on = self._mode.is_idle = self._state.leaves.is_deaf = on
+        self.is_on = self._mode.is_idle = self._state.leaves.paused = on
 
     def _backward_ran(self) -> None:
         """Should the updates stop, as when a scaler skips them all, no step would ever call."""
         self._passes += 1
-        self._state.readings.before_backward(may_wait=self._meter.may_wait)
+        self._state.scalars.before_backward(may_wait=self._meter.may_wait)
         if self._passes > 2 * self._usual_passes + 2:
             self._in_full_until = self._state.facts.clock.iterations + IN_FULL
             self._resume(0)
@@ -125,10 +127,10 @@ class Skimming:
         self._steps[fact] += 1
         if not self._steps[fact] % _WEIGH_EVERY:
             self._weigh([(p, leaf) for p, leaf in held if leaf.bit & filled])
-        state.grads.skimmed(filled)
-        state.bus.emit(events.Skimmed(update))
-        state.readings.after_update()
-        counts = state.clock.optimizer_stepped(fact, update.site, nested=nested, skimmed=True)
+        state.grads.unrecorded(filled)
+        state.bus.emit(events.UnrecordedUpdate(update))
+        state.scalars.after_update()
+        counts = state.clock.optimizer_stepped(fact, update.site, nested=nested, unrecorded=True)
         if is_new:
             self._in_full_until = clock.iterations + IN_FULL
         self._note_changes()
@@ -140,12 +142,12 @@ class Skimming:
         with compat.no_dispatch():
             sizes = norms.norms([samples.spread(parameter) for parameter, _ in held])
         leaves = [leaf for _, leaf in held]
-        self._state.readings.later(sizes, functools.partial(self._weighed, leaves))
+        self._state.scalars.later(sizes, functools.partial(self._weighed, leaves))
 
     def _weighed(self, leaves: list[Leaf], numbers: Numbers) -> None:
         sizes = dict(zip(leaves, numbers, strict=True))
         same = union(leaf.bit for leaf, size in sizes.items() if size == self._sizes.get(leaf))
-        self._vitals.stood_still(same & self._same)  # once may be chance
+        self._monitor.stood_still(same & self._same)  # once may be chance
         self._same = self._same & ~union(leaf.bit for leaf in leaves) | same
         self._sizes |= sizes
 

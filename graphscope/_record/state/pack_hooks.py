@@ -65,7 +65,7 @@ class Saves:
 
     def may_read_slots(self) -> bool:
         """Not if that might run someone's unpack hook."""
-        if compat.SLOTS_SHOW_HOOKS or not (self.met_hooks or self._facts.blind):
+        if compat.SLOTS_SHOW_HOOKS or not (self.met_hooks or self._facts.has_untraced_ops):
             return True
         self._facts.gap(gaps.UNREADABLE_SLOTS)
         return False

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from graphscope._record.intercept import norms
-from graphscope._record.intercept.norms import Reading
+from graphscope._record.intercept.norms import DeferredScalar
 
 Numbers: TypeAlias = list[float | None]
 
 _MAX_WAITING = 4096  # requests: a loop with no update would else pile them up
 
 
-class Readings:
+class ScalarQueue:
     """Hands numbers to those who asked, in the order of asking, on every device alike.
 
     Reading the CPU is free, so it is read before each backward and after each update. Any other
@@ -23,7 +23,7 @@ class Readings:
     """
 
     def __init__(self) -> None:
-        self._requests: deque[tuple[Sequence[Reading], Callable[[Numbers], None]]] = deque()
+        self._requests: deque[tuple[Sequence[DeferredScalar], Callable[[Numbers], None]]] = deque()
         self._on_device = False
         self._has_waited = False
         self._hurried = 0
@@ -37,7 +37,7 @@ class Readings:
         """Something is wrong: wait for the device before each of the next backward passes."""
         self._hurried = 8
 
-    def later(self, readings: Sequence[Reading], then: Callable[[Numbers], None]) -> None:
+    def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """`then` must hold no tensor and no node."""
         self._on_device = self._on_device or any(map(norms.is_waiting, readings))
         self._requests.append((readings, then))

@@ -22,7 +22,7 @@ class _Value(NamedTuple):
 
     op: Op
     role: int
-    norm: norms.Reading
+    norm: norms.DeferredScalar
 
 
 def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None:
