@@ -30,8 +30,10 @@ def test_the_examples_of_rank_mismatch(run):
     def findings(example):
         traces = [run(f"rank = {rank}", example).trace for rank in (0, 1)]
         for rank, trace in enumerate(traces):
-            trace._recorder.facts.ending.rank = (rank, 2)
-        return list(rank_mismatch.compare([t._diagnose(t._recorder) for t in traces]))
+            trace._session.recorder.facts.ending.rank = (rank, 2)
+        return list(
+            rank_mismatch.compare([t._session._diagnose(t._session.recorder) for t in traces])
+        )
 
     broken, fixed = examples("rank-mismatch")
     (finding,) = findings(broken)

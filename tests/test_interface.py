@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import graphscope
-from graphscope.integrations.cli import main
+from graphscope._cli.main import main
 
 TESTS = Path(__file__).parent
 KINDS = {

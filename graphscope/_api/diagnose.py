@@ -89,6 +89,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         probed=options.probe,
         kinds=kinds,
         faulty=faulty,
+        foreign_errors=facts.foreign_errors,
         onsets={n: c.onset for n, c in enumerate(claims) if c.onset is not None},
     )
 

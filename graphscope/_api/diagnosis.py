@@ -13,6 +13,7 @@ from graphscope._render import dot, formats, notebook, terminal
 from graphscope._report import storage, why
 from graphscope._report.finding import Finding
 from graphscope._report.report import Report, Verdict
+from graphscope._report.sharing import shareable
 
 if TYPE_CHECKING:
     import graphviz
@@ -85,14 +86,14 @@ class Diagnosis:
     def render(self, path: StrPath, view: str = "focus") -> Path:
         """Write the picture as .svg, .png, .pdf, .dot or .html, and return where it went."""
         report = self._report
-        return formats.write(report, _for_this_rank(path, report), view)
+        return formats.write(shareable(report), path_for_rank(path, report), view)
 
     def to_dot(self, view: str = "focus") -> graphviz.Digraph:
         """The picture: `"focus"` opens up around findings only, `"full"` shows every operation."""
         return dot.draw(self._report, view)
 
     def assert_clean(self) -> None:
-        """Raise `AssertionError`, with the diagnosis, on an error, a warning or our own fault."""
+        """Raise `AssertionError`, with the diagnosis, unless the verdict is "clean"."""
         __tracebackhide__ = True
         report = self._report
         if report.exit_status:
@@ -101,8 +102,8 @@ class Diagnosis:
     def save(self, path: StrPath) -> Path:
         """Write the report as JSON, for `graphscope.load`, and return where it went."""
         report = self._report
-        target = _for_this_rank(path, report)
-        storage.write_atomically(target, storage.dumps(report).encode())
+        target = path_for_rank(path, report)
+        storage.write_atomically(target, storage.dumps(shareable(report)).encode())
         return target
 
     def __str__(self) -> str:
@@ -137,10 +138,14 @@ class Loaded(Diagnosis):
 
 def load(path: StrPath) -> Diagnosis:
     """Open a report that `save` wrote. A file that is not one raises `ValueError`."""
-    return Loaded(replace(storage.read(Path(path)), kinds=_checks.kinds()))
+    return Loaded(read_report(path))
 
 
-def _for_this_rank(path: StrPath, report: Report) -> Path:
+def read_report(path: StrPath) -> Report:
+    return replace(storage.read(Path(path)), kinds=_checks.kinds())
+
+
+def path_for_rank(path: StrPath, report: Report) -> Path:
     """Fill in `{rank}`. With several ranks and no `{rank}` add it, or they would share a file."""
     if report.rank:
         rank, size = str(report.rank.rank), report.rank.size

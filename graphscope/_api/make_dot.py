@@ -60,9 +60,9 @@ def make_dot(
         raise TypeError(
             "make_dot() draws a tensor or a tuple of them, and params maps names to tensors"
         )
-    if trace is not None and (not isinstance(trace, Trace) or trace._recorder is None):
+    if trace is not None and (not isinstance(trace, Trace) or trace._session.recorder is None):
         raise TypeError("trace= takes the graphscope.trace() in which the tensor was computed")
-    state = trace._recorder.state if trace and trace._recorder else None
+    state = trace._session.recorder.state if trace and trace._session.recorder else None
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of distutils
         import torchviz
 

@@ -12,19 +12,24 @@ import multiprocessing
 import multiprocessing.util
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import graphscope
-from graphscope._cli.last_words import LastWords
-from graphscope._cli.program import listen
+from graphscope._api.diagnosis import read_report
+from graphscope._api.options import Options
+from graphscope._api.session import Session
+from graphscope._cli.exits import ExitHandler
 from graphscope._cli.show import merged
+from graphscope._patching import patched
+from graphscope._record.recorder import Listener
 from graphscope._report import storage
 from graphscope._report.names import counted
 from graphscope._report.report import Report
@@ -41,13 +46,18 @@ class Plan:
     """How each process of a run is traced. It is pickled, to reach a spawned one."""
 
     folder: Path
-    options: dict[str, Any]  # of `trace()`
+    options: Options
     until_error: bool
 
     @property
     def limit_mark(self) -> Path:
         """This file says that a child has reached the end that was asked for."""
         return self.folder / "limit"
+
+    def session(self, end: Callable[[], None]) -> Session:
+        """One that calls `end` at its step limit, and if that was asked for, at its first error."""
+        listener = Listener(at_limit=end, at_error=end if self.until_error else None, shows=True)
+        return Session(self.options, listener=listener)
 
 
 class Children:
@@ -77,11 +87,8 @@ class Children:
                 vars(process).update(run=own) if own else vars(process).pop("run")
             return self._pids.add(process.pid)
 
-        before, BaseProcess.start = BaseProcess.start, start  # type: ignore[method-assign, assignment]
-        try:
+        with patched(BaseProcess, "start", start):
             yield
-        finally:
-            BaseProcess.start = before  # type: ignore[method-assign]
 
     @property
     def alive(self) -> list[BaseProcess]:
@@ -120,7 +127,7 @@ class Children:
         lost = max(len(list(self.plan.folder.glob("*.running"))), len(self.alive))
         for path in sorted(self.plan.folder.glob("*.json")):
             try:
-                reports.append(graphscope.load(path)._report)
+                reports.append(read_report(path))
             except ValueError:  # it is too large
                 lost += 1
         report = replace(merged(reports or [own]), program=own.program)
@@ -129,7 +136,7 @@ class Children:
 
 
 @contextlib.contextmanager
-def planned(options: dict[str, Any], until_error: bool) -> Iterator[Plan]:
+def planned(options: Options, until_error: bool) -> Iterator[Plan]:
     # No TemporaryDirectory: the exit handlers that end the children would remove it first.
     folder, pid = Path(tempfile.mkdtemp(prefix="graphscope-")), os.getpid()
     try:
@@ -140,7 +147,7 @@ def planned(options: dict[str, Any], until_error: bool) -> Iterator[Plan]:
 
 
 def _says_something(report: Report) -> bool:
-    return bool(report.steps or report.exit_status)
+    return bool(report.steps or report.alarms or report.faulty)
 
 
 @dataclass
@@ -154,18 +161,18 @@ class _TracedRun:
 
     def __call__(self) -> None:
         file = self.plan.folder / f"{self.started}-{os.getpid()}.running"
-        trace, children = graphscope.trace(**self.plan.options), Children(self.plan)
+        children = Children(self.plan)
 
         def leave_report(ending: BaseException | None) -> int:
             # torch's `spawn` answers an exception with `sys.exit(1)`.
             failed = isinstance(ending, SystemExit) and ending.code and ending.__context__
-            trace._close(failed or ending)
+            session.close(failed or ending)
             if self.plan.limit_mark.exists():
                 children.terminate()
             # Whatever goes wrong leaves the file `.running`, which the parent tells as a gap.
             with contextlib.suppress(Exception):
-                if says := _says_something(trace._report):
-                    file.write_bytes(storage.dumps(trace._report).encode())
+                if says := _says_something(session.report):
+                    file.write_bytes(storage.dumps(session.report).encode())
                 file.rename(file.with_suffix(".json" if says else ".idle"))
             return 0
 
@@ -174,19 +181,21 @@ class _TracedRun:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 self.plan.limit_mark.touch()
                 sys.stdout.flush()
-            words.say(None)
+            exits.conclude(None)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the program's handler may save
             if parent := multiprocessing.parent_process():
                 parent.join()
-            words.exit(None)
+            exits.exit(None)
 
-        listen(trace, halt, until_error=self.plan.until_error)
-        with LastWords(leave_report) as words, children.followed():
+        session = self.plan.session(halt)
+        with ExitHandler(leave_report) as exits, children.followed():
             with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
                 file.touch()
-            trace.__enter__()  # not `start()`, which a callback's own would supersede
+            session.open()
             try:
                 self.own_run() if self.own_run else type(self.process).run(self.process)
             except BaseException as error:
-                words.say(error)
+                exits.conclude(error)
                 raise
-            words.say(None)
+            exits.conclude(None)

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         help="trace a program",
         usage="%(prog)s [options] (script.py | -m module) [args...]",
         epilog="Exit status: the program's own if it failed, else 1 for an error or a warning, "
-        "3 if graphscope itself failed, else 0; 2 for misuse. "
+        "3 if the run was inconclusive, else 0; 2 for misuse. "
         "{rank} in an output path is filled in.",
     )
     add_flags(run)
@@ -66,7 +66,8 @@ def _parser() -> argparse.ArgumentParser:
         "fix",
         help="try edits by running the program, and print those that work",
         usage="%(prog)s [options] (script.py | -m module) [args...]",
-        epilog="Exit status: 0 if the diff leaves no finding, else 1; 2 for misuse.",
+        epilog="The trial runs cannot change your files or use the network. Exit status: 0 if "
+        "the diff leaves a clean run, 1 if a finding is left, 3 if inconclusive; 2 for misuse.",
     )
     fix.add_argument("--write", action="store_true", help="apply the edits to your files")
     fix.add_argument(
@@ -75,13 +76,18 @@ def _parser() -> argparse.ArgumentParser:
     fix.add_argument(
         "--timeout", type=positive, default=300, metavar="S", help="seconds for each run (300)"
     )
+    fix.add_argument(
+        "--allow-side-effects",
+        action="store_true",
+        help="run trials that are not confined; use it on a copy of your files",
+    )
     _add_program(fix)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    options.owns_process = arguments is None
+    options.words = list(sys.argv[1:] if arguments is None else arguments)
     command = importlib.import_module(f"{__package__}.{options.command}")
     try:
         status: int = command.main(options)

@@ -8,11 +8,11 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
-from graphscope._api.diagnosis import Diagnosis, _for_this_rank
+from graphscope._api.diagnosis import Loaded, path_for_rank
 from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 from graphscope._render import formats
-from graphscope._render.wording import printable
+from graphscope._report.names import printable
 from graphscope._report.report import Report
 
 _SUFFIXES = {"svg": formats.SUFFIXES, "html": (".html",)}
@@ -40,7 +40,7 @@ def output_paths(
             raise MisuseError(
                 f"--{flag} needs a name that ends in {' or '.join(_SUFFIXES[flag])}, not {given!r}"
             )
-        target = _for_this_rank(path, report)
+        target = path_for_rank(path, report)
         if target.is_file() and target.resolve().suffix in _SOURCE:
             taken.setdefault(_identity(target), f"the source file {target.resolve().name}")
         if other := taken.get(_identity(target)):
@@ -57,8 +57,8 @@ def _identity(path: str | Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def deliver(diagnosis: Diagnosis, outputs: dict[str, Path], options: Namespace) -> int:
-    status = diagnosis._report.exit_status
+def deliver(report: Report, outputs: dict[str, Path], options: Namespace) -> int:
+    diagnosis, status = Loaded(report), report.exit_status
     remarks = []
     for flag, path in outputs.items():
         try:

@@ -1,8 +1,7 @@
-"""Running an unedited program as Python would, under a trace."""
+"""Running an unedited program as Python would."""
 
 from __future__ import annotations
 
-import _thread
 import builtins
 import importlib.machinery
 import importlib.util
@@ -12,28 +11,9 @@ import sys
 import threading
 import types
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from graphscope._cli.misuse import MisuseError
-
-if TYPE_CHECKING:
-    from graphscope._api.trace import Trace
-
-# A pool's idle workers wait for Python's exit.
-_POOLS = ("concurrent.futures", "joblib", "loky")
-
-
-class Limit(SystemExit):
-    """Ends the program where the user asked. Like `sys.exit`, it gets past `except Exception`."""
-
-
-def listen(trace: Trace, end: Callable[[], None], *, until_error: bool, shows: bool = True) -> None:
-    """Have the trace call `end` at its step limit, and if asked at its first error."""
-    from graphscope._record.recorder import Listener
-
-    trace._listener = Listener(at_limit=end, at_error=end if until_error else None, shows=shows)
 
 
 @dataclass(frozen=True)
@@ -43,49 +23,19 @@ class Program:
     target: str  # a script's path, or a module's name
     arguments: tuple[str, ...] = ()
     is_module: bool = False
-    owns_process: bool = True  # or else a Python program has called the command, and will go on
-    until_error: bool = False
 
-    def run(self, trace: Trace) -> BaseException | None:
-        """Return what the program failed with, if it did. The trace has ended by then."""
-        error = self.run_to_limit(trace, shows=False)
-        return None if isinstance(error, Limit) else error
-
-    def run_to_limit(self, trace: Trace, *, shows: bool = True) -> BaseException | None:
-        """The same, but return a `Limit` if that is what ended the program."""
-        interrupted = threading.Event()
-
-        def end() -> None:
-            if threading.current_thread() is not threading.main_thread():
-                interrupted.set()
-                _thread.interrupt_main()
-            raise Limit
-
-        listen(trace, end, until_error=self.until_error, shows=shows)
+    def run(self) -> BaseException | None:
+        """Return what the program failed with, if it did."""
         try:
-            with trace:
-                try:
-                    self._execute()
-                except SystemExit as leaving:
-                    if leaving.code or isinstance(leaving, Limit):
-                        raise
-                self.wait_for_threads()
+            try:
+                self._execute()
+            except SystemExit as leaving:
+                if leaving.code:
+                    raise
+            wait_for_threads()
         except BaseException as error:
-            ours = interrupted.is_set() and isinstance(error, KeyboardInterrupt)
-            return Limit() if ours else _without_our_frames(error)
+            return _without_our_frames(error)
         return None
-
-    def wait_for_threads(self) -> None:
-        """As Python does before it exits."""
-        if self.owns_process:
-            threading._shutdown()  # type: ignore[attr-defined]
-            return
-        # That cannot be undone: no pool would take work again.
-        for thread in threading.enumerate():
-            work = getattr(thread, "_target", None) or thread
-            pooled = str(getattr(work, "__module__", "")).startswith(_POOLS)
-            if thread is not threading.current_thread() and not thread.daemon and not pooled:
-                thread.join()
 
     def inputs(self) -> list[str]:
         """What may be the paths of files that it reads: its script, and its arguments."""
@@ -112,6 +62,11 @@ class Program:
             exec(loader.source_to_code(loader.get_data(path), path), vars(main))
 
 
+def wait_for_threads() -> None:
+    """As Python does before it exits."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
 def _without_our_frames(error: BaseException) -> BaseException:
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_code.co_filename.startswith((__file__, "<frozen ")):
@@ -131,4 +86,4 @@ def program_of(options: Namespace) -> Program:
             raise MisuseError(f"there is no module named {target!r}")
     elif not os.path.exists(target):
         raise MisuseError(f"cannot open {target!r}: no such file")
-    return Program(target, tuple(arguments), options.is_module, options.owns_process)
+    return Program(target, tuple(arguments), options.is_module)

@@ -10,16 +10,14 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TextIO
+from typing import NoReturn, TextIO
 
-import graphscope
-from graphscope._api.diagnosis import Loaded
-from graphscope._api.options import keywords
+from graphscope._api.options import Options, keywords
 from graphscope._cli.children import Children, Plan, planned
-from graphscope._cli.last_words import LastWords, Terminated
+from graphscope._cli.descendants import Descendants
+from graphscope._cli.exits import ExitHandler, Terminated
 from graphscope._cli.outputs import deliver, output_paths
-from graphscope._cli.program import Limit, program_of
+from graphscope._cli.program import program_of, wait_for_threads
 from graphscope._report.names import counted
 
 _QUIET_SECONDS = 3
@@ -30,7 +28,7 @@ def main(options: Namespace) -> int:
     with (
         _kept(sys.stderr) as errors,
         _kept(sys.stdout) as output,
-        planned(keywords(options, show=False, svg=None), options.until_error) as plan,
+        planned(Options(**keywords(options, show=False, svg=None)), options.until_error) as plan,
     ):
         return _Run(options, plan, output or errors, errors).status()
 
@@ -42,11 +40,14 @@ class _Run:
         self, options: Namespace, plan: Plan, output: TextIO | None, errors: TextIO | None
     ) -> None:
         self._options = options
-        self._program = replace(program_of(options), until_error=plan.until_error)
+        self._program = program_of(options)
         self._paths = output_paths(options, self._program.inputs())
         self._output, self._errors = output, errors
         self._unset = [name for name in _RANK_VARIABLES if name not in os.environ]
-        self._trace = graphscope.trace(**plan.options)
+        self._session = plan.session(self._end_early)
+        self._exits = ExitHandler(self._conclude)
+        self._descendants = Descendants()
+        self._ends_early = False
         self._children = Children(plan)
         self._done = threading.Event()
         self._ticker = threading.Thread(target=self._tick, daemon=True)
@@ -54,51 +55,57 @@ class _Run:
     def status(self) -> int:
         if self._errors and self._errors.isatty():
             self._ticker.start()
-        with (
-            LastWords(self._conclude) as words,
-            self._children.followed(at_limit=lambda: words.exit(None)),
-        ):
-            error = self._program.run_to_limit(self._trace)
+        with self._exits, self._children.followed(at_limit=self._end_early):
+            self._session.open()
+            error = self._program.run()
             # Past a child's limit, the program fails only because its children are being ended.
-            if isinstance(error, Limit) or self._children.plan.limit_mark.exists():
-                return words.say(None)
+            if self._children.plan.limit_mark.exists():
+                self._end_early()
+            self._session.close(error)
             status = _failure_status(error)
             if self._children.alive:
                 self._wait_for_children()
-            ours = words.say(error)
+            ours = self._exits.conclude(error)
         return status or ours
+
+    def _end_early(self) -> NoReturn:
+        """No exception would do: `finally` and `atexit` would save a barely trained model."""
+        self._ends_early = True
+        self._exits.exit(None)
 
     def _wait_for_children(self) -> None:
         """As Python does on its way out: the last exit handler joins them, or terminates them."""
         with contextlib.suppress(KeyboardInterrupt):
-            if self._program.owns_process:
-                self._program.wait_for_threads()
-                atexit._run_exitfuncs()
-            for process in self._children.alive:
-                process.terminate() if process.daemon else None
-                process.join()
+            wait_for_threads()
+            atexit._run_exitfuncs()
 
     def _conclude(self, ending: BaseException | None) -> int:
         self._done.set()
         if self._ticker.is_alive():
             self._ticker.join()
-        self._trace._close(ending)
+        self._session.close(ending)
         if self._children.alive and (ending is None or isinstance(ending, Terminated)):
             self._children.terminate()
-        report = self._children.merged_with(self._trace._report)
+        report = self._children.merged_with(self._session.report)
         shutil.rmtree(self._children.plan.folder, ignore_errors=True)
         if self._children.count:  # set for the children, they would put a rank in the files' names
             for name in self._unset:
                 os.environ.pop(name, None)
         if not isinstance(ending, Terminated):
-            _flush(sys.stdout, sys.stderr, sys.__stdout__)
-        with contextlib.redirect_stdout(self._output), contextlib.redirect_stderr(self._errors):
-            return deliver(Loaded(report), self._paths, self._options)
+            _flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        try:
+            with contextlib.redirect_stdout(self._output), contextlib.redirect_stderr(self._errors):
+                return deliver(report, self._paths, self._options)
+        finally:
+            _flush(self._output, self._errors)
+            if self._ends_early:
+                # Last of all: a DataLoader raises in the main thread when its worker dies.
+                self._descendants.kill()
 
     def _tick(self) -> None:
         shown = False
         while not self._done.wait(1 if shown else _QUIET_SECONDS):
-            steps, children = self._trace._steps_so_far, self._children.count
+            steps, children = self._session.updates, self._children.count
             traced = counted(steps, "step")
             if children and not steps:
                 traced = counted(children, "child process")

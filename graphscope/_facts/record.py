@@ -96,6 +96,7 @@ class Facts:
     optimizers: list[Optimizer] = field(default_factory=list)  # by `Optimizers`
     snapshots: list[OpGraph] = field(default_factory=list)  # by `OpLog`
     gaps: dict[Gap, None] = field(default_factory=dict)  # an ordered set, which only grows
+    foreign_errors: dict[str, str] = field(default_factory=dict)  # by `quote`
     # The detectors' own: each type of incident, and each further section, belongs to one of them.
     incidents: defaultdict[type, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))
     sections: dict[type, Any] = field(default_factory=dict)
@@ -112,6 +113,14 @@ class Facts:
         counts = self.incidents[type(incident)]
         counts[incident] += 1
         return counts[incident] == 1
+
+    def quote(self, error: BaseException, *, is_torchs: bool) -> str:
+        """An exception's type and first line. The program's own may hold a secret, so is noted."""
+        kind = type(error).__name__
+        text = f"{kind}: {error}".splitlines()[0].removesuffix(": ")[:200]
+        if not is_torchs and text != kind:
+            self.foreign_errors[text] = kind
+        return text
 
     def gap(self, gap: Gap) -> None:
         self.gaps[gap] = None

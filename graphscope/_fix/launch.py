@@ -1,38 +1,38 @@
-"""Starting one trial run in a child process, and checking what it left behind."""
+"""Running trials in a confined process, each from the same files."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Patch
 from graphscope._fix.measurements import Effect, Measurements, Setup
-from graphscope._fix.sandbox.tree import Tree
+from graphscope._fix.sandbox import environment
 from graphscope._report.finding import Finding
 
-ANSWER = "answer"  # the file in the scratch folder that the child leaves its result in
-_START = f"""\
-import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}
-from graphscope._fix.sandbox.redirect import redirect; redirect(sys.argv[1])
-from graphscope._fix.trial.child import serve; serve()
+# In this order: confinement binds only the threads that start later, and libraries keep whichever
+# `open` they find when they are imported. The arguments are the folders that may be written to.
+_SERVER = """\
+import os, sys; sys.path[0] = {package!r}
+from graphscope._fix.sandbox import confine, overlay, redirect
+if {confined}: confine.confine(sys.argv[1:])
+files = overlay.Overlay(os.path.join(sys.argv[1], "run", "files"), sys.argv[1:])
+redirect.Redirection(files).install()
+from graphscope._fix.trial.child import serve; serve(files)
 """
 _TAIL = 12  # lines of standard error
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
-}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,18 @@ class Trial:
     program: Program
     steps: int
     texts: dict[str, str]  # the edited files, by their real path
-    setup: Setup | None = None
+    setup: Setup | None
+    scratch: Path
+    confined: bool
+
+    @property
+    def answer(self) -> Path:
+        """Where the child leaves its result."""
+        return self.scratch / "run" / "answer"
+
+    def stderr(self) -> str:
+        text = (self.scratch / "stderr").read_text(encoding="utf-8", errors="replace")
+        return "\n".join(text.strip().splitlines()[-_TAIL:])
 
 
 class Alarm(NamedTuple):
@@ -62,97 +73,116 @@ class Outcome:
     alarms: list[Alarm] = field(default_factory=list)
     healthy: set[str] = field(default_factory=set)  # the parameters with a finite gradient
     coverage: str = ""
-    has_grad: str = ""  # "2 of 4"
+    with_grad: int = 0  # how many parameters got a gradient that is not zero
+    trainable: int = 0
     steps: int = 0
     doubt: str = ""  # why nothing can be concluded
     faulty: bool = False  # graphscope's own fault may have hidden findings
     stderr: str = ""  # its last lines
+    refusal: str = ""  # the line and the error, if a refused write or connection ended the run
+    loss_scale: float | None = None  # where a GradScaler settled
 
 
 class TrialError(Exception):
     """The run gave no result. It holds the reason, and the end of the standard error."""
 
 
-class FilesChangedError(Exception):
-    """Files changed during a run, so there must be no other. It holds their paths."""
+def project_folders(program: Program) -> list[Path]:
+    return [Path.cwd().resolve(), Path(program.target).resolve().parent]
 
 
 class Launcher:
-    """Runs one program again and again, each time from the same files. The mender calls it."""
+    """Runs one program again and again, inside `with launcher.started():`.
 
-    def __init__(self, program: Program, steps: int, seconds: float) -> None:
+    A server process confines itself and imports torch. On Linux it then forks for each trial, which
+    saves seconds. Elsewhere that is unsafe, so it runs one trial itself, and is started again.
+    """
+
+    def __init__(self, program: Program, steps: int, seconds: float, confined: bool = True) -> None:
         self.program = program
         self.steps = steps
         self.runs = 0
-        self.checked_all = True  # no folder held more files than a `Tree` takes
         self._seconds = seconds
-        home = "." if program.is_module else os.path.dirname(os.path.realpath(program.target))
-        self._folders = [os.path.realpath("."), os.path.realpath(home)]
+        self._confined = confined
+        self._server: subprocess.Popen[bytes] | None = None
+
+    @contextlib.contextmanager
+    def started(self) -> Iterator[None]:
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            environment.caches(project_folders(self.program)) as self._caches,
+        ):
+            self._scratch = Path(scratch).resolve()
+            try:
+                yield
+            finally:
+                self._stop_server()
 
     def trace(self, texts: dict[str, str]) -> Outcome:
-        outcome, stderr = self._run(Trial(self.program, self.steps, texts))
-        assert isinstance(outcome, Outcome)
-        outcome.stderr = stderr
+        outcome: Outcome = self._run(texts, None)
         return outcome
 
     def measure(self, texts: dict[str, str], setup: Setup) -> Measurements:
-        measurements, _ = self._run(Trial(self.program, self.steps, texts, setup))
-        assert isinstance(measurements, Measurements)
+        measurements: Measurements = self._run(texts, setup)
         return measurements
 
-    def _run(self, trial: Trial) -> tuple[object, str]:
+    def _run(self, texts: dict[str, str], setup: Setup | None) -> Any:
         self.runs += 1
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            scratch = Path(folder).resolve()
-            child = _start(scratch)
-            failure = None
-            try:
-                before = Tree(self._folders, str(scratch))  # the child waits for its trial
-                child.communicate(pickle.dumps(trial), self._seconds)
-            except subprocess.TimeoutExpired:
-                failure = f"it did not finish {trial.steps} steps in {self._seconds:g} s"
-            finally:
-                _end(child)
-            self.checked_all &= before.complete
-            if changed := Tree(self._folders, str(scratch)).changes_since(before):
-                raise FilesChangedError(*changed)
-            stderr = _tail(scratch / "stderr")
-            if (scratch / ANSWER).exists():
-                return pickle.loads((scratch / ANSWER).read_bytes()), stderr
-        failure = failure or f"it ended with status {child.returncode} before it could report"
-        raise TrialError(failure, stderr)
+        trial = Trial(self.program, self.steps, texts, setup, self._scratch, self._confined)
+        trial.answer.unlink(missing_ok=True)
+        shutil.rmtree(self._scratch / "run", ignore_errors=True)
+        (self._scratch / "run" / "tmp").mkdir(parents=True, exist_ok=True)
+        (self._scratch / "stderr").write_bytes(b"")
+        if self._server is None or self._server.poll() is not None:
+            self._stop_server()
+            self._server = self._start_server()
+        ending = self._wait_for(self._server, trial)
+        if not trial.answer.exists():
+            raise TrialError(ending, trial.stderr())
+        return pickle.loads(trial.answer.read_bytes())
+
+    def _wait_for(self, server: subprocess.Popen[bytes], trial: Trial) -> str:
+        """The server replies with the trial's process id, and later its exit status."""
+        assert server.stdin and server.stdout
+        with contextlib.suppress(BrokenPipeError):  # it could not start: its status is read below
+            server.stdin.write(pickle.dumps(trial))
+            server.stdin.flush()
+        process = int(server.stdout.readline() or server.pid)
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            _kill_group(process)
+
+        timer = threading.Timer(self._seconds, give_up)
+        timer.start()
+        try:
+            status = int(server.stdout.readline() or server.wait())
+        finally:
+            timer.cancel()
+            _kill_group(process)  # its workers, and after Ctrl-C the trial itself
+        if late.is_set():
+            return f"it did not finish {trial.steps} steps in {self._seconds:g} s"
+        return f"it ended with status {status} before it could report"
+
+    def _start_server(self) -> subprocess.Popen[bytes]:
+        code = _SERVER.format(package=str(Path(__file__).parents[2]), confined=self._confined)
+        with (self._scratch / "stderr").open("ab") as stderr:
+            return subprocess.Popen(
+                [sys.executable, "-c", code, self._scratch, *self._caches],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=environment.variables(self._scratch, self._confined),
+                start_new_session=True,
+            )
+
+    def _stop_server(self) -> None:
+        if self._server:
+            self._server.kill()
+            self._server.communicate()
 
 
-def environment(scratch: Path) -> dict[str, str]:
-    (scratch / "tmp").mkdir()
-    return {
-        **_TRACKERS_OFF,
-        "MLFLOW_TRACKING_URI": f"sqlite:///{scratch / 'mlflow.db'}",
-        "TMPDIR": str(scratch / "tmp"),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONHASHSEED": "0",
-        "PYTHONIOENCODING": "utf-8",
-    }
-
-
-def _start(scratch: Path) -> subprocess.Popen[bytes]:
-    with (scratch / "stderr").open("wb") as stderr:
-        return subprocess.Popen(
-            [sys.executable, "-c", _START, scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=stderr,
-            env=os.environ | environment(scratch),
-            start_new_session=True,  # so that its workers can be ended with it
-        )
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # all of them have ended
-        os.killpg(child.pid, signal.SIGKILL) if hasattr(os, "killpg") else child.kill()
-    child.wait()
-
-
-def _tail(path: Path) -> str:
-    lines = path.read_text(encoding="utf-8", errors="replace").strip().splitlines()
-    return "\n".join(lines[-_TAIL:])
+def _kill_group(process: int) -> None:
+    with contextlib.suppress(OSError):  # all of them have ended
+        os.killpg(process, signal.SIGKILL) if hasattr(os, "killpg") else os.kill(process, 9)

@@ -30,6 +30,7 @@ class Setup:
     by_term: bool = False  # take each loss term's gradient too
     copy_saved: bool = False  # as `allow_mutation_on_saved_tensors` does
     truncate: bool = False  # stop each backward where it would enter an earlier window
+    loss_scale: float | None = None  # the factor at which to hold a GradScaler
     movable: frozenset[str] | None = None  # the only leaves that a step may move, if not all
 
 
@@ -84,7 +85,7 @@ class Backward:
 
 @dataclass
 class Measurements:
-    """One run with the weights held. `_fix.trial.measure` fills it in, and `proof` compares two."""
+    """One run with the weights held. `Measurer` fills it in, and `proof` compares two."""
 
     backwards: list[Backward] = field(default_factory=list)
     steps: list[dict[str, tuple[int, ...]]] = field(default_factory=list)  # backwards applied

@@ -7,30 +7,60 @@ its saved tensors copied, or with each backward stopped at the earlier window.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field, replace
 
 from graphscope._fix.measurements import Effect, Gradients, Measurements, Setup, Variables
-from graphscope._report.names import counted
 
-_NOISE = 1e-6  # of a term's largest gradient; a bias before a norm gets less than that
+_ROUND_OFF = 1e-6  # of a term's largest gradient; a bias before a norm gets less than that
 _VANISHED = 1e-3  # of what a gradient was
+_NOISE_MARGIN = 4  # times the largest difference between two runs of the original
+_MAX_NOISE = 0.05  # of the largest gradient; beyond that, a wrong edit could hide in it
 
 
-def reference_setup(effect: Effect) -> Setup:
+def reference_setup(effect: Effect, loss_scales: Iterable[float | None] = ()) -> Setup:
+    """`loss_scales` are those at which the traced runs no longer overflowed."""
     truncate = effect is Effect.CLOSES_WINDOW
-    return Setup(effect.opens, truncate or effect is Effect.SPARES_SAVED, truncate)
+    scale = min((each / 4 for each in loss_scales if each), default=None)
+    return Setup(effect.opens, truncate or effect is Effect.SPARES_SAVED, truncate, scale)
 
 
-def edited_setup(effect: Effect, reference: Measurements) -> Setup:
+def edited_setup(setup: Setup, reference: Measurements) -> Setup:
     """An edit may hand more parameters to an optimizer, and those must stay equal as well."""
-    return Setup(effect.opens, movable=frozenset(itertools.chain(*reference.steps)))
+    movable = frozenset(itertools.chain(*reference.steps))
+    return replace(setup, copy_saved=False, truncate=False, movable=movable)
 
 
-def objections(
-    effect: Effect, old: Measurements, new: Measurements, unsteady: Set[str] = frozenset()
-) -> Iterator[str]:
-    """Why the edit is not to be kept. `unsteady` values, such as times, differ in any two runs."""
+@dataclass
+class Noise:
+    """What differs between two runs of one program, through clocks or a GPU's atomic additions."""
+
+    values: set[str] = field(default_factory=set)
+    gradients: dict[str, float] = field(default_factory=dict)  # by leaf: the distance to allow
+    too_much: str = ""  # why no comparison is possible
+
+
+def measure_noise(old: Measurements, again: Measurements) -> Noise:
+    noise, largest = Noise(set(_changed_values(old, again))), 0.0
+    for a, b in zip(old.backwards, again.backwards, strict=False):
+        for first, second in zip([a.total, *a.terms], [b.total, *b.terms], strict=False):
+            largest = max(largest, _largest_norm(first))
+            for name in first.keys() & second.keys():
+                distance = math.dist(first[name].value.sketch, second[name].value.sketch)
+                noise.gradients[name] = max(noise.gradients.get(name, 0), _NOISE_MARGIN * distance)
+    if any(_changed_losses(old, again)):
+        noise.too_much = "the loss differs between two runs even without it"
+    elif max(noise.gradients.values(), default=0) > _MAX_NOISE * largest:
+        noise.too_much = "the gradients differ between two runs even without it"
+    return noise
+
+
+def objections(effect: Effect, old: Measurements, new: Measurements, noise: Noise) -> Iterator[str]:
+    """Why the edit is not to be kept."""
+    if noise.too_much:
+        yield noise.too_much
     if new.error and new.error != old.error:
         yield f"with the weights held, the program then raised {new.error}"
     if not old.backwards:
@@ -46,19 +76,19 @@ def objections(
     ran, runs = len(old.backwards), len(new.backwards)
     if runs < ran or (runs > ran and not old.error):
         yield f"it changed the number of backward passes from {ran} to {runs}"
-    yield from changed_losses(old, new)
-    for name in changed_values(old, new):
-        if name not in unsteady:
+    yield from _changed_losses(old, new)
+    for name in _changed_values(old, new):
+        if name not in noise.values:
             yield f"it changed `{name}`, which the program keeps"
     for before, after in _moments(old, new):
         for name in sorted(after.old_graphs - before.old_graphs):
             yield f"`{name}` would hold on to an earlier step's graph"
-    yield from _changed_gradients(effect, old, new)
+    yield from _changed_gradients(effect, old, new, noise)
     if effect is Effect.CLEARS:
         yield from _misplaced_clearing(old, new)
 
 
-def changed_losses(old: Measurements, new: Measurements) -> Iterator[str]:
+def _changed_losses(old: Measurements, new: Measurements) -> Iterator[str]:
     for number, (before, after) in enumerate(zip(old.backwards, new.backwards, strict=False), 1):
         for was, now in zip(before.losses, after.losses, strict=False):
             if not was.matches(now):
@@ -66,7 +96,7 @@ def changed_losses(old: Measurements, new: Measurements) -> Iterator[str]:
                 yield f"it changed the loss of backward pass {number}{values}"
 
 
-def changed_values(old: Measurements, new: Measurements) -> Iterator[str]:
+def _changed_values(old: Measurements, new: Measurements) -> Iterator[str]:
     for before, after in _moments(old, new):
         for name, value in before.values.items():
             if name in after.values and not value.matches(after.values[name]):
@@ -81,22 +111,26 @@ def _moments(old: Measurements, new: Measurements) -> Iterator[tuple[Variables, 
         yield old.variables, new.variables
 
 
-def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> Iterator[str]:
+def _changed_gradients(
+    effect: Effect, old: Measurements, new: Measurements, noise: Noise
+) -> Iterator[str]:
     # A cut that starves nobody may be a stop-gradient or a baseline. Opening it may then give a
     # term new parameters to train, but not alter what the term does to those that it trains.
-    may_alter = effect is Effect.OPENS_PATH and bool(newly_reached(old, new))
+    may_alter = effect is Effect.OPENS_PATH and bool(_newly_reached(old, new))
     gained = False
     for before, after in zip(old.backwards, new.backwards, strict=False):
         leaves = after.variables.leaves  # a re-wrapped tensor is a leaf no more
         for term in before.terms:
             # Terms have no names, and the edit may add one: any of the new ones may be this one.
-            faults = [list(_faults(term, each, leaves, may_alter)) for each in after.terms or [{}]]
+            faults = [
+                list(_faults(term, each, leaves, noise, may_alter)) for each in after.terms or [{}]
+            ]
             yield from (f"for one loss term, {fault}" for fault in min(faults, key=len))
-        altered = list(_faults(before.total, after.total, leaves, may_alter=False))
+        altered = list(_faults(before.total, after.total, leaves, noise, may_alter=False))
         reached = _live(after.total) - before.total.keys()
         gained |= bool(altered or reached)
         if effect.opens:
-            yield from _faults(before.total, after.total, leaves, may_alter=True)
+            yield from _faults(before.total, after.total, leaves, noise, may_alter=True)
         else:
             yield from altered
             yield from (
@@ -106,10 +140,12 @@ def _changed_gradients(effect: Effect, old: Measurements, new: Measurements) -> 
         yield "no parameter's gradient gained anything"
 
 
-def _faults(old: Gradients, new: Gradients, leaves: Set[str], may_alter: bool) -> Iterator[str]:
-    floor = _floor(old)
+def _faults(
+    old: Gradients, new: Gradients, leaves: Set[str], noise: Noise, may_alter: bool
+) -> Iterator[str]:
+    round_off = _ROUND_OFF * _largest_norm(old)
     for name, was in old.items():
-        now = new.get(name)
+        now, floor = new.get(name), round_off + noise.gradients.get(name, 0)
         if name not in leaves:
             continue
         if now is None:
@@ -124,16 +160,16 @@ def _faults(old: Gradients, new: Gradients, leaves: Set[str], may_alter: bool) -
             yield f"it changed the gradient of `{name}`"
 
 
-def _floor(gradients: Gradients) -> float:
-    return _NOISE * max((each.value.norm for each in gradients.values()), default=0)
+def _largest_norm(gradients: Gradients) -> float:
+    return max((each.value.norm for each in gradients.values()), default=0)
 
 
 def _live(gradients: Gradients) -> set[str]:
-    floor = _floor(gradients)
+    floor = _ROUND_OFF * _largest_norm(gradients)
     return {name for name, each in gradients.items() if each.value.norm > floor}
 
 
-def newly_reached(old: Measurements, new: Measurements) -> set[str]:
+def _newly_reached(old: Measurements, new: Measurements) -> set[str]:
     """The leaves that were starved, throughout or from some step on, and now get a gradient."""
     pairs = list(zip(old.backwards, new.backwards, strict=False))
     later = pairs[len(pairs) // 2 :]
@@ -164,33 +200,9 @@ def _applied(run: Measurements) -> dict[str, list[tuple[int, ...]]]:
     return by_leaf
 
 
-_GRADIENTS = {
-    Effect.NONE: "the gradients are equal",
-    Effect.SPARES_SAVED: "the gradients equal those of the original with its saved tensors copied",
-    Effect.CLOSES_WINDOW: "the gradients equal those of the original, cut at each window's end",
-    Effect.CLEARS: "the gradients are equal, and no step applies one twice or misses one",
-}
-
-
-def evidence(effect: Effect, old: Measurements, new: Measurements, unsteady: Set[str]) -> list[str]:
-    """What was compared, for an edit that met no objection."""
-    moments = list(_moments(old, new))
-    names = {name for a, b in moments for name in a.values.keys() & b.values.keys()} - unsteady
-    passes = counted(len(old.backwards), "backward pass")
-    crash = ", up to the original's crash" if old.error and not new.error else ""
-    lines = [
-        f"compared with the weights held equal, in {passes}{crash}:",
-        f"  the losses are equal, and so are {counted(len(names), 'value')} that the program keeps",
-    ]
-    if effect.opens:
-        terms = max(len(each.terms) for each in old.backwards)
-        which = f"each of {terms} loss terms" if terms > 1 else "the loss"
-        lines.append(f"  the gradient of {which} differs only along new paths; none became zero")
-    else:
-        lines.append(f"  {_GRADIENTS[effect]}")
-    if unsteady:
-        listed = ", ".join(sorted(unsteady)[:3]) + ", ..." * (len(unsteady) > 3)
-        lines.append(f"not compared, since they differ from run to run anyway: {listed}")
-    if not all(a.complete and b.complete for a, b in moments):
-        lines.append("not compared: some values that were too many, too large or out of reach")
-    return lines
+def not_compared(old: Measurements, new: Measurements, noise: Noise) -> Iterator[str]:
+    if names := sorted(noise.values):
+        listed = ", ".join(f"`{name}`" for name in names[:3]) + ", ..." * (len(names) > 3)
+        yield f"what differs from run to run anyway ({listed})"
+    if not all(a.complete and b.complete for a, b in _moments(old, new)):
+        yield "some variables that were too many, too large or out of reach"

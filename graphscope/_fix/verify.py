@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from graphscope._fix import proof
 from graphscope._fix.edits.editor import Patch
 from graphscope._fix.launch import Alarm, Launcher, Outcome, TrialError
-from graphscope._fix.measurements import Effect, Measurements
+from graphscope._fix.measurements import Effect, Measurements, Setup
 from graphscope._fix.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding
 
 MAX_RUNS = 40
 _MAX_CHAIN = 4  # edits that stand or fall together
 _RUNS_PER_EDIT = 4  # traced, measured, and its reference twice
-
-
-class VerifiedFix(NamedTuple):
-    """An edit that was kept: the findings that went with it, and what was compared."""
-
-    findings: list[Finding]
-    evidence: list[str]
 
 
 @dataclass
@@ -32,11 +24,12 @@ class Result:
     before: Outcome
     after: Outcome
     texts: dict[str, str] = field(default_factory=dict)
-    fixes: list[VerifiedFix] = field(default_factory=list)
-    refusals: dict[object, str] = field(default_factory=dict)  # by the finding's identity
+    fixed: list[Finding] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+    rejections: dict[object, str] = field(default_factory=dict)  # by the finding's identity
 
 
-class _RefusedError(Exception):
+class _RejectedError(Exception):
     """Why an edit is not kept."""
 
 
@@ -55,32 +48,31 @@ class PatchVerifier:
         self._launcher = launcher
         self._workspace = workspace
         self._say = say
-        self._references: dict[tuple[Effect, int], Measurements] = {}
+        self._references: dict[tuple[Setup, int], Measurements] = {}
 
     def run(self) -> Result:
         first = self._launcher.trace({})
         result = Result(first, first)
         while alarm := next(
-            (a for a in result.after.alarms if identity(a.finding) not in result.refusals), None
+            (a for a in result.after.alarms if identity(a.finding) not in result.rejections), None
         ):
-            if refusal := self._try(result, alarm):
-                result.refusals[identity(alarm.finding)] = refusal
+            if rejection := self._try(result, alarm):
+                result.rejections[identity(alarm.finding)] = rejection
         return result
 
     def _try(self, result: Result, alarm: Alarm) -> str | None:
         """Keep the first patch that passes, or else say why the likeliest did not."""
         reasons = []
         for patch in alarm.patches:
-            self._say(f"trying an edit for {alarm.finding.kind} at {alarm.finding.location}")
+            self._say(f"Trying an edit for {alarm.finding.kind} at {alarm.finding.location}.")
             try:
                 texts, after = self._traced(result.texts, patch, alarm, result.after, 1)
-                evidence = self._proven(result.texts, texts, alarm)
-            except (_RefusedError, TrialError, WorkspaceError) as error:
+                not_compared = self._prove(result, texts, after, alarm.effect)
+            except (_RejectedError, TrialError, WorkspaceError) as error:
                 reasons.append(f"an edit was tried, but {error.args[0]}")
                 continue
-            result.fixes.append(
-                VerifiedFix([a.finding for a in _new(after, result.after)], evidence)
-            )
+            result.fixed += [each.finding for each in _new(after, result.after)]
+            result.not_compared += not_compared
             result.texts, result.after = texts, after
             self._references.clear()
             return None
@@ -91,7 +83,7 @@ class PatchVerifier:
     ) -> tuple[dict[str, str], Outcome]:
         """The edited files and their run, if the verdict is the better for it."""
         if self._launcher.runs + _RUNS_PER_EDIT > MAX_RUNS:
-            raise _RefusedError(f"the limit of {MAX_RUNS} runs was reached")
+            raise _RejectedError(f"the limit of {MAX_RUNS} runs was reached")
         texts = self._workspace.edited(texts, patch)
         after = self._launcher.trace(texts)
         problem = next(objections(alarm, before, after), None)
@@ -104,29 +96,29 @@ class PatchVerifier:
             for further in alike[0].patches[:2]:
                 try:
                     return self._traced(texts, further, alarm, before, depth + 1)
-                except _RefusedError:
+                except _RejectedError:
                     continue
-        raise _RefusedError(problem)
+        raise _RejectedError(problem)
 
-    def _proven(self, original: dict[str, str], texts: dict[str, str], alarm: Alarm) -> list[str]:
-        effect = alarm.effect
-        old = self._reference(original, effect, 0)
-        new = self._launcher.measure(texts, proof.edited_setup(effect, old))
-        unsteady: set[str] = set()
-        if any(proof.changed_losses(old, new)) or any(proof.changed_values(old, new)):
-            again = self._reference(original, effect, 1)
-            if any(proof.changed_losses(old, again)):
-                raise _RefusedError("the loss differs between two runs even without it")
-            unsteady = set(proof.changed_values(old, again))
-        for objection in proof.objections(effect, old, new, unsteady):
-            raise _RefusedError(objection)
-        return proof.evidence(effect, old, new, unsteady)
+    def _prove(
+        self, result: Result, texts: dict[str, str], after: Outcome, effect: Effect
+    ) -> list[str]:
+        """Compare the two programs with their weights held equal, and return what was left out."""
+        setup = proof.reference_setup(effect, [result.after.loss_scale, after.loss_scale])
+        old = self._reference(result.texts, setup, 0)
+        new = self._launcher.measure(texts, proof.edited_setup(setup, old))
+        noise = proof.Noise()
+        if any(proof.objections(effect, old, new, noise)):
+            # The edit is not to blame for what differs between two runs of the original.
+            noise = proof.measure_noise(old, self._reference(result.texts, setup, 1))
+        for objection in proof.objections(effect, old, new, noise):
+            raise _RejectedError(objection)
+        return list(proof.not_compared(old, new, noise))
 
-    def _reference(self, texts: dict[str, str], effect: Effect, repeat: int) -> Measurements:
-        if (effect, repeat) not in self._references:
-            setup = proof.reference_setup(effect)
-            self._references[effect, repeat] = self._launcher.measure(texts, setup)
-        return self._references[effect, repeat]
+    def _reference(self, texts: dict[str, str], setup: Setup, repeat: int) -> Measurements:
+        if (setup, repeat) not in self._references:
+            self._references[setup, repeat] = self._launcher.measure(texts, setup)
+        return self._references[setup, repeat]
 
 
 def _has(outcome: Outcome, finding: Finding) -> bool:
@@ -142,14 +134,18 @@ def objections(alarm: Alarm, before: Outcome, after: Outcome) -> Iterator[str]:
     finding = alarm.finding
     if after.error and after.error != before.error:
         yield f"the program then raised {after.error}"
+    if after.refusal and after.steps < before.steps:
+        yield f"the program then stopped at {after.refusal.splitlines()[0]}"
     for new in _new(before, after):
         yield f"it led to {new.finding.kind} at {new.finding.location}"
     if _has(after, finding):
         yield "the finding was still there"
+    if alarm.effect.opens and any(each.finding.kind == "wrong-backward" for each in after.alarms):
+        yield "the gradients that it lets through may be wrong: fix the wrong-backward first"
     crashed_on_it = alarm.effect in (Effect.SPARES_SAVED, Effect.CLOSES_WINDOW)
     if after.error and (crashed_on_it or not after.steps):
         yield f"the program still raised {after.error}"
-    if after.faulty or not after.steps or (after.doubt and not after.error):
+    if after.faulty or not after.steps or (after.doubt and not (after.error or after.refusal)):
         yield f"the run was then inconclusive{f': {after.doubt}' if after.doubt else ''}"
     wanted = before.healthy | (set(finding.parameters) if alarm.effect.opens else set())
     # Registering a layer or a parameter renames it, so those are counted instead.

@@ -7,6 +7,7 @@ import io
 import os
 import stat
 import sysconfig
+import time
 import tokenize
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,13 @@ class WorkspaceError(Exception):
     """Why a file cannot be edited."""
 
 
+def relative_name(path: str) -> str:
+    try:
+        return os.path.relpath(path)
+    except ValueError:  # it is on another drive
+        return path
+
+
 @dataclass(frozen=True)
 class _Original:
     """A file as it was first read."""
@@ -35,7 +43,7 @@ class _Original:
 
 
 class Workspace:
-    """Holds the original of each file that an edit touches. `fix` and its mender call it."""
+    """Holds the original of each file that an edit touches."""
 
     def __init__(self, started: float) -> None:
         self._started = started
@@ -56,7 +64,9 @@ class Workspace:
             if installed or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
                 raise WorkspaceError(f"{path} is installed code, not one of your files")
             content = Path(path).read_bytes()
-            if os.path.getmtime(path) > self._started and os.path.getctime(path) > self._started:
+            # A file may be dated in the future. Its ctime tells then, except on Windows.
+            modified, changed = os.path.getmtime(path), os.path.getctime(path)
+            if modified > self._started and (modified <= time.time() or changed > self._started):
                 raise WorkspaceError(f"{path} changed while the program was running")
             encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
             if content.decode(encoding).encode(encoding) != content:
@@ -69,7 +79,7 @@ class Workspace:
         chunks = []
         for path, text in texts.items():
             original = self._originals[path]
-            name = os.fsencode(Path(os.path.relpath(path)).as_posix())
+            name = os.fsencode(Path(relative_name(path)).as_posix())
             old, new = (
                 io.BytesIO(b).readlines()
                 for b in (original.content, text.encode(original.encoding))

@@ -153,6 +153,10 @@ def _is_of_a_library(value: Any) -> bool:
     elif inspect.isroutine(value) and not inspect.ismethod(value):
         if not inspect.ismodule(getattr(value, "__self__", None) or builtins):
             return False  # such as the `append` of one of the program's lists
+        # A wrapper may call the user's code, as the backward that `custom_op` generates does.
+        held = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        if not all(isinstance(each, _IMMUTABLE) or _is_of_a_library(each) for each in held):
+            return False
         name = f"{getattr(value, '__module__', '')}.{value.__name__}"
     else:
         return type(value).__name__ == "ufunc" or value is Tensor or value is Variable

@@ -55,6 +55,9 @@ class Listener(NamedTuple):
     shows: bool = False  # it will show the diagnosis itself, so errors are to be told early
 
 
+DEAF = Listener()
+
+
 def check_watchable(thing: object) -> None:
     if not isinstance(thing, nn.Module | torch.optim.Optimizer | Tensor):
         hint = ""
@@ -68,7 +71,7 @@ def check_watchable(thing: object) -> None:
 
 
 class Recorder:
-    """Owns the state, the observers and the detectors of one trace. Only `Trace` sees it."""
+    """Owns the state, the observers and the detectors of one trace. A `Session` drives it."""
 
     def __init__(
         self,
@@ -152,11 +155,8 @@ class Recorder:
         for detector in self._detectors:
             detector.start(hooks)
         hooks.callback(self._release)
-        self._mode.install()
-        self.watch(watched)
-
-    def watch(self, things: Iterable[object]) -> None:
-        self.state.guard.guarded("registering what to watch", self._watch)(things)
+        hooks.enter_context(self._mode.recording())
+        guarded("registering what to watch", self._watch)(watched)
 
     def _watch(self, things: Iterable[object]) -> None:
         state = self.state
@@ -184,17 +184,21 @@ class Recorder:
     def _observe_backward(self, invocation: Invocation) -> Observation:
         self._find_rank()  # the process group may be gone by the end
         self._updates.catch_up()  # which may reach the limit
-        if self.is_recording:
-            yield from self._backwards.observe(invocation)
-        else:
+        if not self.is_recording:
             yield
+            return
+        updates = self.facts.clock.updates
+        yield from self._backwards.observe(invocation)
+        if self.facts.clock.updates > updates and self.is_recording:
+            self._updated()
 
     def _backward_failed(self) -> None:
         self.facts.ending.cut_short = True
         self._listener.at_failure()
 
     def _updated(self) -> None:
-        if self._is_reporting:
+        # Optimizers that step from gradient hooks are done only when their backward is.
+        if self._is_reporting or self.state.clock.is_in_backward:
             return
         # Under a scaler that skips every update, the limit would never be reached.
         if self._limit is not None and (
@@ -211,9 +215,9 @@ class Recorder:
         self._unhook()
         then()
 
-    def catch_up(self, error: BaseException | None) -> None:
+    def catch_up(self) -> None:
         """Bring the facts up to date, for a report from inside the block."""
-        self.state.guard.guarded("looking for names", self._catch_up)(error, ends=False)
+        self.state.guard.guarded("looking for names", self._catch_up)(None, ends=False)
 
     def _catch_up(self, error: BaseException | None, *, ends: bool) -> None:
         state = self.state
@@ -238,7 +242,7 @@ class Recorder:
     def _note_error(self, error: BaseException) -> None:
         ending = self.facts.ending
         ending.cut_short = True
-        ending.error = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")[:200]
+        ending.error = self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error))
         ending.interrupted = isinstance(error, KeyboardInterrupt)
         ending.out_of_memory = compat.is_out_of_memory(error)
 

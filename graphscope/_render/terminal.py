@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from graphscope._render import columns, sheets, streams, wording
-from graphscope._render.wording import Excerpt, printable
+from graphscope._render.wording import Excerpt
 from graphscope._report.finding import Finding, Severity
-from graphscope._report.names import counted
+from graphscope._report.names import counted, printable
 from graphscope._report.report import Report, Verdict
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}

@@ -57,6 +57,7 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
             if number in report.onsets
         },
         doubt=next((report.doubt for report in reports if report.doubt), ""),
+        foreign_errors={k: v for report in reports for k, v in report.foreign_errors.items()},
         faulty=any(report.faulty for report in reports),
         out_of_memory=any(report.out_of_memory for report in reports),
         memory=max(reports, key=lambda report: report.out_of_memory).memory,

@@ -75,6 +75,8 @@ class Report:
     out_of_memory: bool = False  # that is what ended the block
     summary: Summary | None = None  # format 1 has none
     probed: bool = False
+    # The texts that quote an exception which is not torch's, each with what a file gets instead.
+    foreign_errors: dict[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -97,8 +99,8 @@ class Report:
 
     @property
     def exit_status(self) -> int:
-        """What every gate goes by: 1 for problems, 3 for graphscope's own fault, and else 0."""
-        return 1 if self.alarms else 3 if self.faulty else 0
+        """What every gate goes by. Only "clean" passes."""
+        return {Verdict.CLEAN: 0, Verdict.PROBLEMS: 1, Verdict.INCONCLUSIVE: 3}[self.verdict]
 
     @property
     def unit(self) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import atexit
 from typing import Any
 
-import graphscope
+from graphscope._api.session import Session
+from graphscope._api.trace import Trace, session_for
 from graphscope._record.recorder import Listener
 
 
@@ -16,15 +17,15 @@ class FirstSteps:
     """
 
     def __init__(self, steps: int = 3, **options: Any) -> None:
-        self._options = {"steps": steps, **options}
-        self.trace = graphscope.trace(**self._options)
+        session = session_for(steps=steps, **options)
+        self.trace, self._options = Trace(session), session.options
         self._running = self._done = False
 
     def _begin(self, *watch: object) -> None:
         self._end()
-        self.trace = graphscope.trace(*watch, **self._options)
         # Not every trainer tells its callbacks of an exception.
-        self.trace._listener = Listener(at_limit=self._reach_limit, at_failure=self._end)
+        listener = Listener(at_limit=self._reach_limit, at_failure=self._end)
+        self.trace = Trace(Session(self._options, watch, listener))
         atexit.register(self._end)
         self._running, self._done = True, False
         self.trace.start()

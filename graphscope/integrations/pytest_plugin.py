@@ -7,8 +7,6 @@ from typing import Any
 
 import pytest
 
-import graphscope
-
 _FAILURE = "_graphscope_failure"
 
 
@@ -16,14 +14,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("graphscope").addoption(
         "--graphscope",
         action="store_true",
-        help="trace every test, and fail those whose gradients have an error or a warning",
+        help="trace every test, and fail those that run a backward and are not clean",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "graphscope(*watch, **options): trace the test, and fail it on an error or a warning",
+        "graphscope(*watch, **options): trace the test, and fail it unless the verdict is clean",
     )
 
 
@@ -34,17 +32,27 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     if marker is None and not item.config.getoption("graphscope"):
         yield
         return
+    from graphscope._api.diagnosis import Loaded
+    from graphscope._api.trace import Trace, session_for
+
     watch, options = (marker.args, marker.kwargs) if marker else ((), {})
-    with graphscope.trace(*watch, **{"show": False, **options}) as trace:
+    session = session_for(*watch, **{"show": False, **options})
+    with Trace(session):
         outcome = yield
         # A `unittest.TestCase` raises nothing: pytest keeps its failures on the item.
         kept = [failure.value for failure in getattr(item, "_excinfo", None) or ()]
         error = outcome.excinfo[1] if outcome.excinfo else next(iter(kept), None)
-        trace._close(error)
-    if trace._report.exit_status and error:
-        item.add_report_section("call", "graphscope", str(trace))
-    elif trace._report.exit_status:
-        vars(item)[_FAILURE] = str(trace)
+        session.close(error)
+    report = session.report
+    if error and (report.alarms or report.faulty):
+        item.add_report_section("call", "graphscope", str(Loaded(report)))
+    # Most of a suite's tests train nothing. One that is marked is meant to.
+    elif (
+        not error
+        and report.exit_status
+        and (marker or report.steps or report.alarms or report.faulty)
+    ):
+        vars(item)[_FAILURE] = str(Loaded(report))
 
 
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:

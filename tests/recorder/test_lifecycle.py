@@ -144,13 +144,14 @@ def test_findings_so_far_inside_the_block():
         assert kinds(trace) == []
 
 
-def test_a_nested_trace_shares_the_record():
+def test_a_nested_trace_has_a_record_of_its_own():
     with graphscope.trace(show=False) as outer:
         with graphscope.trace(show=False) as inner:
             broken_step(nn.Linear(2, 1))
         assert _get_current_function_mode_stack()
     assert kinds(inner) == kinds(outer) == ["detached-leaf"]
-    assert "inside another" in inner.gaps[-1]
+    assert inner.findings == outer.findings
+    assert not inner.gaps
 
 
 def test_entering_again_is_refused_and_loses_nothing():

@@ -97,7 +97,7 @@ class Editor:
         return self.text(node) if isinstance(node, _TIGHT) else f"({self.text(node)})"
 
     def replace(self, node: Positioned, text: str) -> Edit:
-        return Edit(self.source.file, node.lineno, node.col_offset, *_end(node), text)
+        return Edit(self.source.file, *_start(node), *_end(node), text)
 
     def in_place_of(self, node: ast.expr, inner: ast.expr) -> Edit:
         """Replace an expression by one of its parts, and drop the `x = x` that may be left."""
@@ -116,15 +116,25 @@ class Editor:
         return next(block for block in blocks if statement in block)
 
     def remove(self, statement: ast.stmt) -> Edit:
-        end_line, end_column = _end(statement)
-        rest = self._rest_of_line(statement)
-        alone = self._starts_line(statement) and not rest.startswith(";")
-        if not (alone and len(self.block_of(statement)) > 1):
+        """Delete a statement, and an `if` that held nothing else. Only a bare block gets `pass`."""
+        block, parent = self.block_of(statement), self.source.parent[statement]
+        if len(block) == 1:
+            if isinstance(parent, ast.If) and self._can_go_whole(parent):
+                return self.remove(parent)
             return self.replace(statement, "pass")
-        if not rest:
-            return Edit(self.source.file, statement.lineno, 0, end_line + 1, 0, "")
-        comment = self._lines[end_line - 1].encode().index(b"#", end_column)
-        return Edit(self.source.file, statement.lineno, statement.col_offset, end_line, comment, "")
+        file, start, end = self.source.file, _start(statement), _end(statement)
+        index, rest = block.index(statement), self._rest_of_line(statement)
+        if block[index + 1 :] and block[index + 1].lineno == end[0]:  # `this; next`
+            return Edit(file, *start, *_start(block[index + 1]), "")
+        if not self._starts_line(statement):  # `previous; this`
+            return Edit(file, *_end(block[index - 1]), *end, "")
+        if "#" not in rest:
+            return Edit(file, statement.lineno, 0, end[0] + 1, 0, "")
+        return Edit(file, *start, end[0], self._lines[end[0] - 1].encode().index(b"#", end[1]), "")
+
+    def _can_go_whole(self, branch: ast.If) -> bool:
+        acts = any(isinstance(n, ast.Call | ast.NamedExpr) for n in ast.walk(branch.test))
+        return not (acts or branch.orelse or "#" in self.text(branch))
 
     def drop_link(self, link: ast.expr) -> Edit:
         """Take `.detach()` or `.data` out of a chain, and leave the comments around it."""
@@ -139,8 +149,7 @@ class Editor:
 
     def insert_before(self, statement: ast.stmt, text: str) -> Edit:
         joint = f"\n{self._indent(statement)}" if self._starts_line(statement) else "; "
-        start = (statement.lineno, statement.col_offset)
-        return Edit(self.source.file, *start, *start, text + joint)
+        return Edit(self.source.file, *_start(statement), *_start(statement), text + joint)
 
     def insert_after(self, statement: ast.stmt, text: str) -> Edit:
         line, column = _end(statement)
@@ -172,6 +181,10 @@ class Editor:
                 if alias.name.partition(".")[0] == "torch" and not origin and not alias.asname:
                     through_torch = module
         return through_torch
+
+
+def _start(node: Positioned) -> tuple[int, int]:
+    return node.lineno, node.col_offset
 
 
 def _end(node: Positioned) -> tuple[int, int]:

@@ -55,31 +55,43 @@ def _signed_parts(node: ast.AST, sign: int) -> list[tuple[int, ast.AST]]:
 def is_wanted_plain(source: Source, statement: ast.stmt) -> bool:
     """Whether code that a trial may never reach counts on the result having no graph.
 
-    That is any code after the training loop, and whatever hands it to numpy or a plot.
+    That is any code after the training loop, and whatever hands it to numpy or a plot, unless that
+    code detaches it first. A loss has a graph with the edit or without it.
     """
     if not isinstance(statement, ast.Assign):
         return False
     names = {target.id for target in statement.targets if isinstance(target, ast.Name)}
-    loops = (n for n in source.ancestors(statement) if isinstance(n, ast.For | ast.While))
-    ends = [n.end_lineno or 0 for n in loops if "step" in map(called_name, ast.walk(n))]
-    return any(
-        (ends and use.lineno > max(ends)) or _leaves_torch(source, use)
+    uses = [
+        use
         for use in ast.walk(source.scope(statement))
         if isinstance(use, ast.Name)
         and use.id in names
         and use.lineno > (statement.end_lineno or 0)
-    )
+    ]
+    loops = (n for n in source.ancestors(statement) if isinstance(n, ast.For | ast.While))
+    ends = [n.end_lineno or 0 for n in loops if "step" in map(called_name, ast.walk(n))]
+    if any(_is_root_of_backward(source, use) for use in uses):
+        return False
+    return any(_needs_no_graph(source, use, bool(ends) and use.lineno > max(ends)) for use in uses)
 
 
-def _leaves_torch(source: Source, use: ast.Name) -> bool:
+def _is_root_of_backward(source: Source, use: ast.Name) -> bool:
+    """`loss.backward()`, `accelerator.backward(loss)` or `scaler.scale(loss)`."""
+    parent = source.parent[use]
+    return (getattr(parent, "attr", None) or called_name(parent)) in ("backward", "scale")
+
+
+def _needs_no_graph(source: Source, use: ast.Name, after_training: bool) -> bool:
     for around in source.ancestors(use):
         name = around.attr if isinstance(around, ast.Attribute) else called_name(around)
-        if isinstance(around, ast.stmt) or name in ("detach", "item", "tolist", "data"):
+        if isinstance(around, ast.stmt):
             break
+        if name in ("detach", "item", "tolist", "data"):
+            return False
         library = ast.unparse(around.func).partition(".")[0] if isinstance(around, ast.Call) else ""
         if name == "numpy" or library in _TAKE_NO_GRAPH:
             return True
-    return False
+    return after_training
 
 
 def reaches_backward(source: Source, pile: ast.expr) -> bool:

@@ -6,40 +6,46 @@ import errno
 import os
 import shutil
 
-_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_LARGE = 2**25  # bytes; a larger file is not copied merely because it was opened for updating
 _MAX_LINKS = 40
 
 
 class Overlay:
-    """Says which path stands for the one that the program names. `redirect` calls it.
+    """Says which path stands for the one that the program names.
 
-    Each real path has a twin under the scratch folder. The twin counts if it exists, or if the
-    program has removed the real one.
+    Each real path has a twin under `twins`, unless it is a device or lies in a `writable` folder.
+    The program is shown the twin if that exists, or if the program has removed the real one.
     """
 
-    def __init__(self, scratch: str) -> None:
-        self._scratch = os.path.realpath(scratch)
-        self._twins = os.path.join(self._scratch, "files")
+    def __init__(self, twins: str, writable: list[str]) -> None:
+        self._twins = twins
+        self._writable = tuple(folder + os.sep for folder in writable)
         self._removed: set[str] = set()
 
-    def is_free(self, path: str) -> bool:
-        """Whether writing here loses the user nothing: the scratch folder, a device, a pipe."""
-        if path.startswith(_SYSTEM) and not path.startswith("/dev/shm/"):
-            return True
-        special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-        return special or _is_within(path, self._scratch)
+    def is_writable(self, path: str) -> bool:
+        return _is_device(path) or (path + os.sep).startswith(self._writable)
+
+    def is_large_original(self, path: str) -> bool:
+        shown = self._shown(self._resolve(path, True))
+        large = os.path.isfile(shown) and os.path.getsize(shown) > _LARGE
+        return large and not self.is_writable(shown)
+
+    def exists_only_here(self, path: str) -> bool:
+        """Whether the program made this path, which code that is not redirected misses."""
+        shown = self.reading(path)
+        return shown != path and os.path.exists(shown)
 
     def reading(self, path: str, *, follow: bool = True) -> str:
         if not (self._removed or os.path.isdir(self._twins)):  # nothing has been written yet
             return path
         shown = self._shown(self._resolve(path, follow))
         untouched = os.path.realpath(path) if follow else os.path.abspath(path)
-        return path if shown == untouched or self._is_system(path) else shown
+        return path if shown == untouched or _is_device(path) else shown
 
     def writing(self, path: str, *, keep: bool = True, follow: bool = True) -> str:
         """The twin, ready to be written. With `keep`, it starts as a copy of the file."""
         real = self._resolve(path, follow)
-        if self._is_system(path) or self.is_free(real):
+        if _is_device(path) or self.is_writable(real):
             return path
         twin, shown = self._twin(real), self._shown(real)
         if os.path.isdir(self._shown(os.path.dirname(real))):
@@ -78,7 +84,12 @@ class Overlay:
         destination = self.writing(target, keep=False, follow=False)
         if moved == destination:
             return
-        os.replace(moved, destination)
+        try:
+            os.replace(moved, destination)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # a cache may be on another disk than the twins
+                raise
+            shutil.move(moved, destination)
         self._removed.update(self._resolve(each, False) for each in (source, target))
 
     def _copy_whole(self, path: str) -> str:
@@ -87,10 +98,6 @@ class Overlay:
             for name in self.names_in(path) or ():
                 self._copy_whole(os.path.join(path, name))
         return twin
-
-    def _is_system(self, path: str) -> bool:
-        """`/dev/stdout` and its like are links that mean something else once they are followed."""
-        return path.startswith(_SYSTEM) and self.is_free(path)
 
     def _resolve(self, path: str, follow: bool, links: int = 0) -> str:
         """`realpath` as the program sees it: through its own links, and from a twin's inside."""
@@ -114,7 +121,7 @@ class Overlay:
         return twin if os.path.lexists(twin) and not os.path.isdir(real) else real
 
     def _twin(self, real: str) -> str:
-        if _is_within(real, self._scratch):
+        if self.is_writable(real):
             return real
         drive, rest = os.path.splitdrive(real)
         return os.path.join(self._twins, drive.encode().hex() or "_", rest.lstrip(os.sep))
@@ -127,8 +134,9 @@ class Overlay:
         return bytes.fromhex(drive.strip("_")).decode() + os.sep + rest
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return (path + os.sep).startswith(folder + os.sep)
+def _is_device(path: str) -> bool:
+    """Ask before following links: `/dev/stdout` means something else once it is followed."""
+    return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")
 
 
 def _lineage(path: str) -> list[str]:

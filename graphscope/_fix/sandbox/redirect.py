@@ -1,18 +1,24 @@
-"""Sending this process's file operations through an `Overlay`, for as long as it lives."""
+"""Sending this process's file operations through an `Overlay`, for as long as it lives.
+
+This is what lets an ordinary program save its checkpoints and logs in a trial. It is not what keeps
+the user's files safe: a write that no function here sees is refused by `confine`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import functools
+import genericpath
 import importlib
+import itertools
+import mmap
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
-from graphscope._fix.sandbox.listing import Entry, Listing
 from graphscope._fix.sandbox.overlay import Overlay
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -24,13 +30,11 @@ _READERS = {
     "torch:load": (0, "f"),
     "torch.jit:load": (0, "f"),
     "safetensors:safe_open": (0, "filename"),
+    "pyarrow:memory_map": (0, "path"),
 }
 _LINK_READERS = dict.fromkeys(["os:lstat", "os:readlink"], (0, "path"))
-_UPDATERS = {
-    **dict.fromkeys(["os:chmod", "os:chown", "os:utime", "os:truncate"], (0, "path")),
-    **dict.fromkeys(["os:setxattr", "os:removexattr"], (0, "path")),
-    "sqlite3:connect": (0, "database"),
-}
+_UPDATERS = {"os:truncate": (0, "path")}
+_ATTRIBUTE_SETTERS = ["os:chmod", "os:chown", "os:utime", "os:setxattr", "os:removexattr"]
 _MAKERS = {"os:mkdir": (0, "path"), "os:mkfifo": (0, "path"), "os:symlink": (1, "dst")}
 _WRITERS = {
     "torch:save": (1, "f"),
@@ -38,22 +42,11 @@ _WRITERS = {
     "torch.jit:RecursiveScriptModule.save": (1, "f"),
     "safetensors:serialize_file": (1, "filename"),
 }
-# Python's audit events, and which of their arguments are the paths that they change.
-_AUDITED = {
-    **dict.fromkeys(["open", "os.remove", "os.rmdir", "os.mkdir", "os.truncate"], (0,)),
-    **dict.fromkeys(["os.rename", "os.link"], (0, 1)),
-    "os.symlink": (1,),
-}
 
 Function = Callable[..., Any]
 
 
-def redirect(scratch: str) -> None:
-    """Call this before anything else is imported."""
-    _Redirection(Overlay(scratch)).install()
-
-
-class _Redirection:
+class Redirection:
     """Replaces the functions that take a path. `shutil`, `pathlib` and numpy rest on those."""
 
     def __init__(self, overlay: Overlay) -> None:
@@ -61,6 +54,11 @@ class _Redirection:
         self._thread = threading.local()
 
     def install(self) -> None:
+        """Call this before the libraries are imported."""
+        # On Windows these are compiled, and do not go through `os.stat`.
+        for name in {"exists", "lexists", "isdir", "isfile", "islink"} & set(vars(genericpath)):
+            setattr(os.path, name, getattr(genericpath, name))
+        mmap.mmap = _PrivateIfReadOnly  # type: ignore[misc]
         overlay, partial = self._overlay, functools.partial
         handlers: dict[str, Function] = {
             "io:open": self._open,
@@ -73,6 +71,9 @@ class _Redirection:
             **dict.fromkeys(["os:remove", "os:unlink"], self._remove),
             "os:rmdir": self._rmdir,
             "shutil:rmtree": self._rmtree,
+            "_winapi:CopyFile2": self._copy_file,  # what `shutil.copy2` calls on Windows
+            "sqlite3:connect": self._connect,
+            **dict.fromkeys(_ATTRIBUTE_SETTERS, self._set_attribute),
         }
         for table, mapping in (
             (_READERS, overlay.reading),
@@ -86,7 +87,6 @@ class _Redirection:
         own = {n: h for n, h in handlers.items() if n.partition(":")[0] in sys.stdlib_module_names}
         self._replace(own)
         self._replace({name: handler for name, handler in handlers.items() if name not in own})
-        sys.addaudithook(self._refuse_the_rest)
 
     def _replace(self, handlers: dict[str, Function]) -> None:
         replacements = {}
@@ -131,7 +131,7 @@ class _Redirection:
     ) -> Any:
         given = args[position] if position < len(args) else kwargs.get(keyword)
         path = _text(given)
-        if path is None or path.startswith((":memory:", "file:")):  # SQLite's, and no paths
+        if path is None:
             return original(*args, **kwargs)
         options = {"follow": False} if kwargs.get("follow_symlinks") is False else {}
         with self._inside():
@@ -152,7 +152,30 @@ class _Redirection:
             descriptor = opener(file, _flags(mode))
             with self._inside():
                 return original(file, mode, *args, opener=lambda *_: descriptor, **kw)
+        if {"r", "+"} <= set(mode) and self._is_large_original(file):
+            # As `numpy.memmap` opens a data set by default, though the program only reads it.
+            kw["opener"] = lambda path, _: os.open(path, os.O_RDONLY)
+            return _copy_at_first_write(self._open(original, file, mode, *args, **kw))
         return self._mapped(self._for(_flags(mode)), 0, "", original, file, mode, *args, **kw)
+
+    def _is_large_original(self, path: object) -> bool:
+        with self._inside() as overlay:
+            return bool((text := _text(path)) and overlay.is_large_original(text))
+
+    def _connect(self, original: Function, database: Any, *args: Any, **kw: Any) -> Any:
+        # SQLite opens a database read-only if it may not write to it.
+        special = os.fsdecode(database).startswith((":memory:", "file:"))
+        if special or self._is_large_original(database):
+            return original(database, *args, **kw)
+        return self._mapped(self._overlay.writing, 0, "", original, database, *args, **kw)
+
+    def _set_attribute(self, original: Function, path: Any, *args: Any, **kw: Any) -> None:
+        """A mode or a time is not worth a copy of the file, so an original is left as it is."""
+        os.stat(path)  # `Path.touch` creates the file only if this raises
+        with self._inside() as overlay:
+            shown = (text := _text(path)) and os.path.realpath(overlay.reading(text))
+            if shown and overlay.is_writable(shown):
+                original(shown, *args, **kw)
 
     def _open_descriptor(self, original: Function, path: Any, flags: int, *a: Any, **k: Any) -> Any:
         return self._mapped(self._for(flags), 0, "", original, path, flags, *a, **k)
@@ -174,7 +197,7 @@ class _Redirection:
 
     def _scandir(self, original: Function, path: Any = ".") -> Any:
         names = self._names(path)
-        return original(path) if names is None else Listing([Entry(path, n) for n in names])
+        return original(path) if names is None else _Listing([_Entry(path, name) for name in names])
 
     def _rename(self, _: Function, src: Any, dst: Any, **__: Any) -> None:
         with self._inside() as overlay:
@@ -184,6 +207,10 @@ class _Redirection:
         with self._inside() as overlay:
             source, target = (overlay.writing(os.fsdecode(each)) for each in (src, dst))
             original(source, target, **options)
+
+    def _copy_file(self, original: Function, src: str, dst: str, *flags: int) -> None:
+        with self._inside() as overlay:
+            original(overlay.reading(src), overlay.writing(dst, keep=False), *flags)
 
     def _remove(self, _: Function, path: Any, **__: Any) -> None:
         if os.path.isdir(path) and not os.path.islink(path):
@@ -205,20 +232,71 @@ class _Redirection:
             if not (ignore_errors or any(handlers.values())):
                 raise
 
-    def _refuse_the_rest(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """A write that got past the functions above, as `io.FileIO` does, fails instead."""
-        if event not in _AUDITED or getattr(self._thread, "inside", False):
-            return
-        if event == "open" and not arguments[2] & _WRITE_FLAGS:
-            return
-        for path in filter(None, (_text(arguments[at]) for at in _AUDITED[event])):
-            with self._inside() as overlay:
-                folder, name = os.path.split(path)
-                free = overlay.is_free(path) or overlay.is_free(
-                    os.path.join(os.path.realpath(folder), name)
-                )
-            if not free:
-                raise PermissionError(errno.EPERM, "a trial run cannot redirect this write", path)
+
+def _copy_at_first_write(file: Any) -> Any:
+    """`file` was opened for updating, but its descriptor can only read the original."""
+    buffer = getattr(file, "buffer", file)
+    raw, path = getattr(buffer, "raw", buffer), os.path.abspath(file.name)
+
+    def copy_then(method: str, *args: Any) -> Any:
+        del raw.write, raw.truncate
+        twin = os.open(path, os.O_RDWR)  # redirected, so this makes the copy
+        os.lseek(twin, raw.tell(), os.SEEK_SET)
+        os.dup2(twin, raw.fileno(), inheritable=False)
+        os.close(twin)
+        return getattr(raw, method)(*args)
+
+    raw.write, raw.truncate = (functools.partial(copy_then, m) for m in ("write", "truncate"))
+    return file
+
+
+class _PrivateIfReadOnly(mmap.mmap):
+    """A writable map of a file that has not been copied keeps its changes in memory."""
+
+    def __new__(cls, fileno: int, length: int, *args: Any, **options: Any) -> Self:
+        try:
+            return super().__new__(cls, fileno, length, *args, **options)
+        except PermissionError:
+            # Without MAP_NORESERVE, Linux refuses a private map that is larger than its memory.
+            linux = sys.platform == "linux"
+            private = (
+                {"flags": mmap.MAP_PRIVATE | 0x4000} if linux else {"access": mmap.ACCESS_COPY}
+            )
+            return super().__new__(cls, fileno, length, offset=options.get("offset", 0), **private)
+
+
+class _Entry:
+    """An `os.DirEntry` that asks the redirected functions, and keeps the program's own path."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name = name
+        self.path = os.path.join(folder, name)
+        self.stat = functools.partial(os.stat, self.path)
+        self.is_symlink = functools.partial(os.path.islink, self.path)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_junction(self) -> bool:
+        return False
+
+
+class _Listing(itertools.chain[_Entry], contextlib.AbstractContextManager["_Listing"]):
+    """What `os.scandir` returns: an iterator that is a context manager too."""
+
+    def close(self, *_: object) -> None:
+        """It holds no descriptor."""
+
+    __exit__ = close
 
 
 def _text(path: object) -> str | None:

@@ -1,70 +1,94 @@
-"""The child process of a trial: it runs the program with the edited files swapped in."""
+"""A trial's process: it runs the program with the edited files swapped in, and reports."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import itertools
 import linecache
 import math
 import os
 import pickle
+import re
+import subprocess
 import sys
 import traceback
-from pathlib import Path
-from typing import Any, NoReturn, Self
+from dataclasses import replace
+from typing import Any, NoReturn
 
-from graphscope._api.trace import Trace, trace
+import torch
+
+from graphscope._api.options import Options
+from graphscope._api.session import Session
 from graphscope._fix.edits import suggest
 from graphscope._fix.edits.editor import lines_of
-from graphscope._fix.launch import ANSWER, Alarm, Outcome, Trial
+from graphscope._fix.launch import Alarm, Outcome, Trial
 from graphscope._fix.measurements import Setup
-from graphscope._fix.trial.measure import Measurer, seed
+from graphscope._fix.sandbox.overlay import Overlay
+from graphscope._fix.trial.measure import Measurer, loss_scalers, seed
+from graphscope._fix.trial.variables import is_own_file
+from graphscope._fix.workspace import relative_name
+from graphscope._record.recorder import Listener
 from graphscope._report.finding import is_alarm
+from graphscope._report.report import Report
 
 _MAX_CANDIDATES = 6
+# Compiled code and subprocesses tell of a refused write only in words.
+_REFUSED = re.compile(r"Permission denied|cannot be opened|readonly database|cross-device link")
+_MISSING = re.compile(r"No such file|does not exist|Directory nonexistent")
 
 
-class _Untraced(Trace):
-    """Lets `Program.run` run a program with no recorder in it."""
+def serve(files: Overlay) -> None:
+    """Carry out the launcher's trials, each in a fork of this process if that is safe."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    for stream in (0, 1):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    if torch.accelerator.current_accelerator() is None:  # or a fork might inherit a driver's state
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer takes a second, to import dynamo
+    while requests.peek():
+        trial: Trial = pickle.load(requests)
+        if sys.platform == "linux" and (process := os.fork()):
+            print(os.waitstatus_to_exitcode(os.waitpid(process, 0)[1]), file=replies, flush=True)
+            continue
+        with contextlib.suppress(AttributeError, PermissionError):  # Windows; or it leads a group
+            os.setsid()  # so that its workers can be ended with it
+        print(os.getpid(), file=replies)
+        replies.close()
+        _install_hook(trial.texts)
+        seed(0)
+        _answer(trial, _measure(trial, trial.setup, files) if trial.setup else _trace(trial, files))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        pass
-
-
-def serve() -> None:
-    carry_out(pickle.load(sys.stdin.buffer), Path(sys.argv[1]))
-
-
-def carry_out(trial: Trial, scratch: Path) -> NoReturn:
-    _install_hook(trial.texts)
-    seed(0)
-    _answer(scratch, _measured(trial, trial.setup, scratch) if trial.setup else _traced(trial))
-
-
-def _answer(scratch: Path, result: object) -> NoReturn:
+def _answer(trial: Trial, result: object) -> NoReturn:
     """Leave at once: the program's exit handlers would only save, upload, or wait."""
-    (scratch / ANSWER).write_bytes(pickle.dumps(result))
+    trial.answer.write_bytes(pickle.dumps(result))
     os._exit(0)
 
 
-def _measured(trial: Trial, setup: Setup, scratch: Path) -> object:
-    measurer: Measurer = Measurer(
-        setup, trial.steps, lambda: _answer(scratch, measurer.finish(None))
-    )
+def _measure(trial: Trial, setup: Setup, files: Overlay) -> object:
+    measurer: Measurer = Measurer(setup, trial.steps, lambda: _answer(trial, measurer.finish(None)))
     with measurer.installed():
-        error = trial.program.run(_Untraced((), trace()._options))
-    return measurer.finish(_describe(error))
+        error = trial.program.run()
+    return measurer.finish(None if _refusal(error, trial, files) else _describe(error))
 
 
-def _traced(trial: Trial) -> Outcome:
-    traced = trace(show=False, steps=trial.steps)
-    error = trial.program.run(traced)
+def _trace(trial: Trial, files: Overlay) -> Outcome:
+    def outcome(error: BaseException | None) -> Outcome:
+        session.close(error)
+        scale = min((scaler.get_scale() for scaler in scalers), default=None)
+        return replace(_outcome(session.report, error, trial, files), loss_scale=scale)
+
+    listener = Listener(at_limit=lambda: _answer(trial, outcome(None)))
+    session = Session(Options(show=False, steps=trial.steps), listener=listener)
+    with loss_scalers() as scalers:
+        session.open()
+        return outcome(trial.program.run())
+
+
+def _outcome(report: Report, error: BaseException | None, trial: Trial, files: Overlay) -> Outcome:
+    refusal = _refusal(error, trial, files)
     if error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int)):
         traceback.print_exception(error, file=sys.__stderr__)
-    report = traced._report
     alarms = []
     for number, finding in enumerate(report.findings):
         if lead := report.leads.get(number):
@@ -73,19 +97,46 @@ def _traced(trial: Trial) -> Outcome:
         elif is_alarm(finding):
             alarms.append(Alarm(finding))
     return Outcome(
-        _describe(error),
-        alarms,
-        {r.name for r in report.parameters if r.reason is None and math.isfinite(r.norm or 0)},
-        report.coverage,
-        f"{report.counts.nonzero:,} of {report.counts.trained:,}",
-        report.steps,
-        report.doubt,
-        report.faulty,
+        error=None if refusal else _describe(error),
+        alarms=alarms,
+        healthy={
+            r.name for r in report.parameters if r.reason is None and math.isfinite(r.norm or 0)
+        },
+        coverage=report.coverage,
+        with_grad=report.counts.nonzero,
+        trainable=report.counts.trained,
+        steps=report.steps,
+        doubt=report.doubt,
+        faulty=report.faulty,
+        stderr=trial.stderr(),
+        refusal=refusal,
     )
 
 
 def _describe(error: BaseException | None) -> str | None:
     return None if error is None else f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _refusal(error: BaseException | None, trial: Trial, files: Overlay) -> str:
+    """The program's line and its error, if that is a refused write or connection.
+
+    Such an error is the trial's doing and no fault of the program, so the run counts up to there.
+    """
+    if error is None or not trial.confined:
+        return ""
+    words = "".join(traceback.format_exception(error))  # with its causes
+    if isinstance(error, subprocess.CalledProcessError):
+        words += f"{error.stderr or ''} {trial.stderr()}"
+    # Code that is not redirected misses a folder that the program made in this trial.
+    paths = re.findall(r"""[^\s'",:]+""", str(error) + trial.stderr())
+    unseen = (
+        files.exists_only_here(p) for each in paths for p in (each, os.path.dirname(each)) if p
+    )
+    if not (_REFUSED.search(words) or (_MISSING.search(words) and any(unseen))):
+        return ""
+    frames = traceback.extract_tb(error.__traceback__)
+    last = ([each for each in frames if is_own_file(each.filename)] or frames)[-1]
+    return f"{relative_name(last.filename)}:{last.lineno}: {last.line}\n  {_describe(error)}"
 
 
 def _install_hook(texts: dict[str, str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
 from torch.autograd.function import FunctionCtx
 from torch.optim import optimizer as optimizer_hooks
 
@@ -17,6 +18,7 @@ from graphscope._fix.measurements import Backward, Gradient, Gradients, Measurem
 from graphscope._fix.trial import compat, graphs, sketches
 from graphscope._fix.trial.graphs import Node
 from graphscope._fix.trial.variables import Inventory
+from graphscope._patching import patched
 
 _BACKWARDS_PER_STEP = 8  # the limit for a program that has no optimizer
 _VISIT = "graphscope.trial"  # in a node's metadata: (backward, steps by then, graph retained)
@@ -28,6 +30,25 @@ def seed(number: int) -> None:
     torch.manual_seed(number)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(number)
+
+
+@contextlib.contextmanager
+def loss_scalers(factor: float | None = None) -> Iterator[set[GradScaler]]:
+    """Collect the program's GradScalers, and hold them at `factor` if one is given.
+
+    A measured program finds only zeros in `.grad`, so its scaler would never back off by itself.
+    """
+    scalers, original = set(), GradScaler.scale
+
+    def scale(scaler: GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled():
+            scalers.add(scaler)
+            if factor:
+                scaler.load_state_dict(scaler.state_dict() | {"scale": factor})
+        return original(scaler, outputs)
+
+    with patched(GradScaler, "scale", scale):
+        yield scalers
 
 
 class Measurer:
@@ -53,11 +74,12 @@ class Measurer:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_replaced(torch.autograd, "backward", self._measure))
+            stack.enter_context(patched(torch.autograd, "backward", self._measure))
             stack.enter_context(optimizer_hooks.register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(optimizer_hooks.register_optimizer_step_post_hook(self._after_step))
             if self._setup.copy_saved:
                 stack.enter_context(_saved_tensors_copied())
+            stack.enter_context(loss_scalers(self._setup.loss_scale))
             yield
 
     def finish(self, error: str | None) -> Measurements:
@@ -232,16 +254,6 @@ def _saved_tensors_copied() -> Iterator[None]:
 
     with (
         torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t),
-        _replaced(FunctionCtx, "save_for_backward", save_copies),
+        patched(FunctionCtx, "save_for_backward", save_copies),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

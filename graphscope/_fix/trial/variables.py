@@ -72,7 +72,7 @@ class Inventory:
         if isinstance(value, list | tuple | deque | dict):
             self.variables.values[f"len({name})"] = Reading(1, (len(value),), precision=0)
             return self._items(value)
-        if isinstance(value, FunctionType) and _is_own(value.__code__.co_filename):
+        if isinstance(value, FunctionType) and is_own_file(value.__code__.co_filename):
             return _closure(value)
         if isinstance(value, type):
             return list(vars(value).items()) if _is_own_class(value) else []
@@ -123,7 +123,7 @@ def _variables(frame: FrameType | None) -> Iterator[tuple[str, object]]:
         (each.f_globals for each in frames),  # `-m` runs outside of sys.modules
         (vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)),
     )
-    own = {id(each): each for each in modules if _is_own(each.get("__file__"))}
+    own = {id(each): each for each in modules if is_own_file(each.get("__file__"))}
     for namespace in own.values():
         module = namespace.get("__name__")
         yield from _named("" if module == "__main__" else f"{module}.", namespace)
@@ -148,11 +148,13 @@ def _closure(function: FunctionType) -> list[tuple[object, object]]:
 
 def _is_own_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
-    return cls.__module__ == "__main__" or _is_own(getattr(module, "__dict__", {}).get("__file__"))
+    return cls.__module__ == "__main__" or is_own_file(
+        getattr(module, "__dict__", {}).get("__file__")
+    )
 
 
 @functools.cache
-def _is_own(file: object) -> bool:
+def is_own_file(file: object) -> bool:
     if not isinstance(file, str) or not os.path.isabs(file) or file.startswith(_NOT_OWN):
         return False
     return not {"site-packages", "dist-packages"} & set(Path(file).parts)

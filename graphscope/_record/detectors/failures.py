@@ -85,7 +85,7 @@ class Failures(Detector):
         if written and not backward:
             op = None
         if op or written:
-            what = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            what = self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error))
             inside = Site(written) if written else backward
             self.report(
                 NodeRaised(op.site if op else inside, this.site, inside, what, op), op, during=this

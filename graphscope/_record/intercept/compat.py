@@ -105,12 +105,14 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
 def scripted_as(replacement: object, original: object) -> Iterator[None]:
     """TorchScript knows its built-ins by their `id`, and would try to compile a replacement."""
     table = _builtin_table()
-    if id(original) in table:
+    adds = id(original) in table and id(replacement) not in table
+    if adds:
         table[id(replacement)] = table[id(original)]
     try:
         yield
     finally:
-        table.pop(id(replacement), None)
+        if adds:
+            del table[id(replacement)]
 
 
 # Saved tensors
@@ -229,15 +231,19 @@ def tensor_hooks(tensor: Tensor) -> dict[Any, Any]:
     return hooks
 
 
-def revive_hook(tensor: Tensor, key: object) -> dict[Any, Any]:
-    """Have torch call this one of the listed hooks again. The program's own must stay dead."""
+def revive_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """Have torch call the recorders' hooks again. The program's own must stay dead."""
     listed = tensor._backward_hooks or {}
-    hooks = tensor._backward_hooks = OrderedDict((k, v) for k, v in listed.items() if k is key)
+    hooks = tensor._backward_hooks = OrderedDict(
+        (k, v) for k, v in listed.items() if type(k) is not int
+    )
     return hooks
 
 
 def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """The program's, which `register_hook` lists by number, and not those of a recorder."""
+    numbered = any(type(key) is int for key in tensor._backward_hooks or ())
+    return numbered or bool(tensor._post_accumulate_grad_hooks)
 
 
 def drop_empty_hooks(tensor: Tensor) -> None:

@@ -202,6 +202,18 @@ class Frames:
             frame = frame.f_back
         return in_torch, in_library, self.point(frame) if frame else None
 
+    def raised_in_torch(self, error: BaseException) -> bool:
+        """Whether torch wrote this error's text. An `OSError` only quotes the user's path."""
+        last = error.__traceback__
+        while last and last.tb_next:
+            last = last.tb_next
+        if last is None or isinstance(error, OSError):
+            return False
+        # An error from torch's compiled code has the line that called it as its last frame.
+        code = self._code(last.tb_frame)
+        point = code.points.get(last.tb_lasti)
+        return code.code.co_filename.startswith(_TORCH) or bool(point and point.invoke)
+
     @staticmethod
     def place_in_program(code: CodeType, line: int) -> Place | None:
         """For a line of a traceback: None if it is torch's or ours."""

@@ -32,8 +32,9 @@ class ErrorGuard:
             raise error
         if doing not in self._stated:
             self._stated.add(doing)
+            quoted = self._facts.quote(error, is_torchs=False)
             sentence = (
-                f"graphscope itself failed while {doing} ({type(error).__name__}: {error}). "
+                f"graphscope itself failed while {doing} ({quoted}). "
                 "Your program was not affected, but this report is incomplete. Set "
                 "GRAPHSCOPE_STRICT=1 to get the traceback, and please report it in the issue "
                 "tracker of torch-graphscope's repository."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -32,6 +33,7 @@ _WANTED_IN = {
     Context.CLIP: (CallType.GET_GRAD,),
 }
 _PLAIN = Context.NONE
+_recording: list[Mode] = []  # several, if traces are nested
 
 
 class Mode(TorchFunctionMode):
@@ -74,6 +76,8 @@ class Mode(TorchFunctionMode):
                 frame = sys._getframe(1)
                 if frame.f_code is DISPATCHER:
                     frame = true_caller(frame)
+                if len(_recording) > 1:
+                    frame = _past_other_modes(frame)
                 point = self._frames.point(frame)
                 invoke = point.invoke = point.invoke or trampoline(frame, point.place)
                 if is_debugging():
@@ -116,16 +120,25 @@ class Mode(TorchFunctionMode):
         operator = operator_for(func)
         return self._routes.setdefault(func, (operator, self._observers.get(operator.call_type)))
 
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        _recording.append(self)
+        self.install()
+        try:
+            yield
+        finally:
+            _recording.remove(self)
+
     def install(self) -> None:
         """Go under the user's modes, so that they can be closed in any order."""
-        others = _pop_all()
+        others = pop_all_modes()
         at = 1 if others and compat.is_default_device(others[0]) else 0  # it insists on the bottom
-        _push_all([*others[:at], self, *others[at:]])
+        push_all_modes([*others[:at], self, *others[at:]])
 
     def uninstall(self) -> bool:
         """Leave this thread's stack, wherever in it we are. Return whether we were there."""
-        modes = _pop_all()
-        _push_all([mode for mode in modes if mode is not self])
+        modes = pop_all_modes()
+        push_all_modes([mode for mode in modes if mode is not self])
         return any(mode is self for mode in modes)
 
     def _leave_soon(self) -> None:
@@ -142,6 +155,14 @@ class Mode(TorchFunctionMode):
 compat.hide_from_dynamo(Mode.__torch_function__)
 
 
+def _past_other_modes(frame: FrameType) -> FrameType:
+    """The mode of an outer trace is shown each call first, and makes it on the program's behalf."""
+    handler = Mode.__torch_function__.__code__
+    while (caller := frame.f_back) and handler in (frame.f_code, caller.f_code):
+        frame = true_caller(caller) if caller.f_code is DISPATCHER else caller
+    return frame
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
@@ -154,10 +175,10 @@ def _hide_own_frames(error: BaseException, invoke: Any) -> None:
         error.__traceback__ = inner.tb_next
 
 
-def _pop_all() -> list[object]:
+def pop_all_modes() -> list[object]:
     return [compat.pop_mode() for _ in range(compat.mode_count())][::-1]
 
 
-def _push_all(modes: list[object]) -> None:
+def push_all_modes(modes: list[object]) -> None:
     for mode in modes:
         compat.push_mode(mode)

@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
-from graphscope._record.intercept.mode import Mode
+from graphscope._record.intercept.mode import Mode, pop_all_modes, push_all_modes
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -28,13 +28,18 @@ def keep_fast_paths() -> Iterator[None]:
     The layers ask `torch.overrides.has_torch_function`. Only their two modules get another one:
     Dynamo remembers for good whatever it first finds in `torch.overrides` itself.
     """
-    view = _with(torch, overrides=_with(torch.overrides, has_torch_function=_has_torch_function))
+    view = _torch_without_our_modes()
     with (
         compat.scripted_as(_has_torch_function, torch.overrides.has_torch_function),
         patched(torch.nn.modules.activation, "torch", view),
         patched(torch.nn.modules.transformer, "torch", view),
     ):
         yield
+
+
+@functools.cache  # Dynamo guards on this object, and would compile again for each new one
+def _torch_without_our_modes() -> ModuleType:
+    return _with(torch, overrides=_with(torch.overrides, has_torch_function=_has_torch_function))
 
 
 def _with(module: ModuleType, **replaced: object) -> ModuleType:
@@ -44,16 +49,18 @@ def _with(module: ModuleType, **replaced: object) -> ModuleType:
 
 
 def _has_torch_function(arguments: Any) -> bool:
-    """What torch would answer if our mode were not there."""
-    if compat.mode_count() != 1 or not (is_compiling() or type(compat.mode_at(0)) is Mode):
-        return torch.overrides.has_torch_function(arguments)
-    if is_compiling():
+    """What torch would answer if our modes were not there."""
+    if is_compiling() and compat.mode_count() == 1:
         return any(type(each) not in _PLAIN and isinstance(each, Tensor) for each in arguments)
-    mode = compat.pop_mode()
+    if is_compiling() or any(
+        type(compat.mode_at(i)) is not Mode for i in range(compat.mode_count())
+    ):
+        return torch.overrides.has_torch_function(arguments)
+    modes = pop_all_modes()
     try:
         return torch.overrides.has_torch_function(arguments)
     finally:
-        compat.push_mode(mode)
+        push_all_modes(modes)
 
 
 compat.hide_from_dynamo(_has_torch_function)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import inspect
 import itertools
 import sys
 from collections.abc import Container, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -37,9 +39,11 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     Before Python 3.13, `f_locals` stores a snapshot on the frame, which would keep alive tensors
     that the function has since dropped.
     """
+    code = frame.f_code
+    if _may_hold_its_locals(code):
+        return {}
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    code = frame.f_code
     ours_alone = sys.getrefcount(snapshot) == 3  # the frame, this function, and the call
     # A debugger writes the snapshot back, and would unbind whatever is missing from it.
     ours_alone &= frame.f_trace is None and sys.gettrace() is None
@@ -47,6 +51,21 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)
     return copy
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_hold_its_locals(code: CodeType) -> bool:
+    """Before Python 3.13, `locals()` gives a function the very dict that `f_locals` refills."""
+    if sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED:
+        return False
+    if "vars" not in code.co_names and "locals" not in code.co_names:
+        return False
+    return any(
+        loaded.opname == "LOAD_GLOBAL"
+        and loaded.argval in ("locals", "vars")
+        and "CALL" in following.opname
+        for loaded, following in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 def search(frames: Iterable[FrameType], files_calling_torch: Container[str]) -> Iterator[Variable]:

@@ -9,6 +9,7 @@ from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.record import ClockFacts
 from graphscope._facts.training import Optimizer
+from graphscope._record.intercept import compat
 
 
 class Clock:
@@ -43,6 +44,11 @@ class Clock:
     def graph_waits(self) -> bool:
         """Whether some graph has been built since a backward last freed one."""
         return self.last_graph_op > self.last_free
+
+    @property
+    def is_in_backward(self) -> bool:
+        """Whether the calling thread is inside a backward that is being observed."""
+        return self.running > 0 and compat.is_inside_backward()
 
     @property
     def ends_iteration(self) -> bool:

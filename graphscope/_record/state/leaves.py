@@ -151,7 +151,7 @@ class Leaves:
                 return self.entries.get(id(tensor)) or self._adopt(tensor, site)
         if entry.address != compat.address_of(tensor):
             # After swap_tensors the hooks are still listed, but torch no longer calls them.
-            entry.hooks = weakref.ref(compat.revive_hook(tensor, self))
+            entry.hooks = weakref.ref(compat.revive_hooks(tensor))
             entry.address = compat.address_of(tensor)
             self.moved(tensor, entry.leaf)
         return entry

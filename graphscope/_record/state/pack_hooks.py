@@ -118,6 +118,8 @@ class Saves:
                 self._region = Region(id(theirs))
             region = self._region
             region.last_save = self._clock.tick()
+        elif getattr(theirs, "__module__", None) == __name__:
+            theirs = None  # an outer trace's, which packs as torch does
         elif theirs:
             storage = storage_of(tensor)
             if not any(storage_of(kept) is storage for kept in tensors.gather([packed])):

@@ -1,4 +1,4 @@
-"""Having a say before the process ends without unwinding: by a signal, or by `os._exit`."""
+"""Giving the diagnosis even if a signal or `os._exit` ends the process without unwinding."""
 
 from __future__ import annotations
 
@@ -15,13 +15,15 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any, NoReturn, Self
 
+from graphscope._patching import patched
+
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _PATIENCE_SECONDS = 3
 _CLI = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_CLI) + os.sep
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
-_installed: list[LastWords] = []
+_installed: list[ExitHandler] = []
 _forking = threading.local()
 
 
@@ -29,62 +31,62 @@ class Terminated(KeyboardInterrupt):
     """What a trace is told of a signal. It is never raised: no `finally` of the program runs."""
 
 
-class LastWords:
-    """Calls `speak` once, however the block's process ends. `run` and its children each have one.
+class ExitHandler:
+    """Calls `callback` once, however the process ends. `run` and its children each have one.
 
-    `speak` is given what ended the program, and returns an exit status. It stands in for a signal's
-    default action only: a program that sets, reads or chains handlers never meets it.
+    `callback` is given what ended the program, and returns an exit status. It stands in for a
+    signal's default action only: a program that sets, reads or chains handlers never meets it.
     """
 
-    def __init__(self, speak: Callable[[BaseException | None], int]) -> None:
-        self._speak = speak
+    def __init__(self, callback: Callable[[BaseException | None], int]) -> None:
+        self._callback = callback
         self._status: int | None = None
         self._lock = threading.RLock()
-        self._is_speaking = False
-        self._put_off: int | None = None  # a signal that came at a bad moment
+        self._is_concluding = False
+        self._deferred_signal: int | None = None  # a signal that came at a bad moment
         self._undo = contextlib.ExitStack()
         self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         _installed.append(self)
         self._undo.callback(_installed.remove, self)
-        self._replace(os, "_exit", _speak_and_exit)
+        self._replace(os, "_exit", _conclude_and_exit)
         if threading.current_thread() is threading.main_thread():
             self._take_signals()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
-        if self._put_off and os.getpid() == self._pid:
-            signal.raise_signal(self._put_off)
+        if self._deferred_signal and os.getpid() == self._pid:
+            signal.raise_signal(self._deferred_signal)
 
-    def say(self, ending: BaseException | None) -> int:
+    def conclude(self, ending: BaseException | None) -> int:
         if os.getpid() != self._pid:  # the program forked, and this copy has come to its end
             return 0
         with self._lock:
             if self._status is None:
-                self._is_speaking, self._status = True, 0
+                self._is_concluding, self._status = True, 0
                 try:
-                    self._status = self._speak(ending)
+                    self._status = self._callback(ending)
                 finally:
-                    self._is_speaking = False
+                    self._is_concluding = False
             return self._status
 
     def exit(self, ending: BaseException | None, status: int = 0) -> NoReturn:
-        """Speak, and end the process. Any thread may call it."""
+        """Conclude, and end the process with no more of the program run. Any thread may call it."""
         ours = 1
         try:
-            ours = self.say(ending)
+            ours = self.conclude(ending)
         finally:
             _exit(status or ours)
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._is_speaking or _is_recording(frame):
-            self._put_off = number
-            self._rope.send(bytes([number]))  # `_watch` sends it again
+        if self._is_concluding or _is_recording(frame):
+            self._deferred_signal = number
+            self._wakeup_writer.send(bytes([number]))  # `_watch` sends it again
             return
         try:
-            self.say(Terminated(signal.Signals(number).name))
+            self.conclude(Terminated(signal.Signals(number).name))
         finally:
             _set_handler(number, signal.SIG_DFL)
             signal.raise_signal(number)
@@ -93,15 +95,16 @@ class LastWords:
     def _replace(self, module: ModuleType, name: str, function: Callable[..., object]) -> None:
         # Named as the original, so that `Pool(initializer=signal.signal)` can be pickled.
         function.__module__, function.__qualname__ = module.__name__, name
-        self._undo.callback(setattr, module, name, getattr(module, name))
-        setattr(module, name, function)
+        self._undo.enter_context(patched(module, name, function))
 
     def _take_signals(self) -> None:
-        bell, self._rope = socket.socketpair()
-        self._undo.enter_context(self._rope).setblocking(False)
-        self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._rope.fileno()))
+        wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._undo.enter_context(self._wakeup_writer).setblocking(False)
+        self._undo.callback(
+            signal.set_wakeup_fd, signal.set_wakeup_fd(self._wakeup_writer.fileno())
+        )
         # Not a `threading.Thread`, which the program would see, and might join.
-        _thread.start_new_thread(self._watch, (bell,))
+        _thread.start_new_thread(self._watch, (wakeup_reader,))
         self._replace(signal, "signal", _set_hidden)
         self._replace(signal, "getsignal", _get_hidden)
         for number in _SIGNALS:
@@ -109,23 +112,23 @@ class LastWords:
             if _get_handler(number) == signal.SIG_DFL:
                 _set_handler(number, _on_signal)
 
-    def _watch(self, bell: socket.socket) -> None:
+    def _watch(self, wakeup_reader: socket.socket) -> None:
         """Python handles a signal between two lines, and a hung collective has no next line."""
-        with bell, contextlib.suppress(OSError):  # a daemon closes every descriptor
-            while rung := bell.recv(1):
-                number, deadline = rung[0], time.monotonic() + _PATIENCE_SECONDS
+        with wakeup_reader, contextlib.suppress(OSError):  # a daemon closes every descriptor
+            while received := wakeup_reader.recv(1):
+                number, deadline = received[0], time.monotonic() + _PATIENCE_SECONDS
                 while _get_handler(number) is _on_signal:
                     if time.monotonic() > deadline:
                         self.exit(Terminated(signal.Signals(number).name), 128 + number)
                     time.sleep(0.01)
-                    if not self._is_speaking:
+                    if not self._is_concluding:
                         _thread.interrupt_main(signal.Signals(number))
 
 
 # The replacements are functions: a forked child may hold its parent's `from os import _exit`.
 
 
-def _speak_and_exit(status: int) -> NoReturn:
+def _conclude_and_exit(status: int) -> NoReturn:
     if _installed:
         _installed[-1].exit(SystemExit(status), status)
     _exit(status)
@@ -160,7 +163,7 @@ def _is_recording(frame: FrameType | None) -> bool:
 
 
 def _before_fork() -> None:
-    """A child that is terminated at once would lose the signal, and ring its parent's bell."""
+    """A child that is terminated at once would lose the signal, and wake its parent's watcher."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _installed else ())
 
 
@@ -169,8 +172,8 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    for words in _installed[::-1]:
-        words.__exit__()
+    for exits in _installed[::-1]:
+        exits.__exit__()
     _after_fork()
 
 
