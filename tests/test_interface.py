@@ -121,7 +121,8 @@ def test_a_finding_and_its_location(diagnosis):
     assert "detach" in finding.message and "detach" in finding.fix
     where = finding.location
     assert all(isinstance(each, graphscope.Location) for each in (where, *finding.spans))
-    assert (where.file, where.function, where.cell) == (__file__, "Net.forward", None)
+    assert Path(where.file).expanduser().samefile(__file__)
+    assert (where.function, where.cell) == ("Net.forward", None)
     assert where.line == Net.forward.__code__.co_firstlineno + 1
     assert where.source[where.column : where.end_column] == "self.encoder(x).detach()"
     assert isinstance(where.label, str)

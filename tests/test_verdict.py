@@ -45,7 +45,7 @@ def test_the_verdict_survives_saving(run, tmp_path, parts, verdict, words):
     for each in (trace, graphscope.load(trace.save(tmp_path / "report.json"))):
         assert each.verdict == verdict
         assert words in repr(each)
-        with pytest.raises(AssertionError) if verdict == "problems" else contextlib.nullcontext():
+        with pytest.raises(AssertionError) if verdict != "clean" else contextlib.nullcontext():
             each.assert_clean()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import graphscope
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="signals and fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="signals and fork")]
 
 WORK = """
     import multiprocessing, os, signal, time
@@ -43,8 +43,8 @@ PROGRAMS = {
 
 @pytest.fixture
 def diagnose(script, cli, tmp_path):
-    def diagnose_(lines, *flags):
-        path = script(WORK, f"if __name__ == '__main__':\n    {lines}")
+    def diagnose_(lines, *flags, more=""):
+        path = script(WORK, f"if __name__ == '__main__':\n    {lines}", more)
         done = cli("run", "--json", "r.json", *flags, path, timeout=200)
         assert done.stderr == f"graphscope: wrote {tmp_path / 'r.json'}\n"
         return done, graphscope.load(tmp_path / "r.json")
@@ -79,6 +79,29 @@ def test_spawned_ranks_are_merged(diagnose):
 def test_the_step_limit_ends_every_process(diagnose, lines):
     done, report = diagnose(lines, "--steps", 3)
     assert (done.returncode, {row.steps for row in report.parameters}) == (0, {3})
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_at_a_childs_limit_no_process_saves(diagnose, tmp_path, method):
+    lines = f"""
+    def guarded(action, *arguments):
+        signal.signal(signal.SIGTERM, lambda *_: open("saved", "w"))
+        try:
+            action(*arguments)
+        finally:
+            open("saved", "w")
+    def train():
+        loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        work(False, 10**9)
+    if __name__ == "__main__":
+        start = multiprocessing.get_context("{method}").Process
+        jobs = [[train], [time.sleep, 999]]
+        children = [start(target=guarded, args=job) for job in jobs]
+        guarded(lambda: ([each.start() for each in children], children[0].join()))
+    """
+    done, report = diagnose("pass", "--steps", 3, more=lines)
+    assert (done.returncode, {row.steps for row in report.parameters}) == (0, {3})
+    assert not (tmp_path / "saved").exists()
 
 
 def test_data_workers_stay_untraced(diagnose):

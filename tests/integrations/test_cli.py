@@ -49,7 +49,7 @@ def test_a_script_runs_as_python_would_run_it(script, cli, tmp_path):
         [sys.executable, *words], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     traced = cli("run", *words)
-    assert traced.returncode == 0
+    assert traced.returncode == 3  # it trains nothing
     assert traced.stdout.partition("graphscope:")[0] == bare.stdout
 
 

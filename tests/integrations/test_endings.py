@@ -10,7 +10,7 @@ from graphscope._api.diagnosis import Loaded
 from graphscope._cli.main import main
 from graphscope._report.report import Report
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="signals and fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="signals and fork")]
 
 BROKEN = """
     import os, signal, sys, time
@@ -85,10 +85,67 @@ def test_an_ending(script, cli, tmp_path, name):
     assert [each.kind for each in graphscope.load(tmp_path / "r.json").findings] == ["graph-cut"]
 
 
-def test_the_programs_own_exception_after_the_step_limit(script, cli):
-    path = script(BROKEN, "try:\n    step()\nfinally:\n    raise OSError('disk full')")
-    done = cli("run", "--steps", 2, "--ignore", "graph-cut", path)
-    assert (done.returncode, done.stderr.endswith("OSError: disk full\n")) == (1, True)
+WAYS_TO_SAVE = """
+    import atexit, multiprocessing, pathlib, subprocess
+    def save(*_):
+        pathlib.Path("model.pt").write_text("barely trained")
+    class SavesWhenFreed:
+        __del__ = save
+    def save_when_orphaned(parent):
+        while os.getppid() == parent:
+            time.sleep(0.01)
+        save()
+    keeper = SavesWhenFreed()
+    atexit.register(save)
+    signal.signal(signal.SIGTERM, save)
+    threading.Thread(target=lambda: (threading.main_thread().join(), save())).start()
+    subprocess.Popen("trap 'echo > model.pt' TERM EXIT; sleep 999 & wait", shell=True)
+    if not os.fork():
+        save_when_orphaned(os.getppid())
+    batches = iter(torch.utils.data.DataLoader(
+        range(10**6), num_workers=2, multiprocessing_context="fork", persistent_workers=True
+    ))
+    print("buffered", end=" ")
+    try:
+        for _ in batches:
+            try:
+                step()
+            except BaseException:
+                save()
+    finally:
+        save()
+"""
+IN_BACKWARD = """
+    optimizers = {p: torch.optim.SGD([p], lr=0.01) for p in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(
+            lambda p: (optimizers[p].step(), optimizers[p].zero_grad()) and None
+        )
+    def step():
+        model[1](model[0](torch.ones(2)).detach()).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "loop"),
+    [(["--steps", 3], ""), (["--until-error"], ""), (["--steps", 3], IN_BACKWARD)],
+    ids=["steps", "until-error", "optimizer in backward"],
+)
+def test_at_the_limit_no_more_of_the_program_runs(script, cli, tmp_path, flags, loop):
+    (tmp_path / "model.pt").write_text("trained")
+    path = script(BROKEN.removesuffix("    step()\n"), loop, WAYS_TO_SAVE)
+    # Every child holds the pipes, so this returns only once all of them have gone.
+    done = cli("run", *flags, "--json", "r.json", path, timeout=120)
+    assert (done.returncode, (tmp_path / "model.pt").read_text()) == (1, "trained")
+    assert done.stdout.startswith("buffered graphscope: ")
+    assert "Traceback" not in done.stderr
+    assert [each.kind for each in graphscope.load(tmp_path / "r.json").findings] == ["graph-cut"]
+
+
+def test_a_program_that_ends_before_the_limit_saves_as_usual(script, cli, tmp_path):
+    saves = "import atexit, pathlib; atexit.register(pathlib.Path('model.pt').write_text, 'new')"
+    cli("run", "--steps", 3, script(BROKEN, saves))
+    assert (tmp_path / "model.pt").read_text() == "new"
 
 
 def test_graphscopes_own_fault_is_status_3(tmp_path):

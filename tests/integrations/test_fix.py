@@ -73,6 +73,10 @@ SCALED = """
         (HIDDEN.format("h = h.detach().clone()\nh[0] = 0"), "h = h.clone()\nh[0] = 0"),
         (HIDDEN.format("h.mul_(2).add_(1)"), "h = h.mul(2).add_(1)"),
         (HIDDEN.format("h = (\n    h  # kept\n    .detach()\n)"), "h = (\n    h  # kept\n)"),
+        (HIDDEN.format("h = h.detach(); h = h + 1"), "(x)\nh = h + 1\n"),
+        (HIDDEN.format("h = h + 1; h = h.detach()"), "(x)\nh = h + 1\n"),
+        (HIDDEN.format("if model.training:\n    h = h.detach()"), "(x)\nmodel[2]"),
+        (HIDDEN.format("if h.any():\n    h = h.detach()"), "if h.any():\n    pass"),
         (HIDDEN.format("h = h.detach()  # why"), "(x)\n# why\n"),
         (HIDDEN.format("h = (h + 1).data.square()"), "h = (h + 1).square()"),
         (HIDDEN.format("h = torch.from_numpy(h.detach().numpy()[:2])"), "h = h[:2]"),
@@ -202,6 +206,7 @@ def objective(model, x):
 ASCII = {"PYTHONIOENCODING": "ascii"}
 
 
+@pytest.mark.slow
 def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
     library = tmp_path / "library.py"
     original = LIBRARY.replace("\n", "\r\n").encode("latin-1")
@@ -215,9 +220,9 @@ def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
 
     shown = cli("fix", "--steps", 2, "train.py", encoding=None, env=os.environ | ASCII)
     assert (shown.returncode, library.read_bytes()) == (0, original), shown.stdout
-    assert b"several times" in shown.stderr.splitlines()[0]
-    assert b"with the weights held equal, in 2 backward passes" in shown.stdout
-    assert b"before: 0 of 4 parameters got a gradient; after: 4 of 4" in shown.stdout
+    assert b"a few times, 2 steps each" in shown.stderr.splitlines()[0]
+    assert shown.stdout.startswith(b"Fixed: all 4 parameters get a gradient (0 did before), and")
+    assert b"To apply it: graphscope fix --write --steps 2 train.py" in shown.stderr
     subprocess.run(["git", "apply"], input=shown.stdout, cwd=tmp_path, check=True)
     assert library.read_bytes() == mended
 
@@ -227,6 +232,7 @@ def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
     assert (library.read_bytes(), library.stat().st_mode & 0o777) == (mended, 0o750)
 
 
+@pytest.mark.slow
 def test_one_fault_is_mended_and_the_other_gets_advice(script, cli):
     path = script(
         MODEL, LOOP.replace("model(x)", "model[2](model[:2](x).round())").format("total += loss")
@@ -234,15 +240,36 @@ def test_one_fault_is_mended_and_the_other_gets_advice(script, cli):
     done = cli("fix", "--write", path)
     assert done.returncode == 1
     assert "total += loss.detach()" in path.read_text()
-    assert "not mended: train.py:7: warning[zero-gradient]" in done.stdout
+    assert "Not fixed: train.py:7: warning[zero-gradient]" in done.stdout
 
 
+OVERFLOWING = """
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    for _ in range(20):
+        optimizer.zero_grad()
+        scaler.scale(model[2](model[:2](x).detach()).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+"""
+REWRAPPED = LOOP.replace(
+    "model(x).mean()", "torch.tensor(model(x).mean().item(), requires_grad=True)"
+)
+
+
+@pytest.mark.parametrize(
+    "program", [OVERFLOWING, REWRAPPED.format("") + "print(loss.item())"], ids=["scaler", "print"]
+)
+@pytest.mark.slow
+def test_ordinary_habits_do_not_stand_in_the_way(script, cli, program):
+    done = cli("fix", script(MODEL, program))
+    assert (done.returncode, done.stdout[:6]) == (0, "Fixed:"), done.stdout
+
+
+@pytest.mark.slow
 def test_a_correct_program_is_left_alone(script, cli):
     done = cli("fix", "--write", script(MODEL, LOOP.format("")))
-    assert (done.returncode, done.stdout) == (
-        0,
-        "Nothing to fix: 4 of 4 trained parameters got a gradient and moved in 4 steps.\n",
-    )
+    assert (done.returncode, done.stdout.count("\n")) == (0, 1)
+    assert done.stdout.startswith("Nothing to fix: ")
 
 
 @pytest.mark.parametrize(
@@ -256,18 +283,21 @@ def test_a_correct_program_is_left_alone(script, cli):
         ("import sys; print('no data', file=sys.stderr)", "no backward ran", "no data"),
     ],
 )
+@pytest.mark.slow
 def test_a_program_that_does_not_train_is_no_success(script, cli, program, said, stderr):
     done = cli("fix", script(program))
-    assert (done.returncode, said in done.stdout, stderr in done.stderr) == (1, True, True)
+    assert (done.returncode, said in done.stdout, stderr in done.stderr) == (3, True, True)
     assert "Nothing to fix" not in done.stdout
 
 
+@pytest.mark.slow
 def test_a_notebook_is_refused(cli, tmp_path):
     (tmp_path / "x.ipynb").write_text("{}")
     done = cli("fix", "x.ipynb")
     assert (done.returncode, "notebook" in done.stderr, done.stdout) == (2, True, "")
 
 
+@pytest.mark.slow
 def test_a_run_that_never_ends_is_stopped(script, cli):
     done = cli("fix", "--timeout", 1, script("while True:\n    pass"))
     assert (done.returncode, "did not finish 10 steps in 1 s" in done.stderr) == (2, True)

@@ -1,15 +1,20 @@
 """`graphscope fix` and the user's files: what a run may write, and what `--write` may."""
 
 import os
+import select
+import socket
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
 
+from graphscope._cli.main import main
 from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Edit
 from graphscope._fix.launch import Launcher
-from graphscope._fix.sandbox import tree
+from graphscope._fix.sandbox import confine, environment
 from graphscope._fix.workspace import Workspace, WorkspaceError
 
 # It passes on the real file system too, which is the oracle.
@@ -76,9 +81,27 @@ BUSY = """
 
 
 def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """Every name, byte, mode and time."""
+    return {
+        path: (path.is_file() and path.read_bytes(), path.lstat().st_mode, path.lstat().st_mtime_ns)
+        for path in folder.rglob("*")
+    }
 
 
+def trial(path):
+    launcher = Launcher(Program(str(path)), 1, 120)
+    with launcher.started():
+        return launcher.trace({})
+
+
+@pytest.fixture
+def confined():
+    if obstacle := confine.find_obstacle([]):
+        pytest.skip(obstacle)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
 @pytest.mark.filterwarnings("ignore")
 def test_a_run_sees_its_own_writes_and_leaves_none(run, script, tmp_path, monkeypatch):
     pytest.importorskip("safetensors")
@@ -96,31 +119,143 @@ def test_a_run_sees_its_own_writes_and_leaves_none(run, script, tmp_path, monkey
     path = script(BUSY, unseen, name="work/train.py")
     monkeypatch.chdir(work)
     before = contents(tmp_path)
-    outcome = Launcher(Program(str(path)), 1, 120).trace({})
-    assert outcome.error is None, outcome.stderr
+    outcome = trial(path)
+    assert (outcome.error, outcome.refusal) == (None, ""), outcome.stderr
     assert contents(tmp_path) == before
     assert run(BUSY, traced=False).error is None
 
 
-def test_a_write_that_cannot_be_redirected_stops_the_runs_and_is_named(script, cli):
-    write = "import os, sys; os.spawnl(os.P_WAIT, sys.executable, 'python', '-c', 'open(\"side.txt\", \"w\")')"
-    done = cli("fix", script(write))
-    assert done.returncode == 2
-    assert "side.txt changed during a run" in done.stderr
-    assert "as they were" not in done.stderr
+# None of these goes through the redirect. Each has a folder of its own, which holds `old`, `link`
+# (a symbolic link to it), `hard` (a hard link), and `empty`, a folder.
+UNSEEN = {
+    "FileIO": "io.FileIO('old', 'w').close()",
+    "FileIO through a symbolic link": "io.FileIO('link', 'a').write(b'x')",
+    "FileIO through a hard link": "io.FileIO('hard', 'a').write(b'x')",
+    "torch's C++ writer": "torch._C.PyTorchFileWriter('old').write_end_of_file()",
+    "torch's shared map": "torch.from_file('old', True, 3, dtype=torch.uint8).zero_()",
+    "C fopen": "libc.fopen(b'old', b'w')",
+    "C open to read, with O_TRUNC": "libc.open(b'old', os.O_RDONLY | os.O_TRUNC)",
+    "C truncate": "libc.truncate(b'old', 0)",
+    "C unlink": "libc.unlink(b'old')",
+    "C rename": "libc.rename(b'old', b'backup')",
+    "C rename into the temporary folder": "libc.rename(b'old', temporary())",
+    "C rename out of it": "libc.creat(t := temporary(), 0o600); libc.rename(t, b'old')",
+    "C mkdir": "libc.mkdir(b'new', 0o700)",
+    "C rmdir": "libc.rmdir(b'empty')",
+    "C chmod": "libc.chmod(b'old', 0o600)",
+    "C utime": "libc.utime(b'old', None)",
+    "a new hard link": "libc.link(b'old', t := temporary()); io.FileIO(t, 'w').write(b'x')",
+    "a new symbolic link": "os.symlink(os.path.abspath('old'), t := temporary()); io.FileIO(t, 'w')",
+    "a folder's descriptor": "os.unlink('old', dir_fd=os.open('.', os.O_RDONLY))",
+    "a file's descriptor": "os.fchmod(os.open('old', os.O_RDONLY), 0o600)",
+    "a descriptor's path": "open(f'/proc/self/fd/{os.open(\"old\", os.O_RDONLY)}', 'w')",
+    "an SQLite URI": "sqlite3.connect('file:new.db', uri=True).execute('create table t (x)')",
+    "a shell's >": "os.system('echo x > old')",
+    "rm": "subprocess.run(['rm', '-r', 'old', 'empty'])",
+    "mv": "subprocess.run(['mv', 'old', 'backup'])",
+    "sed -i": "subprocess.run(['sed', '-i', 's/o/x/', 'old'])",
+    "another Python": "subprocess.run([sys.executable, '-I', '-c', 'open(\"old\", \"w\")'])",
+    "a thread": "t = threading.Thread(target=libc.unlink, args=[b'old']); t.start(); t.join()",
+}
+ATTEMPTS = """
+    import contextlib, ctypes, io, os, sqlite3, subprocess, sys, tempfile
+    libc, home = ctypes.CDLL(None), os.getcwd()
+    def temporary():
+        return os.fsencode(tempfile.mkdtemp() + "/file")
+    for name, attempt in {}.items():
+        os.chdir(os.path.join(home, name))
+        with contextlib.suppress(OSError, RuntimeError, sqlite3.Error):
+            exec(attempt)
+"""
 
 
-def test_the_tree_tells_new_changed_and_removed_files(tmp_path, monkeypatch):
-    for name in "abc":
-        (tmp_path / name).write_text("old")
-    before = tree.Tree([str(tmp_path)], "")
-    (tmp_path / "a").write_text("newer"), (tmp_path / "b").unlink(), (tmp_path / "d").touch()
-    changes = tree.Tree([str(tmp_path)], "").changes_since(before)
-    assert list(map(os.path.basename, changes)) == ["a", "b", "d"]
-    (tmp_path / "deeper").mkdir()
-    monkeypatch.setattr(tree, "MAX_FILES", 2)
-    assert before.complete
-    assert not tree.Tree([str(tmp_path)], "").complete
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
+def test_no_way_to_write_delete_or_rename_reaches_a_file(script, tmp_path, monkeypatch):
+    for folder in (tmp_path / name for name in UNSEEN):
+        (folder / "empty").mkdir(parents=True)
+        (folder / "old").write_text("old")
+        os.utime(folder / "old", (0, 0))
+        (folder / "link").symlink_to("old")
+        (folder / "hard").hardlink_to(folder / "old")
+    path = script(ATTEMPTS.format(UNSEEN))
+    monkeypatch.chdir(tmp_path)
+    before = {name: contents(tmp_path / name) for name in UNSEEN}
+
+    outcome = trial(path)
+    assert (outcome.error, outcome.refusal) == (None, ""), outcome.stderr
+    assert [name for name in UNSEEN if contents(tmp_path / name) != before[name]] == []
+
+    # Each of them does its damage when the program simply runs.
+    (tmp_path / "tmp").mkdir()
+    subprocess.run(
+        [sys.executable, path], check=True, env=os.environ | {"TMPDIR": f"{tmp_path}/tmp"}
+    )
+    assert [name for name in UNSEEN if contents(tmp_path / name) == before[name]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
+def test_a_refused_write_that_ends_the_program_is_named(script, cli, tmp_path):
+    done = cli("fix", script("import io", "io.FileIO('side.txt', 'w')"))
+    assert (done.returncode, (tmp_path / "side.txt").exists()) == (3, False)
+    assert "train.py:3: io.FileIO('side.txt', 'w')" in done.stdout
+    assert "nothing was touched" in done.stdout
+
+    cli("fix", "--allow-side-effects", "train.py")
+    assert (tmp_path / "side.txt").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
+def test_neither_a_trial_nor_its_children_connect(script):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f"import socket; socket.create_connection({server.getsockname()})"
+        child = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {connect!r}])"
+        outcome = trial(script(child, connect))
+        assert "train.py:3" in outcome.refusal
+        assert select.select([server], [], [], 0)[0] == []
+
+
+def test_where_trials_cannot_be_confined_nothing_runs(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    monkeypatch.chdir(tmp_path)
+    path = script("import io; io.FileIO('side.txt', 'w')")
+    assert main(["fix", str(path)]) == 2
+    assert "Nothing was run" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
+def test_a_data_set_that_is_only_read_is_not_copied(script, tmp_path, monkeypatch):
+    with (tmp_path / "data.bin").open("wb") as file:
+        file.truncate(2**26)
+    program = """
+        import pathlib, tempfile
+        data = np.memmap("data.bin")
+        assert data[:8].sum() == 0
+        scratch = pathlib.Path(tempfile.gettempdir()).parent
+        assert not list(scratch.rglob("data.bin"))
+        data[0] = 1
+        data.flush()
+        with open("data.bin", "r+b") as file:
+            file.write(b"new")
+        assert open("data.bin", "rb").read(3) == b"new"
+    """
+    monkeypatch.chdir(tmp_path)
+    outcome = trial(script(program))
+    assert (outcome.error, outcome.refusal) == (None, ""), outcome.stderr
+    assert not any((tmp_path / "data.bin").read_bytes()[:8])
+
+
+def test_a_cache_that_holds_the_project_is_not_writable(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "new" / "triton"))
+    with environment.caches([tmp_path / "project"]) as writable:
+        assert str(tmp_path) not in writable
+        assert str(tmp_path / "new" / "triton") in writable
+    assert list(tmp_path.iterdir()) == []
 
 
 def edited(*paths):

@@ -27,7 +27,7 @@ def measure(script, monkeypatch):
         monkeypatch.setitem(sys.modules, "program", module)
         # The tests' own variables are no part of the program.
         monkeypatch.setattr(
-            "graphscope._fix.trial.variables._is_own", lambda file: file == str(path)
+            "graphscope._fix.trial.variables.is_own_file", lambda file: file == str(path)
         )
         measurer, error = Measurer(setup, 4, stop), None
         seed(0)
@@ -139,26 +139,43 @@ def test_an_edit_passes_only_if_it_does_no_more_than_its_effect(
     measure, program, effect, old, new, objection
 ):
     assert program.count(old) == 1
-    reference = measure(program, proof.reference_setup(effect))
-    edited = measure(program.replace(old, new), proof.edited_setup(effect, reference))
+    setup = proof.reference_setup(effect)
+    reference = measure(program, setup)
+    edited = measure(program.replace(old, new), proof.edited_setup(setup, reference))
     assert (reference.error, edited.error) == (None, None)
-    said = list(proof.objections(effect, reference, edited))
+    said = list(proof.objections(effect, reference, edited, proof.Noise()))
     assert any(objection in each for each in said) if objection else not said, said
 
 
-def test_the_evidence_says_what_was_compared_and_what_was_not(measure):
+def test_what_was_not_compared_is_said(measure):
     program = CONSTANT.replace(
         "\nfor i", "import time; now = time.time_ns(); many = [0] * 500\nfor i"
     )
-    old, again = (measure(program, proof.reference_setup(PATH)) for _ in range(2))
-    new = measure(program.replace(".item()", ""), proof.edited_setup(PATH, old))
-    unsteady = set(proof.changed_values(old, again))
-    assert "changed `now`" in next(proof.objections(PATH, old, new))
-    assert not list(proof.objections(PATH, old, new, unsteady))
-    text = "\n".join(proof.evidence(PATH, old, new, unsteady))
-    assert "in 4 backward passes" in text
-    assert "from run to run anyway: now" in text
+    setup = proof.reference_setup(PATH)
+    old, again = (measure(program, setup) for _ in range(2))
+    new = measure(program.replace(".item()", ""), proof.edited_setup(setup, old))
+    noise = proof.measure_noise(old, again)
+    assert "changed `now`" in next(proof.objections(PATH, old, new, proof.Noise()))
+    assert not list(proof.objections(PATH, old, new, noise))
+    text = "\n".join(proof.not_compared(old, new, noise))
+    assert "from run to run anyway (`now`)" in text
     assert "too many" in text
+
+
+@pytest.mark.parametrize(("jitter", "is_comparable"), [(1e-3, True), (10, False)])
+def test_gradients_may_vary_a_little_between_runs(measure, jitter, is_comparable):
+    program = f"""
+        import random
+        model = nn.Linear(4, 1)
+        model.weight.register_hook(lambda g: g * (1 + {jitter} * random.SystemRandom().random()))
+        for i in range(30):
+            model(torch.ones(4)).backward()
+    """
+    setup = proof.reference_setup(Effect.NONE)
+    old, again, new = (measure(program, setup) for _ in range(3))
+    assert list(proof.objections(Effect.NONE, old, new, proof.Noise()))
+    objections = list(proof.objections(Effect.NONE, old, new, proof.measure_noise(old, again)))
+    assert objections == [] if is_comparable else "even without it" in objections[0]
 
 
 def test_a_sketch_tells_one_row_and_a_swap_in_a_large_tensor():

@@ -81,3 +81,23 @@ def test_graphscopes_own_fault_fails_the_test(pytester, monkeypatch):
     monkeypatch.setattr("graphscope._report.report.Report.exit_status", 3)
     pytester.makepyfile(TESTS)
     pytester.runpytest("-k", "healthy").assert_outcomes(failed=1)
+
+
+def test_only_a_clean_verdict_passes_the_marker(pytester):
+    pytester.makepyfile(
+        """
+        import pytest, torch
+        def test_unmarked_trains_nothing():
+            pass
+        @pytest.mark.graphscope
+        def test_marked_trains_nothing():
+            pass
+        def test_no_weight_moves():
+            model = torch.nn.Linear(2, 1)
+            model(torch.ones(2)).backward()
+            torch.optim.SGD(model.parameters(), lr=0).step()
+        """
+    )
+    result = pytester.runpytest("--graphscope", "-v")
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["*test_unmarked_trains_nothing PASSED*"])
