@@ -90,7 +90,7 @@ class Diagnosis:
 
     def to_dot(self, view: str = "focus") -> graphviz.Digraph:
         """The picture: `"focus"` opens up around findings only, `"full"` shows every operation."""
-        return dot.draw(self._report, view)
+        return dot.draw(shareable(self._report), view)
 
     def assert_clean(self) -> None:
         """Raise `AssertionError`, with the diagnosis, unless the verdict is "clean"."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Options:
     probe: bool = False
     eager: bool = False
     every: int | None = None
+    values: bool = False
+    pdb: bool = False
+    way_in: Literal["python", "shell", "magic"] = "python"  # advice is spelt for it
 
     def __post_init__(self) -> None:
         if not all(isinstance(pattern, str) for pattern in self.ignore):
@@ -45,9 +48,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--probe", action="store_true", help="test the model's structure with extra backwards")
     add("--eager", action="store_true", help="run torch.compile'd code eagerly, to see inside")
     add("--every", type=positive, metavar="N", help="record only every Nth step in full")
+    add("--values", action="store_true", help="summarise each result and its gradient")
+    add("--pdb", action="store_true", help="stop in the debugger at the first alarm or loss spike")
 
 
-def keywords(flags: argparse.Namespace, **instead: Any) -> dict[str, Any]:
-    """The options among parsed flags, as arguments for `trace()`."""
+def options_of(flags: argparse.Namespace, **instead: Any) -> Options:
+    """The options among parsed flags."""
     names = (field.name for field in fields(Options))
-    return {name: getattr(flags, name) for name in names if hasattr(flags, name)} | instead
+    given = {name: getattr(flags, name) for name in names if hasattr(flags, name)}
+    return Options(**given | instead)

@@ -34,6 +34,8 @@ def trace(
     probe: bool = False,
     eager: bool = False,
     every: int | None = None,
+    values: bool = False,
+    pdb: bool = False,
 ) -> Trace:
     """Watch autograd in a `with` block or a decorated function, and diagnose it on leaving.
 
@@ -47,13 +49,16 @@ def trace(
         probe: Whether to test the model's own structure, with a few extra backward passes.
         eager: Whether to run `torch.compile`d code eagerly, to see inside it.
         every: For a long run: record in full only the first steps, every Nth, and odd ones.
+        values: Whether to summarise each result and its gradient. No tensor is kept.
+        pdb: Whether to stop in the debugger at the first alarm or loss spike, or after a crash.
     """
     for thing in watch:
         check_watchable(thing)
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     if svg is not None:
         formats.suffix_of(svg)
-    return Trace(Session(Options(show, svg, patterns, steps, threads, probe, eager, every), watch))
+    options = Options(show, svg, patterns, steps, threads, probe, eager, every, values, pdb)
+    return Trace(Session(options, watch))
 
 
 class Trace(Diagnosis):

@@ -12,7 +12,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import NoReturn, TextIO
 
-from graphscope._api.options import Options, keywords
+from graphscope._api.options import options_of
 from graphscope._cli.children import Children, Plan, planned
 from graphscope._cli.descendants import Descendants
 from graphscope._cli.exits import ExitHandler, Terminated
@@ -28,7 +28,9 @@ def main(options: Namespace) -> int:
     with (
         _kept(sys.stderr) as errors,
         _kept(sys.stdout) as output,
-        planned(Options(**keywords(options, show=False, svg=None)), options.until_error) as plan,
+        planned(
+            options_of(options, show=False, svg=None, way_in="shell"), options.until_error
+        ) as plan,
     ):
         return _Run(options, plan, output or errors, errors).status()
 

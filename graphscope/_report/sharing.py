@@ -2,110 +2,136 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import linecache
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from graphscope._report.finding import Finding, Location
-from graphscope._report.graph import Graph, Node
+from graphscope._report.finding import Location
 from graphscope._report.report import Report
-from graphscope._source.masking import MASK, masked
+from graphscope._report.rows import TermRow
+from graphscope._source.masking import MASK, masked, masked_alone
 
-_CODE = re.compile(r"(?<=`)[^`]*['\"][^`]*(?=`)")
+# Source that a sentence quotes. A backtick inside one of its strings does not end it.
+_CODE = re.compile(r"""`((?:"[^"]*"|'[^']*'|[^`])*)(`|\Z)""")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+# A report may have been written by another user, or on another system.
+_ANY_HOME = re.compile(
+    r"(?<![\w.~/])(?:/root|/home/[^/\s]+|(?:[A-Za-z]:)?[/\\]Users[/\\][^/\\]+)(?=[/\\])"
+)
+_QUOTED_ERROR = re.compile(
+    r"(?:ended with |raise[sd]:? |itself failed while [^(]*\()(?P<text>(?P<kind>\w+): .*?)"
+    r"(?:, which no finding explains\.|\)\. Your program was not affected.*)?\Z",
+    re.DOTALL,
+)
 
 
 def shareable(report: Report) -> Report:
     """Without source's strings and comments, absolute paths, or the text of foreign exceptions."""
     cleaner = _Cleaner(report.foreign_errors)
-    return replace(
-        report,
-        findings=tuple(map(cleaner.finding, report.findings)),
-        gaps=tuple(map(cleaner.sentence, report.gaps)),
-        doubt=cleaner.sentence(report.doubt),
-        edits={number: cleaner.edit(report, number) for number in report.edits},
-        terms=tuple(
-            replace(row, name=masked(row.name), location=cleaner.location(row.location))
-            for row in report.terms
-        ),
-        memory=tuple(replace(r, location=cleaner.location(r.location)) for r in report.memory),
-        draw=lambda: cleaner.graph(report.graph),
-        foreign_errors={},
+    cleaned: Report = cleaner.clean(
+        replace(report, edits={}, leads={}, kinds={}, foreign_errors={})
     )
+    edits = {
+        number: hidden
+        for number, diff in report.edits.items()
+        if (hidden := cleaner.diff(report.findings[number].location, diff))
+    }
+    return replace(cleaned, edits=edits, kinds=report.kinds)
+
+
+def quoted_errors(sentences: Iterable[str]) -> dict[str, str]:
+    """`Report.foreign_errors` for a file that does not say whose exceptions it quotes."""
+    quotes = filter(None, map(_QUOTED_ERROR.search, sentences))
+    return {each["text"]: each["kind"] for each in quotes}
 
 
 def portable_path(file: str) -> str:
     """Relative to `site-packages`, to the working folder or to `~`; or else only the name."""
     path = Path(file)
-    if not path.is_absolute():
+    if not (PureWindowsPath(file).root or path.is_absolute()):
         return file
     if _INSTALLED.match(file):
-        return "site-packages/" + Path(_INSTALLED.sub("", file)).as_posix()
-    here, home = Path.cwd(), Path.home()
+        return "site-packages/" + _INSTALLED.sub("", file).replace("\\", "/")
+    here, home = Path.cwd(), Path.home().resolve()
     # From `/` or `/home`, a relative path would still spell the user's name.
     if path.is_relative_to(here) and here not in home.parents:
         return path.relative_to(here).as_posix()
-    if path.is_relative_to(home):
-        return f"~/{path.relative_to(home).as_posix()}"
-    return Path(os.path.relpath(path)).as_posix() if path.anchor == here.anchor else path.name
+    if (from_home := _without_homes(file)).startswith("~"):
+        return from_home.replace("\\", "/")
+    if path.anchor == here.anchor:
+        return Path(os.path.relpath(path)).as_posix()
+    return PureWindowsPath(file).name
+
+
+def _without_homes(text: str) -> str:
+    for home in (Path.home(), Path.home().resolve()):
+        if home.name:
+            text = text.replace(f"{home}{os.sep}", f"~{os.sep}")
+    return _ANY_HOME.sub("~", text)
 
 
 class _Cleaner:
-    """Cleans the parts of one report, and masks each source file only once."""
+    """Cleans the parts of one report. It walks all of them, so that a new field cannot leak."""
 
     def __init__(self, foreign_errors: dict[str, str]) -> None:
-        self._errors = foreign_errors
-        self._files: dict[str, dict[str, str]] = {}
+        self._errors = sorted(foreign_errors.items(), reverse=True)  # one may begin with another
+        self._sentence = functools.cache(self._clean_sentence)
+        self._lines = functools.cache(_masked_lines)
 
-    def sentence(self, text: str) -> str:
-        for quoted, kind in self._errors.items():
+    def clean(self, value: Any) -> Any:
+        if type(value) is str:
+            return self._sentence(value)
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(self.clean, value))
+        if isinstance(value, dict):
+            return {key: self.clean(each) for key, each in value.items()}
+        if callable(value):  # a part that is built only if someone looks at it
+            return lambda: self.clean(value())
+        if not dataclasses.is_dataclass(value) or isinstance(value, type):
+            return value
+        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        return replace(value, **self.clean(parts) | self._source_in(value))
+
+    def _source_in(self, part: object) -> dict[str, str]:
+        """The fields that are no sentences, cleaned."""
+        if isinstance(part, Location):
+            return {"file": portable_path(part.file), "source": self._line(part, part.source)}
+        if isinstance(part, TermRow):
+            return {"name": masked(part.name)}
+        variable = getattr(part, "variable", None)
+        return {"variable": masked(variable)} if variable else {}
+
+    def diff(self, blamed: Location | None, diff: str) -> str:
+        """Each of its lines is one character and then source. Empty, if it cannot be masked."""
+        lines = []
+        for line in diff.split("\n"):
+            hidden, alone = self._line(blamed, line[1:]), masked_alone(line[1:])
+            if any(a == MASK != b for a, b in zip(hidden, alone, strict=True)):
+                return ""  # it begins inside a string; so does its new form, which is in no file
+            lines.append(line[:1] + hidden)
+        return "\n".join(lines)
+
+    def _clean_sentence(self, text: str) -> str:
+        for quoted, kind in self._errors:
             text = text.replace(quoted, kind)
-        text = text.replace(os.path.join(Path.home(), ""), "~/") if Path.home().name else text
-        return _CODE.sub(lambda code: masked(code[0]), text)
+        return _CODE.sub(lambda code: f"`{masked(code[1])}{code[2]}", _without_homes(text))
 
-    def line(self, file: str, text: str) -> str:
-        """Only the whole file shows that a line is inside a long string, or a call of torch."""
-        if file not in self._files:
-            whole = "".join(linecache.getlines(file))
-            known = self._files[file] = {}
-            for plain, hidden in zip(whole.split("\n"), masked(whole).split("\n"), strict=True):
-                known[plain] = max(
-                    known.get(plain, ""), hidden, key=lambda each: (each.count(MASK), each)
-                )
-        return self._files[file].get(text) or masked(text)
+    def _line(self, place: Location | None, text: str) -> str:
+        hidden = self._lines(place.file).get(text.strip()) if place else None
+        return text.replace(text.strip(), hidden, 1) if hidden else masked_alone(text)
 
-    def location(self, place: Location | None) -> Any:
-        return place and replace(
-            place,
-            file=portable_path(place.file),
-            source=self.line(place.file, place.source),
-            label=self.sentence(place.label),
-        )
 
-    def finding(self, finding: Finding) -> Finding:
-        return replace(
-            finding,
-            message=self.sentence(finding.message),
-            fix=self.sentence(finding.fix),
-            location=self.location(finding.location),
-            spans=tuple(map(self.location, finding.spans)),
-        )
-
-    def edit(self, report: Report, number: int) -> str:
-        """A diff, in which each line is one character and then source."""
-        place = report.findings[number].location
-        lines = report.edits[number].split("\n")
-        return "\n".join(
-            each[:1] + self.line(place.file if place else "", each[1:]) for each in lines
-        )
-
-    def graph(self, graph: Graph) -> Graph:
-        def clean(node: Node) -> Node:
-            hidden = node.variable and masked(node.variable)
-            return node if hidden == node.variable else replace(node, variable=hidden)
-
-        locations = tuple(map(self.location, graph.locations))
-        return replace(graph, nodes=tuple(map(clean, graph.nodes)), locations=locations)
+def _masked_lines(file: str) -> dict[str, str]:
+    """Only the whole file shows that a line is inside a long string, or inside a call of torch."""
+    # A loaded report may name anything, such as a pipe.
+    is_source = file in linecache.cache or (file.endswith(".py") and os.path.isfile(file))
+    whole = "".join(linecache.getlines(file)) if is_source else ""
+    pairs = zip(whole.split("\n"), masked(whole).split("\n"), strict=True)
+    # Of equal lines, the one that is masked most comes last, and stays.
+    return {a.strip(): b.strip() for a, b in sorted(pairs, key=lambda pair: pair[1].count(MASK))}

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from IPython.core.displayhook import DisplayHook
 from IPython.core.error import UsageError
 
-import graphscope
-from graphscope._api.options import add_flags, keywords
+from graphscope._api.options import add_flags, options_of
+from graphscope._render import formats
 
 if TYPE_CHECKING:
     from graphscope._api.trace import Trace
@@ -71,9 +71,9 @@ def _awaits(shell: Any, cell: str) -> bool:
 
 def _run(shell: Any, line: str, cell: str) -> Any:
     value = None
-    if trace := _trace_for(shell, line):
-        codes = _compiled(shell, cell)
-        with trace:
+    if flags := _flags(line):
+        codes = _compiled(shell, cell)  # first: a syntax error must leave the earlier trace alone
+        with _trace_for(shell, flags):
             for code in codes:
                 value = eval(code, shell.user_global_ns, shell.user_ns)
     return value
@@ -81,9 +81,9 @@ def _run(shell: Any, line: str, cell: str) -> Any:
 
 async def _run_async(shell: Any, line: str, cell: str) -> Any:
     value = None
-    if trace := _trace_for(shell, line):
-        codes = _compiled(shell, cell)
-        with trace:
+    if flags := _flags(line):
+        codes = _compiled(shell, cell)  # first: a syntax error must leave the earlier trace alone
+        with _trace_for(shell, flags):
             for code in codes:
                 value = eval(code, shell.user_global_ns, shell.user_ns)
                 if code.co_flags & inspect.CO_COROUTINE:
@@ -91,8 +91,8 @@ async def _run_async(shell: Any, line: str, cell: str) -> Any:
     return value
 
 
-def _trace_for(shell: Any, line: str) -> Trace | None:
-    """The trace that the magic's line asks for; None, if it asks for help."""
+def _flags(line: str) -> argparse.Namespace | None:
+    """What the magic's line asks for; None, if it asks for help."""
     parser, words = _Parser(), shlex.shlex(line, posix=True)
     words.whitespace_split, words.escape = True, ""  # a Windows path keeps its backslashes
     try:
@@ -102,9 +102,18 @@ def _trace_for(shell: Any, line: str) -> Trace | None:
             return None
         if flags.name and not flags.name.isidentifier():
             parser.error(f"{flags.name!r} cannot be the name of a variable")
-        trace = graphscope.trace(**keywords(flags))
+        if flags.svg is not None:
+            formats.suffix_of(flags.svg)
     except ValueError as error:
         parser.error(str(error))
+    return flags
+
+
+def _trace_for(shell: Any, flags: argparse.Namespace) -> Trace:
+    from graphscope._api.session import Session  # not earlier: it imports torch
+    from graphscope._api.trace import Trace
+
+    trace = Trace(Session(options_of(flags, way_in="magic")))
     if flags.name:
         shell.user_ns[flags.name] = trace
     return trace

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import graphscope
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TRAIN = """
@@ -104,3 +106,14 @@ def test_eager_sees_inside_and_compiles_again_afterwards(run, middle):
     result.assert_quiet() if middle == "pass" else result.assert_blames("graph-cut")
     assert result.trace.gaps == ()
     assert "Compiled" in result.names["model"](torch.ones(1, 4)).grad_fn.name()
+
+
+def test_a_new_trace_does_not_compile_again():
+    torch.compiler.reset()
+    graphs = []
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    for _ in range(12):  # torch gives up at 8
+        with graphscope.trace(show=False):
+            compiled(torch.ones(2)).sum().backward()
+    assert len(graphs) == 1

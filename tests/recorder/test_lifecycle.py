@@ -154,6 +154,36 @@ def test_a_nested_trace_has_a_record_of_its_own():
     assert not inner.gaps
 
 
+def test_nested_traces_follow_their_own_options_and_report_on_their_own_blocks():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def train():
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(2)).backward()
+            optimizer.step()
+
+    with graphscope.trace(show=False) as outer:
+        nn.Linear(2, 1)(torch.ones(2)).backward()
+        with graphscope.trace(show=False, steps=2) as inner:
+            train()
+        train()
+    assert (inner.verdict, {row.steps for row in inner.parameters}) == ("clean", {2})
+    assert {row.steps for row in outer.parameters} == {1, 6}
+
+
+def test_an_inner_trace_outlasts_the_outer_ones_limit():
+    model = nn.Linear(2, 1)
+    with graphscope.trace(show=False, steps=1) as outer, graphscope.trace(show=False) as inner:
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert [{row.steps for row in each.parameters} for each in (outer, inner)] == [{1}, {2}]
+
+
 def test_entering_again_is_refused_and_loses_nothing():
     with graphscope.trace(show=False) as trace:
         with pytest.raises(RuntimeError, match="already running"), trace:

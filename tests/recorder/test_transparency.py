@@ -338,3 +338,40 @@ def test_no_tensor_lives_longer_than_it_would():
             assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("snapshot", ["locals()", "vars()"])
+def test_a_dict_from_locals_is_not_refilled(run, snapshot):
+    program = f"""
+        def main(self=None, rate=0.1):
+            config = {snapshot}
+            del config["self"]
+            model = nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(torch.ones(2)).backward()
+                optimizer.step()
+            return config
+        config = main()
+    """
+    assert run(program).names["config"] == {"rate": 0.1}
+
+
+def test_the_probe_does_not_run_a_custom_ops_backward_again(run):
+    program = """
+        calls = []
+        @torch.library.custom_op("transparency::counted", mutates_args=())
+        def counted(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+        counted.register_autograd(lambda ctx, g: calls.append(1) or g * len(calls))
+        first, second = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            second(counted(first(torch.randn(8, 4)))).square().mean().backward()
+            optimizer.step()
+    """
+    bare, probed = run(program, traced=False).names, run(program, probe=True).names
+    assert probed["calls"] == bare["calls"]
+    assert torch.equal(probed["first"].weight, bare["first"].weight)
