@@ -16,13 +16,27 @@ if TYPE_CHECKING:
     from graphscope._api.make_dot import make_dot
     from graphscope._api.trace import Trace, trace
     from graphscope._report.finding import Finding, Location, Severity
+    from graphscope._report.graph import Graph, Node
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Location", "Severity", "Trace", "__version__", "load", "make_dot", "trace"]
+__all__ = [
+    "Finding",
+    "Graph",
+    "Location",
+    "Node",
+    "Severity",
+    "Trace",
+    "__version__",
+    "load",
+    "make_dot",
+    "trace",
+]
 
 # Imported on first use: the pytest plugin and `--help` cost nothing, and `load` needs no torch.
 _HOMES = {
     "Finding": "_report.finding",
+    "Graph": "_report.graph",
+    "Node": "_report.graph",
     "Location": "_report.finding",
     "Severity": "_report.finding",
     "Trace": "_api.trace",

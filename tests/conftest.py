@@ -43,7 +43,7 @@ class Run:
 
     def assert_quiet(self):
         assert self.error is None
-        self.trace.assert_clean()
+        assert not self.alarms, str(self.trace)
 
     def assert_blames(self, *kinds):
         lines = self.path.read_text(encoding="utf-8").splitlines()

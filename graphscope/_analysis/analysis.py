@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from graphscope._analysis.copies import copies
 from graphscope._analysis.naming import Names, root_of
 from graphscope._facts.chain import GradientFacts
-from graphscope._facts.flow import LeafSet, Module, Op, bits, union
+from graphscope._facts.flow import Cut, LeafSet, Module, Op, bits, union
 from graphscope._facts.gaps import CompiledRegion
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import Incident, NoneRead, UnfinishedReduction
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf, Optimizer
@@ -19,17 +21,55 @@ I = TypeVar("I", bound=Incident)  # noqa: E741
 T = TypeVar("T")
 
 
+def once(function: Callable[[Analysis], T]) -> Callable[[Analysis], T]:
+    """Work something out once for an analysis. Each check that asks rests on what that read."""
+
+    @wraps(function)
+    def remembering(analysis: Analysis) -> T:
+        if function not in analysis.results:
+            with analysis.noting_reads() as reads:
+                analysis.results[function] = function(analysis), reads
+        result, reads = analysis.results[function]
+        analysis.reads |= reads
+        return cast(T, result)
+
+    return remembering
+
+
 class Analysis:
-    """The facts, and what several checks need worked out from them. Each check is given it."""
+    """The facts, and what several checks need worked out from them. Each check is given it.
+
+    A detector's facts are read through `section`, `incidents` and `cuts`, which note the read.
+    If that detector has failed, whatever a check concluded from them is in doubt.
+    """
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self.results: dict[object, Any] = {}  # of the functions that are marked `once`
+        self.results: dict[object, tuple[Any, set[type]]] = {}  # of the functions marked `once`
+        self.reads: set[type] = set()
         self.copies = copies(facts)
         self.held = facts.grads.held | self.copies.originals
 
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[set[type]]:
+        outer, self.reads = self.reads, set()
+        try:
+            yield self.reads
+        finally:
+            self.reads = outer
+
+    def section(self, kind: type[T]) -> T:
+        self.reads.add(kind)
+        return self.facts.section(kind)
+
     def incidents(self, kind: type[I]) -> Iterator[tuple[I, int]]:
+        self.reads.add(kind)
         return iter(list(self.facts.incidents[kind].items()))
+
+    @property
+    def cuts(self) -> list[Cut]:
+        self.reads.add(Cut)
+        return list(self.facts.flow.cuts.values())
 
     def leaves(self, mask: LeafSet) -> list[Leaf]:
         return [self.facts.leaves.all[index] for index in bits(mask)]
@@ -79,11 +119,17 @@ class Analysis:
         return under
 
     @cached_property
+    def graphs(self) -> list[OpGraph]:
+        """The steps that were kept, and the latest. They are copies: the program may run on."""
+        kept = dict.fromkeys([*self.facts.graphs, self.facts.latest_graph])
+        return [graph.copy() for graph in kept if graph]
+
+    @cached_property
     def ops(self) -> dict[int, Op]:
-        """The operations of every snapshot."""
+        """The operations of all those steps."""
         ops = {op.id: op for op in self.facts.leaves.ops.values()}
-        for snapshot in self.facts.snapshots:
-            ops |= snapshot.ops()
+        for graph in self.graphs:
+            ops |= graph.by_id
         return ops
 
     @cached_property
@@ -114,20 +160,24 @@ class Analysis:
                 mask |= leaf.bit
         return mask & ~(self.copies.stand_ins & ~self.held)
 
-    @cached_property
+    @property
+    @once
     def reached(self) -> LeafSet:
         facts = self.facts
         earlier = 0 if facts.clock.full_backwards else facts.leaves.inherited
         # A reducer fills in zeros for what got nothing.
-        gradients = facts.section(GradientFacts).of
         given = union(
             1 << index
             for index in bits(facts.grads.ever_assigned | facts.grads.unrecorded)
-            if not ((known := gradients.get(index)) and known.norm == 0 == known.peak)
+            if not (
+                (known := self.section(GradientFacts).of.get(index))
+                and known.norm == 0 == known.peak
+            )
         )
         return facts.paths.got_gradient | given | earlier
 
-    @cached_property
+    @property
+    @once
     def expected_to_train(self) -> LeafSet:
         """The leaves that the program set out to train, in the part of it that was traced."""
         facts, optimizers = self.facts, self.facts.optimizers
@@ -143,7 +193,8 @@ class Analysis:
         originals = self.copies.originals if held & self.copies.stand_ins else 0
         return (held | originals | loose) & facts.leaves.trainable
 
-    @cached_property
+    @property
+    @once
     def none_grad_crashed(self) -> LeafSet:
         """The leaves whose missing gradient made the program fail."""
         crashes = [read for read, _ in self.incidents(NoneRead) if read.crashed and read.subject]
@@ -152,24 +203,12 @@ class Analysis:
         )
         return read | union(each.leaves for each, _ in self.incidents(UnfinishedReduction))
 
-    @cached_property
+    @property
+    @once
     def missing_grad(self) -> LeafSet:
-        """Judged, or demanded, and reached by no backward of the whole trace."""
+        """Expected to train, or needed by the program, and reached by no backward at all."""
         facts = self.facts
         if not facts.clock.full_backwards:
             return 0
         wanted = self.expected_to_train | self.none_grad_crashed & facts.leaves.trainable
         return wanted & ~self.reached & ~facts.paths.had_path
-
-
-def once(function: Callable[[Analysis], T]) -> Callable[[Analysis], T]:
-    """Work something out once for an analysis, however many checks ask for it."""
-
-    @wraps(function)
-    def remembering(analysis: Analysis) -> T:
-        if function not in analysis.results:
-            analysis.results[function] = function(analysis)
-        result: T = analysis.results[function]
-        return result
-
-    return remembering

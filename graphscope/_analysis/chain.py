@@ -14,11 +14,11 @@ MANY = 3  # steps in a row, up to the end, for which a link must be broken
 
 
 def gradient_of(analysis: Analysis, leaf: Leaf) -> Gradient:
-    return analysis.facts.section(GradientFacts).of.get(leaf.index) or Gradient()
+    return analysis.section(GradientFacts).of.get(leaf.index) or Gradient()
 
 
 def movement_of(analysis: Analysis, leaf: Leaf) -> Movement:
-    return analysis.facts.section(WeightFacts).of.get(leaf.index) or Movement()
+    return analysis.section(WeightFacts).of.get(leaf.index) or Movement()
 
 
 def is_lasting(streak: Streak) -> bool:
@@ -64,9 +64,9 @@ def starving(analysis: Analysis) -> Starving:
             continue
         elif gradient.zeros:
             now_zero |= leaf.bit
-        elif leaf.last_step < streak.since:
+        elif leaf.last_step <= streak.since:
             now_missing |= leaf.bit if streak.whole else 0
-        elif gradient.changed_at and leaf.last_step >= facts.clock.updates - 1:
+        elif gradient.changed_at and leaf.last_step >= facts.clock.iterations:
             now_cleared |= leaf.bit
     return Starving(always_zero, now_zero, now_missing, now_cleared)
 
@@ -81,7 +81,7 @@ def no_longer_applied(analysis: Analysis) -> LeafSet:
         # Otherwise the block may just have ended in the middle of a long accumulation.
         shown = (
             gradient.changed_at
-            or analysis.facts.clock.updates > streak.since + 1
+            or analysis.facts.clock.iterations > streak.since + 1
             or (not streak.longest and analysis.steps_of(leaf.bit) >= MANY)
         )
         if shown and is_lasting(streak):

@@ -8,13 +8,13 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts import operations
-from graphscope._facts.flow import Module, Op, OpGraph, ancestors
+from graphscope._facts.flow import Module, Op
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.models import LayerFacts
 from graphscope._facts.places import Place, Site
 from graphscope._source import bindings, files, liveness
@@ -50,10 +50,10 @@ class _Call(NamedTuple):
 
 def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
     seen: set[object] = set()
-    for snapshot in analysis.facts.snapshots:
-        if not snapshot.roots:
+    for step in analysis.graphs:
+        if not step.roots:
             continue
-        graph = _Graph(analysis, snapshot)
+        graph = _DeadEnds(analysis, step)
         for end in graph.dead_ends():
             key = end.site, end.module
             # A starved layer is `unreachable-parameter`'s to tell of.
@@ -62,59 +62,53 @@ def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
                 yield from graph.explain(end)
 
 
-class _Graph:
-    """The operations around one backward, with what each was used by."""
+class _DeadEnds:
+    """The values of one step that nothing takes, and the calls that lost them."""
 
-    def __init__(self, analysis: Analysis, snapshot: OpGraph) -> None:
-        self._layers = analysis.facts.section(LayerFacts)
-        self._ops = ops = {op.id: op for op in analysis.facts.leaves.ops.values()} | snapshot.ops()
-        self._roots = [ops[root] for root in snapshot.roots if root in ops]
-        self._useful = ancestors(ops, snapshot.roots)
-        self._users: defaultdict[int, list[Op]] = defaultdict(list)
-        for op in ops.values():
-            for parent in op.parents:
-                self._users[parent].append(op)
+    def __init__(self, analysis: Analysis, graph: OpGraph) -> None:
+        self._layers = analysis.section(LayerFacts)
+        self._graph = graph
+        self._useful = graph.upstream
 
     def dead_ends(self) -> list[Op]:
-        ends = (op for op in self._ops.values() if op.leaves and op.leaf is None and op.site)
-        unused = (op for op in ends if op.id not in self._users and op.id not in self._useful)
+        graph = self._graph
+        ends = (op for op in graph.by_id.values() if op.leaves and op.leaf is None and op.site)
+        unused = (op for op in ends if not graph.users(op) and op not in self._useful)
         return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
 
     def explain(self, end: Op) -> Iterator[Dropped]:
         assert end.site is not None
-        wasted = self._wasted(end)
-        if not (passed := list(self._passed_over(end, wasted))):
+        wasted = self._leading_only_to(end)
+        if not (passed := list(self._inputs_taken_instead(end, wasted))):
             return
         given, taker = max(passed, key=lambda pair: (pair[0].shape == end.shape, pair[0].id))
         for call in self._calls(end):
             fate = liveness.unread(call.source, call.node, call.item)
-            if fate and not self._has_a_use(call, fate, wasted, given, taker):
+            if fate and not self._has_side_effect(call, fate, wasted, given, taker):
                 site = Site(call.source.place(call.node), None, end.site.caller)  # type: ignore[arg-type]
-                is_last = all(root.leaves == given.leaves for root in self._roots)
+                is_last = all(root.leaves == given.leaves for root in self._graph.roots)
                 yield Dropped(
                     site.plain, fate, end, given, taker, call.layer, call.inferred, is_last
                 )
                 return
 
-    def _wasted(self, end: Op) -> list[Op]:
+    def _leading_only_to(self, end: Op) -> list[Op]:
         """The operations that lead here, and not to the loss."""
-        found, seen = [end], {end.id}
-        for op in found:
-            for parent in map(self._ops.get, op.parents):
-                is_new = parent and parent.id not in seen and parent.id not in self._useful
-                if parent and is_new and parent.leaf is None:
-                    seen.add(parent.id)
-                    found.append(parent)
-        return found
 
-    def _passed_over(self, end: Op, wasted: list[Op]) -> Iterator[tuple[Op, Op]]:
+        def is_wasted(op: Op) -> bool:
+            return op not in self._useful and op.leaf is None and not op.is_data
+
+        return list(filter(is_wasted, self._graph.ancestors([end], is_wasted)))
+
+    def _inputs_taken_instead(self, end: Op, wasted: list[Op]) -> Iterator[tuple[Op, Op]]:
         """Each input that another operation takes on to the loss, with the first that does."""
-        inputs = [self._ops[i] for i in {p for op in wasted for p in op.parents} & self._useful]
+        operands = {each for op in wasted for each in self._graph.inputs(op)}
+        inputs = [each for each in operands if each in self._useful and not each.is_data]
         # A weight is the input only of what changes it alone, and not of a layer that uses it.
-        changes_weight = len(inputs) == 1 and not any(op.data for op in wasted)
+        changes_weight = len(inputs) == 1 and not any(each.is_data for each in operands)
         for given in inputs:
             if given.leaves and (given.leaf is None or changes_weight):
-                takers = [op for op in self._users[given.id] if op.id in self._useful]
+                takers = [op for op in self._graph.users(given) if op in self._useful]
                 if taker := next((op for op in takers if op.id > end.id), None):
                     yield given, taker
                 elif takers and end.name in operations.RESTRICTS and end.shape == given.shape:
@@ -152,11 +146,13 @@ class _Graph:
 
     def _homes(self, source: Source, function: Function) -> list[str]:
         """The files that ran operations, and may call this function."""
-        ran = {op.site.place.file for op in self._ops.values() if op.site}
+        ran = {op.site.place.file for op in self._graph.by_id.values() if op.site}
         call = f"{function.name}("
         return sorted(f for f in ran | {source.file} if call in "".join(linecache.getlines(f)))
 
-    def _has_a_use(self, call: _Call, fate: Unread, wasted: list[Op], given: Op, taker: Op) -> bool:
+    def _has_side_effect(
+        self, call: _Call, fate: Unread, wasted: list[Op], given: Op, taker: Op
+    ) -> bool:
         """Whether the call does something else, or is one that is made again for its result."""
         modules = {module for op in wasted if op.module for module in op.module.lineage()}
         if call.layer:
@@ -177,7 +173,7 @@ class _Graph:
         if call.callee is None:
             return False
         # If an operation of the callee's leads to the loss, another of its results is in use.
-        between = (self._ops[i] for i in self._useful if given.id <= i <= taker.id)
+        between = (op for op in self._useful if given.id <= op.id <= taker.id and not op.is_data)
         return any(op.site and _is_in(op.site.place, call) for op in between)
 
 

@@ -112,7 +112,7 @@ def _twins(
 
 
 def _crossed(analysis: Analysis) -> Iterator[Mismatch]:
-    facts, steps = analysis.facts, analysis.facts.section(StepFacts)
+    facts, steps = analysis.facts, analysis.section(StepFacts)
     empty = [each for each in facts.optimizers if 0 < each.steps == steps.empty[each]]
     if facts.has_unknown_order or steps.early.issuperset(empty):  # all step before their backward
         return

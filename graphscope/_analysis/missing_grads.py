@@ -84,7 +84,7 @@ def blames(analysis: Analysis) -> list[Blame]:
 
     starved = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
     starved &= ~union(blame.leaves for blame in found.values())
-    for blame in cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, starved):
+    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, starved):
         found.setdefault(blame.cut, blame).leaves |= blame.leaves
         starved &= ~blame.leaves
     # A line whose values left torch, and starved some leaves, starves the others behind it too.
@@ -106,7 +106,7 @@ def blames(analysis: Analysis) -> list[Blame]:
     # A loss with no path to any parameter came from somewhere, and these values went somewhere.
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
     if not found and (failed or not facts.paths.had_any_path & analysis.parameters):
-        escapes = {cut: cut.leaves for cut in facts.flow.cuts.values() if cut.escapes}
+        escapes = {cut: cut.leaves for cut in analysis.cuts if cut.escapes}
         for blame in cover(escapes, (analysis.held or -1) if failed else starved):
             blame.inferred, blame.failed_at = True, failed[0] if failed else None
             found[blame.cut] = blame
@@ -120,7 +120,7 @@ def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
     streaks = [chain.gradient_of(analysis, leaf).missing_grad for leaf in analysis.leaves(stopped)]
     began = min((streak.last_whole for streak in streaks), default=0)
     # One that was there while they still learnt, as on a target, has not stopped them.
-    cuts = (cut for cut in analysis.facts.flow.cuts.values() if cut.kind is not CutKind.FROZEN)
+    cuts = (cut for cut in analysis.cuts if cut.kind is not CutKind.FROZEN)
     recent = {cut: cut.in_loss & ~cut.bypassed for cut in cuts if cut.first_loss > began}
     for blame in cover(recent, stopped):
         blame.since = chain.since(analysis, blame.leaves)
@@ -173,7 +173,7 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     used = facts.flow.used_in_forward
     groups = chain.whole_modules(analysis, starved & used)
     groups |= chain.whole_modules(analysis, starved & ~used)
-    estimated = union(cut.in_loss for cut in facts.flow.cuts.values() if cut.added_back)
+    estimated = union(cut.in_loss for cut in analysis.cuts if cut.added_back)
     dropped = 0
     for owner, mask in groups.items():
         if mask & facts.paths.had_any_path:  # on the graph, and still no gradient came

@@ -50,6 +50,11 @@ class Names:
         names = _numbered([self._plain_name(leaf) for leaf in ordered])
         self._leaves = {leaf.index: name for leaf, name in zip(ordered, names, strict=True)}
 
+    @property
+    def model_variable(self) -> str:
+        """The variable of the only model, which the names of its parts leave out."""
+        return self._sole_root.name if self._sole_root else ""
+
     def leaf(self, index: int) -> str:
         return self._leaves[index]
 

@@ -31,13 +31,13 @@ class ZeroGradOrigin(NamedTuple):
 
 def profiles(analysis: Analysis) -> list[Profile]:
     """The latest first."""
-    facts = analysis.facts.section(ProfileFacts)
+    facts = analysis.section(ProfileFacts)
     return sorted([*facts.first, *facts.close], key=lambda each: -each.root.id)
 
 
 @once
 def started_at_zero(analysis: Analysis) -> LeafSet:
-    first = analysis.facts.section(ProfileFacts).first
+    first = analysis.section(ProfileFacts).first
     return union(1 << leaf for each in first for leaf, size in each.weights.items() if size == 0)
 
 

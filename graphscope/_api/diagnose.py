@@ -58,7 +58,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     if facts.ending.rank:
         passes = {analysis.names.leaf(leaf.index): leaf.backwards for leaf in leaves}
         rank = Rank(*facts.ending.rank, analysis.allows_unused, passes)
-    unstepped = any(leaf.last_step == facts.clock.updates for leaf in leaves)
+    unstepped = any(leaf.last_step > facts.clock.iterations for leaf in leaves)
     finished = facts.clock.backwards - facts.clock.failed_backwards
     stepped = bool(facts.clock.updates and (finished or analysis.reached))
     alarms = [claim for claim in claims if claim.severity is not Severity.NOTE]
@@ -71,7 +71,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         tuple(map(claiming.publish, claims)),
         tuple(parameters.parameters(analysis)),
         (*gaps.sentences(analysis), *remarks),
-        steps=facts.clock.updates + unstepped if stepped else finished,
+        steps=facts.clock.iterations + unstepped if stepped else finished,
         stepped=stepped,
         draw=functools.partial(graph.graph, analysis, claims),
         edits=edits,
@@ -87,6 +87,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         out_of_memory=facts.ending.out_of_memory,
         program=_program(facts),
         probed=options.probe,
+        way_in=options.way_in,
         kinds=kinds,
         faulty=faulty,
         foreign_errors=facts.foreign_errors,
@@ -108,11 +109,11 @@ def _program(facts: Facts) -> str:
 
 def _run(check: ModuleType, analysis: Analysis, fault: Fault) -> list[Claim]:
     try:
-        claims: list[Claim] = list(check.check(analysis)) if hasattr(check, "check") else []
+        with analysis.noting_reads() as rests_on:
+            claims: list[Claim] = list(check.check(analysis)) if hasattr(check, "check") else []
     except Exception as error:
         fault(f"checking for {check.KIND.name}", error, (Claim,))
         return []
-    rests_on = set(getattr(check, "RESTS_ON", ()))
     faults = (gap for gap in analysis.facts.gaps if isinstance(gap, OwnFault))
     if any(each.invalidates is None or rests_on.intersection(each.invalidates) for each in faults):
         for claim in claims:

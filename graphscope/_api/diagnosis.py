@@ -12,6 +12,7 @@ from graphscope._api.tables import Layers, Memory, Parameters, Terms
 from graphscope._render import dot, formats, notebook, terminal
 from graphscope._report import storage, why
 from graphscope._report.finding import Finding
+from graphscope._report.headline import headline
 from graphscope._report.report import Report, Verdict
 from graphscope._report.sharing import shareable
 
@@ -110,7 +111,7 @@ class Diagnosis:
         return terminal.plain(terminal.diagnosis(self._report))
 
     def __repr__(self) -> str:
-        return f"<graphscope: {self._report.headline}>"
+        return f"<graphscope: {headline(self._report)}>"
 
     def _ipython_display_(self) -> None:
         """A cell that leaves the block and then ends in `t` shows the diagnosis once."""

@@ -1,6 +1,5 @@
 """One kind of finding a file: its `KIND`, its `check`, and as its docstring its manual page.
 
-`RESTS_ON` names the detectors' facts that it goes by: if one of them fails, this kind is in doubt.
 The files are found by looking, so a new kind needs no entry anywhere else.
 """
 

@@ -107,7 +107,7 @@ def effect(cut: Cut) -> list[tuple[Site | None, str]]:
 
 def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
     """The new leaf that took the gradient which this cut kept from these leaves."""
-    marks = [each for each in analysis.facts.flow.cuts.values() if each.kind is CutKind.REWRAP]
+    marks = [each for each in analysis.cuts if each.kind is CutKind.REWRAP]
     for op in analysis.ops.values():
         if op.leaf is not None and cut in op.detached_leaves and op.site:
             for mark in marks:

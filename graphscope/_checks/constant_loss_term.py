@@ -53,7 +53,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.missing_grads import cover, is_estimator
 from graphscope._analysis.naming import cut_site
 from graphscope._checks import _cuts
-from graphscope._facts.flow import CutKind, Term, ancestors, union
+from graphscope._facts.flow import CutKind, Term, union
 from graphscope._facts.incidents import GraphCopiedIntoLeaf
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -62,7 +62,6 @@ from graphscope._report.kinds import Kind
 KIND = Kind(
     "constant-loss-term", rank=90, sign="≡", symptom_of=("detached-leaf", "graph-cut"), severs=True
 )
-RESTS_ON = (GraphCopiedIntoLeaf,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -104,12 +103,12 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING,
             f"a term of the loss {outcome}{link} {_cuts.act(cut)}",
-            cut_site(cut),
-            _cuts.label(cut),
-            _cuts.advice(cut),
-            [*_cuts.effect(cut), (term.site, "added to the loss here, to no effect")],
-            analysis.parameter_names(blame.leaves),
-            count,
+            site=cut_site(cut),
+            label=_cuts.label(cut),
+            fix=_cuts.advice(cut),
+            spans=[*_cuts.effect(cut), (term.site, "added to the loss here, to no effect")],
+            parameters=analysis.parameter_names(blame.leaves),
+            count=count,
             inferred=blame.inferred,
             marks=[(cut, "this term has no gradient")],
             lead=_cuts.lead(cut, _cuts.rewrap_after(analysis, cut, blame.leaves)),
@@ -124,37 +123,34 @@ def _transplants(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.WARNING,
                 "a `create_graph=True` result is copied into the parameters, which drops its graph",
-                transplant.site,
-                "only the values are copied here",
-                "run the model on the new weights with torch.func.functional_call",
-                [(gradient.site, "this graph is built, and never differentiated")],
-                analysis.parameter_names(gradient.leaves),
-                gradient.count,
+                site=transplant.site,
+                label="only the values are copied here",
+                fix="run the model on the new weights with torch.func.functional_call",
+                spans=[(gradient.site, "this graph is built, and never differentiated")],
+                parameters=analysis.parameter_names(gradient.leaves),
+                count=gradient.count,
                 marks=[(gradient, "never differentiated")],
             )
 
 
 def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
     """`total = fit + extra` next to `fit.backward()`: for the log, or the wrong one was picked."""
-    snapshots = analysis.facts.snapshots
-    lines = {op.site for snapshot in snapshots for op in snapshot.extras if op.id in snapshot.roots}
-    for snapshot in snapshots:
-        recent = {op.id: op for op in snapshot.stretches[-1]}
-        upstream = ancestors(recent, snapshot.roots)
-        for op in recent.values():
-            if op.name != "add" or op.shape or op.id in upstream or not op.leaves:
+    lines = {root.site for graph in analysis.graphs for root in graph.roots}
+    for graph in analysis.graphs:
+        upstream = graph.upstream
+        for op in graph.by_id.values():
+            if op.name != "add" or op.shape or op in upstream or not op.leaves:
                 continue
-            parents = [recent[parent] for parent in op.parents if parent in recent]
-            spare = [
-                p for p in parents if p.leaves and p.id not in upstream and p.site not in lines
-            ]
-            if spare and any(parent.id in upstream and not parent.shape for parent in parents):
+            parents = graph.inputs(op)
+            spare = [p for p in parents if p.leaves and p not in upstream and p.site not in lines]
+            is_this_steps = all(parent.id >= graph.start for parent in parents)
+            if spare and is_this_steps and any(p in upstream and not p.shape for p in parents):
                 yield Claim(
                     KIND,
                     Severity.NOTE,
                     f"{analysis.names.value(op, 'this sum')} adds a term to the loss, "
                     "but only the loss without it is differentiated",
-                    op.site,
-                    "never differentiated",
-                    "nothing, if it is only logged; otherwise call backward on this sum",
+                    site=op.site,
+                    label="never differentiated",
+                    fix="nothing, if it is only logged; otherwise call backward on this sum",
                 )

@@ -61,14 +61,13 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("constant-output", rank=134, sign="■", symptom_of=("zero-gradient", "sample-mixing"))
-RESTS_ON = (Collapses,)
 PROBED = True
 
 _PATIENCE = 3  # steps in which weights that start at zero may stay there
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    collapses = analysis.facts.section(Collapses)
+    collapses = analysis.section(Collapses)
     for loss, seen in collapses.seen.items():
         steps = len({each.updates for each in seen})
         by_zeros = any(each.by_zeros for each in seen)
@@ -81,9 +80,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             Severity.WARNING if steps > 1 and not by_zeros else Severity.NOTE,
             f"all {first.samples} samples get the same output in {when}: their inputs differ, "
             f"and they become equal at {_actor(analysis, first)}",
-            first.op.site and first.op.site.plain,
-            "the samples are equal from here on",
-            _fix(first, by_zeros),
+            site=first.op.site and first.op.site.plain,
+            label="the samples are equal from here on",
+            fix=_fix(first, by_zeros),
             spans=[(loss and loss.plain, "compared with the targets here")],
             count=len(seen),
             marks=[(first.op, "samples become equal here")],

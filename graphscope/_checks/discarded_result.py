@@ -64,7 +64,6 @@ from graphscope._source import construction, liveness
 from graphscope._source.construction import Loss, LostLayer
 
 KIND = Kind("discarded-result", rank=55, sign="¬")
-RESTS_ON = (BareCall, LayerFacts)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -100,9 +99,9 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
         KIND,
         Severity.NOTE if is_idle else Severity.WARNING,
         message,
-        call.site.plain,
-        "this does not work in place",
-        fix,
+        site=call.site.plain,
+        label="this does not work in place",
+        fix=fix,
         marks=[(call.op, "thrown away")],
     )
 
@@ -124,10 +123,10 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
         KIND,
         Severity.WARNING if is_fault else Severity.NOTE,
         f"the result of {who} {what}, and {given} goes on without it",
-        case.site,
-        "this result is lost",
-        "go on with the result, or delete the call",
-        [(case.taker.site and case.taker.site.plain, "this takes the input instead")],
+        site=case.site,
+        label="this result is lost",
+        fix="go on with the result, or delete the call",
+        spans=[(case.taker.site and case.taker.site.plain, "this takes the input instead")],
         marks=[(case.end, "never read")],
         inferred=case.inferred,
     )
@@ -146,7 +145,7 @@ def _takes_its_place(case: Dropped) -> bool:
 
 
 def _lost_layers(analysis: Analysis) -> Iterator[Claim]:
-    layers = analysis.facts.section(LayerFacts)
+    layers = analysis.section(LayerFacts)
     classes = list(dict.fromkeys(c for module in layers.ran.values() for c in module.classes))
     if not analysis.facts.clock.backwards:
         return
@@ -189,4 +188,13 @@ def _lost(built: Site, layer: str, lost: LostLayer, *, seen_built: bool) -> Iter
     else:
         return
     severity = Severity.WARNING if is_fault else Severity.NOTE
-    yield Claim(KIND, severity, message, site, label, fix, [*spans], inferred=not seen_built)
+    yield Claim(
+        KIND,
+        severity,
+        message,
+        site=site,
+        label=label,
+        fix=fix,
+        spans=[*spans],
+        inferred=not seen_built,
+    )

@@ -56,7 +56,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import stores
 
 KIND = Kind("freed-graph", rank=70, sign="†", symptom_of=("non-leaf-parameter",))
-RESTS_ON = (FreedGraph,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -100,12 +99,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.ERROR,
             message,
-            site and site.plain,
-            label,
-            fix,
-            spans,
-            analysis.parameter_names(carried.leaves if carried else 0),
-            count,
+            site=site and site.plain,
+            label=label,
+            fix=fix,
+            spans=spans,
+            parameters=analysis.parameter_names(carried.leaves if carried else 0),
+            count=count,
             certain=True,
             marks=[(carried, "its graph is already freed")],
             lead=leads.CarriedState(failure.site.own, made and made.place, used and used.place)

@@ -71,17 +71,16 @@ from graphscope._source import freezing
 from graphscope._source.freezing import Setting
 
 KIND = Kind("frozen-parameter", rank=142, sign="*")
-RESTS_ON = (FreezeFacts, MaskFacts)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for cause, mask in analysis.facts.section(FreezeFacts).moved.items():
+    for cause, mask in analysis.section(FreezeFacts).moved.items():
         if isinstance(cause, StaleGradient):
             yield _stale(analysis, cause, mask)
         else:
             yield from _flagged(analysis, cause, mask)
     drifts: defaultdict[MaskedDrift, LeafSet] = defaultdict(int)
-    for index, drift in analysis.facts.section(MaskFacts).drifts.items():
+    for index, drift in analysis.section(MaskFacts).drifts.items():
         if drift.moved and not drift.let_through:
             drifts[drift._replace(masked=0, moved=0)] |= 1 << index
     yield from (_masked(analysis, drift, mask) for drift, mask in drifts.items())
@@ -95,9 +94,9 @@ def _claim(
         KIND,
         Severity.WARNING,
         message,
-        site,
-        label,
-        fix,
+        site=site,
+        label=label,
+        fix=fix,
         parameters=analysis.parameter_names(mask),
         marks=[(ops[leaf.index], "still moves") for leaf in analysis.leaves(mask)],
     )
@@ -127,10 +126,9 @@ def _flagged(analysis: Analysis, flag: Flag, mask: LeafSet) -> Iterator[Claim]:
 
 
 def _files(analysis: Analysis, mask: LeafSet) -> set[str]:
-    facts = analysis.facts
     owners = {m for leaf in analysis.leaves(mask) if leaf.module for m in leaf.module.lineage()}
     written = {each.file for module in owners for each in module.classes}
-    return written | facts.section(FreezeFacts).files | facts.section(LayerFacts).files
+    return written | analysis.section(FreezeFacts).files | analysis.section(LayerFacts).files
 
 
 def _settings(analysis: Analysis, flag: Flag, files: set[str]) -> list[Setting]:
@@ -147,7 +145,7 @@ def _settings(analysis: Analysis, flag: Flag, files: set[str]) -> list[Setting]:
         found = [each for each in found if each.owner in ("self", module.name)] or found
     else:
         found = [each for each in found if each.on_tensor] or found
-    ran = analysis.facts.section(LayerFacts).files
+    ran = analysis.section(LayerFacts).files
     return [each for each in found if each.place.file in ran] or found
 
 

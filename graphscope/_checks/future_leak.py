@@ -59,7 +59,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("future-leak", rank=136, sign="→", symptom_of=("sample-mixing",))
-RESTS_ON = (FutureLeak,)
 PROBED = True
 
 
@@ -85,9 +84,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING if leak.everywhere and not leak.encoded else Severity.NOTE,
             message,
-            leak.site and leak.site.plain,
-            "later positions get in here",
-            _fix(leak),
+            site=leak.site and leak.site.plain,
+            label="later positions get in here",
+            fix=_fix(leak),
             spans=spans,
             count=count,
             marks=[(leak.op, "later positions get in here")],

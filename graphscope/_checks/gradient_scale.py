@@ -51,7 +51,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, is_matrix
 from graphscope._analysis.naming import definition
 from graphscope._analysis.profiles import profiles, users_in, way_back
-from graphscope._facts.chain import GradientFacts, Profile, ProfileFacts
+from graphscope._facts.chain import Profile
 from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -59,7 +59,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("gradient-scale", rank=115, sign="↕", follows=("non-finite-gradient", "zero-gradient"))
-RESTS_ON = (GradientFacts, ProfileFacts)
 _ORDERS = 4.0  # of magnitude, between the gradients of two weights
 _ALL_AT_ONCE = 5.0  # in one operation that has no weight
 _SMALL = 1e-3  # a weight's root mean square
@@ -166,17 +165,17 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
         Severity.WARNING,
         f"the gradient {verb} on its way back: that of `{analysis.names.leaf(way.leaf)}` is "
         f"{10**way.gap:.0e} times {than} than that of the last layer",
-        blamed.site,
-        f"{analysis.names.actor(blamed)} {verb} it by {10**total:.0e}"
+        site=blamed.site,
+        label=f"{analysis.names.actor(blamed)} {verb} it by {10**total:.0e}"
         + f", in {calls} calls" * (calls > 1),
-        "check what this operation is given: its result hardly depends on its input"
+        fix="check what this operation is given: its result hardly depends on its input"
         if is_sudden
         else "add residual connections or normalisation, use an activation that does not "
         "saturate, or initialise the weights for it (nn.init.kaiming_normal_, xavier_uniform_)",
-        [
+        spans=[
             *((op.site, f"this {verb} it too") for orders, _, op in others[:2] if orders >= 1),
             (definition(layer)[0] if layer else None, "defined here"),
         ],
-        analysis.parameter_names(way.suffering | with_biases),
+        parameters=analysis.parameter_names(way.suffering | with_biases),
         marks=[(blamed, f"the gradient {verb} here")],
     )

@@ -56,13 +56,12 @@ from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _cuts
 from graphscope._facts.flow import CutKind
-from graphscope._facts.incidents import NodeRaised, NoGraph, NotInGraph, Refusal, Refused
+from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, Refused
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("graph-cut", rank=20, sign="//", symptom_of=("detached-leaf",), severs=True)
-RESTS_ON = (NoGraph, NotInGraph, Refusal, NodeRaised)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -77,9 +76,10 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.ERROR,
                 "the loss has no graph, and was not seen to come from any parameter",
-                failure.site,
-                "nothing to differentiate",
-                "compute the loss from the model's output with torch operations, inside the block",
+                site=failure.site,
+                label="nothing to differentiate",
+                fix="compute the loss from the model's output with torch "
+                "operations, inside the block",
                 count=count,
                 certain=True,
             )
@@ -106,12 +106,12 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         KIND,
         _severity(analysis, blame),
         message,
-        cut_site(cut) or blame.failed_at or analysis.facts.grads.last_backward,
-        _cuts.label(cut) if cut.site else "every parameter before this is frozen",
-        _cuts.advice(cut),
-        spans,
-        analysis.parameter_names(blame.leaves),
-        max(cut.losses if cut.kind.is_region else cut.count, 1),
+        site=cut_site(cut) or blame.failed_at or analysis.facts.grads.last_backward,
+        label=_cuts.label(cut) if cut.site else "every parameter before this is frozen",
+        fix=_cuts.advice(cut),
+        spans=spans,
+        parameters=analysis.parameter_names(blame.leaves),
+        count=max(cut.losses if cut.kind.is_region else cut.count, 1),
         certain=bool(blame.failed_at),
         inferred=blame.inferred,
         onset=blame.since,
@@ -137,16 +137,16 @@ def _severity(analysis: Analysis, blame: Blame) -> Severity:
 
 
 def _samples(analysis: Analysis) -> Iterator[Claim]:
-    for cut in analysis.facts.flow.cuts.values():
+    for cut in analysis.cuts:
         mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLE and mask and not is_estimator(cut):
             yield Claim(
                 KIND,
                 Severity.WARNING,
                 "`.sample()` has no gradient, so the loss on it does not train its distribution",
-                cut.site,
-                _cuts.label(cut),
-                _cuts.advice(cut),
+                site=cut.site,
+                label=_cuts.label(cut),
+                fix=_cuts.advice(cut),
                 parameters=analysis.parameter_names(mask),
                 count=cut.losses,
                 marks=[(cut, "the gradient stops here")],
@@ -167,12 +167,12 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.ERROR,
             f"no gradient gets past {who}, which raises {failure.error}",
-            failure.site or failure.backward,
-            "its node is made here" if failure.op else "raised here",
-            fix,
-            [*inside, (failure.backward, "backward fails here")],
-            analysis.parameter_names(failure.op.leaves if failure.op else 0),
-            count,
+            site=failure.site or failure.backward,
+            label="its node is made here" if failure.op else "raised here",
+            fix=fix,
+            spans=[*inside, (failure.backward, "backward fails here")],
+            parameters=analysis.parameter_names(failure.op.leaves if failure.op else 0),
+            count=count,
             certain=True,
             marks=[(failure.op, "its backward raises")],
         )
@@ -185,9 +185,9 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.ERROR,
                 f"numpy was handed {analysis.names.value(refusal.subject)}, which is on the graph",
-                refusal.site,
-                "torch refuses here",
-                "if this leads to the loss, use torch operations; if not, call .detach() first",
+                site=refusal.site,
+                label="torch refuses here",
+                fix="if this leads to the loss, use torch operations; if not, call .detach() first",
                 certain=True,
                 marks=[(refusal.subject, "handed to numpy")],
             )
@@ -198,10 +198,10 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.ERROR,
                 "a tensor made under `inference_mode` cannot take part in a graph",
-                cut_site(cut) if cut else refusal.site,
-                "made under this" if cut else "needed for backward here",
-                "use torch.no_grad() for values that training goes on to use",
-                [(refusal.site, "needed for backward here")] if cut else [],
+                site=cut_site(cut) if cut else refusal.site,
+                label="made under this" if cut else "needed for backward here",
+                fix="use torch.no_grad() for values that training goes on to use",
+                spans=[(refusal.site, "needed for backward here")] if cut else [],
                 certain=True,
                 marks=[(cut, "inference_mode")],
             )

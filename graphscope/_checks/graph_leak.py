@@ -61,7 +61,6 @@ KIND = Kind(
     sign="∑",
     symptom_of=("freed-graph", "inplace-conflict", "non-leaf-parameter"),
 )
-RESTS_ON = (Leak,)
 _STORED = (LeakKind.KEPT, LeakKind.KEPT_UNUSED)
 _UNUSED = (LeakKind.SUMMED, LeakKind.KEPT_UNUSED)
 
@@ -106,12 +105,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING,
             message,
-            site,
-            label,
-            fix,
-            list(spans),
-            (),
-            count,
+            site=site,
+            label=label,
+            fix=fix,
+            spans=list(spans),
+            parameters=(),
+            count=count,
             marks=list(marks),
             lead=lead,
         )

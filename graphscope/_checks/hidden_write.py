@@ -51,7 +51,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("hidden-write", rank=80, sign="∆", symptom_of=("inplace-conflict",))
-RESTS_ON = (HiddenWrite,)
 _ROUTES = {
     Bypass.DATA: (
         "through `.data`",
@@ -88,12 +87,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             Severity.ERROR,
             f"{subject(analysis, write)} was changed {how} after {saver} saved it, "
             "so the gradient is wrong",
-            seen or write.site or write.needed,
-            "changed here, with no error to follow" if seen else f"saved here by {saver}",
-            fix,
-            [*spans, (write.needed, "backward uses the changed values here")],
-            analysis.parameter_names(write.saver.leaves if write.saver else 0),
-            count,
+            site=seen or write.site or write.needed,
+            label="changed here, with no error to follow" if seen else f"saved here by {saver}",
+            fix=fix,
+            spans=[*spans, (write.needed, "backward uses the changed values here")],
+            parameters=analysis.parameter_names(write.saver.leaves if write.saver else 0),
+            count=count,
             marks=[(write.saver, "what it saved was changed")],
             lead=leads.InPlaceWrite(seen.place) if seen and write.leaf is None else None,
         )

@@ -53,7 +53,6 @@ from graphscope._report.names import shape_text
 from graphscope._source import lookup
 
 KIND = Kind("inplace-conflict", rank=60, sign="▲", symptom_of=("non-leaf-parameter",))
-RESTS_ON = (Conflict,)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -93,12 +92,14 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
         KIND,
         Severity.ERROR,
         f"{subject(analysis, conflict)} was overwritten after {saver} saved it for backward",
-        site,
-        label,
-        _stale_advice(analysis, conflict) if by_step else _advice(writes[0] if writes else None),
-        spans,
-        analysis.parameter_names(_suffering(conflict)),
-        count,
+        site=site,
+        label=label,
+        fix=_stale_advice(analysis, conflict)
+        if by_step
+        else _advice(writes[0] if writes else None),
+        spans=spans,
+        parameters=analysis.parameter_names(_suffering(conflict)),
+        count=count,
         certain=True,
         marks=[
             (conflict.saver or conflict.site, f"saved at version {conflict.saved_version}"),
@@ -162,11 +163,11 @@ def _refusal(analysis: Analysis, refusal: Refusal) -> Claim:
         KIND,
         Severity.ERROR,
         message,
-        refusal.site,
-        "written in place here",
-        fix,
-        [(op.site, "made here")] if op else [],
-        analysis.parameter_names(op.leaves if op else 0),
+        site=refusal.site,
+        label="written in place here",
+        fix=fix,
+        spans=[(op.site, "made here")] if op else [],
+        parameters=analysis.parameter_names(op.leaves if op else 0),
         certain=True,
         marks=[(op, "written in place")],
     )

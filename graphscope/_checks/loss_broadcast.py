@@ -46,9 +46,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.losses import LossGraph, graphs
 from graphscope._facts import losses, operations
 from graphscope._facts.flow import Op, Shape
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.losses import LossFacts
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -56,7 +56,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import files
 
 KIND = Kind("loss-broadcast", rank=64, sign="×")
-RESTS_ON = (LossFacts,)
 
 _JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"subtract", "multiply", "kl_div"}) - {
     "sum",
@@ -85,7 +84,7 @@ class _Crossing(NamedTuple):
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for graph in graphs(analysis):
+    for graph in analysis.graphs:
         suspects = {
             op: crossing
             for op in graph.tail
@@ -101,22 +100,21 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                     yield _claim(analysis, graph, op, crossing)
 
 
-def _crossing(analysis: Analysis, graph: LossGraph, op: Op) -> _Crossing | None:
+def _crossing(analysis: Analysis, graph: OpGraph, op: Op) -> _Crossing | None:
     shapes: list[Shape] = []
     if op.site and (op.name == "broadcast_tensors" or (op.name in _JOINS and not op.leaves)):
-        shapes = list(analysis.facts.section(LossFacts).crossed.get(op.site, ()))
-    elif op.name in _JOINS and graph.is_plain(op):
-        known = (*(parent.shape for parent in graph.parents(op)), op.data)
-        shapes = [shape for shape in known if shape is not None]
+        shapes = list(analysis.section(LossFacts).crossed.get(op.site, ()))
+    elif op.name in _JOINS and not graph.is_layer(op):
+        shapes = [parent.shape for parent in graph.inputs(op) if parent.shape is not None]
     if len(shapes) == 2 and losses.are_crossed(*shapes):
         return _Crossing(*sorted(shapes, key=len))
     return None
 
 
-def _is_meant(graph: LossGraph, op: Op) -> bool:
+def _is_meant(graph: OpGraph, op: Op) -> bool:
     if op.name in operations.DISTANCES and not op.shape:
         return False  # torch itself warns of it
-    parents = graph.parents(op)
+    parents = [each for each in graph.inputs(op) if not each.is_data]
     if len(parents) == 2:
         first, second = (set(graph.origins(parent, _VIEWS)) for parent in parents)
         if first & second:
@@ -128,12 +126,12 @@ def _is_meant(graph: LossGraph, op: Op) -> bool:
     return found is not None and any(map(_spells_axis, _operands(found[1])))
 
 
-def _added_axis(graph: LossGraph, view: Op, user: Op) -> bool:
+def _added_axis(graph: OpGraph, view: Op, user: Op) -> bool:
     """Whether the function that broadcasts the value has itself given it another axis."""
     if not (view.name in _VIEWS and view.site and user.site):
         return False
     here, there = view.site.place, user.site.place
-    grew = any(len(each.shape or ()) < len(view.shape or ()) for each in graph.parents(view))
+    grew = any(len(each.shape or ()) < len(view.shape or ()) for each in graph.inputs(view))
     return grew and (here.file, here.function) == (there.file, there.function)
 
 
@@ -161,56 +159,51 @@ def _in_distribution(op: Op) -> bool:
     return bool(op.site and op.site.torch_frame and "distributions" in op.site.torch_frame.file)
 
 
-def _spread(graph: LossGraph, suspects: dict[Op, _Crossing]) -> set[Op]:
+def _spread(graph: OpGraph, suspects: dict[Op, _Crossing]) -> set[Op]:
     """The values that owe their shape to a suspect."""
-    spread = set(suspects)
-    for op in graph.tail:
-        if not spread.isdisjoint(graph.parents(op)):
-            spread.add(op)
-    return spread
+    return set(graph.descendants(suspects))
 
 
-def _is_only_averaged(graph: LossGraph, start: Op, spread: set[Op]) -> bool:
+def _uses_of_pairs(graph: OpGraph, start: Op) -> Iterator[tuple[Op, Op]]:
+    """Each value on the way to the loss that is more than a number, with each of its users."""
+    tail = set(graph.tail)
+    for op in graph.descendants([start], lambda each: each in tail and _size(each.shape) > 1):
+        if op in tail and _size(op.shape) > 1:
+            yield from ((op, user) for user in graph.users(op) if user in tail)
+
+
+def _is_only_averaged(graph: OpGraph, start: Op, spread: set[Op]) -> bool:
     """Whether nothing on its way to the loss shows that the pairs are wanted."""
-    todo, seen = [start], {start}
-    for op in todo:
+    for op, user in _uses_of_pairs(graph, start):
         size = _size(op.shape)
-        for user in graph.users.get(op, ()) if size > 1 else ():
-            others = [each.shape for each in graph.parents(user) if each not in spread]
-            if _in_distribution(user) or user.name in _AVERAGES:
-                pass
-            elif size < _size(start.shape) and not _in_distribution(start):
-                if user.name not in operations.ARITHMETIC | operations.SELECTS:
-                    return False  # as the logarithm of a sum over the pairs
-            elif user.name not in _ON_EACH or any(_size(s) >= size for s in (*others, user.data)):
-                return False
-            elif _size(user.shape) < size and user.name not in operations.DISTANCES:
-                return False  # as the nearest of them
-            if user not in seen:
-                seen.add(user)
-                todo.append(user)
-    return True
-
-
-def _is_harmless(graph: LossGraph, start: Op) -> bool:
-    """The mean of all the sums `a[i] + b[j]` is that of `a[i] + b[i]`."""
-    todo, seen = [start], {start}
-    for op in todo:
-        operands = (*(parent.shape for parent in graph.parents(op)), op.data)
-        scales = op.name in ("mul", "div") and sum(_size(shape) > 1 for shape in operands) == 1
-        if not (scales or op.name in _LINEAR):
+        others = [each.shape for each in graph.inputs(user) if each not in spread]
+        if _in_distribution(user) or user.name in _AVERAGES:
+            continue
+        if size < _size(start.shape) and not _in_distribution(start):
+            if user.name not in operations.ARITHMETIC | operations.SELECTS:
+                return False  # as the logarithm of a sum over the pairs
+        elif user.name not in _ON_EACH or any(_size(shape) >= size for shape in others):
             return False
-        fresh = set(graph.users.get(op, ())) - seen if _size(op.shape) > 1 else set()
-        seen |= fresh
-        todo += fresh
+        elif _size(user.shape) < size and user.name not in operations.DISTANCES:
+            return False  # as the nearest of them
     return True
+
+
+def _is_harmless(graph: OpGraph, start: Op) -> bool:
+    """The mean of all the sums `a[i] + b[j]` is that of `a[i] + b[i]`."""
+
+    def is_linear(op: Op) -> bool:
+        tensors = sum(_size(each.shape) > 1 for each in graph.inputs(op))
+        return op.name in _LINEAR or (op.name in ("mul", "div") and tensors == 1)
+
+    return is_linear(start) and all(is_linear(user) for _, user in _uses_of_pairs(graph, start))
 
 
 def _size(shape: Shape | None) -> int:
     return math.prod(shape or ())
 
 
-def _claim(analysis: Analysis, graph: LossGraph, op: Op, crossing: _Crossing) -> Claim:
+def _claim(analysis: Analysis, graph: OpGraph, op: Op, crossing: _Crossing) -> Claim:
     long, short, result = (str(list(s)) for s in (crossing.long, crossing.short, crossing.result))
     line = op.site.place[:2] if op.site else None
     return Claim(
@@ -218,14 +211,14 @@ def _claim(analysis: Analysis, graph: LossGraph, op: Op, crossing: _Crossing) ->
         Severity.WARNING,
         f"shapes {long} and {short} broadcast to {result} on the way to the loss: "
         "each sample is paired with every other, and the pairs are averaged",
-        op.site,
-        f"this makes {result}",
-        "give both the same shape, with squeeze or unsqueeze",
-        [
+        site=op.site,
+        label=f"this makes {result}",
+        fix="give both the same shape, with squeeze or unsqueeze",
+        spans=[
             (parent.site, f"{list(parent.shape or ())} is made here")
-            for parent in graph.parents(op)
-            if parent.site and parent.site.place[:2] != line
+            for parent in graph.inputs(op)
+            if parent.site and parent.site.place[:2] != line and not parent.is_data
         ],
-        analysis.parameter_names(op.leaves),
+        parameters=analysis.parameter_names(op.leaves),
         marks=[(op, f"broadcast to {result}")],
     )

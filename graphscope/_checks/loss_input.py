@@ -50,10 +50,10 @@ import ast
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.losses import LossGraph, graphs
 from graphscope._analysis.naming import definition
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -62,7 +62,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import files
 
 KIND = Kind("loss-input", rank=62, sign="§")
-RESTS_ON = (LossFacts, NotProbabilities)
 
 _PROBABILITIES = {"softmax", "sigmoid", "sigmoid_"}
 _LOGS = {"log_softmax", "log_sigmoid"}
@@ -84,10 +83,10 @@ _IN_CATEGORICAL = {"logsumexp": "Categorical(logits=...)", "sum": "Categorical(p
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    calls = analysis.facts.section(LossFacts).calls
-    for graph in graphs(analysis):
+    calls = analysis.section(LossFacts).calls
+    for graph in analysis.graphs:
         for op in graph.tail:
-            name, parents = _function(op), graph.parents(op)
+            name, parents = _function(op), graph.inputs(op)
             if not (op.leaves and parents):
                 continue
             call = calls.get((op.site, parents[0].site))
@@ -109,11 +108,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             Severity.ERROR,
             "`binary_cross_entropy` takes probabilities, and "
             f"{analysis.names.value(source, 'its input')} has values that are not between 0 and 1",
-            refusal.site,
-            "takes probabilities",
-            "give raw scores to binary_cross_entropy_with_logits; if they are probabilities, "
+            site=refusal.site,
+            label="takes probabilities",
+            fix="give raw scores to binary_cross_entropy_with_logits; if they are probabilities, "
             "look for a NaN",
-            [(source.site, "made here")] if source else [],
+            spans=[(source.site, "made here")] if source else [],
             certain=True,
             marks=[(source, "not probabilities")],
         )
@@ -126,15 +125,15 @@ def _function(op: Op) -> str:
 
 
 def _made_by(
-    graph: LossGraph, op: Op, names: set[str], through: frozenset[str] = operations.SELECTS
+    graph: OpGraph, op: Op, names: set[str], through: frozenset[str] = operations.SELECTS
 ) -> Op | None:
     """The activation behind an operation's input, if all of that input comes from such a one."""
-    origins = [each for each in graph.origins(graph.parents(op)[0], through) if each.leaves]
+    origins = [each for each in graph.origins(graph.inputs(op)[0], through) if each.leaves]
     return origins[0] if origins and all(each.name in names for each in origins) else None
 
 
 def _squashed_twice(
-    analysis: Analysis, graph: LossGraph, op: Op, call: LossCall | None
+    analysis: Analysis, graph: OpGraph, op: Op, call: LossCall | None
 ) -> Iterator[Claim]:
     made = _made_by(graph, op, _APPLIES_ITSELF[_function(op)]) or _mixture(graph, op, call)
     if made:
@@ -145,7 +144,7 @@ def _squashed_twice(
         yield _claim(analysis, op, "logits", given, fix, made)
 
 
-def _mixture(graph: LossGraph, op: Op, call: LossCall | None) -> Op | None:
+def _mixture(graph: OpGraph, op: Op, call: LossCall | None) -> Op | None:
     """A weighted sum of softmaxes, which is measured to be a distribution still."""
     values = call.input if call else None
     if values and values.low >= 0 and abs(values.total - 1) < _OFF_ONE:
@@ -153,25 +152,26 @@ def _mixture(graph: LossGraph, op: Op, call: LossCall | None) -> Op | None:
     return None
 
 
-def _only_picks(graph: LossGraph, op: Op) -> bool:
+def _only_picks(graph: OpGraph, op: Op) -> bool:
     """As in a focal loss, or beside a log-sum-exp of the same scores."""
     if op.name != "nll_loss":
         return False
     linear = operations.ARITHMETIC | operations.SELECTS | {"outputs"}
-    is_added = op in graph.behind(graph.roots, lambda each: each.name in linear)
-    beside = graph.users[graph.parents(op)[0]]
+    is_added = op in graph.ancestors(graph.roots, lambda each: each.name in linear)
+    beside = [each for each in graph.users(graph.inputs(op)[0]) if each in graph.upstream]
     return not is_added or any(each.name in ("logsumexp", "exp") for each in beside)
 
 
-def _not_logs(analysis: Analysis, graph: LossGraph, op: Op, call: LossCall) -> Iterator[Claim]:
-    source, values, takes = graph.parents(op)[0], call.input, "log-probabilities"
+def _not_logs(analysis: Analysis, graph: OpGraph, op: Op, call: LossCall) -> Iterator[Claim]:
+    source, values, takes = graph.inputs(op)[0], call.input, "log-probabilities"
     if made := _made_by(graph, op, _PROBABILITIES) or _mixture(graph, op, call):
         better = "log_softmax" if made.name == "softmax" else "logsigmoid"
         fix = f"use {better} in place of {_plain(made)}"
         yield _claim(analysis, op, takes, "probabilities", fix, made)
     elif values and values.high > _SLACK:
         if not any(
-            each.name in operations.LOGARITHMS for each in graph.behind([source], graph.is_plain)
+            each.name in operations.LOGARITHMS
+            for each in graph.ancestors([source], lambda each: not graph.is_layer(each))
         ):
             fix = "apply log_softmax first" + (", or use cross_entropy" * (op.name == "nll_loss"))
             claim = _claim(analysis, op, takes, f"raw scores, up to {values.high:.2g}", fix)
@@ -199,7 +199,9 @@ def _wrong_target(op: Op, call: LossCall) -> Iterator[Claim]:
         return
     message = f"the target of `kl_div` must be {wrong}"
     marks: list[tuple[Op, str]] = [(op, "wrong target")]
-    yield Claim(KIND, Severity.WARNING, message, op.site, "given here", fix, marks=[*marks])
+    yield Claim(
+        KIND, Severity.WARNING, message, site=op.site, label="given here", fix=fix, marks=[*marks]
+    )
 
 
 def _claim(
@@ -207,7 +209,7 @@ def _claim(
 ) -> Claim:
     """The activation is blamed where there is one, and else the loss."""
     message = f"`{_function(op)}` takes {takes}, and is given {given}"
-    claim = Claim(KIND, Severity.WARNING, message, op.site, f"takes {takes}", fix)
+    claim = Claim(KIND, Severity.WARNING, message, site=op.site, label=f"takes {takes}", fix=fix)
     claim.parameters = analysis.parameter_names(op.leaves)
     claim.marks.append((made or op, f"not {takes}"))
     if made:

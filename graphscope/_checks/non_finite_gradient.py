@@ -47,7 +47,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY, movement_of
 from graphscope._facts import operations
-from graphscope._facts.chain import GradientFacts, NonFiniteUpdate, WeightFacts
+from graphscope._facts.chain import NonFiniteUpdate, WeightFacts
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
 from graphscope._report.claims import Claim
@@ -55,7 +55,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("non-finite-gradient", rank=100, sign="∞", symptom_of=("loss-input",))
-RESTS_ON = (NonFiniteFacts, GradientFacts)
 
 _IN_A_ROW = 10  # steps that are skipped for what is no overflow
 _HOPELESS = 20  # for any reason
@@ -98,8 +97,8 @@ _WORDS = {
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     facts, spoilt = (
-        analysis.facts.section(NonFiniteFacts),
-        analysis.facts.section(WeightFacts).non_finite,
+        analysis.section(NonFiniteFacts),
+        analysis.section(WeightFacts).non_finite,
     )
     found = facts.kept or facts.left
     if spoilt and (found is None or spoilt.step < found.step):
@@ -134,12 +133,12 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         KIND,
         severity,
         f"{message.format(actor=analysis.names.actor(op), what=what)}, first in step {found.step}",
-        site or analysis.facts.grads.last_backward,
-        label,
-        fix,
-        [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)],
-        analysis.parameter_names(found.leaves),
-        count,
+        site=site or analysis.facts.grads.last_backward,
+        label=label,
+        fix=fix,
+        spans=[(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)],
+        parameters=analysis.parameter_names(found.leaves),
+        count=count,
         marks=[(op or found.root, "NaN or infinity starts here")],
         inferred=origin is not found.origin,
         onset=found.step,
@@ -164,12 +163,15 @@ def _by_update(analysis: Analysis, spoilt: NonFiniteUpdate) -> Claim:
         KIND,
         Severity.ERROR,
         f"the update turns finite weights into NaN or infinity, in step {spoilt.step}",
-        spoilt.site,
-        "from gradients that are finite",
-        "keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
+        site=spoilt.site,
+        label="from gradients that are finite",
+        fix="keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
         if half
         else "check the learning rate and the optimizer's eps",
-        [(holder.created if holder else None, "built here"), (leaves[0].cast_at, "cast here")],
-        analysis.parameter_names(spoilt.leaves),
+        spans=[
+            (holder.created if holder else None, "built here"),
+            (leaves[0].cast_at, "cast here"),
+        ],
+        parameters=analysis.parameter_names(spoilt.leaves),
         onset=spoilt.step,
     )

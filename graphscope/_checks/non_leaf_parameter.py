@@ -64,7 +64,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("non-leaf-parameter", rank=10, sign="◊")
-RESTS_ON = (NonLeafHeld,)
 _FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
 
 
@@ -129,11 +128,11 @@ def _claim(
         KIND,
         Severity.ERROR,
         f"{f'`{name}`' if name else 'this tensor'} is computed, not a leaf, {outcome}",
-        site,
-        "this makes a new tensor",
-        _FIX,
-        spans,
-        (name,) if name else (),
+        site=site,
+        label="this makes a new tensor",
+        fix=_FIX,
+        spans=spans,
+        parameters=(name,) if name else (),
         certain=bool(spans),
         marks=[(op, "held in place of the leaf")],
         lead=leads.NonLeaf(site.place) if site else None,

@@ -55,7 +55,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("none-gradient", rank=140, sign="○")
-RESTS_ON = (NoneRead,)
 _SKIP = "skip parameters whose .grad is None, as torch.nn.utils.clip_grad_norm_ does"
 
 
@@ -100,11 +99,12 @@ def _none_read(analysis: Analysis, read: NoneRead, count: int) -> Claim:
         Severity.ERROR if read.crashed else Severity.NOTE,
         f"the gradient of {name} is None{', which is probably what fails' * inferred}: "
         f"{reason.text}",
-        *places[0],
-        reason.fix,
-        places[1:],
-        analysis.parameter_names(1 << op.leaf if op and op.leaf is not None else 0),
-        count,
+        site=places[0][0],
+        label=places[0][1],
+        fix=reason.fix,
+        spans=places[1:],
+        parameters=analysis.parameter_names(1 << op.leaf if op and op.leaf is not None else 0),
+        count=count,
         certain=True,
         inferred=inferred,
     )
@@ -156,12 +156,12 @@ def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
         KIND,
         Severity.ERROR,
         message,
-        site,
-        label,
-        fix,
-        spans,
-        names,
-        count,
+        site=site,
+        label=label,
+        fix=fix,
+        spans=spans,
+        parameters=names,
+        count=count,
         certain=True,
         marks=[(op, "not in the output's graph")],
     )

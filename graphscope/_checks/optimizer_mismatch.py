@@ -143,12 +143,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 unheld=chain.who(analysis, unheld)[0],
                 idle=chain.who(analysis, idle)[0],
             ),
-            site,
-            label,
-            fix,
-            [(other, text) for other, text in others if other != site],
-            analysis.parameter_names(unheld),
-            max(optimizer.steps, 1),
+            site=site,
+            label=label,
+            fix=fix,
+            spans=[(other, text) for other, text in others if other != site],
+            parameters=analysis.parameter_names(unheld),
+            count=max(optimizer.steps, 1),
             lead=leads.Unregistered(site.place)
             if site and why is MismatchKind.UNREGISTERED
             else None,
@@ -163,9 +163,10 @@ def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
                 Severity.WARNING,
                 f"the {optimizer.class_name} optimizer lists {chain.who(analysis, mask)[0]} twice, "
                 "so each step applies the gradient twice",
-                optimizer.created or optimizer.stepped_at,
-                "this optimizer",
-                "list each parameter once: nn.ModuleList([a, b]).parameters() leaves repeats out",
+                site=optimizer.created or optimizer.stepped_at,
+                label="this optimizer",
+                fix="list each parameter once: nn.ModuleList([a, "
+                "b]).parameters() leaves repeats out",
                 parameters=analysis.parameter_names(mask),
                 count=max(optimizer.steps, 1),
             )

@@ -90,4 +90,4 @@ def _first_use(report: Report, names: list[str]) -> Location | None:
     graph = report.graph
     leaves = {node.id for node in graph.nodes if node.name in names}
     users = (node for node in graph.nodes if not leaves.isdisjoint(node.parents))
-    return next(filter(None, map(graph.location, users)), None)
+    return next(filter(None, (node.location for node in users)), None)

@@ -63,7 +63,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("sample-mixing", rank=132, sign="‡", symptom_of=("loss-input",))
-RESTS_ON = (Mixing, BatchSizes)
 PROBED = True
 
 # Words in the name of a class or a function that say that its rows are meant to meet.
@@ -135,7 +134,7 @@ def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
         return True  # as a neural process pools the points that it is given
     lineage = mixing.op.module.lineage() if mixing.op.module else ()
     words = _words(mixing).union(*(_WORD.findall(module.class_name) for module in lineage))
-    sizes = analysis.facts.section(BatchSizes).at[mixing.site]
+    sizes = analysis.section(BatchSizes).at[mixing.site]
     varies = len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
     return varies or any(_OF_A_SET.fullmatch(word.lower()) for word in words)
 
@@ -164,9 +163,9 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
         KIND,
         severity,
         message + (_DECIDES if severity is Severity.NOTE else ""),
-        mixing.site and mixing.site.plain,
-        "samples mix here",
-        fix,
+        site=mixing.site and mixing.site.plain,
+        label="samples mix here",
+        fix=fix,
         spans=spans,
         marks=[(op, "samples mix here")],
     )

@@ -75,7 +75,6 @@ KIND = Kind(
     sign="↨",
     follows=("non-finite-gradient", "gradient-scale", "zero-gradient"),
 )
-RESTS_ON = (WeightFacts, StaleCast)
 _FEW_ELEMENTS = 0.15  # of those that had a gradient
 _CONVERGED = 0.01  # of its largest gradient
 
@@ -129,7 +128,7 @@ def _others_move(analysis: Analysis, mask: LeafSet) -> bool:
 def _is_young(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> bool:
     """Whether this may be the start of a warm-up."""
     movement = movement_of(analysis, analysis.leaves(mask)[0])
-    scheduler = analysis.facts.section(WeightFacts).schedulers.get(optimizer) if optimizer else None
+    scheduler = analysis.section(WeightFacts).schedulers.get(optimizer) if optimizer else None
     if movement.peak_rate and movement.rate == 0:
         return False
     return scheduler.steps < MANY if scheduler else analysis.steps_of(mask) < 2
@@ -140,7 +139,7 @@ def _rate_site(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
     step, built = movement.updated_at, optimizer.created if optimizer else None
     paths = [site.place.file for site in (built, step) if site]
     found: Place | None = None
-    if scheduler := optimizer and analysis.facts.section(WeightFacts).schedulers.get(optimizer):
+    if scheduler := optimizer and analysis.section(WeightFacts).schedulers.get(optimizer):
         found = stores.call_of([scheduler.seen_at.file, *paths], scheduler.class_name)
         found = found or lookup.variable_definition(scheduler.seen_at, scheduler.variable)
     elif movement.peak_rate != (movement.rate or 0):
@@ -158,9 +157,9 @@ def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         KIND,
         Severity.NOTE if frozen or young else Severity.WARNING,
         "gradients arrive and the weights do not move: the learning rate is 0",
-        _rate_site(analysis, mask, optimizer),
-        "the rate comes from here",
-        "nothing, if this is a warm-up: trace more steps to see it rise"
+        site=_rate_site(analysis, mask, optimizer),
+        label="the rate comes from here",
+        fix="nothing, if this is a warm-up: trace more steps to see it rise"
         if young
         else "give it a rate above 0; to freeze parameters, call requires_grad_(False) on them",
     )
@@ -179,9 +178,10 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
         KIND,
         Severity.WARNING if telling and not _is_young(analysis, mask, optimizer) else Severity.NOTE,
         f"the updates are lost to round-off in half precision: {share:.0%} of the elements move",
-        origin.plain if origin else movements[0].updated_at,
-        "the weights get their dtype here" if origin else "the step is rounded away here",
-        "keep the weights in float32 and use torch.autocast, or give the optimizer float32 copies",
+        site=origin.plain if origin else movements[0].updated_at,
+        label="the weights get their dtype here" if origin else "the step is rounded away here",
+        fix="keep the weights in float32 and use torch.autocast, or give the "
+        "optimizer float32 copies",
     )
 
 
@@ -199,9 +199,9 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         Severity.WARNING if alarming else Severity.NOTE,
         "gradients arrive and the weights do not move"
         + (f": at a rate of {rate:.3g} the step is too small to change them" if rate else ""),
-        _rate_site(analysis, mask, optimizer),
-        "the rate comes from here" if rate else "this changes nothing",
-        "raise the rate, or check what scales the loss or the gradients down",
+        site=_rate_site(analysis, mask, optimizer),
+        label="the rate comes from here" if rate else "this changes nothing",
+        fix="raise the rate, or check what scales the loss or the gradients down",
     )
 
 
@@ -210,9 +210,9 @@ def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
         KIND,
         Severity.WARNING,
         "each update is undone before any forward pass uses it",
-        movement_of(analysis, analysis.leaves(mask)[0]).written_at,
-        "the old values are put back here",
-        "copy in the other direction, or do this once, before the loop",
+        site=movement_of(analysis, analysis.leaves(mask)[0]).written_at,
+        label="the old values are put back here",
+        fix="copy in the other direction, or do this once, before the loop",
     )
 
 
@@ -224,12 +224,12 @@ def _stale_casts(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.ERROR,
             "the forward pass reads autocast's cached copies of the weights, which updates miss",
-            Site(block, None, stale.site and stale.site.caller) if block else stale.site,
-            "its cache lasts until this block ends"
+            site=Site(block, None, stale.site and stale.site.caller) if block else stale.site,
+            label="its cache lasts until this block ends"
             if block
             else "this is inside an autocast block",
-            "end the autocast block before the step, or pass cache_enabled=False",
-            [(stale.site, "the weights change here")] if block else [],
-            analysis.parameter_names(union(each.leaves for each, _ in found)),
-            count,
+            fix="end the autocast block before the step, or pass cache_enabled=False",
+            spans=[(stale.site, "the weights change here")] if block else [],
+            parameters=analysis.parameter_names(union(each.leaves for each, _ in found)),
+            count=count,
         )

@@ -65,7 +65,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("step-order", rank=120, sign="↔", follows=("optimizer-mismatch", "non-finite-gradient"))
-RESTS_ON = (StepFacts,)
 _PATIENCE = 10  # steps of other optimizers, after which this one's turn would have come
 _ORDER = "the order is zero_grad(), backward(), step()"
 
@@ -73,7 +72,7 @@ _ORDER = "the order is zero_grad(), backward(), step()"
 def check(analysis: Analysis) -> Iterator[Claim]:
     if analysis.facts.has_unknown_order:
         return
-    grads, steps = analysis.facts.grads, analysis.facts.section(StepFacts)
+    grads, steps = analysis.facts.grads, analysis.section(StepFacts)
     early = [o for o in analysis.facts.optimizers if o in steps.early and steps.empty[o] == o.steps]
     for optimizer in early:
         yield from _empty_steps(analysis, optimizer)
@@ -97,9 +96,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.WARNING,
                 f"{optimizer.class_name} is rebuilt for the same parameters, and loses its state",
-                optimizer.created,
-                f"built {steps.fresh_starts[optimizer] + 1} times",
-                "build it once, before the loop; to change the rate, use a scheduler",
+                site=optimizer.created,
+                label=f"built {steps.fresh_starts[optimizer] + 1} times",
+                fix="build it once, before the loop; to change the rate, use a scheduler",
                 parameters=analysis.parameter_names(optimizer.held),
                 count=steps.fresh_starts[optimizer] + 1,
             )
@@ -131,7 +130,7 @@ def _step_site(analysis: Analysis, mask: LeafSet) -> Site | None:
 
 
 def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
-    count, empty = tally.count, analysis.facts.section(StepFacts).empty
+    count, empty = tally.count, analysis.section(StepFacts).empty
     steps, names = analysis.steps_of(tally.leaves), analysis.parameter_names(tally.leaves)
     if not steps:
         return Claim(
@@ -140,12 +139,12 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
             if count >= (_PATIENCE if analysis.facts.ending.cut_short else 2)
             else Severity.NOTE,
             "these gradients are never applied: they are cleared with no step in between",
-            wipe.backward and wipe.backward.plain,
-            "computed here",
-            "call optimizer.step() after backward",
-            [(wipe.site, "cleared here")],
-            names,
-            count,
+            site=wipe.backward and wipe.backward.plain,
+            label="computed here",
+            fix="call optimizer.step() after backward",
+            spans=[(wipe.site, "cleared here")],
+            parameters=names,
+            count=count,
         )
     holders = [o for o in analysis.facts.optimizers if o.held & tally.leaves and o.steps]
     total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
@@ -155,15 +154,15 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         KIND,
         Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
         "gradients are cleared before anything has used them",
-        wipe.site and wipe.site.plain,
-        "cleared here",
-        f"clear them once, right after the step: {_ORDER}",
-        [
+        site=wipe.site and wipe.site.plain,
+        label="cleared here",
+        fix=f"clear them once, right after the step: {_ORDER}",
+        spans=[
             (wipe.backward, "computed here"),
             (_step_site(analysis, tally.leaves), "the step misses them"),
         ],
-        names,
-        count,
+        parameters=names,
+        count=count,
     )
 
 
@@ -173,14 +172,14 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         KIND,
         Severity.WARNING if tally.count * 2 >= analysis.steps_of(tally.leaves) else Severity.NOTE,
         "gradients are never cleared, so each step also applies those of the steps before",
-        (use.backward or use.site).plain,
-        "adds to gradients that were already applied",
-        "call optimizer.zero_grad() once in each step, ahead of its backward"
+        site=(use.backward or use.site).plain,
+        label="adds to gradients that were already applied",
+        fix="call optimizer.zero_grad() once in each step, ahead of its backward"
         if step
         else "set .grad = None after each update",
-        [(use.site, "applied here")],
-        analysis.parameter_names(tally.leaves),
-        tally.count,
+        spans=[(use.site, "applied here")],
+        parameters=analysis.parameter_names(tally.leaves),
+        count=tally.count,
         lead=leads.NeverCleared(step.own) if step else None,
     )
 
@@ -191,12 +190,13 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         KIND,
         Severity.WARNING if systematic else Severity.NOTE,
         "this step also applies gradients that another optimizer's loss left behind",
-        use.backward and use.backward.plain,
-        "this also fills the other optimizer's gradients",
-        "detach what this loss should not train, or call zero_grad() right before each backward",
-        [(use.site, "applied here, with those of its own loss")],
-        analysis.parameter_names(tally.leaves),
-        tally.count,
+        site=use.backward and use.backward.plain,
+        label="this also fills the other optimizer's gradients",
+        fix="detach what this loss should not train, or call zero_grad() right "
+        "before each backward",
+        spans=[(use.site, "applied here, with those of its own loss")],
+        parameters=analysis.parameter_names(tally.leaves),
+        count=tally.count,
     )
 
 
@@ -216,11 +216,11 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
             Severity.NOTE if spelt_out and analysis.facts.grads.ever_stepped else Severity.WARNING,
             f"the gradient of {chain.who(analysis, mask)[0]} is cleared before each update"
             + f", since step {since}" * (since > 1),
-            site and site.plain,
-            "cleared here",
-            f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
-            [(_step_site(analysis, mask), "the step misses it")],
-            analysis.parameter_names(mask),
+            site=site and site.plain,
+            label="cleared here",
+            fix=f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
+            spans=[(_step_site(analysis, mask), "the step misses it")],
+            parameters=analysis.parameter_names(mask),
             onset=since,
         )
 
@@ -246,9 +246,9 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
             Severity.NOTE if relieved else Severity.WARNING,
             f"the gradient of {chain.who(analysis, mask)[0]} still arrives, "
             f"and no update has applied it since step {streak.since}",
-            chain.movement_of(analysis, leaf).updated_at or facts.grads.last_backward,
-            "it used to be applied here",
-            "check why this line skips it; if its training is meant to end, freeze it",
+            site=chain.movement_of(analysis, leaf).updated_at or facts.grads.last_backward,
+            label="it used to be applied here",
+            fix="check why this line skips it; if its training is meant to end, freeze it",
             parameters=analysis.parameter_names(mask),
             count=streak.length,
             onset=streak.since,
@@ -261,12 +261,14 @@ def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim
         KIND,
         Severity.WARNING,
         f"gradients are {'clipped' if clips else 'applied'} with the GradScaler's factor in them",
-        use.site,
-        "still scaled here",
-        "call scaler.unscale_(optimizer) first" if clips else "call scaler.step(optimizer) instead",
-        [(use.backward, "scaled here")],
-        analysis.parameter_names(tally.leaves),
-        tally.count,
+        site=use.site,
+        label="still scaled here",
+        fix="call scaler.unscale_(optimizer) first"
+        if clips
+        else "call scaler.step(optimizer) instead",
+        spans=[(use.backward, "scaled here")],
+        parameters=analysis.parameter_names(tally.leaves),
+        count=tally.count,
         lead=leads.ClippedWhileScaled(use.site.own, step.own) if clips and step else None,
     )
 
@@ -288,7 +290,17 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     spans = [(facts.grads.last_backward, "the gradients only come here")]
     names = analysis.parameter_names(mask)
     site, steps = optimizer.stepped_at, optimizer.steps
-    yield Claim(KIND, Severity.ERROR, message, site, "nothing to apply", fix, spans, names, steps)
+    yield Claim(
+        KIND,
+        Severity.ERROR,
+        message,
+        site=site,
+        label="nothing to apply",
+        fix=fix,
+        spans=spans,
+        parameters=names,
+        count=steps,
+    )
 
 
 def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
@@ -303,11 +315,11 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
             Severity.WARNING,
             f"this {optimizer.class_name} optimizer never steps, "
             "though its parameters get gradients",
-            optimizer.created or (grads.last_backward and grads.last_backward.plain),
-            "built here" if optimizer.created else "its gradients are computed here",
-            "call its step() too",
-            [(other.stepped_at, "another one steps here") for other in facts.optimizers],
-            analysis.parameter_names(unused),
+            site=optimizer.created or (grads.last_backward and grads.last_backward.plain),
+            label="built here" if optimizer.created else "its gradients are computed here",
+            fix="call its step() too",
+            spans=[(other.stepped_at, "another one steps here") for other in facts.optimizers],
+            parameters=analysis.parameter_names(unused),
         )
 
 
@@ -324,9 +336,10 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 if any(c.effective and not c.given_nothing for c in grads.clips.values())
                 else Severity.WARNING,
                 "this clip is given no gradients, so the updates are not limited",
-                site,
-                "has no effect here",
-                "pass the trained parameters as a list: a generator or filter is empty once used",
+                site=site,
+                label="has no effect here",
+                fix="pass the trained parameters as a list: a generator or "
+                "filter is empty once used",
             )
         elif not clip.effective and clip.leaves & grads.ever_stepped:
             when = (
@@ -338,12 +351,12 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.WARNING,
                 f"gradients are clipped {when}, so the updates are not limited",
-                site,
-                "has no effect here",
-                "clip between backward() and step()",
-                [
+                site=site,
+                label="has no effect here",
+                fix="clip between backward() and step()",
+                spans=[
                     (grads.last_backward, "computed here"),
                     (_step_site(analysis, clip.leaves), "applied here"),
                 ],
-                analysis.parameter_names(clip.leaves),
+                parameters=analysis.parameter_names(clip.leaves),
             )

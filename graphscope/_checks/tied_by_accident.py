@@ -46,7 +46,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._facts.flow import Cut, LeafSet, Module, Op, ancestors, union
+from graphscope._facts.flow import Cut, LeafSet, Module, Op, union
 from graphscope._facts.models import LayerFacts, Repeat, SymmetryFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -56,14 +56,13 @@ from graphscope._report.kinds import Kind
 from graphscope._source import construction, files, lookup
 
 KIND = Kind("tied-by-accident", rank=144, sign="=")
-RESTS_ON = (LayerFacts, SymmetryFacts)
 
 _MANY = 0.1  # of a layer's units
 _MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    for repeat in analysis.facts.section(LayerFacts).repeats:
+    for repeat in analysis.section(LayerFacts).repeats:
         member = repeat.member
         mask = member.bit if isinstance(member, Leaf) else analysis.leaves_by_module.get(member, 0)
         if mask & analysis.reached:
@@ -74,7 +73,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Claim]:
     holder, name, member, times = repeat
-    built = {module: site for site, module in analysis.facts.section(LayerFacts).built.items()}
+    built = {module: site for site, module in analysis.section(LayerFacts).built.items()}
     kind = "Parameter" if isinstance(member, Leaf) else member.class_name
     made = (
         member.defined and member.defined.plain if isinstance(member, Leaf) else built.get(member)
@@ -90,9 +89,10 @@ def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Cla
         KIND,
         Severity.NOTE,
         message,
-        made or defined,
-        "built once" if made else "defined here",
-        "nothing, if they are meant to share their weights; else build a new one for each place",
+        site=made or defined,
+        label="built once" if made else "defined here",
+        fix="nothing, if they are meant to share their weights; else build a "
+        "new one for each place",
         parameters=analysis.parameter_names(mask),
         marks=_marks(analysis, mask, f"used {times} times"),
     )
@@ -114,7 +114,7 @@ def _definition(container: Module) -> Site | None:
 
 
 def _equal_units(analysis: Analysis) -> Iterator[Claim]:
-    symmetry = analysis.facts.section(SymmetryFacts)
+    symmetry = analysis.section(SymmetryFacts)
     groups: defaultdict[tuple[Site | None, bool], LeafSet] = defaultdict(int)
     for index, (units, copies, _) in symmetry.equal.items():
         leaf = analysis.facts.leaves.all[index]
@@ -129,9 +129,9 @@ def _equal_units(analysis: Analysis) -> Iterator[Claim]:
             f"only {units - copies} of the {units} units of {_who(analysis, first)} "
             f"{'differ' if units - copies > 1 else 'counts'}: the others are copies, and still get "
             f"equal gradients after {steps} steps",
-            site or definition(first.module or first)[0],
-            "made equal here" if site else "defined here, and initialised before the block",
-            "initialise it at random, or add a little noise to the copies",
+            site=site or definition(first.module or first)[0],
+            label="made equal here" if site else "defined here, and initialised before the block",
+            fix="initialise it at random, or add a little noise to the copies",
             parameters=analysis.parameter_names(mask),
             marks=_marks(analysis, mask, "equal units"),
         )
@@ -142,19 +142,17 @@ def _is_hidden(analysis: Analysis, leaf: Leaf) -> bool:
     leaves = analysis.facts.leaves
     weights = {leaves.ops[each.index].id for each in leaves.all if len(each.shape) > 1}
     weights.discard(leaves.ops[leaf.index].id)
-    for snapshot in analysis.facts.snapshots:
-        ops = snapshot.ops()
-        layers = [op for op in ops.values() if weights.intersection(op.parents)]
-        before = ancestors(ops, (parent for op in layers for parent in op.parents))
-        useful = (ops[each] for each in ancestors(ops, snapshot.roots))
-        uses = [op for op in useful if leaves.ops[leaf.index].id in op.parents]
-        if uses and all(op.id in before and op.name != "embedding" for op in uses):
+    for graph in analysis.graphs:
+        layers = [op for op in graph.by_id.values() if weights.intersection(op.parents)]
+        before = set(graph.ancestors(each for op in layers for each in graph.inputs(op)))
+        uses = [op for op in graph.users(leaves.ops[leaf.index]) if op in graph.upstream]
+        if uses and all(op in before and op.name != "embedding" for op in uses):
             return True
     return False
 
 
 def _twins(analysis: Analysis) -> Iterator[Claim]:
-    symmetry, leaves = analysis.facts.section(SymmetryFacts), analysis.facts.leaves.all
+    symmetry, leaves = analysis.section(SymmetryFacts), analysis.facts.leaves.all
     groups: defaultdict[Site | None, list[tuple[Leaf, Leaf]]] = defaultdict(list)
     for copy, original in ((leaves[a], leaves[b]) for a, b in symmetry.twins.items()):
         if copy.module and copy.name == "weight" and not _has_equal_units(symmetry, copy):
@@ -167,9 +165,9 @@ def _twins(analysis: Analysis) -> Iterator[Claim]:
             Severity.WARNING,
             f"{_who(analysis, copy)} is a copy of {_who(analysis, original)} and gets the same "
             "gradients, so the two stay equal",
-            site or definition(copy.module or copy)[0],
-            "made equal here" if site else "defined here, and initialised before the block",
-            "build or initialise each one afresh",
+            site=site or definition(copy.module or copy)[0],
+            label="made equal here" if site else "defined here, and initialised before the block",
+            fix="build or initialise each one afresh",
             parameters=analysis.parameter_names(mask),
             marks=_marks(analysis, mask, "a copy"),
         )

@@ -67,7 +67,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import files
 
 KIND = Kind("train-eval-mode", rank=146, sign="¶")
-RESTS_ON = (TrainedInEval, UntrainedPass, DroppedInEval, ModeFacts)
 
 _VALIDATES = re.compile(
     r"(^|[._])(val|valid|validat\w+|eval|evaluat\w+|test)(_?(step|epoch|model))?$"
@@ -89,19 +88,19 @@ def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
                 Severity.WARNING,
                 f"training goes on in `eval()` from step {left.step}, after a validation: "
                 f"{analysis.names.module(left.layer)} stays as it is for inference",
-                left.site,
-                "no train() follows this",
-                "call .train() after the validation, or at the start of each epoch",
-                [(left.op.site, "trained in eval() here")],
-                analysis.parameter_names(mask),
-                count,
+                site=left.site,
+                label="no train() follows this",
+                fix="call .train() after the validation, or at the start of each epoch",
+                spans=[(left.op.site, "trained in eval() here")],
+                parameters=analysis.parameter_names(mask),
+                count=count,
                 marks=[(left.op, "in eval()")],
                 onset=left.step,
             )
 
 
 def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
-    scored = analysis.facts.section(ModeFacts).scored
+    scored = analysis.section(ModeFacts).scored
     passes = [each for each, _ in analysis.incidents(UntrainedPass) if not each.cut.losses]
     with_statistics = {each.cut for each in passes if each.keeps_statistics}
     for each in passes:
@@ -114,11 +113,11 @@ def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING if each.keeps_statistics else Severity.NOTE,
             f"a validation runs in `train()`: {analysis.names.module(each.layer)} {effect}",
-            site,
-            "this turns off gradients, and not training mode",
-            "call .eval() before the validation, and .train() after it"
+            site=site,
+            label="this turns off gradients, and not training mode",
+            fix="call .eval() before the validation, and .train() after it"
             + ("" if each.keeps_statistics else "; nothing, if the noise is meant"),
-            [(each.op.site, "runs in train() here"), (scored.get(cut), "scored here")],
+            spans=[(each.op.site, "runs in train() here"), (scored.get(cut), "scored here")],
             marks=[(each.op, "in train()")],
             inferred=cut not in scored,
         )
@@ -140,9 +139,9 @@ def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING,
             f"dropout stays on while {analysis.names.module(drop.owner)} is in `eval()`: {why}",
-            drop.site,
-            "drops values in eval() too",
-            fix,
+            site=drop.site,
+            label="drops values in eval() too",
+            fix=fix,
             count=count,
             marks=[(drop.op or drop.site, "on in eval()")],
         )

@@ -70,7 +70,7 @@ from graphscope._analysis.missing_grads import (
 )
 from graphscope._analysis.naming import definition
 from graphscope._checks import _cuts
-from graphscope._facts.flow import Cut, LeafSet, Module, Op, union
+from graphscope._facts.flow import LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -79,7 +79,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("unreachable-parameter", rank=50, sign="Ø", may_clear=True)
-RESTS_ON = (Cut,)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
 
@@ -128,11 +127,11 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         KIND,
         _severity(analysis, case, installed),
         message,
-        site and site.plain,
-        label,
-        fix,
-        spans,
-        analysis.parameter_names(mask),
+        site=site and site.plain,
+        label=label,
+        fix=fix,
+        spans=spans,
+        parameters=analysis.parameter_names(mask),
         marks=[(end, "never reaches the loss")],
     )
 
@@ -185,12 +184,12 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
             Severity.NOTE if idle or by_chance else Severity.WARNING,
             f"{_cuts.missing_grad(analysis, mask, streak.since)}: "
             "it no longer takes part in the loss",
-            site and site.plain,
-            "it used to be called here" if called else "defined here",
-            "check what changes at that step; if its training is meant to end, freeze it then",
-            [(defined, "defined here")] if called else [],
-            analysis.parameter_names(mask),
-            streak.length,
+            site=site and site.plain,
+            label="it used to be called here" if called else "defined here",
+            fix="check what changes at that step; if its training is meant to end, freeze it then",
+            spans=[(defined, "defined here")] if called else [],
+            parameters=analysis.parameter_names(mask),
+            count=streak.length,
             onset=streak.since,
         )
 
@@ -204,11 +203,11 @@ def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.ERROR,
                 f"{who} took no part in the last step's loss, and {_REDUCTION}",
-                (first.module and first.module.called) or failure.site,
-                "only some steps get here",
-                "use it in every step, or pass find_unused_parameters=True",
-                [(failure.site, "this backward left it without a gradient")],
-                analysis.parameter_names(mask),
+                site=(first.module and first.module.called) or failure.site,
+                label="only some steps get here",
+                fix="use it in every step, or pass find_unused_parameters=True",
+                spans=[(failure.site, "this backward left it without a gradient")],
+                parameters=analysis.parameter_names(mask),
                 certain=True,
             )
 
@@ -226,9 +225,9 @@ def _frozen(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.NOTE,
             "an optimizer holds frozen parameters, and will not move them",
-            site and site.plain,
-            "frozen here",
-            "nothing, if they are meant to stay fixed",
+            site=site and site.plain,
+            label="frozen here",
+            fix="nothing, if they are meant to stay fixed",
             parameters=analysis.parameter_names(mask),
         )
 
@@ -249,8 +248,8 @@ def _waiting(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.NOTE,
                 f"this {optimizer.class_name} never stepped, and its parameters got no gradient",
-                optimizer.created,
-                "built here",
-                "trace a step of it too, to have them checked",
+                site=optimizer.created,
+                label="built here",
+                fix="trace a step of it too, to have them checked",
                 parameters=analysis.parameter_names(mask),
             )

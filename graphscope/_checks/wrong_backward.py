@@ -74,7 +74,6 @@ from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("wrong-backward", rank=85, sign="±")
-RESTS_ON = (TestedFunction, WeightedLoss)
 PROBED = True
 
 _TOLERANCE = 0.05
@@ -135,9 +134,9 @@ def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: S
         KIND,
         severity,
         message + (doubt if severity is Severity.NOTE else ""),
-        Site(returns, None, tested.site.caller if tested.site else None),
-        "not the derivative of forward",
-        fix,
+        site=Site(returns, None, tested.site.caller if tested.site else None),
+        label="not the derivative of forward",
+        fix=fix,
         spans=[(tested.site, "applied here")],
         parameters=analysis.parameter_names(tested.op.leaves),
         marks=[(tested.site, "its backward is wrong")],

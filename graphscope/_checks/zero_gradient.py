@@ -68,7 +68,6 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
 KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True, follows=("non-finite-gradient",))
-RESTS_ON = (GradientFacts, ProfileFacts)
 
 _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient
@@ -102,7 +101,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         zero &= ~mask
         yield claim
 
-    stuck, non_finite = 0, facts.section(NonFiniteFacts)
+    stuck, non_finite = 0, analysis.section(NonFiniteFacts)
     spoilt = non_finite.kept or non_finite.left or non_finite.discarded
     for death in list(zero_grad_origins(analysis, zero, profiles(analysis))):
         zero &= ~death.leaves
@@ -120,7 +119,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         else:
             yield _dies(analysis, death, all_zero)
     faint = _only_round_off(analysis) & ~all_zero
-    for death in zero_grad_origins(analysis, faint, facts.section(ProfileFacts).first):
+    for death in zero_grad_origins(analysis, faint, analysis.section(ProfileFacts).first):
         if (
             death.operand
             and death.op.name in operations.NORMALISES
@@ -160,9 +159,9 @@ def _claim(
         KIND,
         Severity.WARNING if alarming else Severity.NOTE,
         message + f", since step {since}" * bool(since),
-        site,
-        "the gradient becomes zero here",
-        fix,
+        site=site,
+        label="the gradient becomes zero here",
+        fix=fix,
         parameters=analysis.parameter_names(mask),
         count=streak.length or max(leaf.backwards for leaf in leaves),
         onset=since,
@@ -219,7 +218,7 @@ def _looks_meant(
     learnt = chain.gradient_of(analysis, first).missing_grad.whole
     if name in operations.HINGES:
         return True
-    if analysis.facts.section(GradientFacts).last_loss == 0 and (learnt or name in _GATES):
+    if analysis.section(GradientFacts).last_loss == 0 and (learnt or name in _GATES):
         return True  # there is nothing left to learn
     if name in operations.BOUNDS and learnt and not is_far_out and is_in_loss(profile, op):
         return True  # a trust region, as PPO's clip is
@@ -241,7 +240,7 @@ def _looks_meant(
 
 
 def _samplers(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSet]]:
-    for cut in analysis.facts.flow.cuts.values():
+    for cut in analysis.cuts:
         mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
             message = (

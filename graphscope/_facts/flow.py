@@ -143,55 +143,51 @@ class Module:
 
 
 @dataclass(eq=False, slots=True)
+class ModuleCall:
+    """One call of a module. A layer that runs twice in a step has two."""
+
+    module: Module
+    site: Site  # the line that called it
+    parent: ModuleCall | None
+
+
+class Result(NamedTuple):
+    """One of the several tensors that an operation such as `chunk` returns."""
+
+    id: int
+    shape: Shape
+    dtype: str
+    address: int  # the tensor's `id`, by which a later operation is known to take this one
+
+
+@dataclass(eq=False, slots=True)
 class Op:
     """One operation and the value that it made. `id` is also its time."""
 
     id: int
     name: str
     site: Site | None
-    module: Module | None
-    parents: tuple[int, ...]
+    call: ModuleCall | None
+    parents: tuple[int, ...]  # that made its operands, in their order
     shape: Shape | None
     leaves: LeafSet  # zero for a value that is off the graph
     detached_leaves: DetachedLeaves
     oldest_op_id: int = NO_GRAPH  # the oldest operation in its graph
     generations: int = 0  # how many steps its graph spans
+    dtype: str = ""
+    grad_fn: str | None = None
     terms: tuple[Term, ...] = ()
-    data: Shape | None = None  # of an operand that owes nothing to any leaf
     cut: Cut | None = None  # set on the operation that leaves the graph
     gradless: bool = False  # ran with grad mode off
     leaf: int | None = None  # set on the stand-in for a leaf
+    results: tuple[Result, ...] = ()  # all of them, if there are several; the first has its id
+    operands: tuple[int, ...] = ()  # `parents` by the ids of `results`, if a parent has those
 
+    @property
+    def module(self) -> Module | None:
+        return self.call.module if self.call else None
 
-def ancestors(ops: Mapping[int, Op], ends: Iterable[int]) -> set[int]:
-    """Those of these operations that lead to the ends, the ends included."""
-    todo = [end for end in ends if end in ops]
-    seen = set(todo)
-    for each in todo:
-        for parent in ops[each].parents:
-            if parent not in seen and parent in ops:
-                seen.add(parent)
-                todo.append(parent)
-    return seen
-
-
-class Saved(NamedTuple):
-    """A tensor that an operation keeps for backward."""
-
-    slot: str
-    shape: Shape
-    version: int
-    size: int
-
-
-@dataclass(eq=False)
-class OpGraph:
-    """The operations around one backward, kept for the picture."""
-
-    roots: tuple[int, ...]
-    stretches: tuple[list[Op], ...]
-    extras: list[Op] = field(default_factory=list)  # older than the stretches, but accused
-    saved: dict[int, list[Saved]] = field(default_factory=dict)
-
-    def ops(self) -> dict[int, Op]:
-        return {op.id: op for stretch in (self.extras, *self.stretches) for op in stretch}
+    @property
+    def is_data(self) -> bool:
+        """Whether it owes nothing to any leaf: a batch, a mask or a constant."""
+        return not self.leaves and not self.detached_leaves

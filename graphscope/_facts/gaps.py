@@ -58,6 +58,14 @@ UNSEEN_UPDATE = Gap(
     "The order of backward, step and zero_grad was not checked.",
     hides_order=True,
 )
+MANY_OPERATIONS = Gap(
+    "A step has more operations than the record holds (50,000). Its gradients were all checked, "
+    "but the checks that read the graph saw only its last operations."
+)
+MANY_STRUCTURES = Gap(
+    "The graph changed in more steps than the record holds (64, or 200,000 operations). In the "
+    "later ones the gradients were checked, but not how the loss is put together."
+)
 MANY_ADDENDS = Gap(
     "A sum has 32 or more addends that may be constants. Only the last were checked."
 )

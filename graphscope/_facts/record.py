@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, OpGraph
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Op
 from graphscope._facts.gaps import Gap
 from graphscope._facts.gradients import GradFacts
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
@@ -26,7 +27,7 @@ class ClockFacts:
     updates: int = 0  # by an optimizer or by hand
     skipped: int = 0  # updates that a GradScaler left out
     unrecorded: int = 0  # updates that were measured, with nothing else of their steps recorded
-    iterations: int = 0  # each may hold the updates of several optimizers
+    iterations: int = 0  # the steps that users read of: each may hold several optimizers' updates
     overlapped: bool = False  # threads trained side by side, or an update ran inside a backward
 
 
@@ -53,6 +54,7 @@ class FlowFacts:
     used_in_forward: LeafSet = 0  # an operand of any operation inside a module's call
     replicated: LeafSet = 0  # by DataParallel, whose backward fills in zeros for those with no path
     got_empty: LeafSet = 0  # met an operand with no elements, which sends zeros back
+    variables: dict[int, str] = field(default_factory=dict)  # that held data, by its operation's id
 
     def cut(self, kind: CutKind, name: str, site: Site | None) -> Cut:
         key = (kind, name, site)
@@ -94,7 +96,8 @@ class Facts:
     grads: GradFacts = field(default_factory=GradFacts)
     ending: Ending = field(default_factory=Ending)
     optimizers: list[Optimizer] = field(default_factory=list)  # by `Optimizers`
-    snapshots: list[OpGraph] = field(default_factory=list)  # by `OpLog`
+    graphs: list[OpGraph] = field(default_factory=list)  # of the steps that `OpLog` has kept
+    latest_graph: OpGraph | None = None  # of the latest step with a backward
     gaps: dict[Gap, None] = field(default_factory=dict)  # an ordered set, which only grows
     foreign_errors: dict[str, str] = field(default_factory=dict)  # by `quote`
     # The detectors' own: each type of incident, and each further section, belongs to one of them.

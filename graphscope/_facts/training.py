@@ -40,7 +40,7 @@ class Leaf:
 
     backwards: int = 0  # that gave it a gradient
     steps: int = 0  # in which it got one
-    last_step: int = -1
+    last_step: int = 0
     is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
 
     @property

@@ -43,6 +43,7 @@ class Note:
     operand: Shape  # of the first that is on the graph, or of a sequence layer's input
     hooked: bool  # what it saved went through the program's saved-tensor hooks
     spread: Tensor | None  # how far its rows differ along each leading axis, then its size
+    sources: int = 0  # its operands that are more than data
     by_zeros: Tensor | None = None  # whether a parameter of it holds only zeros
     data: Tensor | None = None  # its operand that is off the graph, and has as many rows
     call: Call | None = None
@@ -72,6 +73,7 @@ def take(event: events.OpInspected) -> Note:
         tuple(live[0].shape) if live else (),
         hooked=recorder_compat.foreign_hooks() is not None,
         spread=None,
+        sources=len(set(filter(None, event.sources))),
     )
     if len(operands) < len(event.operands) or not is_plain(output):
         return note

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from graphscope._facts.flow import Op
+from graphscope._facts.graph import walk
 from graphscope._probe import compat
 from graphscope._probe.isolation import Copier, Unsafe, isolated
 from graphscope._probe.notes import NOTE, Note, is_plain
@@ -70,12 +71,7 @@ class Graph:
 
     def ancestors(self, op: Op, enter: Callable[[Op], bool] = lambda op: True) -> list[Op]:
         """Nearest first, with the operation itself."""
-        found, seen = [op], {op}
-        for each in found:
-            fresh = [p for p in self.parents[each] if p not in seen and enter(p)]
-            seen.update(fresh)
-            found += fresh
-        return found
+        return list(walk([op], lambda each: filter(enter, self.parents[each])))
 
     def replay(
         self, seeds: Iterable[Edge], runs: Callable[[Op], bool], *, exact: bool = False

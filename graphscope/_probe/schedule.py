@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from graphscope._record.events import Backward
-from graphscope._record.state.clock import Clock
 
 # After how many updates to look again, while there is doubt. The last two outlast a warm-up.
 _LATER_ROUNDS = (1, 2, 4, 16)
@@ -13,11 +14,11 @@ _MAX_PROBED = 16
 class Schedule:
     """Probes in rounds: each loss once, until one comes up again. `Structure` asks it."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, inspect_all_ops: Callable[[], None]) -> None:
         self.is_open = True  # forward passes are being noted
         self.in_doubt = False  # a probe wants another round
         self.probed = 0
-        self._clock = clock
+        self._inspect_all_ops = inspect_all_ops
         self._later = list(_LATER_ROUNDS)
         self._losses: set[tuple[object, ...]] = set()
 
@@ -32,7 +33,7 @@ class Schedule:
 
     def before_forward(self) -> None:
         if self.is_open:
-            self._clock.look_closely()
+            self._inspect_all_ops()
 
     def updated(self, updates: int) -> None:
         if self.in_doubt and self._later and updates >= self._later[0]:

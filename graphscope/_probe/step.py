@@ -113,7 +113,9 @@ class Step:
         graph = self.graph
 
         def has_no_parameter(op: Op) -> bool:
-            return len(set(op.parents)) <= len(graph.parents[op]) or _compares(graph, op)
+            return (graph.notes[op].sources if op in graph.notes else 0) <= len(
+                graph.parents[op]
+            ) or _compares(graph, op)
 
         ends = [end for end in backward.ends if end]
         tail = {op for end in ends for op in graph.ancestors(end, has_no_parameter)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 
 from graphscope._facts import operations, probing
@@ -34,7 +35,7 @@ class Structure(Detector):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._schedule = Schedule(state.clock)
+        self._schedule = Schedule(functools.partial(state.requests.inspect_all_ops, self))
         self._clues = Clues()
         self._noted = 0
         self._has_answer = False  # it found an output, or has said what was in the way
@@ -102,7 +103,7 @@ class Structure(Detector):
         if shifts:
             probe = FutureProbe(step, output, shifts, self._clues.masks)
             if leak := probe.run():
-                self.report(leak, leak.op, during=backward)
+                self.report(leak, leak.op)
             self._schedule.in_doubt |= probe.in_doubt and not leak
 
     def _probe_mixing(
@@ -113,7 +114,7 @@ class Structure(Detector):
         for site, samples in {each.site: each.samples for each in found}.items():
             self.facts.section(BatchSizes).at[site].append(samples)
         for each in dict.fromkeys(found):
-            self.report(each, each.op, during=backward)
+            self.report(each, each.op)
         # A set changes its size from step to step, and a batch does not.
         may_be_set = any(not each.is_batch and each.name not in operations.JOINS for each in found)
         self._schedule.in_doubt |= may_be_set or (probe.in_doubt and not found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from graphscope._record.intercept.guard import ErrorGuard
@@ -18,6 +18,7 @@ class Subscriber(NamedTuple):
     handle: Callable[[Any], None]
     doing: str
     invalidates: tuple[type, ...]
+    owner: object = None
 
 
 class Bus:
@@ -40,10 +41,14 @@ class Bus:
         named = (topic for topic in self._subscribers if isinstance(topic, tuple))
         return frozenset(name for kind, name in named if kind is event)
 
-    def emit(self, event: object, name: str | None = None) -> None:
+    def emit(
+        self, event: object, name: str | None = None, only: Container[object] | None = None
+    ) -> None:
+        """`only` has the subscribers' owners, for an event that only some have asked for."""
         topic = type(event) if name is None else (type(event), name)
-        for handle, doing, invalidates in self._subscribers.get(topic, ()):
+        for handle, doing, invalidates, owner in self._subscribers.get(topic, ()):
             try:
-                handle(event)
+                if only is None or owner in only:
+                    handle(event)
             except Exception as error:
                 self._guard.note(doing, error, invalidates)

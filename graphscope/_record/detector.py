@@ -12,7 +12,6 @@ from torch.utils.hooks import RemovableHandle
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Incident
 from graphscope._record.bus import Subscriber
-from graphscope._record.events import Backward
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.scalars import Numbers
@@ -54,7 +53,7 @@ class Detector:
     def subscribe(self) -> None:
         for name, method in sorted(vars(type(self)).items()):
             if topics := getattr(method, "topics", ()):
-                subscriber = Subscriber(getattr(self, name), self.doing, self.writes)
+                subscriber = Subscriber(getattr(self, name), self.doing, self.writes, self)
                 self.state.bus.subscribe(topics, subscriber)
 
     def guarded(self, hook: Callable[P, Any]) -> Callable[P, None]:
@@ -66,25 +65,17 @@ class Detector:
         self.state.scalars.later(readings, self.guarded(then))
 
     def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
-        """Call `hook(made, got)` with the gradients on both sides, each time that the node runs."""
+        """Call `hook(grad_inputs, grad_outputs)` each time that the node has run."""
         self._handles.append(node.register_hook(self.guarded(hook)))
 
     def hook_before(self, node: Node, hook: Callable[[Sequence[Any]], None]) -> None:
-        """Call `hook(got)` each time that the node is about to run."""
+        """Call `hook(grad_outputs)` each time that the node is about to run."""
         self._handles.append(node.register_prehook(self.guarded(hook)))
 
-    def report(
-        self, incident: Incident, *accused: Op | None, during: Backward | None = None
-    ) -> None:
-        """Count an incident. The first time, keep a graph with these operations for the picture."""
-        log = self.state.log
-        if not self.facts.count(incident):
-            return
-        if during:
-            during.snapshot = during.snapshot or log.snapshot(during.ends)
-            during.snapshot.extras += filter(None, accused)
-        elif accused:
-            log.keep(log.snapshot([], accused))
+    def report(self, incident: Incident, *accused: Op | None) -> None:
+        """Count an incident. The first time, keep the graph of these operations' step."""
+        if self.facts.count(incident) and any(accused):
+            self.state.log.keep(accused)
 
     def start(self, hooks: ExitStack) -> None:
         """Put in any patch that it needs. `hooks` is closed when the recording ends."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import LeafSet, Op, OpGraph
+from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -74,6 +74,15 @@ class FirstComputed(Computed):
 
 
 @dataclass(slots=True)
+class OpRecorded:
+    """Any operation has been given its `Op`: on the graph, off it, or on plain data."""
+
+    invocation: Invocation
+    op: Op
+    outputs: list[Tensor]  # one for each of `op.results`, or else its only one
+
+
+@dataclass(slots=True)
 class NodeMade:
     """An operation has put a node on the graph. Subscribe by the node's type, such as `Sqrt`."""
 
@@ -87,11 +96,10 @@ class NodeMade:
 
 @dataclass(slots=True)
 class OpInspected:
-    """An operation on the graph that stands for its like.
+    """An operation on the graph, for detectors that cannot afford to look at all of them.
 
-    It is the first from its line since a backward or an update; or the first from its line with
-    these leaves behind it, if no backward has reached some; or one that the clock was asked to
-    `look_closely` at.
+    Every subscriber gets a line's first result after each backward or update, and its first from
+    leaves that no backward has reached. A detector gets more by asking `state.requests`.
     """
 
     invocation: Invocation
@@ -157,10 +165,10 @@ class Backward:
     inputs: list[tuple[Tensor, Op | None]]
     needs: Callable[[Op], bool]  # whether it runs an operation's nodes
     accumulates: bool  # into `.grad`
+    is_loss: bool  # it is for parameters, unlike a derivative by the input
     creates_graph: bool
     frees: bool
     loss: Loss
-    snapshot: OpGraph | None = None
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
 

@@ -229,7 +229,7 @@ class Recorder:
         unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
         scan_variables(state, [*reversed(unwound), *stack(sys._getframe(1))])
         if not self.facts.clock.backwards:
-            state.log.keep_only(state.log.snapshot([]))
+            self.facts.latest_graph = state.log.graph
         self._meter.left_over()
         state.scalars.flush()
         if error:

@@ -12,6 +12,7 @@ from graphscope._render import folding, labels, layout
 from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
 from graphscope._render.picture import Box, Edge, Picture, Sort
 from graphscope._report.finding import is_alarm
+from graphscope._report.headline import headline
 from graphscope._report.names import shape_text
 from graphscope._report.report import Report
 
@@ -49,7 +50,7 @@ class _Drawing:
             "graphscope",
             graph_attr={
                 "bgcolor": "white",
-                "tooltip": tooltip(report.headline),
+                "tooltip": tooltip(headline(report)),
                 "pad": "0.2",
                 "ranksep": "0.3",
                 "nodesep": "0.3",
@@ -199,7 +200,7 @@ class _Drawing:
 
     def _legend(self) -> Iterator[str]:
         yield row(" ", size=6)
-        for line in textwrap.wrap(self._report.headline, _LEGEND_WIDTH):
+        for line in textwrap.wrap(headline(self._report), _LEGEND_WIDTH):
             yield row(line, size=11, bold=True)
         for number, finding in self._alarms[:8]:
             where = f" at {finding.location}" if finding.location else ""

@@ -14,6 +14,7 @@ from graphscope._render import columns, sheets, wording
 from graphscope._render.sheets import Cell, Sheet
 from graphscope._render.wording import Excerpt
 from graphscope._report.finding import Finding, Severity, is_alarm
+from graphscope._report.headline import headline
 from graphscope._report.names import counted
 from graphscope._report.report import Report
 
@@ -51,7 +52,7 @@ def _table(headings: Iterable[str], rows: Iterable[str]) -> str:
 
 def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
     findings = wording.listed(report, notes=notes)
-    parts = [f"<p><b>graphscope: {text(report.headline)}</b></p>"]
+    parts = [f"<p><b>graphscope: {text(headline(report))}</b></p>"]
     if advice := wording.advice(report):
         parts.append(f"<p>{_prose(advice)}</p>")
     if findings:

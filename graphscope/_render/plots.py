@@ -49,10 +49,11 @@ def over_steps(report: Report) -> Iterator[Chart]:
         for number, finding in enumerate(report.findings)
         if number in report.onsets
     )
-    if len(report.losses) > 1:
-        finite = [loss for _, loss in report.losses if math.isfinite(loss)] or [0.0]
+    losses = report.losses[0].history if report.losses else ()
+    if len(losses) > 1:
+        finite = [loss for _, loss in losses if math.isfinite(loss)] or [0.0]
         is_wide = 0 < min(finite) < max(finite) / 100
-        yield Chart("Loss by step", (Line(report.losses, _BLUE),), log=is_wide, flags=flags)
+        yield Chart("Loss by step", (Line(losses, _BLUE),), log=is_wide, flags=flags)
     norms = defaultdict(list)
     for row in report.parameters:
         for step, norm in row.history:

@@ -100,9 +100,10 @@ def terms(report: Report, *, fold: bool = True) -> Sheet:
         [Cell(t.name), _where(t.location), _spread([t.value]), _spread([t.norm]), trains(t.trains)]
         for t in report.terms
     ]
-    if fold and len(report.losses) > 1:
-        (start, first), (end, last) = report.losses[0], report.losses[-1]
-        course = Cell(f"{first:.3g} -> {last:.3g}  ", spark=_spark([report.losses], log=False))
+    losses = report.losses[0].history if report.losses else ()
+    if fold and len(losses) > 1:
+        (start, first), (end, last) = losses[0], losses[-1]
+        course = Cell(f"{first:.3g} -> {last:.3g}  ", spark=_spark([losses], log=False))
         rows.append([Cell("whole loss"), Cell(f"steps {start:,}-{end:,}"), course])
     headings = ("term", "where", "value", "norm", "trains")
     return _sheet(headings, rows, (), "No loss was seen.")

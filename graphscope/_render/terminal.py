@@ -16,6 +16,7 @@ from rich.text import Text
 from graphscope._render import columns, sheets, streams, wording
 from graphscope._render.wording import Excerpt
 from graphscope._report.finding import Finding, Severity
+from graphscope._report.headline import headline
 from graphscope._report.names import counted, printable
 from graphscope._report.report import Report, Verdict
 
@@ -65,7 +66,7 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
     findings = wording.listed(report, notes=notes)
     rank = f" (rank {report.rank.rank})" if report.rank and report.rank.size > 1 else ""
     style = "bold green" if report.verdict is Verdict.CLEAN else "bold"
-    parts: list[RenderableType] = [_labelled(f"graphscope{rank}:", _text(report.headline, style))]
+    parts: list[RenderableType] = [_labelled(f"graphscope{rank}:", _text(headline(report), style))]
     if advice := wording.advice(report):
         parts.append(_text(advice))
     if findings:

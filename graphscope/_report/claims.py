@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from graphscope._facts.flow import Cut, Op
 from graphscope._facts.places import Place, Site
@@ -24,6 +24,7 @@ class Claim:
     kind: Kind
     severity: Severity
     message: str
+    _: KW_ONLY
     site: Site | None
     label: str
     fix: str

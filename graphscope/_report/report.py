@@ -7,12 +7,18 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from graphscope._report.finding import Finding, Severity, is_alarm
+from graphscope._report.finding import Finding, is_alarm
 from graphscope._report.graph import Graph
 from graphscope._report.kinds import Kind
 from graphscope._report.leads import Lead
-from graphscope._report.names import counted
-from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, ParameterRow, TermRow
+from graphscope._report.rows import (
+    FROZEN,
+    LayerRow,
+    LossCurve,
+    MemoryRow,
+    ParameterRow,
+    TermRow,
+)
 
 
 class Verdict(enum.StrEnum):
@@ -47,6 +53,9 @@ class Summary:
     noted: int = 0  # for which some link is broken, and a note says why
     frozen: int = 0
     apart: int = 0  # target networks, averages and unused copies
+    peak_lr: float | None = None  # the highest learning rate that an update used
+    set_lr: float | None = None  # the one that the optimizer was built with, if it has a schedule
+    warming_up: bool = False  # the rate was still rising at the end
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Report:
     layers: tuple[LayerRow, ...] = ()
     terms: tuple[TermRow, ...] = ()
     memory: tuple[MemoryRow, ...] = ()
-    losses: History = ()
+    losses: tuple[LossCurve, ...] = ()
     onsets: dict[int, int] = field(default_factory=dict)  # the step at which a finding begins
     program: str = ""  # the name of the script or notebook
     doubt: str = ""  # why nothing can be concluded, should there be no alarm
@@ -75,6 +84,7 @@ class Report:
     out_of_memory: bool = False  # that is what ended the block
     summary: Summary | None = None  # format 1 has none
     probed: bool = False
+    way_in: str = "python"  # or "shell" or "magic": advice is spelt for it
     # The texts that quote an exception which is not torch's, each with what a file gets instead.
     foreign_errors: dict[str, str] = field(default_factory=dict)
 
@@ -112,44 +122,3 @@ class Report:
         reached = [row for row in trainable if row.reason is None]
         frozen = len(self.parameters) - len(trainable)
         return self.summary or Summary(len(trainable), len(reached), len(reached), None, 0, frozen)
-
-    @property
-    def coverage(self) -> str:
-        """`5 of 7 trained parameters got a gradient and moved in 3 steps`."""
-        counts = self.counts
-        text = (
-            f"{counts.nonzero:,} of {counted(counts.trained, 'trained parameter')} got a gradient"
-        )
-        if counts.moved is not None and counts.nonzero:
-            text += (
-                " and moved" if counts.moved == counts.nonzero else f" and {counts.moved:,} moved"
-            )
-        if self.steps:
-            text += f" in {counted(self.steps, self.unit)}"
-        asides = {
-            "{:,} got only zeros": counts.reached - counts.nonzero,
-            "notes cover {:,}": counts.noted,
-            "{:,} more frozen": counts.frozen,
-            "{:,} more not trained": counts.apart,
-        }
-        aside = "; ".join(words.format(count) for words, count in asides.items() if count)
-        return f"{text} ({aside})" if aside else text
-
-    @property
-    def headline(self) -> str:
-        if self.alarms:
-            severities = [finding.severity for finding in self.alarms]
-            tally = (counted(severities.count(s), s.value) for s in Severity if s in severities)
-            return f"{' and '.join(tally)}: {self.coverage}"
-        if self.verdict is Verdict.INCONCLUSIVE:
-            doubt = "graphscope itself failed" if self.faulty else self.doubt or "no backward ran"
-            return f"inconclusive: {doubt}" + (f"; {self.coverage}" if self.steps else "")
-        text = f"gradients flow{' in what could be seen' if self.gaps else ''}: {self.coverage}"
-        if self.losses:
-            ends = dict.fromkeys((self.losses[0], self.losses[-1]))
-            text += f"; loss {' -> '.join(_loss_text(value) for _, value in ends)}"
-        return text if self.stepped else f"{text}; the block holds no update"
-
-
-def _loss_text(value: float) -> str:
-    return f"{value:.2f}" if 0.1 <= abs(value) < 1000 else f"{value:.3g}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from graphscope._facts.stats import Stats
 from graphscope._report.finding import Location
 
 # Pairs of a step, counted from 1, and a value. A long run keeps an even sample, and the last.
@@ -24,6 +25,9 @@ class ParameterRow:
     reason: str | None
     update: float | None = None  # the size of its last step, over its own
     history: History = ()  # of the norm
+    lr: float | None = None  # the learning rate that its last update used
+    step: int | None = None  # that `norm`, `update` and `lr` are of
+    optimizer: str = ""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class LayerRow:
     norm: float | None
     update: float | None
     saved: int  # bytes kept for backward
+    output: Stats | None = None  # under values=True
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,9 @@ class TermRow:
     name: str
     location: Location | None
     value: float | None
-    trains: tuple[str, ...]  # the parameters that it has a path to
+    trains: tuple[str, ...]  # the parameters to which its gradient is applied
     norm: float | None = None  # of its own gradient, under probe=True
+    loss: str = ""  # the name of the loss that it is a term of
 
 
 @dataclass(frozen=True)
@@ -54,3 +60,12 @@ class MemoryRow:
     location: Location | None
     module: str
     bytes: int
+
+
+@dataclass(frozen=True)
+class LossCurve:
+    """One loss over the steps, summed over the backward passes of each update."""
+
+    name: str
+    history: History
+    trains: tuple[str, ...] = ()

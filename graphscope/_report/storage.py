@@ -18,7 +18,7 @@ from graphscope._report import schema
 from graphscope._report.graph import Graph
 from graphscope._report.report import Report
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 64 * 2**20
 MAX_NESTING = 32
 _TOOL = "graphscope"
@@ -104,7 +104,10 @@ def _upgraded(data: Any) -> dict[str, Any]:
         )
     if "findings" not in data:
         raise _MalformedError("is not a graphscope report: it has no findings")
-    return _from_format_1(data) if data["format"] == 1 else data
+    upgraded: dict[str, Any] = data
+    for migrate in (_from_format_1, _from_format_2)[data["format"] - 1 :]:
+        upgraded = migrate(upgraded)
+    return upgraded
 
 
 def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
@@ -117,6 +120,12 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _from_format_2(data: dict[str, Any]) -> dict[str, Any]:
+    """It has the history of only one loss, with no name."""
+    history = data.get("losses")
+    return data | {"losses": [{"name": "loss", "history": history}] if history else []}
+
+
 def _build(data: dict[str, Any]) -> Report:
     schema.check_fields(_KEYS, (*schema.required(Report), "graph"), [data], lambda _: "")
     _check_references(data["graph"], len(data["findings"]))
@@ -127,11 +136,19 @@ def _build(data: dict[str, Any]) -> Report:
 def _check_references(graph: dict[str, Any], findings: int) -> None:
     seen: set[int] = set()
     places = len(graph.get("locations", ()))
+    calls = graph.get("calls", ())
+    for number, call in enumerate(calls):
+        if not (
+            0 <= (call["where"] or 0) < max(places, 1)
+            and 0 <= (call["parent"] or 0) < max(number, 1)
+        ):
+            raise schema.MismatchError(f"call {number} refers to something that is not there")
     for node in graph.get("nodes", ()):
         where, marks = node.get("where"), node.get("marks")
         placed = where is None or 0 <= where < places
         marked = not marks or all(0 <= mark["finding"] < findings for mark in marks)
-        if not (placed and marked and seen.issuperset(node.get("parents", ()))):
+        called = node.get("call") is None or 0 <= node["call"] < len(calls)
+        if not (placed and marked and called and seen.issuperset(node.get("parents", ()))):
             raise schema.MismatchError(f"node {node['id']} refers to something that is not there")
         seen.add(node["id"])
 

@@ -20,7 +20,6 @@ CHECK = '''
         pass
 
     KIND = Kind("cosine", rank=1, sign="~")
-    RESTS_ON = (Cosine,)
 
     def check(analysis):
         for seen, count in analysis.incidents(Cosine):

@@ -30,6 +30,7 @@ from graphscope._fix.trial.variables import is_own_file
 from graphscope._fix.workspace import relative_name
 from graphscope._record.recorder import Listener
 from graphscope._report.finding import is_alarm
+from graphscope._report.headline import coverage
 from graphscope._report.report import Report
 
 _MAX_CANDIDATES = 6
@@ -102,7 +103,7 @@ def _outcome(report: Report, error: BaseException | None, trial: Trial, files: O
         healthy={
             r.name for r in report.parameters if r.reason is None and math.isfinite(r.norm or 0)
         },
-        coverage=report.coverage,
+        coverage=coverage(report),
         with_grad=report.counts.nonzero,
         trainable=report.counts.trained,
         steps=report.steps,

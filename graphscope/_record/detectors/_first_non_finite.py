@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
+from graphscope._facts.graph import walk
 from graphscope._facts.non_finite import NonFiniteOrigin, Stage
 from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, nodes, norms
@@ -80,10 +81,7 @@ def _saved(maker: dict[Node, Op], key: object) -> Iterator[_Value]:
 
 
 def _back_to_finite(start: Op, ops: dict[int, Op], levels: dict[int, int]) -> list[Op]:
-    found, seen = [start], {start.id}
-    for op in found:
-        for parent in op.parents:
-            if parent in ops and parent not in seen and levels.get(parent) != _FINITE:
-                seen.add(parent)
-                found.append(ops[parent])
-    return found
+    def inputs(op: Op) -> list[Op]:
+        return [ops[each] for each in op.parents if each in ops and levels.get(each) != _FINITE]
+
+    return list(walk([start], inputs))

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Op, Saved, Shape
+from graphscope._facts.flow import BEFORE_THE_TRACE, Op, Shape
+from graphscope._facts.graph import Saved
 from graphscope._facts.incidents import Bypass, Conflict, HiddenWrite
 from graphscope._facts.places import Site
 from graphscope._record.events import Backward

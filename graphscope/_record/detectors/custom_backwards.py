@@ -20,9 +20,9 @@ class CustomBackwards(Detector):
     def applied(self, event: events.FunctionApplied) -> None:
         op, name, site, sources = event.op, event.function.__name__, event.backward, event.sources
 
-        def check(made: Sequence[Any], got: Sequence[Any]) -> None:
-            for gradient, source in zip(made, sources, strict=False):
-                if gradient is None and source and any(each is not None for each in got):
+        def check(grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
+            for gradient, source in zip(grad_inputs, sources, strict=False):
+                if gradient is None and source and any(each is not None for each in grad_outputs):
                     self.state.flow.dropped_by_backward(op, source, name, site)
 
         self.hook(event.node, check)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import traceback
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Op, ancestors
+from graphscope._facts.flow import BEFORE_THE_TRACE, Op
 from graphscope._facts.incidents import FreedGraph, NodeRaised, NoGraph, NotInGraph
 from graphscope._facts.places import Site
 from graphscope._record import events
@@ -68,10 +68,10 @@ class Failures(Detector):
             self._was_freed(this)
         elif "does not require grad and does not have a grad_fn" in message:
             end = next((op for op in this.ends if not op or not op.leaves), None)
-            self.report(NoGraph(this.site, end), during=this)
+            self.report(NoGraph(this.site, end), this.root)
         elif "not have been used in the graph" in message or "does not require grad" in message:
             subject = self._missing_input(this)
-            self.report(NotInGraph(this.site, subject, this.root), subject, during=this)
+            self.report(NotInGraph(this.site, subject, this.root), subject, this.root)
         else:
             self._raised(this, error)
 
@@ -88,7 +88,7 @@ class Failures(Detector):
             what = self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error))
             inside = Site(written) if written else backward
             self.report(
-                NodeRaised(op.site if op else inside, this.site, inside, what, op), op, during=this
+                NodeRaised(op.site if op else inside, this.site, inside, what, op), op, this.root
             )
 
     def _was_freed(self, this: Backward) -> None:
@@ -99,21 +99,20 @@ class Failures(Detector):
             shared, key=lambda pair: bool(pair[0] and pair[0].leaves & self.state.grads.applied)
         )
         freed_at, first_loss = self._freed or (None, None)
-        across = carried is not None and clock.is_of_earlier_iteration(
-            carried.id, this.root.leaves, self.facts.optimizers
-        )
+        across = carried is not None and clock.is_of_earlier_iteration(carried.id, this.root.leaves)
         taken = self._taker(carried, first_loss) if carried and first_loss and not across else None
         freed = FreedGraph(this.site, freed_at, carried, reused, across, taken)
-        self.report(freed, carried, during=this)
+        self.report(freed, carried, this.root)
 
     def _taker(self, shared: Op, loss: Op) -> Op | None:
         """Where the first loss took the value, if its own optimizer trains nothing behind that."""
         own = [each for each in self.facts.optimizers if each.held & loss.leaves & ~shared.leaves]
         if not own or any(each.held & shared.leaves for each in own):
             return None
-        ops = self.state.log.snapshot([loss]).ops()
-        users = (ops[each] for each in sorted(ancestors(ops, [loss.id])))
-        return next((op for op in users if shared.id in op.parents), None)
+        graph = self.state.log.graph.copy()
+        graph.extend(self.state.log.previous or graph)  # its optimizer may have stepped since
+        users = (op for op in graph.ancestors([loss]) if shared.id in op.parents)
+        return min(users, key=lambda op: op.id, default=None)
 
     def _missing_input(self, this: Backward) -> Op | None:
         reached = {visit.node for visit in nodes.walk(this.nodes, self.state.flow.key)}

@@ -105,7 +105,7 @@ class Memory(Detector):
 
 
 def _line_of(op: Op, lines: dict[object, _Line]) -> _Line:
-    key = (id(op.site), op.module, op.shape, op.data, len(op.parents))
+    key = (id(op.site), op.module, op.shape, len(op.parents))
     line = lines.get(key) or lines.setdefault(key, _Line(Keeper(op.site, op.module, None)))
     line.left += 1
     return line

@@ -163,7 +163,7 @@ class Modes(Detector):
 
     @on(events.AfterUpdate)
     def updated(self, event: events.AfterUpdate) -> None:
-        step, reported = self.facts.clock.updates + 1, set()
+        step, reported = self.state.clock.step, set()
         for switch, layer, op, reach in self._differentiated:
             if (mask := reach & event.update.leaves) and switch not in reported:
                 reported.add(switch)

@@ -82,12 +82,12 @@ class NonFiniteValues(Detector):
         if norms.is_waiting(reading) or badness(reading):
             self.later([reading], came)
 
-    def _passed(self, op: Op, made: Sequence[Any], got: Sequence[Any]) -> None:
-        outgoing = norms.norms([gradient for gradient in made if gradient is not None])
+    def _passed(self, op: Op, grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
+        outgoing = norms.norms([gradient for gradient in grad_inputs if gradient is not None])
         if not any(norms.is_waiting(each) or badness(each) for each in outgoing):
             return
-        incoming = norms.norms([gradient for gradient in got if gradient is not None])
-        is_half = any(each is not None and each.dtype is torch.float16 for each in made)
+        incoming = norms.norms([gradient for gradient in grad_outputs if gradient is not None])
+        is_half = any(each is not None and each.dtype is torch.float16 for each in grad_inputs)
 
         def came(numbers: Numbers) -> None:
             before, after = numbers[: len(incoming)], numbers[len(incoming) :]
@@ -103,7 +103,7 @@ class NonFiniteValues(Detector):
         this = event.backward
         if self._wants_graph:
             self._wants_graph = False
-            self.state.log.keep(self.state.log.snapshot(this.ends))
+            self.state.log.keep()
         afresh = not self.state.grads.unapplied & this.root.leaves
         found = first_non_finite(self.state, this) if badness(this.loss.value) else None
         self.later([], functools.partial(self._begin, this.loss, found, afresh))
@@ -189,9 +189,8 @@ class NonFiniteValues(Detector):
                 self._draw(latest)
 
     def _draw(self, found: NonFinite) -> None:
-        log = self.state.log
         if found.origin and found.origin.op:
-            log.keep(log.snapshot([found.root], [found.origin.op]))
+            self.state.log.keep([found.root, found.origin.op])
 
     @on(events.Reporting)
     def reporting(self, event: events.Reporting) -> None:

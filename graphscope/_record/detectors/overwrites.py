@@ -27,7 +27,7 @@ class Overwrites(Detector):
     @on(events.AfterBackward)
     def after(self, event: events.AfterBackward) -> None:
         for write in event.backward.notes.get(self, ()) if event.backward else ():
-            self.report(write, write.saver, during=event.backward)
+            self.report(write, write.saver)
 
     @on(events.BackwardFailed)
     def failed(self, event: events.BackwardFailed) -> None:
@@ -37,4 +37,4 @@ class Overwrites(Detector):
             self.facts.gap(gaps.UNREADABLE_VIEWS)
         conflicts = SavedTensorInspector(self.state, event.backward).conflicts(message)
         for conflict in dict.fromkeys(conflicts):
-            self.report(conflict, conflict.saver, conflict.carried, during=event.backward)
+            self.report(conflict, conflict.saver, conflict.carried, event.backward.root)

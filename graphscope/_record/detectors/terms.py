@@ -16,7 +16,7 @@ from graphscope._facts.terms import TOO_MANY_TERMS, Addend, LossTerm, Stage, Ter
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
-from graphscope._record.intercept.frames import AGAIN, CallSite
+from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 from graphscope._record.state.sums import Combination, Part, combination
@@ -72,9 +72,7 @@ class Terms(Detector):
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
         if made.is_per_sample:
             return  # a line's first vector is enough: a model may add thousands
-        call.inspected = (
-            AGAIN  # this line's next result is wanted too, and no other line pays for that
-        )
+        self.state.requests.inspect_next_turn(self, call)
         self._turns[call] += 1
         if op.name in operations.STACKS or (made.adds and self._turns[call] == 2):
             self._note_keys(variables.local_variables(event.invocation.frame).values())
@@ -91,11 +89,7 @@ class Terms(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this = event.backward
-        leaves = self.facts.leaves.all
-        asked = (
-            op and op.leaf is not None and leaves[op.leaf].is_parameter for _, op in this.inputs
-        )
-        if this.accumulates or any(asked):  # a derivative by the input is no loss
+        if this.is_loss:
             self._own.latest = []
             for output, end in zip(this.outputs, this.ends, strict=True):
                 if end:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -63,8 +64,8 @@ class Weights(Detector):
         if event.leaf in self._earlier and not event.is_update:
             self._own.of[event.leaf.index].written_at = event.site
             last_update = self.state.clock.last_update
-            recent = reversed(self.state.log.current[-64:])
-            if not any(op.module and op.id > last_update for op in recent):
+            recent = list(itertools.islice(reversed(self.state.log.graph.by_id.values()), 64))
+            if not any(op.call and not op.is_data and op.id > last_update for op in recent):
                 self._written |= event.leaf.bit
 
     @on(events.BeforeUpdate)
@@ -100,7 +101,7 @@ class Weights(Detector):
                 and earlier is not None
                 and _alike(earlier, each.before)
             ):
-                step = self.facts.clock.updates
+                step = self.facts.clock.iterations
                 self.later(
                     [norms.norm(each.before - earlier)],
                     lambda numbers, streak=streak, step=step: streak.note(numbers[0] == 0, step, 0),  # type: ignore[misc]
@@ -131,7 +132,7 @@ class Weights(Detector):
                 tensors += each.before, change
                 if change.dtype.itemsize < 4:
                     self._count_elements(each, change)
-        step, time = self.state.clock.step(of_update=True), self.state.clock.tick()
+        step, time = self.state.clock.step, self.state.clock.tick()
         came = functools.partial(self._came, compared, update.site, step, time)
         self.later(norms.norms(tensors), came)
 

@@ -22,7 +22,7 @@ _OURS = str(Path(__file__).parents[2]) + os.sep
 _STDLIB = os.path.dirname(ast.__file__) + os.sep  # sysconfig's path may lead there by a link
 _PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
 _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
-NEVER, AGAIN = -1, -2  # for `CallSite.inspected`, which no epoch equals
+NEVER = -1  # no phase of the clock
 DISPATCHER = torch.overrides.handle_torch_function.__code__
 
 
@@ -128,12 +128,16 @@ class CallSite:
     context: Context
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
-    inspected: int = NEVER  # the clock's epoch when its result was last `OpInspected`
-    routine: int = NEVER  # the epoch in which it has shown that it only puts a value on the graph
+    inspected: int = NEVER  # the clock's phase when its result was last `OpInspected`
+    routine: int = (
+        NEVER  # the phase in which it was seen to do no more than put a value on the graph
+    )
     shape: tuple[int, ...] = ()  # of its last result
     leaves: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
+    asked_by: frozenset[object] = frozenset()  # the detectors that want its next result
+    variants: set[int] = field(default_factory=set)  # a hash of each set of inputs that it has had
     links: tuple[int, list[Place]] = (0, [])
 
 

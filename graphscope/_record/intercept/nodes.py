@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from graphscope._facts import graph as graphs
 from graphscope._facts.flow import Op
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import Node
@@ -92,9 +93,4 @@ def by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
 
 def own_nodes(last: Node, key: object) -> Iterator[Node]:
     """The nodes of the operation that ended in this one. Call it before that has its Op."""
-    todo, seen = [last], {last}
-    for node in todo:
-        yield node
-        fresh = [n for n in inputs(node) if n not in seen and key not in n.metadata]
-        seen.update(fresh)
-        todo += fresh
+    return graphs.walk([last], lambda node: [n for n in inputs(node) if key not in n.metadata])

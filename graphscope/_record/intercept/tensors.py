@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphscope._facts.flow import Shape
@@ -57,3 +59,8 @@ def is_true_leaf(tensor: Tensor) -> bool:
         return False
     base = compat.base_of(tensor)
     return base is None or not base.requires_grad
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -24,9 +24,6 @@ from graphscope._record.observers.variables import scan_variables
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.shared import State
 
-DETAILED = 600  # operations: up to here a snapshot lists what each one saved
-_MAX_SIGNATURES = 8
-
 
 class Backwards:
     """Notes what each backward reaches and fills. The mode calls it."""
@@ -37,7 +34,6 @@ class Backwards:
         self._paths = state.facts.paths
         self._meter = meter
         self._failed = failed
-        self._signatures: set[tuple[object, ...]] = set()
 
     def observe(self, invocation: Invocation) -> Observation:
         state, clock = self._state, self._state.clock
@@ -50,15 +46,13 @@ class Backwards:
             result = yield
         finally:
             with clock.lock:
-                clock.backward_returns(this.root.leaves)
+                clock.backward_returns()
+                state.requests.backward_returned(this.root.leaves)
         with clock.lock:
             if isinstance(result, Raised):
                 self._fail(this, result.error)
             else:
                 self._succeed(this, result)
-            if this.snapshot:
-                state.log.keep(this.snapshot)
-            state.log.turn()
         if isinstance(result, Raised):
             self._failed()
 
@@ -69,10 +63,11 @@ class Backwards:
         inputs = [(tensor, flow.source(tensor, site)) for tensor in _inputs(invocation)]
         creates, retains = bool(kwargs.get("create_graph")), kwargs.get("retain_graph")
         root = ends[0] if len(ends) == 1 and ends[0] else flow.derive("outputs", site, None, ends)
+        accumulates = invocation.operator.name == "backward"
         clock, scaling = self._state.clock, self._state.grads.last_scaled
         by_scaler = root.site is not None and "GradScaler." in root.site.via
         scaled = by_scaler or clock.last_backward < scaling < root.id
-        clock.backward_begins()
+        clock.backward_begins(root.leaves)
         return Backward(
             site,
             root,
@@ -81,24 +76,25 @@ class Backwards:
             [node for output in outputs if (node := nodes.node_of(output)) is not None],
             inputs,
             _needs([op for _, op in inputs if op]),
-            accumulates=invocation.operator.name == "backward",
+            accumulates=accumulates,
+            is_loss=accumulates or any(self._is_parameter(op) for _, op in inputs),
             creates_graph=creates,
             frees=not (creates if retains is None else retains),
-            loss=Loss(site, root, clock.step(), scaled),
+            loss=Loss(site, root, clock.step_or_pass, scaled),
         )
+
+    def _is_parameter(self, op: Op | None) -> bool:
+        leaves = self._state.facts.leaves.all
+        return op is not None and op.leaf is not None and leaves[op.leaf].is_parameter
 
     def _begin(self, this: Backward, invocation: Invocation) -> None:
         state, root = self._state, this.root
         self._paths.asked_about |= union(op.leaves for _, op in this.inputs if op)
         state.flow.differentiated(root)
         state.optimizers.settle()
-        signature = (this.site, root.leaves, *root.detached_leaves)
-        if signature not in self._signatures and len(self._signatures) < _MAX_SIGNATURES:
-            self._signatures.add(signature)
+        if state.log.backward_begins([end for end in this.ends if end], is_loss=this.is_loss):
             scan_variables(state, stack(invocation.frame))
-            this.snapshot = state.log.snapshot(this.ends)
-            if len(state.log.current) <= DETAILED and root.id - root.oldest_op_id <= 4 * DETAILED:
-                this.snapshot.saved = SavedTensorInspector(state, this).saved()
+            state.log.graph.saved |= SavedTensorInspector(state, this).saved()
         state.leaves.note_trainable()
         self._meter.loss(this)
         state.bus.emit(events.BeforeBackward(this))

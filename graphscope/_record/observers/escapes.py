@@ -19,7 +19,9 @@ def observe_escape(state: State, invocation: Invocation) -> Observation:
         state.writes.expose(tensor)
     # A loss that is read after its backward is a log entry.
     if source and (source.id >= state.clock.last_backward or tensor.dim()):
-        state.escapes.escaped(invocation, state.modules.running(invocation.frame), source, result)
+        state.escapes.escaped(
+            invocation, state.modules.current_call(invocation.frame), source, result
+        )
     state.bus.emit(
         events.Computed(invocation, None, [tensor], [source], []), invocation.operator.name
     )

@@ -120,7 +120,7 @@ class GradMeter:
         if not (readings or missing):
             return
         clock = self._state.clock
-        step = clock.step(of_update=moment is Moment.APPLIED)
+        step = clock.step if moment is Moment.APPLIED else clock.step_or_pass
         event = events.GradientsMeasured(moment, step, clock.tick(), {}, missing, self._loss)
         came = functools.partial(self._came, event, list(readings))
         self._state.scalars.later([*readings.values(), divisor], came)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphscope._facts import gaps, operations
-from graphscope._facts.flow import Module, Op
+from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Bypass
 from graphscope._record import events
 from graphscope._record.intercept import compat, nodes, norms, tensors
@@ -24,6 +26,19 @@ from graphscope._record.state.terms import MAX_TERMS, terms_of
 
 # An enum's attributes are slow to read.
 _ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
+_MAX_VARIANTS = 256  # of one line, such as that of a sum over whichever experts were chosen
+
+
+@dataclass(slots=True)
+class _Finished:
+    """An operation that has run, with its tensors sorted out."""
+
+    invocation: Invocation
+    operands: list[Tensor]
+    sources: list[Op | None]  # of the operands, and then of numbers that came back into torch
+    outputs: list[Tensor]
+    written: Sequence[Tensor] = ()  # the operands whose version has changed
+    scope: Scope | None = None
 
 
 class Operations:
@@ -34,7 +49,11 @@ class Operations:
         self._facts = state.facts
         self._bus = state.bus
         self._computed = state.bus.names_wanted(events.Computed)
+        self._wants_all = state.bus.wants(events.OpRecorded)
         self._clock = state.clock
+        self._log = state.log
+        self._data = state.data
+        self._requests = state.requests
         self._flow = state.flow
         self._cuts = state.cuts
         self._grads = state.grads
@@ -68,14 +87,15 @@ class Operations:
         if type(result) is Raised:
             self._bus.emit(events.Refused(site, result.error, sources))
             return
-        module = self._modules.running(invocation.frame)
         is_new_value = type(result) is Tensor and compat.base_of(result) is None
         node = result.grad_fn if is_new_value else None
         if node is not None and flow.key not in node.metadata:
-            op: Op | None = self._on_graph(invocation, module, operands, sources, result, node)
             outputs = [result]
+            op: Op | None = self._on_graph(invocation, operands, sources, result, node)
+            if self._wants_all and op:
+                self._bus.emit(events.OpRecorded(invocation, op, outputs))
         elif outputs := tensors.gather([result]):
-            op = self._record(invocation, module, operands, sources, outputs, [], None)
+            op = self._record(_Finished(invocation, operands, sources, outputs))
         if outputs and name in self._computed:
             self._bus.emit(events.Computed(invocation, op, operands, sources, outputs), name)
 
@@ -128,21 +148,14 @@ class Operations:
         if self._escapes.pending:
             sources += self._escapes.returning(invocation, operands, sources)
 
-        op = module = None
-        if any(sources) or outputs[0].requires_grad:
-            module = self._modules.running(invocation.frame)
-            if self._cuts.samples:
-                self._cuts.note_scoring(invocation, sources)
-            if operand_rule is _PAIRED and len(outputs) > 1:
-                op = self._record_pairs(
-                    invocation, module, operands, sources, outputs, written, scope
-                )
-            else:
-                op = self._record(invocation, module, operands, sources, outputs, written, scope)
+        done = _Finished(invocation, operands, sources, outputs, written, scope)
+        if self._cuts.samples:
+            self._cuts.note_scoring(invocation, sources)
+        op = self._record_pairs(done) if operand_rule is _PAIRED else self._record(done)
         if operator.name == "data" and (record := self._storages.of(result)):
             record.bypass = Bypass.DATA
         for tensor in written:
-            self._in_place.wrote(invocation, tensor, op, module, before, in_function=in_function)
+            self._in_place.wrote(invocation, tensor, op, before, in_function=in_function)
         if operator.name in self._computed:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
@@ -166,66 +179,57 @@ class Operations:
         ):
             self._grads.last_scaled, self._grads.scale = self._clock.tick(), norms.number(args[1])
 
-    def _record_pairs(
-        self,
-        invocation: Invocation,
-        module: Module | None,
-        operands: list[Tensor],
-        sources: list[Op | None],
-        outputs: list[Tensor],
-        written: list[Tensor],
-        scope: Scope | None,
-    ) -> Op | None:
-        op, count = None, len(outputs)
-        for i, output in enumerate(outputs):
-            if any(own := sources[i : len(operands) : count]):
-                op = self._record(
-                    invocation, module, operands[i::count], own, [output], written, scope
-                )
+    def _record_pairs(self, done: _Finished) -> Op | None:
+        op, count = None, len(done.outputs)
+        for i, output in enumerate(done.outputs):
+            operands, sources = (
+                done.operands[i::count],
+                done.sources[i : len(done.operands) : count],
+            )
+            op = (
+                self._record(replace(done, operands=operands, sources=sources, outputs=[output]))
+                or op
+            )
         return op
 
-    def _record(
-        self,
-        invocation: Invocation,
-        module: Module | None,
-        operands: list[Tensor],
-        sources: list[Op | None],
-        outputs: list[Tensor],
-        written: list[Tensor],
-        scope: Scope | None,
-    ) -> Op | None:
+    def _record(self, done: _Finished) -> Op | None:
         """Give each new value its Op: one for those on the graph, and one for the others."""
+        invocation, operands, sources = done.invocation, done.operands, done.sources
         live = dead = None
-        for output in outputs:
-            node = self._new_node(output, operands, written) if output.requires_grad else None
+        on_graph, off_graph = [], []
+        for output in done.outputs:
+            node = self._new_node(output, operands, done.written) if output.requires_grad else None
             if node is not None:
-                if self._flow.key in node.metadata:
+                if (known := self._flow.op_of(node)) and known is not live:
                     continue  # an operand, handed back as it was
-                if live is None:
-                    live = self._on_graph(invocation, module, operands, sources, output, node)
-                else:
-                    self._flow.attach(node, live)
-                if scope:
-                    node.metadata[SAVES] = scope.saves
+                live = live or self._on_graph(invocation, operands, sources, output, node)
+                self._flow.attach(node, live)
+                on_graph.append(output)
+                if done.scope:
+                    node.metadata[SAVES] = done.scope.saves
                 continue
-            handed_back = _among(output, operands)
-            if (
-                handed_back
-                and not _among(output, written)
-                and invocation.operator.name != "detach_"
-            ):
+            handed_back, is_written = _among(output, operands), _among(output, done.written)
+            if handed_back and not is_written and invocation.operator.name != "detach_":
                 continue
-            if any(sources):
-                dead = dead or self._off_graph(invocation, module, sources, output)
+            dead = dead or self._off_graph(done, output)
+            off_graph.append(output)
             if not handed_back and tensors.is_true_leaf(output):
-                self._leaves.created(output, invocation.call.site, dead)
-            elif dead and id(output) not in self._leaves.entries:
+                self._leaves.created(output, invocation.call.site, None if dead.is_data else dead)
+            elif dead.is_data:
+                self._data.hold(output, dead, written=is_written)
+            elif id(output) not in self._leaves.entries:
                 self._flow.hold(output, dead)
-        if not invocation.call.recorded and (live or dead):
+        for op, outputs in ((live, on_graph), (dead, off_graph)):
+            if op and len(outputs) > 1:
+                self._flow.note_results(op, outputs)
+            if op and self._wants_all:
+                self._bus.emit(events.OpRecorded(invocation, op, outputs))
+        op = live or (None if dead is None or dead.is_data else dead)
+        if op and not invocation.call.recorded:
             self._escapes.track(invocation.call)
-        return live or dead
+        return op
 
-    def _new_node(self, output: Tensor, operands: list[Tensor], written: list[Tensor]) -> Any:
+    def _new_node(self, output: Tensor, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
         base = compat.base_of(output)
         if base is None:
             return nodes.node_of(output)
@@ -238,7 +242,6 @@ class Operations:
     def _on_graph(
         self,
         invocation: Invocation,
-        module: Module | None,
         operands: list[Tensor],
         sources: list[Op | None],
         output: Tensor,
@@ -247,13 +250,21 @@ class Operations:
         facts, call, name = self._facts, invocation.call, invocation.operator.name
         if (shape := tensors.shape_of(output)) != call.shape:
             call.shape = shape  # else one object does for all, and the collector has less to walk
-        op = self._flow.derive(name, call.site, module, sources, call.shape)
+        module_call = self._modules.current_call(invocation.frame)
+        op = self._flow.derive(name, call.site, module_call, sources, call.shape, operands)
+        op.dtype, op.grad_fn = tensors.dtype_name(output.dtype), type(node).__name__
+        variant = len(shape)
         for position, operand in enumerate(operands):
             source = sources[position]
             if source is None or not source.leaves:
-                self._note_constant(op, operand, source)
-            elif source.leaf is not None:
+                self._watch_for_numpy(operand)
+            if source is not None and source.leaf is None:
+                variant += id(source.site)
+            elif source is not None:
                 facts.flow.used |= source.leaves
+        if variant not in call.variants and len(call.variants) < _MAX_VARIANTS:
+            call.variants.add(variant)
+            self._log.is_novel = True
         if 0 in shape:
             facts.flow.got_empty |= op.leaves
         if op.detached_leaves and name in operations.LINEAR:
@@ -262,13 +273,17 @@ class Operations:
                 facts.gap(gaps.MANY_ADDENDS)
         if name in operations.SAMPLERS:
             mark(op, self._cuts.sampler(invocation))
-        bus, clock, reach = self._bus, self._clock, op.leaves
-        is_new = call.leaves != reach and (
-            call.inspected == NEVER or bool(reach & ~facts.paths.had_any_path)
+        bus, clock, leaves = self._bus, self._clock, op.leaves
+        is_new = call.leaves != leaves and (
+            call.inspected == NEVER or bool(leaves & ~facts.paths.had_any_path)
         )
-        if is_new or call.inspected != clock.phase or reach & clock.looks_closely:
-            call.inspected, call.leaves = clock.phase, reach
-            bus.emit(events.OpInspected(invocation, op, node, operands, sources, output, is_new))
+        is_due = is_new or call.inspected != clock.phase
+        if is_due or call.asked_by or leaves & self._requests.leaves:
+            askers = self._requests.take_askers(op, call) if call.asked_by or not is_due else None
+            if is_due:
+                call.inspected, call.leaves, askers = clock.phase, leaves, None
+            event = events.OpInspected(invocation, op, node, operands, sources, output, is_new)
+            bus.emit(event, only=askers)
         if op.oldest_op_id < self._clock.last_update:
             bus.emit(events.Carried(op, sources))
         if call.has_wanted_nodes or call.operator is not invocation.operator:
@@ -280,25 +295,17 @@ class Operations:
         self._flow.attach(node, op)
         return op
 
-    def _note_constant(self, op: Op, operand: Tensor, source: Op | None) -> None:
+    def _watch_for_numpy(self, operand: Tensor) -> None:
         storage = storage_of(operand)
         if storage is not None and not storage.resizable():  # numpy's memory, or shared with it
             self._writes.expose(operand)
-        if source is None:
-            op.data = op.data or tensors.shape_of(operand)
 
-    def _off_graph(
-        self,
-        invocation: Invocation,
-        module: Module | None,
-        sources: list[Op | None],
-        output: Tensor,
-    ) -> Op:
-        shape = tensors.shape_of(output)
-        op = self._flow.derive(
-            invocation.operator.name, invocation.call.site, module, sources, shape
-        )
-        op.gradless = not torch.is_grad_enabled()
+    def _off_graph(self, done: _Finished, output: Tensor) -> Op:
+        invocation, sources = done.invocation, done.sources
+        name, site, shape = invocation.operator.name, invocation.call.site, tensors.shape_of(output)
+        module_call = self._modules.current_call(invocation.frame)
+        op = self._flow.derive(name, site, module_call, sources, shape, done.operands)
+        op.dtype, op.gradless = tensors.dtype_name(output.dtype), not torch.is_grad_enabled()
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
             live = (source for source in sources if source and source.leaves)
@@ -307,7 +314,7 @@ class Operations:
         return op
 
 
-def _among(tensor: Tensor, others: list[Tensor]) -> bool:
+def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     return any(tensor is other for other in others)
 
 

@@ -114,15 +114,20 @@ class StepSampler:
             mask |= (bit := leaf.bit)
             if parameter.grad is not None:
                 filled |= bit
-                leaf.got_gradient_in(clock.updates)
         if is_new := fact is None or bool(mask & ~fact.held):
             fact = state.optimizers.register(optimizer, active=True)
         assert fact is not None
-        site = fact.stepped_at = fact.stepped_at or state.frames.site(frame).plain
+        site = state.frames.site(frame).plain
+        fact.stepped_at = fact.stepped_at or site
         update = Update(site, mask, held, optimizer, fact, filled)
         if self._meter.is_skipped(update):
             return
         self._passes = 0
+        if not nested:
+            state.clock.update_begins((fact, site))
+        for _, leaf in held:
+            if leaf.bit & filled:
+                leaf.got_gradient_in(state.clock.step)
         self._meter.applying(update)
         self._steps[fact] += 1
         if not self._steps[fact] % _WEIGH_EVERY:

@@ -91,6 +91,8 @@ class Updates:
         )
         self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
         state.grads.begin_step(mask)
+        if len(self._stepping) == 1 and not state.clock.running:
+            state.clock.update_begins((record.fact, site))
         if self._meter.is_skipped(update):
             self._stepping[id(optimizer)] = update, None
             return
@@ -118,6 +120,8 @@ class Updates:
             return
         fact = update.fact
         assert fact is not None
+        if not nested and not state.clock.running:
+            state.clock.update_begins((fact, update.site))  # again, after a closure's backward
         write = Write(update.site, f"{fact.class_name}.step")
         for (parameter, leaf), version in zip(update.held, versions, strict=True):
             state.leaves.refresh(parameter, leaf)
@@ -125,7 +129,7 @@ class Updates:
                 if not state.grads.present & leaf.bit:
                     state.grads.assign(leaf.bit)  # by something unseen, such as a reducer
                 if state.grads.unapplied & state.facts.grads.ever_assigned & leaf.bit:
-                    leaf.got_gradient_in(state.facts.clock.updates)
+                    leaf.got_gradient_in(state.clock.step)
                 state.writes.stepped(parameter, version, write)
                 state.leaves.entry(parameter).version = compat.version_of(parameter)
                 leaf.is_applied = True
@@ -140,6 +144,7 @@ class Updates:
         state.optimizers.record(optimizer).steps += 1
         state.scalars.after_update()
         if state.clock.optimizer_stepped(fact, update.site, nested=nested):
+            state.log.updated()
             if (
                 fact.steps == 1
                 and len(self._scanned) < _MAX_SCANS
@@ -180,7 +185,8 @@ class Updates:
         if by_hand:
             update = update or Update(site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit)
             self._open |= leaf.bit
-            state.clock.leaf_updated(site)
+            if state.clock.leaf_updated(site):
+                state.log.updated()
             self._meter.applying(update)
             self._finish(update)
         elif leaf.bit & state.facts.grads.held:
@@ -197,7 +203,6 @@ class Updates:
             others = self._ever_by_hand & ~self._open & state.facts.leaves.trainable_now
             self._meter.passed_over(others & ~state.grads.unapplied)
             self._open = 0
-            state.clock.hand_update_ended()
             state.scalars.after_update()
             self._counted()
 

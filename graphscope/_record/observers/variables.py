@@ -29,5 +29,7 @@ def scan_variables(state: State, frames: Iterable[FrameType]) -> None:
         leaf = state.leaves.find(value) if isinstance(value, Tensor) else None
         if leaf and not leaf.name:
             leaf.name, leaf.named_in = name, seen_at
+        elif type(value) is Tensor and (op := state.data.find(value)):
+            state.facts.flow.variables.setdefault(op.id, name)
     state.modules.note_compiled()
     state.bus.emit(events.VariablesScanned(found))

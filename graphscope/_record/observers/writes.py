@@ -7,7 +7,7 @@ import math
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import LeafSet, Module, Op
+from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.incidents import Write
 from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.frames import Context
@@ -35,12 +35,12 @@ class InPlaceWrites:
         invocation: Invocation,
         tensor: Tensor,
         op: Op | None,
-        module: Module | None,
         before: Fingerprint | None,
         *,
         in_function: bool,
     ) -> None:
         name, site = invocation.operator.name, invocation.call.site
+        module = op.module if op else None
         write = Write(
             site, name, 1, module, op.id if op else None, bool(invocation.kwargs.get("inplace"))
         )

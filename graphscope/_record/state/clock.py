@@ -15,10 +15,13 @@ from graphscope._record.intercept import compat
 class Clock:
     """Counts what has run, and knows when each thing last did. Only observers advance it.
 
+    A step is one iteration of the user's loop, counted from 1. It may hold the updates of several
+    optimizers, so a new one begins when an optimizer that has had its turn gets another.
     Times come from `tick`, and are also the ids of operations.
     """
 
-    def __init__(self, facts: ClockFacts) -> None:
+    def __init__(self, facts: ClockFacts, optimizers: list[Optimizer]) -> None:
+        self.step = 1  # that the latest backward or update belongs to
         self.tick = itertools.count().__next__
         self.lock = threading.RLock()  # held while a backward is entered or left, or a report made
         self.last_graph_op = BEFORE_THE_TRACE
@@ -26,18 +29,15 @@ class Clock:
         self.last_free = BEFORE_THE_TRACE  # a backward without retain_graph
         self.last_update = BEFORE_THE_TRACE
         self.running = 0  # backward passes
-        self.looks_closely: LeafSet = (
-            0  # each operation that leads to one of these is `OpInspected`
-        )
-        self._by_hand = False  # an update by hand has been counted, and is still under way
         self.phase = 0  # changes with each backward and each update
         self.skipped_in_a_row = 0
-        self._asked = BEFORE_THE_TRACE  # for that close look
+        self._optimizers = optimizers
         self._facts = facts
         self._threads: set[int] = set()  # that have stepped an optimizer
-        self._updaters: set[object] = set()  # that have had their turn in this iteration
+        self._updaters: set[object] = set()  # that have had their turn in this step
         self._updater: object = None  # the latest
         self._closer: object = None  # the last of the previous iteration
+        self._step_began = BEFORE_THE_TRACE  # the time of its first update
         self._stepped_inside = -1  # the backward that last held an update
 
     @property
@@ -55,35 +55,37 @@ class Clock:
         """Whether the latest update is the one that ended the previous iteration."""
         return self._updater == self._closer
 
-    def step(self, *, of_update: bool = False) -> int:
-        """The step that is under way, from 1. Until there is an update, each backward is one."""
-        facts = self._facts
-        if self._by_hand:
-            return facts.updates
-        return facts.updates + 1 if facts.updates or of_update else max(facts.backwards, 1)
+    @property
+    def step_or_pass(self) -> int:
+        """In a block that has had no update, each backward counts as a step."""
+        return self.step if self._facts.updates else max(self._facts.backwards, 1)
 
-    def is_of_earlier_iteration(
-        self, time: int, reach: LeafSet, optimizers: list[Optimizer]
-    ) -> bool:
+    def is_of_earlier_iteration(self, time: int, leaves: LeafSet) -> bool:
         """Whether all that train these leaves have had their turn since then."""
-        holders = [each for each in optimizers if each.held & reach and each.active]
+        holders = [each for each in self._optimizers if each.held & leaves and each.active]
         return time < self.last_update and all(each.last_step > time for each in holders)
 
-    def look_closely(self, leaves: LeafSet = -1) -> None:
-        """Have every operation on the way to them `OpInspected`, in their next forward pass."""
-        self.looks_closely |= leaves
-        self._asked = self.tick()
-
-    def backward_begins(self) -> None:
+    def backward_begins(self, leaves: LeafSet) -> None:
+        """It is part of the last update's step if it is for an optimizer whose turn is to come."""
+        facts = self._facts
         self.running += 1
-        self._facts.backwards += 1
-        self._facts.overlapped |= self.running > 1
+        facts.backwards += 1
+        facts.overlapped |= self.running > 1
+        is_awaited = any(
+            each.held & leaves
+            and each.last_step < self._step_began
+            and (each.steps or facts.iterations == 1)
+            for each in self._optimizers
+        )
+        self.step = facts.iterations + (not is_awaited or self.ends_iteration)
 
-    def backward_returns(self, reach: LeafSet) -> None:
+    def backward_returns(self) -> None:
         self.running -= 1
         self.phase += 1
-        if reach & self.looks_closely and self._asked < self.last_graph_op:
-            self.looks_closely = 0
+
+    def update_begins(self, updater: object) -> None:
+        """`updater` is an optimizer with the line of its step, or the line of an update by hand."""
+        self.step = self._facts.iterations + (updater in self._updaters or not self._updaters)
 
     def backward_succeeded(self, *, full: bool, frees: bool) -> None:
         self._facts.full_backwards += full
@@ -106,7 +108,6 @@ class Clock:
         parameter, are one update together.
         """
         facts = self._facts
-        self._by_hand = False
         self.last_update = optimizer.last_step = self.tick()
         self._threads.add(threading.get_ident())
         facts.overlapped |= self.running > 0 or len(self._threads) > 1
@@ -120,22 +121,20 @@ class Clock:
         self._facts.skipped += 1
         self.skipped_in_a_row += 1
 
-    def leaf_updated(self, site: Site) -> None:
-        """By hand. The writes that follow one backward are one update together."""
-        self._by_hand |= self._count(site, self.last_update < self.last_backward)
+    def leaf_updated(self, site: Site) -> bool:
+        """By hand. The writes after one backward are one update: return whether it is the first."""
+        is_first = self.last_update < self.last_backward
         self.last_update = self.tick()
-
-    def hand_update_ended(self) -> None:
-        self._by_hand = False
+        return self._count(site, is_first)
 
     def _count(self, updater: object, is_new: bool) -> bool:
-        """An iteration is counted at its first update, which shows by an updater's second turn."""
         if is_new:
+            self.update_begins(updater)
             self._facts.updates += 1
             self.phase += 1
             self.skipped_in_a_row = 0
-            if updater in self._updaters or not self._updaters:
-                self._facts.iterations += 1
+            if self.step > self._facts.iterations:
+                self._facts.iterations, self._step_began = self.step, self.last_update
                 self._updaters.clear()
                 self._closer = self._updater
             self._updaters.add(updater)

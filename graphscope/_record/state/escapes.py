@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import NO_GRAPH, Module, Op, merge
+from graphscope._facts.flow import NO_GRAPH, ModuleCall, Op, merge
 from graphscope._facts.places import Place
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.frames import CallSite, Frames
@@ -41,10 +41,10 @@ class Escapes:
         self._tracked: set[dataflow.Span] = set()
 
     def escaped(
-        self, invocation: Invocation, module: Module | None, source: Op, result: object
+        self, invocation: Invocation, call: ModuleCall | None, source: Op, result: object
     ) -> None:
         site = invocation.call.site
-        op = self._flow.derive(invocation.operator.name, site, module, [source])
+        op = self._flow.derive(invocation.operator.name, site, call, [source])
         op.shape, op.oldest_op_id = source.shape, NO_GRAPH
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from graphscope._facts.flow import (
     NO_GRAPH,
     NOTHING_DETACHED,
     CutKind,
-    Module,
+    ModuleCall,
     Op,
+    Result,
     Shape,
     merge,
     union,
@@ -29,6 +30,7 @@ from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Owner, owner_of
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
+from graphscope._record.state.data import DataValues
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves, can_track
 from graphscope._record.state.op_log import OpLog
@@ -51,6 +53,7 @@ class Flow:
         storages: Storages,
         cuts: Cuts,
         grads: GradState,
+        data: DataValues,
     ) -> None:
         self.key = object()  # under which a node's metadata holds its Op
         self._facts = facts
@@ -61,6 +64,7 @@ class Flow:
         self._storages = storages
         self._cuts = cuts
         self._grads = grads
+        self._data = data
         self._first_node = compat.sequence_number()
 
     def op_of(self, node: Node) -> Op | None:
@@ -108,33 +112,50 @@ class Flow:
         self,
         name: str,
         site: Site | None,
-        module: Module | None,
+        call: ModuleCall | None,
         sources: Iterable[Op | None],
         shape: Shape | None = None,
+        operands: Sequence[Tensor] = (),
     ) -> Op:
-        """Record an operation, with the sum of its operands' pasts."""
-        now = oldest_op_id = self._clock.tick()
-        reach, lost, parents = 0, NOTHING_DETACHED, []
-        generations = 0
-        for source in sources:
+        """Record an operation, with the sum of its operands' pasts. Only data has no source."""
+        leaves, detached, parents, inputs = 0, NOTHING_DETACHED, [], []
+        oldest, generations, start, picks = NO_GRAPH, 0, self._log.graph.start, False
+        for position, source in enumerate(sources):
             if source is None:
-                continue
+                if position >= len(operands):
+                    continue
+                source = self._data.op_of(operands[position])
             parents.append(source.id)
-            if module and source.leaf is not None:
+            inputs.append(source)
+            if source.id < start:
+                self._log.include(source)
+            if source.results:
+                picks = True
+            if call and source.leaf is not None:
                 self._facts.flow.used_in_forward |= 1 << source.leaf
-            if source.detached_leaves and source.detached_leaves is not lost:
-                lost = merge(lost, source.detached_leaves)
+            if source.detached_leaves and source.detached_leaves is not detached:
+                detached = merge(detached, source.detached_leaves)
             if source.leaves:
-                reach = reach | source.leaves if reach else source.leaves
-                if source.oldest_op_id < oldest_op_id:
-                    oldest_op_id = source.oldest_op_id
+                leaves = leaves | source.leaves if leaves else source.leaves
+                if source.oldest_op_id < oldest:
+                    oldest = source.oldest_op_id
                 if source.generations > generations:
                     generations = source.generations
-        op = Op(
-            now, name, site, module, tuple(parents), shape, reach, lost, oldest_op_id, generations
-        )
+        now = self._clock.tick()
+        oldest = min(oldest, now)
+        op = Op(now, name, site, call, tuple(parents), shape, leaves, detached, oldest, generations)
+        if picks:
+            op.operands = tuple(map(_result_id, inputs, [*operands, *[None] * len(inputs)]))
         self._log.append(op)
         return op
+
+    def note_results(self, op: Op, outputs: list[Tensor]) -> None:
+        """It has several. The checks go by the operation, and only the report tells them apart."""
+        ids = [op.id, *(self._clock.tick() for _ in outputs[1:])]
+        op.results = tuple(
+            Result(number, tensors.shape_of(each), tensors.dtype_name(each.dtype), id(each))
+            for number, each in zip(ids, outputs, strict=True)
+        )
 
     def attach(self, node: Node, op: Op) -> None:
         metadata = node.metadata
@@ -152,7 +173,7 @@ class Flow:
         if nodes.name_of(node) == compat.REPLICATES:
             return self._original_of(tensor, node)
         op = self.adopt(node, met=met)
-        op.shape = tensors.shape_of(tensor)
+        op.shape, op.dtype = tensors.shape_of(tensor), tensors.dtype_name(tensor.dtype)
         inside = self.off_graph_source(tensor) if compat.function_of(node) else None
         if inside:
             # Its backward may reach what its forward used, as a reentrant checkpoint's does.
@@ -193,6 +214,7 @@ class Flow:
         function = compat.function_of(node)
         applied = self._cuts.applied.pop(number, None) if function else None
         op = self.derive(name, applied[0] if applied else site, None, sources)
+        op.grad_fn = node.name()
         self._facts.flow.used |= op.leaves
         self.attach(node, op)
         if applied:
@@ -238,6 +260,10 @@ class Flow:
         cut.in_loss |= source.leaves
         cut.last_loss = self._clock.tick()
         cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
+
+
+def _result_id(source: Op, operand: Tensor | None) -> int:
+    return next((each.id for each in source.results if each.address == id(operand)), source.id)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

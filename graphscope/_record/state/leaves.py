@@ -97,13 +97,13 @@ class Leaves:
 
     def take_arrivals(self, mine: LeafSet, made_up: LeafSet) -> list[tuple[Leaf, DeferredScalar]]:
         """Count the gradients that these leaves got, and leave the others' waiting."""
-        queue, updates = self.arrivals, self._facts.clock.updates
+        queue = self.arrivals
         everything = [queue.popleft() for _ in range(len(queue))]
         taken = [each for each in everything if each[0].bit & mine & ~made_up]
         queue.extend(each for each in everything if not each[0].bit & mine)
         for leaf in dict(taken):
             leaf.backwards += 1
-            leaf.got_gradient_in(updates)
+            leaf.got_gradient_in(self._clock.step)
         return taken
 
     def measure_on_arrival(self, mask: LeafSet) -> None:
@@ -225,6 +225,7 @@ class Leaves:
     def moved(self, tensor: Tensor, leaf: Leaf) -> None:
         """The leaf's values live in another storage now."""
         leaf.shape = tensors.shape_of(tensor)
+        self._facts.leaves.ops[leaf.index].dtype = tensors.dtype_name(tensor.dtype)
         if record := self._storages.of(tensor):
             record.leaf = leaf
             if type(offset := tensor.storage_offset()) is int and leaf.is_parameter:

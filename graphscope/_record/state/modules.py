@@ -10,11 +10,12 @@ import sys
 import weakref
 from collections.abc import Iterator
 from types import FrameType, FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from graphscope._facts.flow import Module
+from graphscope._facts.flow import Module, ModuleCall
 from graphscope._facts.places import ClassSource
 from graphscope._facts.record import Facts
 from graphscope._record.intercept import compat, tensors, variables
@@ -23,6 +24,7 @@ from graphscope._record.intercept.lifetimes import drop_on_death
 from graphscope._record.state.leaves import Leaves, can_track
 
 _MAX_DISTANCE = 10  # frames between an operation and its module's call
+_MAX_NESTING = 32  # frames between a call and the call around it
 _OUTSIDE_TORCH = (Owner.USER, Owner.LIBRARY)
 
 
@@ -33,6 +35,7 @@ class Modules:
         self._facts = facts
         self._frames = frames
         self._leaves = leaves
+        self._key = f"graphscope.call.{id(self)}"
         self._classes: dict[int, tuple[tuple[ClassSource, ...], weakref.ref[type]]] = {}
         self._known: dict[int, tuple[Module, weakref.ref[nn.Module]]] = {}
 
@@ -58,22 +61,34 @@ class Modules:
         return known[key][0]
 
     def running(self, start: FrameType) -> Module | None:
-        call_code = compat.MODULE_CALL
-        frame: FrameType | None = start
-        for _ in range(_MAX_DISTANCE):
+        call = self.current_call(start)
+        return call.module if call else None
+
+    def current_call(
+        self, start: FrameType | None, distance: int = _MAX_DISTANCE
+    ) -> ModuleCall | None:
+        call_code, frame = compat.MODULE_CALL, start
+        for _ in range(distance):
             if frame is None:
                 break
             if frame.f_code is call_code:
-                # This frame's snapshot is harmless: it only holds the call's own arguments.
-                module = frame.f_locals["self"]
-                known = self._known.get(id(module))
-                if known is None or known[0].called is None:
-                    return self._first_call(module, frame)
-                if known[0].sharded:
-                    self._match_gathered(module, known[0])
-                return known[0]
+                # This frame's snapshot is harmless: it only holds the call's own arguments. And it
+                # lasts exactly as long as the call, so it is where the call's record is kept.
+                variables = frame.f_locals
+                call: ModuleCall = variables.get(self._key) or self._begin_call(frame, variables)
+                if call.module.sharded:
+                    self._match_gathered(variables["self"], call.module)
+                return call
             frame = frame.f_back
         return None
+
+    def _begin_call(self, frame: FrameType, variables: dict[str, Any]) -> ModuleCall:
+        module, caller = variables["self"], frame.f_back or frame
+        known = self._known.get(id(module))
+        fact = known[0] if known and known[0].called else self._first_call(module, frame)
+        parent = self.current_call(frame.f_back, _MAX_NESTING) if fact.parent else None
+        call = variables[self._key] = ModuleCall(fact, self._frames.site(caller), parent)
+        return call
 
     @staticmethod
     def inside_forward(start: FrameType) -> bool:

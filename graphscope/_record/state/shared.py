@@ -8,6 +8,7 @@ from graphscope._record.intercept.frames import Frames
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
+from graphscope._record.state.data import DataValues
 from graphscope._record.state.escapes import Escapes
 from graphscope._record.state.flat import FlatViews
 from graphscope._record.state.flow import Flow
@@ -17,6 +18,7 @@ from graphscope._record.state.modules import Modules
 from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.optimizers import Optimizers
 from graphscope._record.state.pack_hooks import Saves
+from graphscope._record.state.requests import Requests
 from graphscope._record.state.scalars import ScalarQueue
 from graphscope._record.state.storages import Storages
 from graphscope._record.state.writes import Writes
@@ -30,16 +32,18 @@ class State:
         self.guard = guard = ErrorGuard(facts)
         self.bus = bus = Bus(guard)
         self.frames = frames = Frames()
-        self.clock = clock = Clock(facts.clock)
+        self.clock = clock = Clock(facts.clock, facts.optimizers)
         self.scalars = ScalarQueue()
-        self.log = log = OpLog(facts.snapshots)
+        self.log = log = OpLog(facts, clock)
+        self.requests = Requests(clock)
+        self.data = data = DataValues(clock, log)
         self.storages = storages = Storages()
         self.grads = grads = GradState(facts.grads)
         self.leaves = leaves = Leaves(facts, clock, log, storages, grads, guard)
         self.modules = Modules(facts, frames, leaves)
         self.optimizers = Optimizers(facts, leaves, grads)
         self.cuts = cuts = Cuts(facts, frames)
-        self.flow = flow = Flow(facts, bus, clock, log, leaves, storages, cuts, grads)
+        self.flow = flow = Flow(facts, bus, clock, log, leaves, storages, cuts, grads, data)
         self.flat_views = FlatViews(leaves, self.modules, flow)
         self.writes = Writes(clock, storages)
         self.saves = Saves(facts, clock, storages, guard)

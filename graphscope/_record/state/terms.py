@@ -56,7 +56,7 @@ def _is_computed(op: Op) -> bool:
 
 def _adds_scalars(op: Op, operands: list[Op]) -> bool:
     size = math.prod(op.shape or ())
-    return size == 1 or (op.name == "stack" and size == len(op.parents) == len(operands))
+    return size == 1 or (op.name == "stack" and size == len(operands))
 
 
 def _is_surrogate(op: Op, operands: list[Op]) -> bool:

@@ -17,7 +17,7 @@ def sentences(analysis: Analysis) -> Iterator[str]:
     facts = analysis.facts
     if not facts.clock.backwards and not facts.grads.ever_assigned:
         yield f"No backward ran in the block, so no gradient was checked. {_why_none(analysis)}"
-    if unmeasured := analysis.parameter_names(facts.section(GradientFacts).unmeasured):
+    if unmeasured := analysis.parameter_names(analysis.section(GradientFacts).unmeasured):
         yield (
             f"The gradient of {numbered(unmeasured)} could not be measured: it is of a tensor "
             "subclass, or the device had no memory left. It may be zero, or not finite."

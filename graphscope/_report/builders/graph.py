@@ -1,146 +1,287 @@
-"""Choosing the operations that a report's graph shows, and marking the findings on them."""
+"""Choosing the step that a report shows, and turning its operations into nodes."""
 
 from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
+from typing import TypeAlias
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_site
-from graphscope._facts.flow import Cut, CutKind, Op, OpGraph, Saved, ancestors
+from graphscope._facts.flow import Cut, CutKind, ModuleCall, Op
+from graphscope._facts.graph import OpGraph, Saved
 from graphscope._facts.places import Place, Site
 from graphscope._report.claims import Claim, locate
 from graphscope._report.finding import Severity
-from graphscope._report.graph import Graph, Mark, Node, Role
+from graphscope._report.graph import Call, Graph, Mark, Node, Role
 from graphscope._source import lookup
 
-_MAX_LOSSES = 3
+Target: TypeAlias = Op | Cut | Site | None
 
 
 def graph(analysis: Analysis, claims: Sequence[Claim]) -> Graph:
-    facts = analysis.facts
-    snapshots = {snapshot: snapshot.ops() for snapshot in facts.snapshots}
-    upstream = functools.cache(lambda snapshot: ancestors(snapshots[snapshot], snapshot.roots))
-    chosen: dict[OpGraph, None] = {}
-    exits: dict[int, Cut] = {}
-    marks: defaultdict[int, list[Mark]] = defaultdict(list)
-    for number, claim in enumerate(claims):
-        for target, text in claim.marks if claim.severity is not Severity.NOTE else ():
-            found = {
-                snapshot: _matches(target, snapshots[snapshot])
-                for snapshot in (*chosen, *snapshots)
-            }
-            # Best is a snapshot in which it leads to the loss.
-            leading = {
-                s: [op for op in ops if op.id in upstream(s)] for s, ops in found.items() if ops
-            }
-            snapshot = next((s for s in leading if leading[s]), next(iter(leading), None))
-            if snapshot:
-                chosen[snapshot] = None
-                hits = leading[snapshot] or found[snapshot][-1:]
-                if isinstance(target, Cut) and target.kind.is_region:
-                    hits = [_way_out(hits[-1], snapshots[snapshot], upstream(snapshot))]
-                    exits[hits[0].id] = target
-                for op in hits:
-                    marks[op.id].append(Mark(number, text))
-    if not any(snapshot.roots for snapshot in chosen):
-        by_line = {
-            _loss_line(snapshot, snapshots[snapshot]): snapshot for snapshot in reversed(snapshots)
-        }
-        firsts = [snapshot for snapshot in snapshots if snapshot in by_line.values()]
-        chosen |= dict.fromkeys(([s for s in firsts if s.roots] or firsts)[:_MAX_LOSSES])
-
-    ops = {op.id: op for op in facts.leaves.ops.values()}
-    saved: dict[int, list[Saved]] = {}
-    for snapshot in chosen:
-        ops |= snapshots[snapshot]
-        saved |= snapshot.saved
-    losses = {root for snapshot in chosen for root in snapshot.roots}
-    shown = {facts.leaves.ops[leaf.index].id for leaf in analysis.leaves(analysis.parameters)}
-    ends = (
-        [*losses, *marks]
-        if losses
-        else [i for i, op in ops.items() if op.leaves and op.leaf is None]
-    )
-    kept = ancestors(ops, ends) | shown
-    for each, cut in exits.items():
-        ops[each] = replace(ops[each], cut=cut, site=cut_site(cut), module=None)
-    return _build(analysis, [ops[i] for i in sorted(kept)], losses, marks, saved)
+    """The step of the first finding that points at an operation, or else the latest."""
+    alarms = [(n, claim) for n, claim in enumerate(claims) if claim.severity is not Severity.NOTE]
+    targets = [target for _, claim in alarms for target, _ in claim.marks]
+    steps = (_step_of(analysis, target) for target in targets)
+    latest = analysis.graphs[-1] if analysis.graphs else OpGraph()
+    step = next(filter(None, steps), None) or max(analysis.graphs, key=_recency, default=latest)
+    marks: defaultdict[Op, list[Mark]] = defaultdict(list)
+    exits: dict[Op, Cut] = {}
+    for number, claim in alarms:
+        for target, text in claim.marks:
+            found = _matches(target, step)
+            hits = [op for op in found if op in step.upstream] or found[-1:]
+            if hits and isinstance(target, Cut) and target.kind.is_region:
+                hits = [_last_of_region(step, hits[-1])]
+                exits[hits[0]] = target
+            for op in hits:
+                marks[op].append(Mark(number, text))
+    return publish_graph(analysis, step, marks, exits)
 
 
-def _loss_line(snapshot: OpGraph, ops: dict[int, Op]) -> Site | None:
-    return ops[snapshot.roots[0]].site if snapshot.roots else None
+def _recency(step: OpGraph) -> tuple[bool, int]:
+    return bool(step.roots), step.start
 
 
-def _matches(target: Op | Cut | Site | None, ops: dict[int, Op]) -> list[Op]:
+def _step_of(analysis: Analysis, target: Target) -> OpGraph | None:
+    """Best is the very operation, and a step in which it leads to the loss."""
+
+    def fit(step: OpGraph) -> tuple[bool, bool, bool]:
+        found = _matches(target, step)
+        return bool(found), target in found, not step.upstream.isdisjoint(found)
+
+    is_operation = target and not (isinstance(target, Op) and target.leaf is not None)
+    best = max(analysis.graphs, key=fit, default=None) if is_operation else None
+    return best if best and any(fit(best)) else None
+
+
+def _matches(target: Target, step: OpGraph) -> list[Op]:
+    """An operation of another step is shown by its like: the same line in the same module."""
+    ops = step.by_id.values()
     if isinstance(target, Op):
-        return [target] if target.id in ops else []
+        if target.id in step.by_id:
+            return [step.by_id[target.id]]
+        return [op for op in ops if op.site and _likeness(op) == _likeness(target)][:1]
     if isinstance(target, Cut) and target.kind is CutKind.BACKWARD_NONE:
-        return [op for op in ops.values() if op.site == target.effect and op.leaves]
+        return [op for op in ops if op.site == target.effect and op.leaves]
     if isinstance(target, Cut):
-        return [op for op in ops.values() if op.cut is target]
-    return [op for op in ops.values() if target and op.site == target]
+        return [op for op in ops if op.cut is target]
+    return [op for op in ops if target and op.site == target]
 
 
-def _way_out(last: Op, ops: dict[int, Op], upstream: set[int]) -> Op:
-    """The last operation of a region: its cut is drawn there, once."""
-    for op in ops.values():
-        if last.id in op.parents and op.id in upstream and op.gradless:
-            last = op
-    return last
+def _likeness(op: Op) -> object:
+    return op.name, op.site, op.module, op.leaf
 
 
-def _build(
+def _last_of_region(step: OpGraph, first: Op) -> Op:
+    """The last operation under one `no_grad` or its like: its cut is drawn there, once."""
+    region = step.descendants([first], lambda op: op is first or op.gradless)
+    inside = (op for op in region if op.gradless and op in step.upstream)
+    return max(inside, key=lambda op: op.id, default=first)
+
+
+def publish_graph(
     analysis: Analysis,
-    ops: list[Op],
-    losses: set[int],
-    marks: dict[int, list[Mark]],
-    saved: dict[int, list[Saved]],
+    step: OpGraph,
+    marks: Mapping[Op, list[Mark]] = MappingProxyType({}),
+    exits: Mapping[Op, Cut] = MappingProxyType({}),
 ) -> Graph:
-    names, present = analysis.names, {op.id for op in ops}
-    places: dict[Place, int] = {}
-    modules: dict[str, str] = {}
-    variable_at = functools.cache(lookup.result_name)
-    # Of the operations that one call ran, only the last made what the variable holds.
-    inner = {p for op in ops for p in op.parents if _same_call(analysis.ops.get(p), op)}
-    nodes = []
-    for op in ops:
-        role, name, module = Role.OPERATION, op.name, op.module
+    return _Builder(analysis, step, marks, exits).build()
+
+
+class _Builder:
+    """Gives one step's operations the user's names, and a node for each of their results."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        step: OpGraph,
+        marks: Mapping[Op, list[Mark]],
+        exits: Mapping[Op, Cut],
+    ) -> None:
+        self._analysis, self._step, self._marks, self._exits = analysis, step, marks, exits
+        self._names = analysis.names
+        self._places: dict[Place, int] = {}
+        self._modules: dict[str, str] = {}
+        self._calls: dict[ModuleCall, int] = {}
+        self._published_calls: list[Call] = []
+        self._variable_at = functools.cache(lookup.result_name)
+        # With no update, each backward is a step. Any other step shows all its passes.
+        self._roots = step.roots if analysis.facts.clock.updates else _last_of_each(step.roots)
+        self._losses = set(step.losses or step.roots).intersection(self._roots)
+        self._ops = self._shown()
+        self._present = {op.id for op in self._ops}
+        self._present |= {result.id for op in self._ops for result in op.results}
+
+    def build(self) -> Graph:
+        nodes = tuple(node for op in self._ops for node in self._nodes(op))
+        truncated = any(
+            op.leaves and not self._present.issuperset(op.parents)
+            for op in self._ops
+            if op.leaf is None
+        )
+        return Graph(
+            nodes,
+            tuple(map(locate, self._places)),
+            self._modules,
+            truncated,
+            tuple(self._published_calls),
+            self._step.step,
+            self._step.left_out,
+            self._names.model_variable,
+        )
+
+    def _shown(self) -> list[Op]:
+        """What ran from the forward pass on, and what fed it. Building a model is no data flow."""
+        analysis, step = self._analysis, self._step
+        earlier = [root.id for root in step.roots if root not in self._roots]
+        start = max([step.start, *(each for each in earlier if each < self._roots[0].id)])
+        ops = [op for op in step.by_id.values() if op.id > start and op.leaf is None]
+        first_live = next((op.id for op in ops if op.leaves), start)
+        is_fed = functools.partial(_is_fed, analysis)
+        fed = list(step.ancestors([*self._roots, *self._marks], is_fed))
+        computed = (op.id for op in fed if op.leaf is None and not op.is_data and op.id > start)
+        first = min(computed, default=first_live)
+        shown = set(
+            step.ancestors([*fed, *(op for op in ops if op.id >= first and not op.is_data)], is_fed)
+        )
+        used = {op.leaf for op in shown}
+        unused = (leaf.index for leaf in analysis.leaves(analysis.parameters))
+        shown.update(analysis.facts.leaves.ops[index] for index in unused if index not in used)
+        return sorted(shown, key=lambda op: op.id)
+
+    def _nodes(self, op: Op) -> Iterator[Node]:
+        analysis = self._analysis
+        role, name, module = Role.DATA if op.is_data else Role.OPERATION, op.name, op.module
+        site, call, cut, live = op.site, op.call, op.cut, bool(op.leaves)
+        if op in self._exits:
+            site, call, module, cut = cut_site(self._exits[op]), None, None, self._exits[op]
         if op.leaf is not None:
             role = Role.PARAMETER if analysis.parameters >> op.leaf & 1 else Role.LEAF
-            name, module = names.leaf(op.leaf), analysis.facts.leaves.all[op.leaf].module
+            name, module = self._names.leaf(op.leaf), analysis.facts.leaves.all[op.leaf].module
+            site, live = site if role is Role.LEAF else None, self._requires_grad(op)
         for each in module.lineage() if module else ():
-            modules[names.path(each)] = each.class_name
-        site = op.site if role is not Role.PARAMETER else None
-        named = site and op.leaf is None and op.id not in inner
-        nodes.append(
-            Node(
-                op.id,
-                role,
-                name,
-                tuple(parent for parent in dict.fromkeys(op.parents) if parent in present),
-                None if op.shape is None else tuple(op.shape),
-                names.path(module),
-                places.setdefault(site.place, len(places)) if site else None,
-                variable_at(site.place) if site and named else None,
-                live=bool(op.leaves),
-                cut=cut_name(op.cut) if op.cut and op.cut.kind.cuts else None,
-                is_loss=op.id in losses,
-                data=None if op.data is None else tuple(op.data),
-                saved=tuple(
-                    each._replace(shape=tuple(each.shape)) for each in saved.get(op.id, ())
-                ),
-                marks=tuple(dict.fromkeys(marks.get(op.id, ()))),
-            )
+            self._modules[self._names.path(each)] = each.class_name
+        parents = dict.fromkeys(op.operands or op.parents) if _is_fed(analysis, op) else {}
+        node = Node(
+            op.id,
+            role,
+            name,
+            tuple(parent for parent in parents if parent in self._present and parent < op.id),
+            None if op.shape is None else tuple(op.shape),
+            self._names.path(module),
+            self._where(site),
+            self._variable(op),
+            live=live,
+            cut=cut_name(cut) if cut and cut.kind.cuts else None,
+            is_loss=op in self._losses,
+            saved=self._saved(op),
+            marks=tuple(dict.fromkeys(self._marks.get(op, ()))),
+            dtype=op.dtype,
+            grad_fn=op.grad_fn,
+            call=self._call(call),
         )
-    truncated = any(op.leaves and not present.issuperset(op.parents) for op in ops)
-    return Graph(tuple(nodes), tuple(map(locate, places)), modules, truncated)
+        if not op.results:
+            yield node
+        variables = node.variable.split(", ") if node.variable else []
+        for position, result in enumerate(op.results):
+            yield replace(
+                node,
+                id=result.id,
+                shape=tuple(result.shape),
+                dtype=result.dtype,
+                variable=variables[position]
+                if len(variables) == len(op.results)
+                else node.variable,
+                saved=() if position else node.saved,
+                marks=() if position else node.marks,
+            )
+
+    def _requires_grad(self, leaf: Op) -> bool:
+        """As it did in this step, if the step used it."""
+        users = self._step.users(leaf)
+        is_frozen = any(
+            cut.kind is CutKind.FROZEN and mask & leaf.leaves
+            for op in users
+            for cut, mask in op.detached_leaves.items()
+        )
+        if users:
+            return not is_frozen or any(op.leaves & leaf.leaves for op in users)
+        return bool(self._analysis.facts.leaves.trainable_now & leaf.leaves)
+
+    def _where(self, site: Site | None) -> int | None:
+        return self._places.setdefault(site.place, len(self._places)) if site else None
+
+    def _call(self, call: ModuleCall | None) -> int | None:
+        if call is not None and call not in self._calls:
+            parent = self._call(call.parent)
+            self._calls[call] = len(self._published_calls)
+            path = self._names.path(call.module)
+            self._modules[path] = call.module.class_name
+            self._published_calls.append(Call(path, parent, self._where(call.site)))
+        return None if call is None else self._calls[call]
+
+    def _variable(self, op: Op) -> str | None:
+        """Of the operations that one call of torch's ran, only the last made what it returned."""
+        users = self._step.users(op)
+        if op.leaf is not None or any(_is_same_expression(op, user) for user in users):
+            return None
+        written = self._variable_at(op.site.place) if op.site else None
+        if op.is_data and not written and users:
+            return self._data_variables.get(
+                (_likeness(op), users[0].site, users[0].parents.index(op.id))
+            )
+        return written
+
+    @functools.cached_property
+    def _data_variables(self) -> dict[object, str]:
+        """Variables are only searched in a few steps. Data is known again by how it is used."""
+        variables = self._analysis.facts.flow.variables
+        return {
+            (_likeness(op), user.site, user.parents.index(op.id)): variables[op.id]
+            for step in self._analysis.graphs
+            for op in filter(None, map(step.by_id.get, variables))
+            for user in step.users(op)
+        }
+
+    def _saved(self, op: Op) -> tuple[Saved, ...]:
+        found = self._step.saved.get(op.id) or self._saved_by_likes.get(
+            self._kind(op, self._step), []
+        )
+        return tuple(each._replace(shape=tuple(each.shape)) for each in found)
+
+    @functools.cached_property
+    def _saved_by_likes(self) -> dict[object, list[Saved]]:
+        """Slots are only read in a step with a new structure, and for a line's first turns."""
+        return {
+            self._kind(step.by_id[number], step): [each._replace(version=None) for each in saved]
+            for step in self._analysis.graphs
+            for number, saved in step.saved.items()
+            if number in step.by_id
+        }
+
+    @staticmethod
+    def _kind(op: Op, step: OpGraph) -> object:
+        """All that decides what an operation saves."""
+        operands = ((each.shape, bool(each.leaves)) for each in step.inputs(op))
+        return _likeness(op), op.grad_fn, op.shape, op.dtype, *operands
 
 
-def _same_call(earlier: Op | None, later: Op) -> bool:
-    if earlier is None or earlier.site is None or later.site is None:
+def _last_of_each(roots: list[Op]) -> list[Op]:
+    return sorted({root.site: root for root in roots}.values(), key=lambda root: root.id)
+
+
+def _is_fed(analysis: Analysis, op: Op) -> bool:
+    """A leaf has inputs only if it was made from a computed value, which loses its gradient."""
+    return op.leaf is None or analysis.facts.leaves.all[op.leaf].rewraps
+
+
+def _is_same_expression(earlier: Op, later: Op) -> bool:
+    if earlier.site is None or later.site is None:
         return False
     is_loop = earlier.site == later.site and earlier.module is later.module
     return earlier.site.place == later.site.place and not is_loop

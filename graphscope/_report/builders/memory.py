@@ -37,7 +37,7 @@ def saved_by_module(analysis: Analysis) -> dict[Module, int]:
 
 def _kept(analysis: Analysis) -> Iterator[tuple[Keeper, int]]:
     leaves = analysis.facts.leaves.all
-    for keeper, size in analysis.facts.section(MemoryFacts).kept.most_common():
+    for keeper, size in analysis.section(MemoryFacts).kept.most_common():
         leaf = None if keeper.leaf is None else leaves[keeper.leaf]
         if not (leaf and (leaf.is_parameter or leaf.bit & analysis.parameters)):
             yield keeper, size

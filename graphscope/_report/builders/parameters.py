@@ -22,7 +22,7 @@ def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
     facts = analysis.facts
     unreached = analysis.parameters & ~analysis.reached
     reasons: dict[int, str] = {}
-    by_cuts = cover({cut: cut.in_loss for cut in facts.flow.cuts.values()}, unreached)
+    by_cuts = cover({cut: cut.in_loss for cut in analysis.cuts}, unreached)
     explanations = [
         *((each.idle, "not the tensor that the model uses") for each in mismatches(analysis)),
         *((blame.leaves, _behind(blame.cut)) for blame in (*blames(analysis), *by_cuts)),

@@ -8,7 +8,7 @@ from graphscope._analysis.naming import root_of
 from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import LeafSet, union
 from graphscope._report.report import Summary
-from graphscope._report.rows import History
+from graphscope._report.rows import LossCurve
 
 
 def trained(analysis: Analysis) -> LeafSet:
@@ -54,10 +54,9 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
     )
 
 
-def losses(analysis: Analysis) -> History:
-    """Of several losses, the one that lasted longest."""
-    series = [each.points for each in analysis.facts.section(GradientFacts).losses.values()]
-    return tuple(max(series, key=lambda points: points[-1][0] - points[0][0], default=()))
+def losses(analysis: Analysis) -> tuple[LossCurve, ...]:
+    series = analysis.section(GradientFacts).losses.values()
+    return tuple(LossCurve("loss", tuple(each.points)) for each in series)
 
 
 def doubt(analysis: Analysis, measured: Summary) -> str:
@@ -74,7 +73,7 @@ def doubt(analysis: Analysis, measured: Summary) -> str:
         return "no backward ran in the block"
     if clock.skipped and not clock.updates:
         return "the GradScaler skipped every update"
-    if facts.section(GradientFacts).unmeasured & analysis.parameters:
+    if analysis.section(GradientFacts).unmeasured & analysis.parameters:
         return "some gradients could not be measured"
     if measured.reached and not measured.nonzero:
         return "every gradient was zero"

@@ -20,8 +20,8 @@ _LONGEST_NAME = 40
 
 def rows(analysis: Analysis) -> Iterator[TermRow]:
     seen: Counter[str] = Counter()
-    gradients = analysis.facts.section(TermGradients).of
-    for line, group in list(analysis.facts.section(TermFacts).by_line.items()):
+    gradients = analysis.section(TermGradients).of
+    for line, group in list(analysis.section(TermFacts).by_line.items()):
         for index, term in enumerate(group):
             first, value = term.addends[0], _value(term)
             if first.op is None and value == 0:

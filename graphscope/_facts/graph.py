@@ -1,0 +1,129 @@
+"""The graph of one step, and the walks that every graph in the package shares."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from graphscope._facts.flow import Op, Shape
+
+T = TypeVar("T", bound=Hashable)
+
+
+def walk(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Yield the starts, and then all that can be reached from them: each once, nearest first."""
+    seen = dict.fromkeys(starts)
+    todo = list(seen)
+    for each in todo:
+        yield each
+        for neighbour in neighbours(each):
+            if neighbour not in seen:
+                seen[neighbour] = None
+                todo.append(neighbour)
+
+
+class Vertex(Protocol):
+    """An `Op` of the recorder, or a `Node` of a report."""
+
+    @property
+    def id(self) -> int: ...
+
+    @property
+    def parents(self) -> tuple[int, ...]: ...
+
+    def __hash__(self) -> int: ...
+
+
+V = TypeVar("V", bound=Vertex)
+
+
+def _always(vertex: object) -> bool:
+    return True
+
+
+class Dag(Generic[V]):
+    """Walks over whatever a subclass has in `by_id`. A parent that is not in it is passed over.
+
+    `ancestors` and `descendants` yield their starts too. They yield a vertex for which `through`
+    is false, and go no further from it.
+    """
+
+    by_id: Mapping[int, V]
+
+    def inputs(self, vertex: V) -> list[V]:
+        by_id = self.by_id
+        return [by_id[parent] for parent in vertex.parents if parent in by_id]
+
+    def users(self, vertex: V) -> list[V]:
+        return self._users.get(vertex.id, [])
+
+    def ancestors(self, ends: Iterable[V], through: Callable[[V], object] = _always) -> Iterator[V]:
+        return walk(ends, lambda each: self.inputs(each) if through(each) else ())
+
+    def descendants(
+        self, starts: Iterable[V], through: Callable[[V], object] = _always
+    ) -> Iterator[V]:
+        return walk(starts, lambda each: self.users(each) if through(each) else ())
+
+    @functools.cached_property
+    def _users(self) -> dict[int, list[V]]:
+        users: dict[int, list[V]] = {}
+        for vertex in self.by_id.values():
+            for parent in dict.fromkeys(vertex.parents):
+                users.setdefault(parent, []).append(vertex)
+        return users
+
+
+class Saved(NamedTuple):
+    """A tensor that an operation keeps for backward."""
+
+    slot: str
+    shape: Shape
+    version: int | None  # None if it was read in an earlier turn of the same line
+    size: int
+
+
+@dataclass(eq=False)
+class OpGraph(Dag[Op]):
+    """Every operation of one step, with the older values that they took as operands."""
+
+    step: int = 1
+    start: int = 0  # no operation with a smaller id ran in it
+    by_id: dict[int, Op] = field(default_factory=dict)
+    roots: list[Op] = field(default_factory=list)  # of each backward and `autograd.grad`
+    losses: list[Op] = field(default_factory=list)  # those whose gradients were for parameters
+    left_out: int = 0  # of the step's first operations, for the cap
+    saved: dict[int, list[Saved]] = field(default_factory=dict)  # where that was read
+
+    def copy(self) -> OpGraph:
+        """With the operations in the order in which they ran."""
+        return replace(self, by_id=dict(sorted(self.by_id.copy().items())), roots=self.roots[:])
+
+    def extend(self, later: OpGraph) -> None:
+        self.by_id |= later.by_id
+        self.roots += later.roots
+        self.losses += later.losses
+        self.saved |= later.saved
+        self.left_out += later.left_out
+
+    @functools.cached_property
+    def upstream(self) -> frozenset[Op]:
+        """Those whose values went into something that was differentiated."""
+        return frozenset(self.ancestors(self.roots))
+
+    @functools.cached_property
+    def tail(self) -> list[Op]:
+        """The last layers, and all between them and the loss, in the order in which they ran."""
+        found = self.ancestors(self.roots, lambda op: not (op.is_data or self.is_layer(op)))
+        return sorted((op for op in found if not op.is_data), key=lambda op: op.id)
+
+    def is_layer(self, op: Op) -> bool:
+        """Whether it takes a parameter that is more than a single number."""
+        return any(each.leaf is not None and each.shape for each in self.inputs(op))
+
+    def origins(self, op: Op, through: Container[str]) -> list[Op]:
+        """The nearest operations behind this value that have none of these names."""
+        found = self.ancestors([op], lambda each: each.name in through)
+        return [each for each in found if each.name not in through or not self.inputs(each)]

@@ -1,0 +1,67 @@
+"""Tensors that owe nothing to any leaf: batches, masks and constants."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from graphscope._facts.flow import NOTHING_DETACHED, Op
+from graphscope._record.intercept import tensors
+from graphscope._record.intercept.lifetimes import drop_on_death
+from graphscope._record.state.clock import Clock
+from graphscope._record.state.op_log import OpLog
+from graphscope._record.state.storages import storage_of
+
+_MAX_VIEWS = 256  # of one storage, such as the samples of a data set
+
+
+class _Memory(NamedTuple):
+    """The operations behind one storage's tensors."""
+
+    storage: weakref.ref[UntypedStorage]
+    whole: Op  # that made it, or last wrote it
+    views: dict[int, Op]  # by the tensor's id
+
+
+class DataValues:
+    """Knows the `Op` of each data tensor by its storage, so that no tensor is kept or marked."""
+
+    def __init__(self, clock: Clock, log: OpLog) -> None:
+        self._clock = clock
+        self._log = log
+        self._known: dict[int, _Memory] = {}  # by the storage's id
+
+    def find(self, tensor: Tensor) -> Op | None:
+        memory = self._known.get(id(storage_of(tensor)))
+        if memory is None:
+            return None
+        view = memory.views.get(id(tensor))
+        # A view that was made unseen may have the `id` of one that has died.
+        return view if view and view.shape == tensors.shape_of(tensor) else memory.whole
+
+    def op_of(self, tensor: Tensor) -> Op:
+        """A tensor that was made unseen, as before the block, gets an operation called `data`."""
+        op = self.find(tensor)
+        if op is None or op.shape != tensors.shape_of(tensor):
+            parents = (op.id,) if op else ()
+            shape, dtype = tensors.shape_of(tensor), tensors.dtype_name(tensor.dtype)
+            op = Op(self._clock.tick(), "data", None, None, parents, shape, 0, NOTHING_DETACHED)
+            op.dtype = dtype
+            self._log.append(op)
+            self.hold(tensor, op)
+        return op
+
+    def hold(self, tensor: Tensor, op: Op, *, written: bool = False) -> None:
+        storage = storage_of(tensor)
+        if storage is None:
+            return
+        known, key = self._known, id(storage)
+        memory = known.get(key)
+        if memory is None or written:
+            known[key] = _Memory(drop_on_death(storage, known, key), op, {})
+            return
+        if len(memory.views) >= _MAX_VIEWS:
+            del memory.views[next(iter(memory.views))]
+        memory.views[id(tensor)] = op
