@@ -36,6 +36,7 @@ class Training:
             for name, leaf in self.leaves.items():
                 self._update(leaf, norms.get(name), rate, clock.updates + 1)
             clock.updates = clock.backwards = clock.full_backwards = clock.updates + 1
+            clock.iterations = clock.updates
             self.facts.optimizers[0].steps += 1
         return self
 
@@ -45,7 +46,7 @@ class Training:
         gradient.missing_grad.note(not norm, step, step)
         if norm is None:
             return
-        leaf.got_gradient_in(step - 1)
+        leaf.got_gradient_in(step)
         facts.paths.got_gradient |= leaf.bit
         facts.grads.ever_filled |= leaf.bit
         facts.grads.ever_stepped |= leaf.bit

@@ -33,7 +33,7 @@ HOOKS = """
     intercept.mode:trampoline intercept.frames:Frames.call observers.operations:Operations._record
     state.flow:Flow.source state.pack_hooks:Saves.scope state.pack_hooks:Saves._note_save
     state.writes:Writes.log state.escapes:Escapes.escaped state.cuts:Cuts.observe_grad_mode
-    state.leaves:Leaves._arrive state.modules:Modules.running state.modules:Modules.module_assigned
+    state.leaves:Leaves._arrive state.modules:Modules.current_call state.modules:Modules.module_assigned
     state.modules:Modules.parameter_assigned observers.attributes:Attributes.wrapped
     observers.attributes:Attributes.observe_get_grad observers.attributes:Attributes.observe_set_grad
     observers.attributes:Attributes.observe_set_data observers.updates:Updates.before_step

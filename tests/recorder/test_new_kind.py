@@ -23,7 +23,7 @@ CHECK = '''
 
     def check(analysis):
         for seen, count in analysis.incidents(Cosine):
-            yield Claim(KIND, Severity.WARNING, "a cosine", seen.site, "here", "use a sine",
+            yield Claim(KIND, Severity.WARNING, "a cosine", site=seen.site, label="here", fix="use a sine",
                         count=count, marks=[(seen.site, "the cosine")])
 '''
 DETECTOR = """
