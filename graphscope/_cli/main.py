@@ -29,6 +29,7 @@ def _add_outputs(command: argparse.ArgumentParser) -> None:
     command.add_argument("--svg", metavar="F", help="write the picture (.svg, .png, .pdf or .dot)")
     command.add_argument("--html", metavar="F", help="write a self-contained page")
     command.add_argument("--json", metavar="F", help="save the report")
+    command.add_argument("--sarif", metavar="F", help="write the findings as SARIF 2.1.0")
     command.add_argument("--view", choices=("focus", "full"), default="focus", help="what to draw")
     command.add_argument("--notes", action="store_true", help="list the notes too")
     tables.add_flags(command)

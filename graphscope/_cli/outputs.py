@@ -11,9 +11,11 @@ from pathlib import Path
 from graphscope._api.diagnosis import Loaded, path_for_rank
 from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
-from graphscope._render import formats
+from graphscope._render import formats, streams
 from graphscope._report.names import printable
 from graphscope._report.report import Report
+from graphscope._report.storage import write_atomically
+from graphscope.integrations import _ci
 
 _SUFFIXES = {"svg": formats.SUFFIXES, "html": (".html",)}
 _SOURCE = (".py", ".pyw", ".ipynb")
@@ -30,7 +32,7 @@ def output_paths(
     """Checked and made absolute now: the run may be long, and may change directory."""
     outputs = {}
     taken = {_identity(name): f"the input {name}" for name in inputs if os.path.isfile(name)}
-    for flag in ("svg", "html", "json"):
+    for flag in ("svg", "html", "json", "sarif"):
         if (given := getattr(options, flag)) is None:
             continue
         outputs[flag] = path = Path(given).absolute()
@@ -62,14 +64,25 @@ def deliver(report: Report, outputs: dict[str, Path], options: Namespace) -> int
     remarks = []
     for flag, path in outputs.items():
         try:
-            done = diagnosis.save(path) if flag == "json" else diagnosis.render(path, options.view)
-            remarks.append(f"graphscope: wrote {done}")
+            remarks.append(f"graphscope: wrote {_write(report, flag, path, options)}")
         except OSError as error:
             remarks.append(f"graphscope: cannot write {path}: {error.strerror}")
             status = MISUSE
     diagnosis.show(notes=options.notes)
     if not tables.show(diagnosis, options):
         status = status or MISUSE
+    for line in _ci.github_annotations(report):
+        streams.write(f"{line}\n")
     for remark in remarks:
         say(remark)
     return status
+
+
+def _write(report: Report, flag: str, path: Path, options: Namespace) -> Path:
+    if flag == "json":
+        return Loaded(report).save(path)
+    if flag != "sarif":
+        return Loaded(report).render(path, options.view)
+    target = path_for_rank(path, report)
+    write_atomically(target, _ci.sarif(report, notes=options.notes).encode())
+    return target

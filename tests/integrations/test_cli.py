@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 
 import graphscope
+from graphscope._api.diagnosis import Loaded
+from graphscope._cli.main import main
+from graphscope._report.report import Rank, Report
 
 SAMPLE = Path(__file__).parents[1] / "outputs" / "formats" / "1.json"
 LOOP = """
@@ -25,6 +28,7 @@ LOOP = """
 HEALTHY, BROKEN = LOOP.format(""), LOOP.format(".detach()")
 
 
+@pytest.mark.slow
 def test_a_script_runs_as_python_would_run_it(script, cli, tmp_path):
     (tmp_path / "src").mkdir()
     script("def double(x):\n    return 2 * x", name="src/helper.py")
@@ -53,6 +57,7 @@ def test_a_script_runs_as_python_would_run_it(script, cli, tmp_path):
     assert traced.stdout.partition("graphscope:")[0] == bare.stdout
 
 
+@pytest.mark.slow
 def test_a_module_with_every_output_and_a_step_limit(script, cli, tmp_path):
     script(BROKEN, "import os; os.chdir('/')", "while True:\n    step()", name="endless.py")
     outputs = ["--svg", "g.svg", "--html", "g.html", "--json", "r{rank}.json"]
@@ -74,10 +79,12 @@ def test_a_module_with_every_output_and_a_step_limit(script, cli, tmp_path):
         (HEALTHY, "raise SystemExit('words')", [], 1),
     ],
 )
+@pytest.mark.slow
 def test_the_exit_status(script, cli, model, end, flags, status):
     assert cli("run", *flags, script(model, "step()", end)).returncode == status
 
 
+@pytest.mark.slow
 def test_a_failure_shows_its_own_traceback_and_the_diagnosis(script, cli):
     done = cli("run", script(BROKEN, "step()", "raise KeyError('mine')"))
     assert (
@@ -102,6 +109,7 @@ def test_a_failure_shows_its_own_traceback_and_the_diagnosis(script, cli):
         (["explain", "graph-cat"], "Did you mean graph-cut?"),
     ],
 )
+@pytest.mark.slow
 def test_misuse(cli, words, complaint):
     done = cli(*words)
     assert (done.returncode, done.stdout) == (2, "")
@@ -117,6 +125,7 @@ def test_misuse(cli, words, complaint):
         (["show", "--svg", "g.svg", SAMPLE], "error[graph-cut]"),
     ],
 )
+@pytest.mark.slow
 def test_commands_that_need_no_torch(cli, words, expected):
     done = cli(*words, flags=["-X", "importtime"])
     assert expected in done.stdout
@@ -151,6 +160,7 @@ def on_a_terminal(words, cwd, environment, interrupt_at=None):
     return child.wait(), screen
 
 
+@pytest.mark.slow
 def test_a_long_run_shows_progress_and_ctrl_c_reports(script, tmp_path):
     path = script(BROKEN, "while True:\n    step()")
     status, screen = on_a_terminal(
@@ -160,6 +170,24 @@ def test_a_long_run_shows_progress_and_ctrl_c_reports(script, tmp_path):
     assert graphscope.load(tmp_path / "r.json").findings[0].kind == "graph-cut"
 
 
+@pytest.mark.slow
 def test_no_color_is_honoured(tmp_path):
     assert b"31m" in on_a_terminal(["show", SAMPLE], tmp_path, {})[1]
     assert b"31m" not in on_a_terminal(["show", SAMPLE], tmp_path, {"NO_COLOR": "1"})[1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "complaint"),
+    [
+        ([None, None], "a whole run"),
+        ([(0, 2), None], "a whole run"),
+        ([(0, 2), (0, 2)], "both of rank 0"),
+        ([(0, 2), (1, 4)], "2 and 4 ranks"),
+        ([(0, 2), (1, 2)], ""),
+    ],
+)
+def test_show_merges_only_the_ranks_of_one_job(tmp_path, capsys, ranks, complaint):
+    reports = [Report((), (), (), 1, True, rank=each and Rank(*each, False, {})) for each in ranks]
+    paths = [str(Loaded(each).save(tmp_path / f"{n}.json")) for n, each in enumerate(reports)]
+    assert main(["show", *paths]) == (2 if complaint else 0)
+    assert complaint in capsys.readouterr().err

@@ -8,6 +8,7 @@ import pytest
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
+pytestmark = pytest.mark.slow
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
@@ -51,13 +52,14 @@ def test_what_cells_show():
         "y.backward()\ny.grad.sum()",
         "t.stop()",
         "%%graphscope --colour\npass",
+        "%%graphscope kept\nx = = 2",
         "print(torch._C._len_torch_function_stack(), model.weight._backward_hooks, len(kept.findings))",
     ]
     cells = execute(
         nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources))),
         allow_errors=True,
     ).cells
-    assert [len(diagnoses(cell)) for cell in cells] == [0, 1, 1, 1, 0, 0, 0, 1, 0, 0]
+    assert [len(diagnoses(cell)) for cell in cells] == [0, 1, 1, 1, 0, 0, 0, 1, 0, 0, 0]
     assert [cells[i].outputs[-1].ename for i in (1, 2)] == ["RuntimeError"] * 2
 
     html = diagnoses(cells[1])[0]["text/html"]
@@ -71,7 +73,8 @@ def test_what_cells_show():
     assert cells[8].outputs[0].text.splitlines() == [
         "UsageError: unrecognized arguments: --colour (see %%graphscope --help)"
     ]
-    assert cells[9].outputs[0].text == "0 None 1\n"
+    assert cells[9].outputs[-1].ename == "SyntaxError"
+    assert cells[10].outputs[0].text == "0 None 1\n"
 
 
 def test_the_magic_runs_what_a_plain_cell_runs(tmp_path):
