@@ -4,9 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 _ABSENT = object()
+
+
+@dataclass(eq=False)
+class _Patch:
+    """One that is in force."""
+
+    owner: object
+    name: str
+    original: object
+
+
+_patches: list[_Patch] = []  # the oldest first
 
 
 @contextlib.contextmanager
@@ -16,13 +29,19 @@ def patched(owner: Any, name: str, replacement: object) -> Iterator[None]:
     If someone else has patched over the replacement meanwhile, their patch calls it, so both stay.
     A replacement must therefore be harmless once its block has ended.
     """
-    original = vars(owner).get(name, _ABSENT)
+    patch = _Patch(owner, name, vars(owner).get(name, _ABSENT))
     setattr(owner, name, replacement)
+    _patches.append(patch)
     try:
         yield
     finally:
-        if vars(owner).get(name) is replacement:
-            if original is _ABSENT:
+        later = _patches[_patches.index(patch) + 1 :]
+        _patches.remove(patch)
+        over = next((each for each in later if each.owner is owner and each.name == name), None)
+        if over and over.original is replacement:
+            over.original = patch.original  # an inner trace's, which takes both off when it ends
+        elif vars(owner).get(name) is replacement:
+            if patch.original is _ABSENT:
                 delattr(owner, name)
             else:
-                setattr(owner, name, original)
+                setattr(owner, name, patch.original)

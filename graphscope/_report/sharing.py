@@ -95,7 +95,7 @@ class _Cleaner:
             return lambda: self.clean(value())
         if not dataclasses.is_dataclass(value) or isinstance(value, type):
             return value
-        parts = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        parts = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
         return replace(value, **self.clean(parts) | self._source_in(value))
 
     def _source_in(self, part: object) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import json
@@ -17,6 +18,7 @@ from typing import Any
 from graphscope._report import schema
 from graphscope._report.graph import Graph
 from graphscope._report.report import Report
+from graphscope._report.sharing import quoted_errors
 
 FORMAT = 3
 MAX_BYTES = 64 * 2**20
@@ -130,7 +132,12 @@ def _build(data: dict[str, Any]) -> Report:
     schema.check_fields(_KEYS, (*schema.required(Report), "graph"), [data], lambda _: "")
     _check_references(data["graph"], len(data["findings"]))
     draw = functools.partial(schema.decode, Graph, data["graph"])
-    return Report(**schema.decode_fields(_FIELDS, data), draw=draw)
+    report = Report(**schema.decode_fields(_FIELDS, data), draw=draw)
+    if "foreign_errors" in data:
+        return report
+    # Formats 1 and 2 quote the program's exceptions, which are not to be written out again.
+    sentences = (report.doubt, *report.gaps, *(each.message for each in report.findings))
+    return dataclasses.replace(report, foreign_errors=quoted_errors(sentences))
 
 
 def _check_references(graph: dict[str, Any], findings: int) -> None:

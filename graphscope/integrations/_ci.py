@@ -12,6 +12,7 @@ from typing import Any
 import graphscope
 from graphscope import _checks
 from graphscope._report.finding import Finding, Location
+from graphscope._report.headline import headline
 from graphscope._report.names import printable
 from graphscope._report.report import Report, Verdict
 from graphscope._report.sharing import shareable
@@ -48,7 +49,7 @@ def sarif(report: Report, *, notes: bool) -> str:
     findings = report.findings if notes else report.alarms
     rules = [_rule(kind) for kind in dict.fromkeys(finding.kind for finding in findings)]
     is_conclusive = report.verdict is not Verdict.INCONCLUSIVE
-    remarks = report.gaps if is_conclusive else (report.headline, *report.gaps)
+    remarks = report.gaps if is_conclusive else (headline(report), *report.gaps)
     invocation = {
         "executionSuccessful": is_conclusive,
         "toolExecutionNotifications": [{"message": _message(each)} for each in remarks],
