@@ -23,10 +23,14 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from graphscope._api.diagnosis import read_report
 from graphscope._api.options import Options
 from graphscope._api.session import Session
-from graphscope._cli.exits import ExitHandler
+from graphscope._api.trace import Trace
+from graphscope._cli.descendants import release_semaphores
+from graphscope._cli.exits import HALT, ExitHandler
 from graphscope._cli.show import merged
 from graphscope._patching import patched
 from graphscope._record.recorder import Listener
@@ -57,7 +61,9 @@ class Plan:
     def session(self, end: Callable[[], None]) -> Session:
         """One that calls `end` at its step limit, and if that was asked for, at its first error."""
         listener = Listener(at_limit=end, at_error=end if self.until_error else None, shows=True)
-        return Session(self.options, listener=listener)
+        session = Session(self.options, listener=listener)
+        session.trace = Trace(session)
+        return session
 
 
 class Children:
@@ -95,6 +101,24 @@ class Children:
         children = multiprocessing.active_children() if self._pids else ()
         return [each for each in children if each.pid in self._pids]
 
+    def halt(self) -> None:
+        """Have those that still run, and their own children, leave their reports and wait."""
+        asked: set[int] = set()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while HALT and time.monotonic() < deadline:
+            running = set(filter(_is_alive, self._pids_in("running")))
+            if not running:
+                return
+            for pid in running - asked:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, HALT)
+            asked |= running
+            time.sleep(_POLL_SECONDS)
+
+    def _pids_in(self, *states: str) -> set[int]:
+        files = (path for state in states for path in self.plan.folder.glob(f"*.{state}"))
+        return {int(path.stem.partition("-")[2]) for path in files}
+
     def terminate(self) -> None:
         """End those that still run. SIGTERM makes each leave its report."""
         # Pools end their own workers: they would replace one that they saw die. And queues give
@@ -124,7 +148,8 @@ class Children:
     def merged_with(self, own: Report) -> Report:
         """One report on all the processes that trained, this one among them."""
         reports = [own] if _says_something(own) else []
-        lost = max(len(list(self.plan.folder.glob("*.running"))), len(self.alive))
+        unfinished = self._pids_in("running") | {each.pid for each in self.alive}
+        lost = len(unfinished - self._pids_in("json", "idle"))
         for path in sorted(self.plan.folder.glob("*.json")):
             try:
                 reports.append(read_report(path))
@@ -144,6 +169,13 @@ def planned(options: Options, until_error: bool) -> Iterator[Plan]:
     finally:
         if os.getpid() == pid:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 def _says_something(report: Report) -> bool:
@@ -167,8 +199,6 @@ class _TracedRun:
             # torch's `spawn` answers an exception with `sys.exit(1)`.
             failed = isinstance(ending, SystemExit) and ending.code and ending.__context__
             session.close(failed or ending)
-            if self.plan.limit_mark.exists():
-                children.terminate()
             # Whatever goes wrong leaves the file `.running`, which the parent tells as a gap.
             with contextlib.suppress(Exception):
                 if says := _says_something(session.report):
@@ -177,19 +207,21 @@ class _TracedRun:
             return 0
 
         def halt() -> NoReturn:
-            """Wait to be terminated: a parent that saw this one end would carry on without it."""
+            """Wait to be killed: a parent that saw this one end would carry on without it."""
+            if HALT and threading.current_thread() is threading.main_thread():
+                signal.signal(HALT, signal.SIG_IGN)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the program's handler may save
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 self.plan.limit_mark.touch()
                 sys.stdout.flush()
+            release_semaphores()
             exits.conclude(None)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the program's handler may save
             if parent := multiprocessing.parent_process():
                 parent.join()
             exits.exit(None)
 
         session = self.plan.session(halt)
-        with ExitHandler(leave_report) as exits, children.followed():
+        with ExitHandler(leave_report, halt) as exits, children.followed():
             with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
                 file.touch()
             session.open()

@@ -18,6 +18,8 @@ from typing import Any, NoReturn, Self
 from graphscope._patching import patched
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Asks a child for its report. Programs handle SIGTERM, often by saving, and leave this one alone.
+HALT = getattr(signal, "SIGURG", None)
 _PATIENCE_SECONDS = 3
 _CLI = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_CLI) + os.sep
@@ -36,10 +38,16 @@ class ExitHandler:
 
     `callback` is given what ended the program, and returns an exit status. It stands in for a
     signal's default action only: a program that sets, reads or chains handlers never meets it.
+    `halt` is called for the signal `HALT`.
     """
 
-    def __init__(self, callback: Callable[[BaseException | None], int]) -> None:
+    def __init__(
+        self,
+        callback: Callable[[BaseException | None], int],
+        halt: Callable[[], NoReturn] | None = None,
+    ) -> None:
         self._callback = callback
+        self._halt = halt
         self._status: int | None = None
         self._lock = threading.RLock()
         self._is_concluding = False
@@ -85,6 +93,8 @@ class ExitHandler:
             self._deferred_signal = number
             self._wakeup_writer.send(bytes([number]))  # `_watch` sends it again
             return
+        if self._halt and number == HALT:
+            self._halt()
         try:
             self.conclude(Terminated(signal.Signals(number).name))
         finally:
@@ -107,7 +117,7 @@ class ExitHandler:
         _thread.start_new_thread(self._watch, (wakeup_reader,))
         self._replace(signal, "signal", _set_hidden)
         self._replace(signal, "getsignal", _get_hidden)
-        for number in _SIGNALS:
+        for number in [*_SIGNALS, HALT] if self._halt and HALT else _SIGNALS:
             self._undo.callback(_give_back, number)
             if _get_handler(number) == signal.SIG_DFL:
                 _set_handler(number, _on_signal)
@@ -119,6 +129,8 @@ class ExitHandler:
                 number, deadline = received[0], time.monotonic() + _PATIENCE_SECONDS
                 while _get_handler(number) is _on_signal:
                     if time.monotonic() > deadline:
+                        if self._halt and number == HALT:
+                            self._halt()
                         self.exit(Terminated(signal.Signals(number).name), 128 + number)
                     time.sleep(0.01)
                     if not self._is_concluding:

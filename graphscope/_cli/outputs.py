@@ -6,6 +6,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from graphscope._api.diagnosis import Loaded, path_for_rank
@@ -60,6 +61,7 @@ def _identity(path: str | Path) -> object:
 
 
 def deliver(report: Report, outputs: dict[str, Path], options: Namespace) -> int:
+    report = replace(report, way_in="shell")
     diagnosis, status = Loaded(report), report.exit_status
     remarks = []
     for flag, path in outputs.items():

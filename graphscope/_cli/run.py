@@ -55,12 +55,12 @@ class _Run:
         self._ticker = threading.Thread(target=self._tick, daemon=True)
 
     def status(self) -> int:
-        if self._errors and self._errors.isatty():
+        if self._errors and self._errors.isatty() and not self._options.pdb:
             self._ticker.start()
         with self._exits, self._children.followed(at_limit=self._end_early):
             self._session.open()
             error = self._program.run()
-            # Past a child's limit, the program fails only because its children are being ended.
+            # A program that does not wait for its children may get here past their limit.
             if self._children.plan.limit_mark.exists():
                 self._end_early()
             self._session.close(error)
@@ -86,7 +86,9 @@ class _Run:
         if self._ticker.is_alive():
             self._ticker.join()
         self._session.close(ending)
-        if self._children.alive and (ending is None or isinstance(ending, Terminated)):
+        if self._ends_early:
+            self._children.halt()
+        elif self._children.alive and (ending is None or isinstance(ending, Terminated)):
             self._children.terminate()
         report = self._children.merged_with(self._session.report)
         shutil.rmtree(self._children.plan.folder, ignore_errors=True)

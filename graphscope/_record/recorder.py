@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -218,6 +218,18 @@ class Recorder:
     def catch_up(self) -> None:
         """Bring the facts up to date, for a report from inside the block."""
         self.state.guard.guarded("looking for names", self._catch_up)(None, ends=False)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a debugger's prompt. The mode is idle, or other threads would leave it for good."""
+        guard, mode = self.state.guard, self._mode
+        before = guard.active, mode.is_idle
+        guard.active, mode.is_idle = False, True
+        try:
+            yield
+        finally:
+            if self in _running:
+                guard.active, mode.is_idle = before
 
     def _catch_up(self, error: BaseException | None, *, ends: bool) -> None:
         state = self.state

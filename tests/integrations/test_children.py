@@ -82,7 +82,8 @@ def test_the_step_limit_ends_every_process(diagnose, lines):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_at_a_childs_limit_no_process_saves(diagnose, tmp_path, method):
+@pytest.mark.parametrize("trainer", ["child", "parent"])
+def test_at_the_limit_no_process_saves(diagnose, tmp_path, method, trainer):
     lines = f"""
     def guarded(action, *arguments):
         signal.signal(signal.SIGTERM, lambda *_: open("saved", "w"))
@@ -93,15 +94,20 @@ def test_at_a_childs_limit_no_process_saves(diagnose, tmp_path, method):
     def train():
         loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
         work(False, 10**9)
+    def idle(ready):
+        ready.set()
+        time.sleep(999)
     if __name__ == "__main__":
-        start = multiprocessing.get_context("{method}").Process
-        jobs = [[train], [time.sleep, 999]]
-        children = [start(target=guarded, args=job) for job in jobs]
-        guarded(lambda: ([each.start() for each in children], children[0].join()))
+        context = multiprocessing.get_context("{method}")
+        ready = context.Event()
+        context.Process(target=guarded, args=[idle, ready]).start()
+        ready.wait()
+        child = context.Process(target=guarded, args=[train])
+        guarded(train if "{trainer}" == "parent" else lambda: (child.start(), child.join()))
     """
     done, report = diagnose("pass", "--steps", 3, more=lines)
     assert (done.returncode, {row.steps for row in report.parameters}) == (0, {3})
-    assert not (tmp_path / "saved").exists()
+    assert (report.gaps, (tmp_path / "saved").exists()) == ((), False)
 
 
 def test_data_workers_stay_untraced(diagnose):

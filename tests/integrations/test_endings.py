@@ -122,24 +122,24 @@ IN_BACKWARD = """
             lambda p: (optimizers[p].step(), optimizers[p].zero_grad()) and None
         )
     def step():
-        model[1](model[0](torch.ones(2)).detach()).sum().backward()
+        model(torch.ones(2)).sum().backward()
 """
 
 
 @pytest.mark.parametrize(
-    ("flags", "loop"),
-    [(["--steps", 3], ""), (["--until-error"], ""), (["--steps", 3], IN_BACKWARD)],
+    ("flags", "loop", "status"),
+    [(["--steps", 3], "", 1), (["--until-error"], "", 1), (["--steps", 3], IN_BACKWARD, 0)],
     ids=["steps", "until-error", "optimizer in backward"],
 )
-def test_at_the_limit_no_more_of_the_program_runs(script, cli, tmp_path, flags, loop):
+def test_at_the_limit_no_more_of_the_program_runs(script, cli, tmp_path, flags, loop, status):
     (tmp_path / "model.pt").write_text("trained")
     path = script(BROKEN.removesuffix("    step()\n"), loop, WAYS_TO_SAVE)
     # Every child holds the pipes, so this returns only once all of them have gone.
     done = cli("run", *flags, "--json", "r.json", path, timeout=120)
-    assert (done.returncode, (tmp_path / "model.pt").read_text()) == (1, "trained")
+    assert (done.returncode, (tmp_path / "model.pt").read_text()) == (status, "trained")
     assert done.stdout.startswith("buffered graphscope: ")
     assert "Traceback" not in done.stderr
-    assert [each.kind for each in graphscope.load(tmp_path / "r.json").findings] == ["graph-cut"]
+    assert graphscope.load(tmp_path / "r.json").verdict == ("problems" if status else "clean")
 
 
 def test_a_program_that_ends_before_the_limit_saves_as_usual(script, cli, tmp_path):

@@ -221,7 +221,7 @@ def test_the_diff_applies_and_equals_what_write_writes(script, cli, tmp_path):
     shown = cli("fix", "--steps", 2, "train.py", encoding=None, env=os.environ | ASCII)
     assert (shown.returncode, library.read_bytes()) == (0, original), shown.stdout
     assert b"a few times, 2 steps each" in shown.stderr.splitlines()[0]
-    assert shown.stdout.startswith(b"Fixed: all 4 parameters get a gradient (0 did before), and")
+    assert shown.stdout.startswith(b"Fixed: the RuntimeError is gone, all 4 parameters get")
     assert b"To apply it: graphscope fix --write --steps 2 train.py" in shown.stderr
     subprocess.run(["git", "apply"], input=shown.stdout, cwd=tmp_path, check=True)
     assert library.read_bytes() == mended
@@ -244,10 +244,10 @@ def test_one_fault_is_mended_and_the_other_gets_advice(script, cli):
 
 
 OVERFLOWING = """
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
     for _ in range(20):
         optimizer.zero_grad()
-        scaler.scale(model[2](model[:2](x).detach()).sum()).backward()
+        scaler.scale(model[2](model[:2](x).detach()).half().float().sum()).backward()
         scaler.step(optimizer)
         scaler.update()
 """
@@ -257,7 +257,9 @@ REWRAPPED = LOOP.replace(
 
 
 @pytest.mark.parametrize(
-    "program", [OVERFLOWING, REWRAPPED.format("") + "print(loss.item())"], ids=["scaler", "print"]
+    "program",
+    [OVERFLOWING, REWRAPPED.format("") + "    print(loss.item())"],
+    ids=["scaler", "print"],
 )
 @pytest.mark.slow
 def test_ordinary_habits_do_not_stand_in_the_way(script, cli, program):
