@@ -1,4 +1,4 @@
-"""A small line chart as SVG, on a white card like the picture's."""
+"""A small line chart as SVG, on a white card. The page recolours it by its classes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from graphscope._render.labels import INK, MUTED, RED
 from graphscope._report.names import printable
 
 WIDTH, HEIGHT = 420, 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, WIDTH - 14, 44, HEIGHT - 40
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, WIDTH - 14, 44, HEIGHT - 40
 _MARGIN = 13  # outside the axis, for the values that it cannot hold
 _MOST_FLAGS = 6
+_KEY = 17  # the height of a row of the legend
+_DEAD = "rgba(229,57,53,0.22)"
 _HUGE = 1e150  # past it, the axis's own arithmetic would overflow
 
 
@@ -24,7 +26,8 @@ class Line(NamedTuple):
 
     points: tuple[tuple[int, float], ...]
     colour: str
-    name: str = ""
+    name: str
+    is_joined: bool = True
 
 
 class Flag(NamedTuple):
@@ -44,37 +47,45 @@ class Chart:
     log: bool
     names: tuple[str, ...] = ()  # of the places along x, unless they are steps
     flags: tuple[Flag, ...] = ()
+    dead: tuple[int, ...] = ()  # the places along x that get no gradient
 
     def svg(self) -> str:
         axes = _Axes(self)
+        keys = [(line.name, line.colour) for line in self.lines]
+        keys += [("no gradient", _DEAD)] * bool(self.dead)
+        height = HEIGHT + _KEY * math.ceil(len(keys) / 2) + 4
         parts = [
-            f'<rect width="{WIDTH}" height="{HEIGHT}" rx="6" fill="white"/>',
-            _text(10, 18, self.title, INK, extra=' font-weight="bold" font-size="13"'),
-            *self._legend(),
+            f'<rect class="card" width="{WIDTH}" height="{height}" rx="6" fill="white"/>',
+            _text(10, 18, self.title, extra=' font-weight="bold" font-size="13"'),
+            *self._dead(axes),
             *self._grid(axes),
             *(part for line in self.lines for part in self._line(line, axes)),
             *self._flags(axes),
+            *_legend(keys),
         ]
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
-            f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="Arial,sans-serif" font-size="12" '
-            f'role="img" aria-label="{self.title}">{"".join(parts)}</svg>'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" '
+            f'viewBox="0 0 {WIDTH} {height}" font-family="Arial,sans-serif" font-size="12" '
+            f'fill="{INK}" role="img" aria-label="{_escape(self.title)}">{"".join(parts)}</svg>'
         )
 
-    def _legend(self) -> Iterator[str]:
-        for number, line in enumerate(reversed(self.lines)):
-            if line.name:
-                yield _text(_RIGHT - 56 * number, 18, line.name, line.colour, "end")
+    def _dead(self, axes: _Axes) -> Iterator[str]:
+        for first, last in ranges(self.dead):
+            left, right = max(axes.x(first - 0.5), _LEFT), min(axes.x(last + 0.5), _RIGHT)
+            names = _escape(numbered(self.names[first : last + 1]))
+            yield (
+                f'<path class="dead" d="M{left:.1f} {_TOP}H{right:.1f}V{_BOTTOM}H{left:.1f}Z" '
+                f'fill="{_DEAD}"><title>{names}: no gradient</title></path>'
+            )
 
     def _grid(self, axes: _Axes) -> Iterator[str]:
         for value, label in axes.ticks():
             y = axes.y(value)
-            yield f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#e3e6ea"/>'
+            yield f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>'
             yield _text(_LEFT - 6, y + 4, label, anchor="end")
         for at, anchor in ((axes.first, "start"), (axes.last, "end")):
             label = self.names[at] if self.names else f"step {at:,}"
-            label = label if len(label) <= 28 else "..." + label[-25:].split(".", 1)[-1]
-            yield _text(axes.x(at), HEIGHT - 9, label, anchor=anchor)
+            yield _text(axes.x(at), HEIGHT - 9, shortened(label, 28), anchor=anchor)
 
     def _flags(self, axes: _Axes) -> Iterator[str]:
         for number, flag in enumerate(self.flags[:_MOST_FLAGS]):
@@ -82,13 +93,13 @@ class Chart:
             stroke = f'stroke="{flag.colour}" stroke-dasharray="4 3"'
             yield f'<path d="M{x:.1f} {_TOP - 16}V{_BOTTOM}" {stroke}/>'
             shift, anchor = (-5, "end") if x > WIDTH / 2 else (5, "start")
-            halo = ' stroke="white" stroke-width="3" paint-order="stroke"'
-            yield _text(x + shift, _TOP - 5 + 13 * number, flag.text, flag.colour, anchor, halo)
+            ink = f' class="flag" fill="{flag.colour}"'
+            yield _text(x + shift, _TOP - 5 + 13 * number, flag.text, anchor, ink)
 
     def _line(self, line: Line, axes: _Axes) -> Iterator[str]:
         for held, stretch in itertools.groupby(line.points, lambda point: axes.holds(point[1])):
             points = " ".join(f"{axes.x(at):.1f},{axes.y(value):.1f}" for at, value in stretch)
-            if held:
+            if held and line.is_joined:
                 yield f'<polyline points="{points}" fill="none" stroke="{line.colour}"/>'
         for at, value in line.points:
             held = axes.holds(value)
@@ -107,7 +118,7 @@ class _Axes:
     def __init__(self, chart: Chart) -> None:
         self._log = chart.log
         points = [point for line in chart.lines for point in line.points]
-        places = [*(at for at, _ in points), *(flag.step for flag in chart.flags)]
+        places = [*(at for at, _ in points), *(flag.step for flag in chart.flags), *chart.dead]
         self.count = len(points)
         self.first, self.last = min(places), max(places)
         self._strays = [value for _, value in points if not self.holds(value)]
@@ -130,7 +141,7 @@ class _Axes:
     def _scaled(self, value: float) -> float:
         return math.log10(value) if self._log else value
 
-    def x(self, at: int) -> float:
+    def x(self, at: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * (at - self.first) / (self.last - self.first or 1)
 
     def y(self, value: float) -> float:
@@ -152,8 +163,12 @@ def _escape(words: str) -> str:
     return html.escape(printable(words))
 
 
-def _text(
-    x: float, y: float, words: str, colour: str = MUTED, anchor: str = "start", extra: str = ""
-) -> str:
-    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
-    return f'<text {place} fill="{colour}"{extra}>{_escape(words)}</text>'
+def _legend(keys: list[tuple[str, str]]) -> Iterator[str]:
+    for number, (name, colour) in enumerate(keys):
+        x, y = 12 + number % 2 * WIDTH // 2, HEIGHT + 10 + number // 2 * _KEY
+        yield f'<rect x="{x}" y="{y - 9}" width="10" height="10" rx="2" fill="{colour}"/>'
+        yield _text(x + 15, y, shortened(name, 31), extra=' class="key"')
+
+
+def _text(x: float, y: float, words: str, anchor: str = "start", extra: str = "") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{extra}>{_escape(words)}</text>'

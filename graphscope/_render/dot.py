@@ -32,7 +32,7 @@ def draw(report: Report, view: str) -> graphviz.Digraph:
 
 
 class _Drawing:
-    """One picture on its way into DOT. The classes that it sets are for `page.js`."""
+    """One picture on its way into DOT."""
 
     def __init__(self, report: Report, picture: Picture, *, detailed: bool) -> None:
         self._report = report
@@ -43,7 +43,6 @@ class _Drawing:
         self._names = {box: f"n{number}" for number, box in enumerate(picture.boxes)}
         self._edges = picture.edges(report.graph)
         self._alarms = [(n, f) for n, f in enumerate(report.findings) if is_alarm(f)]
-        self._paths = {number: self._path_of(number) for number, _ in self._alarms}
         self._count = len(picture.boxes)
         # On a card of its own colour, the picture reads on any page.
         self._dot = layout.Digraph(
@@ -71,12 +70,13 @@ class _Drawing:
             self._dot.node(self._names[box], self._labeller.label(box), **self._look(box))
         for (tail, head), edge in self._edges.items():
             self._edge(tail, head, edge)
-        for owner, user in self._picture.ties(self._graph):
+        for owner, user in self._picture.ties():
             look = {"dir": "none", "constraint": "false", "color": _GREY}
             label, tip = table([row("tied", MUTED)]), "these modules share a parameter"
             self._dot.edge(self._names[owner], self._names[user], label, tooltip=tip, **look)
         self._call_outs()
-        self._inputs()
+        if not self._detailed:  # the full view has a box for each piece of data
+            self._inputs()
         self._dot.attr(label=table(self._legend()), labelloc="b")
         return self._dot
 
@@ -86,23 +86,6 @@ class _Drawing:
     def _named(self, number: int) -> list[Box]:
         """The boxes that hold a finding's parameters."""
         return [box for box in self._picture.boxes if number in self._labeller.findings(box)]
-
-    def _path_of(self, number: int) -> set[Box]:
-        """The boxes between a finding's parameters, its marks and the loss."""
-        onward = defaultdict(list)
-        for tail, head in self._edges:
-            onward[tail].append(head)
-        path = {*self._marked(number), *self._named(number)}
-        todo = list(path)
-        for box in todo:
-            fresh = [head for head in onward[box] if head not in path]
-            path.update(fresh)
-            todo += fresh
-        return path
-
-    def _classes(self, *boxes: Box) -> dict[str, str]:
-        numbers = [number for number, path in self._paths.items() if path.issuperset(boxes)]
-        return {"class": " ".join(f"finding{number + 1}" for number in numbers)} if numbers else {}
 
     def _look(self, box: Box) -> dict[str, str]:
         flowing = any(node.id in self._graph.on_gradient_path for node in box.nodes)
@@ -116,14 +99,10 @@ class _Drawing:
             look = {"color": colour, "fillcolor": "#fff5f2", "penwidth": "2.5", "style": "filled"}
         elif self._labeller.starved(box) and self._labeller.findings(box):
             look = {"color": RED, "fillcolor": "#fdeeee", "style": "rounded,filled,dashed"}
-        elif box.parameters and flowing:
+        elif flowing and self._labeller.is_fed(box):
             look["fillcolor"] = "#eef7f0" if self._labeller.is_sound(box) else "#fff7e0"
         if any(node.is_loss for node in box.nodes):
             look["peripheries"] = "2"
-        look |= self._classes(box)
-        if box.sort is Sort.MARKED:
-            own = dict.fromkeys(f"at{mark.finding + 1}" for mark in box.nodes[-1].marks)
-            look["class"] = " ".join([look.get("class", ""), "at", *own]).strip()
         return look | {"tooltip": self._labeller.tooltip(box)}
 
     def _edge(self, tail: Box, head: Box, edge: Edge) -> None:
@@ -132,7 +111,7 @@ class _Drawing:
             self._report.kind_of(self._report.findings[m.finding]).severs for m in cut.marks
         ):
             colour = labels.colour_of(self._report.findings[cut.marks[0].finding])
-            place = self._graph.location(cut)
+            place = cut.location
             words = [
                 row(f"  cut by {cut.cut}", colour, 11, bold=True),
                 row(f"  {place or ''}", colour),
@@ -155,15 +134,15 @@ class _Drawing:
         )
         if _start(head) < _start(tail) and head.operations:
             look["constraint"] = "false"  # a loop's way back
-        self._dot.edge(self._names[tail], self._names[head], **look, **self._classes(tail, head))
+        self._dot.edge(self._names[tail], self._names[head], **look)
 
     def _call_outs(self) -> None:
         """A box for each finding whose line is not an operation of the graph."""
         unplaced = [(n, f) for n, f in self._alarms if not self._is_placed(n)]
         for number, finding in unplaced[:_MAX_CALL_OUTS]:
             name, colour = f"finding{number + 1}", labels.colour_of(finding)
-            look = {"color": colour, "class": name, "tooltip": tooltip(finding.message)}
-            own = {"class": f"{name} at at{number + 1}", "fillcolor": "#fff5f2", "penwidth": "2.5"}
+            look = {"color": colour, "tooltip": tooltip(finding.message)}
+            own = {"fillcolor": "#fff5f2", "penwidth": "2.5"}
             label = labels.call_out(self._report, number)
             self._dot.node(name, label, style="filled", **look | own)
             self._count += 1
@@ -172,30 +151,24 @@ class _Drawing:
 
     def _is_placed(self, number: int) -> bool:
         wanted = self._report.findings[number].location
-        marked = [
-            self._graph.location(box.nodes[-1])
-            for box in self._marked(number)
-            if box.sort is Sort.MARKED
-        ]
-        lines = {(place.file, place.line) for place in marked if place}
-        return (wanted.file, wanted.line) in lines if wanted else bool(marked)
+        marked = (box.nodes[-1] for box in self._marked(number) if box.sort is Sort.MARKED)
+        return any(not wanted or wording.same_line(node.location, wanted) for node in marked)
 
     def _inputs(self) -> None:
-        computed = {h for t, h in self._edges if t.operations and _start(t) < _start(h)}
+        """Only for a box that nothing else feeds. Data elsewhere may be a buffer or a mask."""
+        fed = {h for t, h in self._edges if t.operations and _start(t) < _start(h)}
         for box in self._picture.boxes:
-            first = next(iter(box.operations), None)
-            room = self._detailed or self._count < _MOST_BOXES
-            if (
-                first
-                and first.data is not None
-                and room
-                and (self._detailed or box not in computed)
-            ):
-                name = f"input{self._count}"
-                label = table([row(f"input {shape_text(first.data)}", MUTED)])
-                look = self._classes(box) | {"tooltip": "plain data, which needs no gradient"}
-                self._dot.node(name, label, shape="plain", style="", **look)
-                self._dot.edge(name, self._names[box], color=_GREY, **look)
+            operands = box.operations[0].inputs if box.operations and box not in fed else ()
+            data = next((each for each in operands if each.role is Role.DATA), None)
+            # What a module made or holds for itself is no input of it.
+            while data and box.call and f"{data.module}.".startswith(f"{box.call.module}."):
+                data = next(iter(data.inputs), None)
+            if data and data.shape is not None and self._count < _MOST_BOXES:
+                name, words = f"input{self._count}", data.variable or "input"
+                label = table([row(f"{words} {shape_text(data.shape)}", MUTED)])
+                tip = {"tooltip": "plain data, which needs no gradient"}
+                self._dot.node(name, label, shape="plain", style="", **tip)
+                self._dot.edge(name, self._names[box], color=_GREY, style="dotted", **tip)
                 self._count += 1
 
     def _legend(self) -> Iterator[str]:
@@ -211,8 +184,10 @@ class _Drawing:
             yield row(f"and {len(self._alarms) - 8} more", MUTED)
         yield row("Arrows carry data to the loss, which has a double border.", MUTED)
         yield row("Solid: the gradient flows back. Dotted: it does not. Dashed: a cut.", MUTED)
-        if self._graph.truncated:
-            yield row("Only the most recent operations were kept, and are shown.", MUTED)
+        if self._graph.step and self._graph.step < self._report.steps:
+            yield row(f"The graph is of step {self._graph.step:,}. Norms are the latest.", MUTED)
+        if self._graph.left_out:
+            yield row(f"The step's first {self._graph.left_out:,} operations did not fit.", MUTED)
         for line in textwrap.wrap(self._picture.remark, _LEGEND_WIDTH):
             yield row(line, MUTED)
 

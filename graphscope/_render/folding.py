@@ -21,17 +21,15 @@ _SPARSE = 5
 _EXAMPLES = 3  # of the places of one finding, so that it leaves room for the others
 
 
-Key = Callable[[Node], tuple[Sort, Hashable, str, int]]
-
-
 def full(report: Report) -> Picture:
     graph = report.graph
-    count = sum(node.role is Role.OPERATION for node in graph.nodes)
+    count = sum(node.role in (Role.OPERATION, Role.DATA) for node in graph)
     if count <= MAX_OPERATIONS:
-        return _group(report, lambda node: (_plain_sort(node), node.id, node.name, 1))
+        boxes = [Box(_plain_sort(node), node.name, nodes=[node]) for node in graph]
+        return Picture(boxes, _accused(report))
     layers = Layers(report, _accused(report))
     layers.opened.update(graph.modules)
-    picture = _group(report, _key(graph, layers, _by_line(graph)))
+    picture = _group(report, layers, _by_line(graph))
     if len(picture.boxes) > MAX_OPERATIONS // 2:
         picture = focus(report)
     remark = (
@@ -45,7 +43,7 @@ def focus(report: Report) -> Picture:
     layers = Layers(report, _accused(report))
 
     def folded(code: Callable[[Node], Hashable]) -> Picture:
-        return paths.without_plumbing(_group(report, _key(graph, layers, code)), graph)
+        return paths.without_plumbing(_group(report, layers, code), graph)
 
     picture = folded(_by_line(graph))
     # A model that is all one box says nothing: look inside, while there is room.
@@ -70,68 +68,69 @@ def _plain_sort(node: Node) -> Sort:
         return Sort.MARKED
     if node.is_loss:
         return Sort.LOSS
-    return Sort.CODE if node.role is Role.OPERATION else Sort.LEAF
+    return Sort.LEAF if node.role in (Role.PARAMETER, Role.LEAF) else Sort.CODE
 
 
-def _group(report: Report, key: Key) -> Picture:
-    boxes: dict[Hashable, Box] = {}
-    for node in report.graph.nodes:
-        sort, identity, title, copies = key(node)
-        box = boxes.get((sort, identity)) or boxes.setdefault(
-            (sort, identity), Box(sort, title, copies)
-        )
-        box.nodes.append(node)
-    return paths.untangled(Picture(list(boxes.values()), _accused(report)), report.graph)
+def _essential(graph: Graph) -> list[Node]:
+    """The parameters, and what leads to a loss or a finding. Data and dead ends are left out."""
+    losses = [node for node in graph if node.is_loss] or [node for node in graph if node.live]
+    leading = set(graph.ancestors([*losses, *(node for node in graph if node.marks)]))
+    return [
+        node
+        for node in graph
+        if node.marks or node.is_loss or node.role is Role.PARAMETER
+        or (node in leading and node.role is not Role.DATA)
+    ]  # fmt: skip
 
 
-def _key(graph: Graph, layers: Layers, code: Callable[[Node], Hashable]) -> Key:
-    def key(node: Node) -> tuple[Sort, Hashable, str, int]:
-        sort = _plain_sort(node)
+def _group(report: Report, layers: Layers, code: Callable[[Node], Hashable]) -> Picture:
+    """`code` says which operations outside the closed modules share a box."""
+    graph, boxes = report.graph, dict[Hashable, Box]()
+    nodes = dict.fromkeys(_essential(graph))
+    calls = {node: layers.call_of(node) for node in nodes}
+    # Two calls share a box only if the same losses send their gradients through both.
+    serves: defaultdict[int | None, set[int | None]] = defaultdict(set)
+    for loss in (node for node in nodes if node.is_loss):
+        for node in graph.ancestors([loss], lambda node: node.live):
+            serves[calls.get(node)] |= {loss.where} if node.live else set()
+    for node in nodes:
+        sort, call = _plain_sort(node), None
         closed = layers.closed_around(node.module) if sort in (Sort.CODE, Sort.LEAF) else None
         title, copies = layers.title(closed or node.module)
+        key: Hashable = frozenset(mark.finding for mark in node.marks), node.where
         if closed:
-            return Sort.MODULE, title, title, copies
-        if sort is Sort.LEAF:
-            name = title + node.name.removeprefix(node.module)
-            return sort, name, name, copies
-        if sort is Sort.CODE:
-            return sort, (title, code(node)), title, copies
-        findings = frozenset(mark.finding for mark in node.marks)
-        return sort, (title, findings, node.where), title, copies
-
-    return key
+            # A parameter goes with a call of its own module, and best with one that trains it.
+            readers = (u for u in node.users if u in nodes and layers.closed_around(u.module) == closed)
+            best = max(readers, key=lambda user: user.id in graph.on_gradient_path, default=node)
+            number = calls[best if sort is Sort.LEAF else node]
+            sort, call = Sort.MODULE, None if number is None else graph.calls[number]
+            key = call and (call.where, frozenset(serves[number]))
+        elif sort is Sort.LEAF:
+            title, key = title + node.name.removeprefix(node.module), None
+        elif sort is Sort.CODE:
+            key = code(node)
+        boxes.setdefault((sort, title, key), Box(sort, title, copies, call)).nodes.append(node)
+    return paths.untangled(Picture(list(boxes.values()), _accused(report)), graph, calls.get)
 
 
 def _by_line(graph: Graph) -> Callable[[Node], Hashable]:
     """One box for each line; two, if a finding stands in the middle of it."""
-    ahead = _next_to_marks(graph)
 
-    def line(node: Node) -> Hashable:
-        where = graph.location(node)
-        return where and (where.file, where.line, node.id in ahead)
+    def on_its_line(node: Node) -> Iterable[Node]:
+        return (each for each in node.inputs if wording.same_line(each.location, node.location))
 
-    return line
-
-
-def _next_to_marks(graph: Graph) -> set[int]:
-    """The operations that lead to a marked one from within its own line."""
-    found: set[int] = set()
-    for node in reversed(graph.nodes):
-        if (node.marks or node.id in found) and (here := graph.location(node)):
-            for parent in node.parents:
-                there = graph.location(graph.by_id[parent])
-                if there and (there.file, there.line) == (here.file, here.line):
-                    found.add(parent)
-    return found
+    marked = (node for node in graph if node.marks)
+    ahead = set(walk((each for node in marked for each in on_its_line(node)), on_its_line))
+    return lambda node: node.location and (node.location.file, node.location.line, node in ahead)
 
 
 def _by_side(graph: Graph) -> Callable[[Node], Hashable]:
     """One box for what a function does before a finding, and one for what it does after."""
-    marked = [place for node in graph.nodes if node.marks and (place := graph.location(node))]
+    marked = [place for node in graph.nodes if node.marks and (place := node.location)]
     borders = {(place.file, place.line) for place in marked}
 
     def side(node: Node) -> Hashable:
-        where = graph.location(node)
+        where = node.location
         if where is None:
             return None
         passed = sum(file == where.file and line < where.line for file, line in borders)
@@ -143,7 +142,8 @@ def _by_side(graph: Graph) -> Callable[[Node], Hashable]:
 def _largest_module(picture: Picture, layers: Layers) -> str | None:
     for box in sorted(picture.boxes, key=lambda box: -len(box.nodes)):
         closed = layers.closed_around(box.nodes[0].module) if box.sort is Sort.MODULE else None
-        if closed and box.copies == 1 and any(node.module != closed for node in box.nodes):
+        is_once = sum(other.title == box.title for other in picture.boxes) == box.copies == 1
+        if closed and is_once and any(node.module != closed for node in box.nodes):
             return closed
     return None
 
@@ -163,17 +163,9 @@ def _trimmed(report: Report, picture: Picture) -> Picture:
         box for n in range(_EXAMPLES) for boxes in marked.values() for box in boxes[n : n + 1]
     ]
     nearest += [b for b in picture.boxes if any(n in picture.accused for n in b.parameters)][:8]
-    order = dict.fromkeys(nearest)
-    for box in nearest:
-        nearest += _unseen(neighbours[box], order)
-    kept = set([*order, *_unseen(picture.boxes, order)][:MAX_BOXES])
+    order = dict.fromkeys([*walk(nearest, neighbours.__getitem__), *picture.boxes])
+    kept = set(list(order)[:MAX_BOXES])
     rest = sum(len(box.operations) for box in picture.boxes if box not in kept)
     remark = f"Left out: {counted(rest, 'more operation')}. Arrows pass over them."
     boxes = [box for box in picture.boxes if box in kept]
     return replace(picture, boxes=boxes, remark=remark, is_trimmed=True)
-
-
-def _unseen(boxes: Iterable[Box], seen: dict[Box, None]) -> list[Box]:
-    fresh = [box for box in dict.fromkeys(boxes) if box not in seen]
-    seen.update(dict.fromkeys(fresh))
-    return fresh

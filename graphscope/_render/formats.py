@@ -23,14 +23,14 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
 
 def write(report: Report, path: Path, view: str) -> Path:
     """If Graphviz cannot lay the picture out, write its source beside `path` and say so."""
-    suffix, source = suffix_of(path), dot.draw(report, view).source
-    if suffix == ".html":
-        content = page.build(report, source).encode()
+    suffix = suffix_of(path)
+    if suffix == ".html" and view in dot.VIEWS:  # the page holds both; `draw` refuses any other
+        content = page.build(report).encode()
     elif suffix == ".dot":
-        content = source.encode()
+        content = dot.draw(report, view).source.encode()
     else:
         try:
-            content = layout.run(source, suffix[1:])
+            content = layout.run(dot.draw(report, view).source, suffix[1:])
         except layout.LayoutError as error:
             fallback = write(report, path.with_suffix(".dot"), view)
             print(f"graphscope wrote {fallback}, not {path.name}. {error}", file=sys.stderr)

@@ -18,13 +18,14 @@ from graphscope._report.report import Report
 from graphscope._report.rows import FROZEN
 
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
+BLUE = "#1f5fb0"
 _WIDEST = 60
 _MAX_SAVED = 4
 _NOTABLE, _UNEVEN = 1e2, 1e6  # ratios between the norms of the modules in one box
 
 
 def escape(text: str, width: int = 90) -> str:
-    text = wording.printable(text).replace("\n", " ")
+    text = printable(text).replace("\n", " ")
     text = text if len(text) <= width else text[: width - 3] + "..."
     # Graphviz expands \N and its like even here, and its parser stumbles over a lone `]`.
     return html.escape(text).replace("\\", "\\\\").replace("]", "&#93;") or " "
@@ -32,7 +33,7 @@ def escape(text: str, width: int = 90) -> str:
 
 def tooltip(*lines: str) -> str:
     """Graphviz reads the escapes and the entities in a tooltip twice."""
-    shown = (wording.printable(line)[:300].replace("\n", " ") for line in lines if line)
+    shown = (printable(line)[:300].replace("\n", " ") for line in lines if line)
     return "&#10;".join(html.escape(html.escape(line)).replace("\\", "\\" * 4) for line in shown)
 
 
@@ -53,8 +54,7 @@ def colour_of(finding: Finding) -> str:
 
 
 def tag(report: Report, number: int) -> str:
-    finding = report.findings[number]
-    return f"{number + 1} {report.kind_of(finding).sign} {finding.kind}"
+    return f"{number + 1} {report.findings[number].kind}"
 
 
 def banner(report: Report, number: int) -> str:
@@ -85,7 +85,9 @@ class Labeller:
         self._graph = report.graph
         self._accused = picture.accused
         self._detailed = detailed
-        self._rows = {each.name: each for each in report.parameters}
+        # With no backward, a gradient that a parameter holds is none of this block's.
+        self._rows = {each.name: each for each in report.parameters if report.steps}
+        self._latest = max((each.step or 0 for each in report.parameters), default=0)
 
     def findings(self, box: Box) -> list[int]:
         """Those that name one of the box's parameters."""
@@ -105,21 +107,35 @@ class Labeller:
         norms = [math.hypot(*norms) for norms in modules.values()] or [1.0]
         return min(norms), max(norms)
 
+    def is_fed(self, box: Box) -> bool:
+        rows = (self._rows[name] for name in box.parameters if name in self._rows)
+        return any(each.reason is None for each in rows) and not self.old_step(box)
+
     def is_sound(self, box: Box) -> bool:
         low, high = self.spread(box)
         norms = (self._rows[name].norm for name in box.parameters if name in self._rows)
         return high < low * _UNEVEN and all(math.isfinite(norm or 0) for norm in norms)
 
+    def old_step(self, box: Box) -> int | None:
+        """The step of its last gradient, if other parameters have had one since."""
+        step = max((self._rows[n].step or 0 for n in box.parameters if n in self._rows), default=0)
+        return step if 0 < step < self._latest else None
+
+    def place(self, box: Box) -> Location | None:
+        """A module's box cites the line that calls it."""
+        if box.call and box.call.where is not None:
+            return self._graph.locations[box.call.where]
+        return box.nodes[-1].location
+
     def name(self, box: Box) -> str:
         last = box.nodes[-1]
         if box.sort in (Sort.MODULE, Sort.LEAF):
             return familiar(self._report, box.title)
-        place = self._graph.location(last)
-        return last.variable or ("the loss" if last.is_loss else str(place or last.name))
+        return last.variable or ("the loss" if last.is_loss else str(last.location or last.name))
 
     def tooltip(self, box: Box) -> str:
         last, findings = box.nodes[-1], self._report.findings
-        place = self._graph.location(last)
+        place = self.place(box)
         sizes = {"operation": len(box.operations), "parameter": len(box.parameters)}
         counts = (counted(size, noun) for noun, size in sizes.items() if size)
         return tooltip(
@@ -130,12 +146,12 @@ class Labeller:
 
     def label(self, box: Box) -> str:
         rows = self._marked(box) if box.sort is Sort.MARKED else self._plain(box)
-        return table([*rows, *self._gradients(box), *self._saved(box)])
+        return table([*rows, *self._gradients(box), *(_inside(box.nodes[0]) if self._detailed else ())])
 
     def _marked(self, box: Box) -> Iterator[str]:
         node, findings = box.nodes[-1], self._report.findings
         yield from (banner(self._report, n) for n in dict.fromkeys(m.finding for m in node.marks))
-        place = self._graph.location(node)
+        place = node.location
         yield from _source(place) if place and place.source else [row(node.name, bold=True)]
         layer = self._layer(box, node.module) if node.module else ""
         yield row(_facts(str(place or ""), layer, _shape(node), _times(box.rounds)), MUTED)
@@ -160,19 +176,16 @@ class Labeller:
                 _joined(familiar(self._report, box.title), _times(box.copies)), size=12, bold=True
             )
             doing = self._graph.modules.get(module, "")
-            entries = [node for node in operations if node.module == module]
-            place = self._graph.location(entries[-1] if entries else last)
         else:
             title = variable or doing
             if box.sort is Sort.LOSS:
                 title = "loss" if variable in (None, "loss") else f"loss: {variable}"
             yield row(title, size=12 if box.sort is Sort.LOSS else 11, bold=True)
             doing = _facts(doing if title != doing else "", last.module if self._detailed else "")
-            place = self._graph.location(last)
         loop = f"run ×{box.rounds:,}" if box.rounds > 1 else ""
         yield row(_facts(doing, _shape(last) if operations else "", loop), MUTED)
-        if operations:
-            yield row(str(place or "not seen"), MUTED)
+        if operations and (place := self.place(box)):
+            yield row(str(place), MUTED)
 
     def _layer(self, box: Box, module: str) -> str:
         path = module if self._detailed else _joined(box.title, _times(box.copies))
@@ -190,8 +203,11 @@ class Labeller:
             if high > low * _NOTABLE and math.isfinite(norm):
                 size = f", norms {low:.2g} to {high:.2g}"
             many = "" if len(rows) == 1 else f"{counted(len(fed), 'parameter')}: "
-            sound = self.is_sound(box)
-            yield row(f"{many}gradient{size}", GREEN if sound else AMBER, bold=not sound)
+            if step := self.old_step(box):
+                yield row(f"{many}last gradient at step {step:,}", MUTED)
+            else:
+                sound = self.is_sound(box)
+                yield row(f"{many}gradient{size}", GREEN if sound else AMBER, bold=not sound)
         if starved:
             many = "" if len(rows) == 1 else f"{counted(starved, 'parameter')}: "
             yield row(f"{many}NO GRADIENT", RED if numbers else MUTED, bold=True)
@@ -204,14 +220,17 @@ class Labeller:
             which = ", ".join(str(number + 1) for number in numbers[:4])
             yield row(f"affected by finding {which}", colour_of(findings[numbers[0]]))
 
-    def _saved(self, box: Box) -> Iterator[str]:
-        saved = box.nodes[0].saved if self._detailed else ()
-        for each in saved[:_MAX_SAVED]:
-            size = counted(each.size, "byte")
-            yield row(f"saves {each.slot} {shape_text(each.shape)}, v{each.version}, {size}", AMBER)
-        if rest := saved[_MAX_SAVED:]:
-            size = counted(sum(each.size for each in rest), "byte")
-            yield row(f"and {len(rest)} more, {size}", AMBER)
+
+def _inside(node: Node) -> Iterator[str]:
+    """For the full view: a node's values, and what it keeps for backward."""
+    for name, stats in (("value", node.value), ("gradient", node.grad)):
+        if stats:
+            colour = RED if stats.non_finite else AMBER if stats.zeros == 1 else BLUE
+            yield row(f"{name} {wording.brief(stats, node.shape)}", colour)
+    saved = list(wording.saved(node))
+    yield from (row(f"saves {each}", MUTED) for each in saved[:_MAX_SAVED])
+    if rest := node.saved[_MAX_SAVED:]:
+        yield row(f"and {len(rest)} more, {size_text(sum(each.size for each in rest))}", MUTED)
 
 
 def _shape(node: Node) -> str:

@@ -22,11 +22,13 @@ class Layers:
 
     def __init__(self, report: Report, accused: dict[str, frozenset[int]]) -> None:
         """`accused` gives, for each parameter, the findings that name it."""
-        self._kinds = report.graph.modules
+        self._graph, self._kinds = report.graph, report.graph.modules
         self.opened: set[str] = set()
         # All that could make two layers look different, by the path inside them.
         self._traits: defaultdict[str, set[tuple[str, object]]] = defaultdict(set)
-        reached = {row.name: row.reason is None for row in report.parameters}
+        reached = {row.name: (row.reason is None, row.step) for row in report.parameters}
+        for call in report.graph.calls:
+            self._traits[call.module].add(("", call.where))
         verdicts: defaultdict[str, set[object]] = defaultdict(set)
         for node in report.graph.nodes:
             if node.marks:
@@ -63,14 +65,13 @@ class Layers:
 
     def closed_around(self, module: str) -> str | None:
         """The outermost module around this one that is drawn as a single box."""
-        for path in lineage(module):
-            if (
-                path in self._kinds
-                and path not in self.opened
-                and self._kinds[path] not in _COLLECTIONS
-            ):
-                return path
-        return None
+        closed = (path for path in lineage(module) if path not in self.opened)
+        return next((p for p in closed if self._kinds.get(p, "ModuleList") not in _COLLECTIONS), None)
+
+    def call_of(self, node: Node) -> int | None:
+        """The call of the module that is closed around this node."""
+        closed, calls = self.closed_around(node.module), self._graph.calls
+        return next((n for n in self._graph.enclosing_calls(node) if calls[n].module == closed), None)
 
     def title(self, module: str) -> tuple[str, int]:
         """`layers.0-19.attn`, and the 20 modules that it stands for."""

@@ -14,8 +14,8 @@ SECONDS = 30
 
 _BUNDLED = """
 import sys, pygraphviz
-graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
-sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
+for source in sys.stdin.buffer.read().decode().split("\\n// next\\n"):
+    sys.stdout.buffer.write(pygraphviz.AGraph(string=source).draw(format=sys.argv[1], prog="dot"))
 """
 _INSTALL = (
     "Install it with `apt install graphviz`, `brew install graphviz`, `winget install graphviz` "
@@ -46,6 +46,39 @@ class Digraph(graphviz.Digraph):  # type: ignore[misc]
         if include is not None or exclude is not None:
             return dict(super()._repr_mimebundle_(include, exclude))
         return {"image/svg+xml": run(self.source, "svg").decode()}
+
+
+class Plan(NamedTuple):
+    """Boxes to be placed, by their sizes in pixels, and the edges between them."""
+
+    sizes: tuple[tuple[int, int], ...]
+    edges: tuple[tuple[int, int], ...]
+
+    def source(self) -> str:
+        boxes = (f"{n}[width={w / 72} height={h / 72}]" for n, (w, h) in enumerate(self.sizes))
+        edges = (f"{tail}->{head}" for tail, head in self.edges)
+        looks = 'ranksep=.32 nodesep=.25 node[shape=box fixedsize=true label=""] edge[dir=none]'
+        return f"digraph {{ {looks} {' '.join([*boxes, *edges])} }}"
+
+
+def arrange(plans: Collection[Plan]) -> list[dict[str, Any]]:
+    """For each plan its `size`, its `boxes` as rectangles, and its `edges` as SVG paths."""
+    sources = "\n// next\n".join(plan.source() for plan in plans)
+    layouts: list[dict[str, Any]] = []
+    # Graphviz's "plain" format measures in inches, and from the bottom.
+    for line in run(sources, "plain").decode().splitlines() if plans else ():
+        match line.split():
+            case ["graph", _, *size]:
+                across, down = (round(float(each) * 72) for each in size)
+                layouts.append({"size": [across, down], "boxes": {}, "edges": {}})
+            case ["node", name, *numbers]:
+                x, y, w, h = (round(float(each) * 72) for each in numbers[:4])
+                layouts[-1]["boxes"][name] = [x - w / 2, down - y - h / 2, w, h]
+            case ["edge", tail, head, count, *numbers]:
+                xy = [round(float(each) * 72) for each in numbers[: 2 * int(count)]]
+                start, *rest = (f"{x} {down - y}" for x, y in zip(xy[::2], xy[1::2], strict=True))
+                layouts[-1]["edges"][f"{tail} {head}"] = f"M{start}C{' '.join(rest)}"
+    return layouts
 
 
 def _commands(form: str) -> list[list[str]]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from html import escape
 import base64
 import re
 import sys
 from collections.abc import Iterable
 
-from graphscope._render import dot, html, layout, plots, terminal
+from graphscope._render import dot, html, layout, page, plots, sheets, terminal
 from graphscope._render.chart import Chart
 from graphscope._report.report import Report
 
@@ -31,11 +32,25 @@ def show(content: dict[str, str]) -> None:
 
 def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
     charts = plots_as_images(plots.every(report))
-    drawings = _picture(report) + (charts and html.folded("Plots", charts))
+    drawings = _picture(report)
+    if drawings and not report.alarms:
+        drawings = html.folded("The graph", drawings)
+    drawings += charts and html.folded("Plots", charts)
     return {
         "text/plain": terminal.plain(terminal.diagnosis(report, notes=notes, in_notebook=True)),
         "text/html": html.diagnosis(report, notes=notes, picture=drawings),
     }
+
+
+def graph(report: Report) -> str:
+    """The page in a frame, which replaces the picture only if the notebook lets scripts run."""
+    swap = "this.style.height='640px';this.nextSibling.hidden=true"
+    frame = (
+        f'<iframe title="The graph" sandbox="allow-scripts" srcdoc="{escape(page.build(report))}" '
+        f'style="width:100%;height:0;border:0" onload="{swap}"></iframe>'
+    )
+    table = html.folded("As a table", html.sheet(sheets.operations(report)))
+    return f"<div>{frame}<div>{_picture(report)}</div>{table}</div>"
 
 
 def plots_as_images(charts: Iterable[Chart]) -> str:
@@ -54,10 +69,9 @@ def _picture(report: Report) -> str:
     points = int(re.findall(rb'<svg width="(\d+)', svg)[0])
     style = f"max-width:100%;min-width:{points * _LEAST_SCALE:.0f}px"
     image = _image(svg, "The graph, with each finding marked", style)
-    scrolling = f'<div style="overflow-x:auto">{image}</div>'
-    return scrolling if report.alarms else html.folded("The graph", scrolling)
+    return f'<div style="overflow-x:auto">{image}</div>'
 
 
 def _image(svg: bytes, description: str, style: str) -> str:
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-    return f'<img src="{source}" alt="{description}" style="{style}">'
+    return f'<img src="{source}" alt="{escape(description)}" style="{style}">'

@@ -1,66 +1,59 @@
-"""One self-contained HTML file, to attach to a bug report."""
+"""One self-contained HTML file, in which to explore a report. Its parts are in `web/`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
 from html import escape
 from importlib import resources
+from string import Template
 
-from graphscope._render import html, layout, plots, sheets
+from graphscope._render import explorer, html, layout, plots, sheets, wording
+from graphscope._report import headline
 from graphscope._report.names import printable
 from graphscope._report.report import Report
 
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-      content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
-<title>{title}</title>
-<style>{style}</style>
-<main>{diagnosis}<div id="plots">{plots}</div>{tables}</main>
-<figure>
-  <nav>
-    <button id="in" aria-label="Zoom in">+</button>
-    <button id="out" aria-label="Zoom out">&minus;</button>
-    <button id="fit">Fit</button>
-    <span>Drag or use the arrow keys to pan; scroll, + or &minus; to zoom; Esc to go back.</span>
-  </nav>
-  <div id="graph" tabindex="0" role="group" aria-label="The graph">{graph}</div>
-</figure>
-<script>{script}</script>
-</html>
-"""
-_TABLE = """<section id="{name}">
-<h2>{heading} <input type="search" placeholder="Filter" aria-label="Filter {name}"></h2>{table}
-</section>"""
+_STYLES = ("page.css", "graph.css")
+_SCRIPTS = ("dom.js", "tables.js", "colours.js", "drawing.js", "details.js", "navigation.js")
+_TABLES = (sheets.parameters, sheets.layers, sheets.outputs, sheets.terms, sheets.memory)
 
 
-def build(report: Report, source: str) -> str:
+def build(report: Report) -> str:
+    remarks = list(html.remarks(report))
     try:
-        svg = layout.run(source, "svg").decode()
-        graph = svg[svg.index("<svg") :]
+        data = explorer.data(report)
     except layout.LayoutError as error:
-        graph = f"<p>{html.text(str(error))}</p><pre>{html.text(source)}</pre>"
-    assets = resources.files(__package__)
-    return _PAGE.format(
-        title=escape(printable(_title(report))),
-        style=assets.joinpath("page.css").read_text(encoding="utf-8"),
-        script=assets.joinpath("page.js").read_text(encoding="utf-8"),
-        diagnosis=html.diagnosis(report),
-        plots="".join(chart.svg() for chart in plots.every(report)),
-        tables="".join(_tables(report)),
-        graph=graph,
+        data = {"items": {}, "levels": {}, "findings": [], "losses": []}
+        remarks.insert(0, f"<p><b>No picture:</b> {html.prose(str(error))}</p>")
+    # Tables have every row here, since they can be filtered and sorted.
+    tables = {make.__name__: make(report, fold=False) for make in _TABLES}
+    sections = {"plots": "".join(chart.svg() for chart in plots.every(report))}
+    sections |= {name: html.sheet(sheet) for name, sheet in tables.items() if sheet.rows}
+    return Template(_read("page.html")).substitute(
+        program=escape(printable(report.program or "report")),
+        verdict=report.verdict,
+        headline=html.prose(headline.headline(report)),
+        layout="diff" * any(each.kind == wording.DIVERGENCE for each in report.findings),
+        findings="".join(_finding(report, n + 1) for n in range(len(report.findings))),
+        remarks="".join(remarks),
+        sections="".join(
+            f'<section id="{name}"><h2>{name.title()}</h2>{content}</section>'
+            for name, content in sections.items()
+            if content
+        ),
+        # Escaped, so that no name or source line can end the script element.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        style=_read(*_STYLES),
+        script=_read(*_SCRIPTS),
     )
 
 
-def _title(report: Report) -> str:
-    return f"{report.program} - graphscope" if report.program else "graphscope"
+def _finding(report: Report, number: int) -> str:
+    finding = report.findings[number - 1]
+    title = f"{number} {html.title(finding)} <small>{html.text(str(finding.location or ''))}</small>"
+    button = f"<button><span>{title}</span>{html.message(finding)}</button>"
+    return f'<article class="finding">{button}<div>{html.body(report, number)}</div></article>'
 
 
-def _tables(report: Report) -> Iterator[str]:
-    """With every row, since here they can be filtered and sorted."""
-    for name, make in sheets.BY_NAME.items():
-        if (sheet := make(report, fold=False)).rows:
-            heading = f"{name.title()} ({len(sheet.rows):,})"
-            yield _TABLE.format(name=name, heading=heading, table=html.sheet(sheet))
+def _read(*names: str) -> str:
+    folder = resources.files(__package__) / "web"
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)

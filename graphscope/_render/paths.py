@@ -12,6 +12,8 @@ from dataclasses import replace
 from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.graph import Graph, Node, Role
 
+T = TypeVar("T")
+
 _PLUMBING = re.compile(
     "(add|chunk|clone|contiguous|dropout|expand|flatten|getitem|permute|reshape|split|squeeze|t"
     "|transpose|unbind|unflatten|unsqueeze|view)(_|_as)?"
@@ -25,108 +27,89 @@ class _Neighbours:
         self.before: defaultdict[Box, set[Box]] = defaultdict(set)
         self.after: defaultdict[Box, set[Box]] = defaultdict(set)
         for tail, head in picture.edges(graph):
-            self.join(tail, head)
-
-    def join(self, tail: Box, head: Box) -> None:
-        if tail is not head:
             self.after[tail].add(head)
             self.before[head].add(tail)
 
     def is_in_loop(self, box: Box) -> bool:
         """Whether it is one of several boxes that the program really went round."""
-        todo = [head for head in self.after[box] if head.repeats] if box.repeats else []
-        seen = set(todo)
-        for each in todo:
-            todo += self.after[each] - seen
-            seen |= self.after[each]
-        return box in seen
+        ahead = (head for head in self.after[box] if head.repeats)
+        return box.repeats and box in walk(ahead, self.after.__getitem__)
 
 
-def untangled(picture: Picture, graph: Graph) -> Picture:
-    """Split each box in which some way in does not lead to every way out."""
-    children = defaultdict(list)
-    for node in graph.nodes:
-        for parent in node.parents:
-            children[parent].append(node.id)
+def untangled(picture: Picture, graph: Graph, call_of: Callable[[Node], int | None]) -> Picture:
+    """Split each box in which some way in does not lead to every way out. Calls stay whole."""
     while True:
         neighbours, boxes = _Neighbours(picture, graph), []
         for box in picture.boxes:
-            pieces = _pieces(box, picture, graph, children)
+            pieces = _pieces(box, picture, graph, call_of)
             boxes += [box] if len(pieces) < 2 or neighbours.is_in_loop(box) else pieces
         if len(boxes) == len(picture.boxes):
             return picture
         picture = replace(picture, boxes=sorted(boxes, key=lambda box: box.nodes[0].id))
 
 
-def _pieces(box: Box, picture: Picture, graph: Graph, children: dict[int, list[int]]) -> list[Box]:
+def _pieces(
+    box: Box, picture: Picture, graph: Graph, call_of: Callable[[Node], int | None]
+) -> list[Box]:
     if box.sort not in (Sort.CODE, Sort.MODULE) or box.copies > 1:
         return [box]
-    operations = box.operations
-    bits: dict[Box, int] = {}
-    exits: dict[int, int] = {}  # a mask of the boxes that each one leads to, from within this one
+    path, box_of = graph.on_gradient_path, picture.box_of
+    # The boxes that each operation leads to; each also with True, if the gradient comes back.
+    exits: dict[Node, frozenset[tuple[Box, bool]]] = {}
 
-    def exits_through(child: int) -> int:
-        if child in exits:
-            return exits[child]
-        return bits.setdefault(picture.box_of[child], 1 << len(bits))
+    def exits_through(user: Node, node: Node) -> frozenset[tuple[Box, bool]]:
+        head = box_of[user.id]
+        found = exits[user] if user in exits else frozenset({(head, False), (head, True)})
+        return found if node.id in path and user.id in path else _for_data(found)
 
-    for node in reversed(operations):
-        exits[node.id] = _union(map(exits_through, children[node.id]))
-    entries: defaultdict[Box, int] = defaultdict(int)
-    for node in operations:
-        for source in (picture.box_of[parent] for parent in node.parents):
-            if source is not box and source.operations:
-                entries[source] |= exits[node.id]
-    if set(entries.values()) <= {_union(bits.values())}:
+    for node in reversed(box.operations):
+        exits[node] = _union(exits_through(u, node) for u in node.users if u.id in box_of)
+    entries: defaultdict[Box, list[frozenset[tuple[Box, bool]]]] = defaultdict(list)
+    solid = set()
+    for node in box.operations:
+        for operand in node.inputs:
+            if (tail := box_of.get(operand.id, box)) is not box and tail.operations:
+                entries[tail].append(exits_through(node, operand))
+                solid |= {tail} if operand.id in path and node.id in path else set()
+    drawn = _union(exits.values())
+    if all(_union(entries[t]) == (drawn if t in solid else _for_data(drawn)) for t in entries):
         return [box]
-    for call in _calls(operations) if box.sort is Sort.MODULE else ():
-        exits |= dict.fromkeys(call, _union(map(exits.__getitem__, call)))
-    groups: defaultdict[int, list[Node]] = defaultdict(list)
-    for node in operations:
-        groups[exits[node.id]].append(node)
-    pieces = [replace(box, nodes=nodes) for nodes in groups.values()]
+    together = defaultdict(list)
+    for node in box.operations:
+        call = call_of(node) if box.sort is Sort.MODULE else None
+        together[node if call is None else call].append(node)
+    groups = defaultdict(list)
+    for nodes in together.values():
+        groups[_union(exits[node] for node in nodes)] += nodes
+    pieces = [replace(box, nodes=sorted(nodes, key=lambda n: n.id)) for nodes in groups.values()]
     # The parameters go with a call that trains them.
-    owner = max(pieces, key=lambda piece: piece.nodes[-1].id in graph.on_gradient_path)
-    owner.nodes[:0] = [node for node in box.nodes if node.role is not Role.OPERATION]
+    owner = max(pieces, key=lambda piece: piece.nodes[-1].id in path)
+    owner.nodes[:0] = [node for node in box.nodes if node not in exits]
     return pieces
 
 
-def _union(masks: Iterable[int]) -> int:
-    return functools.reduce(operator.or_, masks, 0)
+def _union(sets: Iterable[frozenset[T]]) -> frozenset[T]:
+    return frozenset[T]().union(*sets)
 
 
-def _calls(operations: list[Node]) -> Iterable[list[int]]:
-    """A module's operations, in the groups that hang together."""
-    call_of: dict[int, list[int]] = {}
-    for node in operations:
-        call = call_of[node.id] = [node.id]
-        for parent in node.parents:
-            if (other := call_of.get(parent, call)) is not call:
-                smaller, call = sorted((call, other), key=len)
-                call += smaller
-                call_of |= dict.fromkeys(smaller, call)
-    return {id(call): call for call in call_of.values()}.values()
+def _for_data(exits: frozenset[tuple[Box, bool]]) -> frozenset[tuple[Box, bool]]:
+    return frozenset(way for way in exits if not way[1])
 
 
 def without_plumbing(picture: Picture, graph: Graph) -> Picture:
-    """Leave out the boxes that only pass values on, unless they touch a finding or save edges."""
-    neighbours, kept = _Neighbours(picture, graph), []
-    for box in picture.boxes:
+    """Leave out the boxes that only pass one value on, unless they touch a finding.
+
+    A box in which two values meet stays, or what follows it would seem to take both.
+    """
+    neighbours = _Neighbours(picture, graph)
+
+    def is_needed(box: Box) -> bool:
         before, after = neighbours.before[box], neighbours.after[box]
-        is_chain = before and after and min(len(before), len(after)) == 1 and not before & after
-        if (
-            is_chain
-            and _is_plumbing(box)
-            and all(b.sort is not Sort.MARKED for b in before | after)
-        ):
-            for tail in before:
-                neighbours.after[tail].remove(box)
-                for head in after:
-                    neighbours.before[head].discard(box)
-                    neighbours.join(tail, head)
-        else:
-            kept.append(box)
-    return replace(picture, boxes=kept)
+        is_chain = len(before) == 1 and after and not before & after
+        is_marked = any(each.sort is Sort.MARKED for each in before | after)
+        return is_marked or not (is_chain and _is_plumbing(box))
+
+    return replace(picture, boxes=list(filter(is_needed, picture.boxes)))
 
 
 def _is_plumbing(box: Box) -> bool:

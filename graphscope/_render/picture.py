@@ -28,11 +28,12 @@ class Box:
     sort: Sort
     title: str = ""  # of a module or leaf
     copies: int = 1  # layers that it stands for
+    call: Call | None = None  # of its module; the first, if it stands for several
     nodes: list[Node] = field(default_factory=list)
 
     @functools.cached_property
     def operations(self) -> list[Node]:
-        return [node for node in self.nodes if node.role is Role.OPERATION]
+        return [node for node in self.nodes if node.role in (Role.OPERATION, Role.DATA)]
 
     @property
     def parameters(self) -> list[str]:
@@ -41,7 +42,8 @@ class Box:
     @functools.cached_property
     def rounds(self) -> int:
         """How often a loop came through here."""
-        calls = Counter((n.module, n.where, n.name) for n in self.operations)
+        turns = {(n.module, n.where, n.name, n.call, n.parents) for n in self.operations}
+        calls = Counter(turn[:3] for turn in turns)  # one operation may have several results
         return statistics.median_low(calls.values() or [1])
 
     @property
@@ -71,16 +73,16 @@ class Picture:
     def box_of(self) -> dict[int, Box]:
         return {node.id: box for box in self.boxes for node in box.nodes}
 
-    def ties(self, graph: Graph) -> list[tuple[Box, Box]]:
+    def ties(self) -> list[tuple[Box, Box]]:
         """Pairs of different modules, the second of which uses a parameter of the first."""
         pairs = (
-            (self.box_of.get(parent), head)
+            (self.box_of[operand.id], head)
             for head in self.boxes
             for node in head.nodes
-            for parent in node.parents
-            if _is_shared(graph.by_id[parent], self.box_of.get(parent), head)
+            for operand in node.inputs
+            if _is_shared(operand, self.box_of.get(operand.id), head)
         )
-        return list(dict.fromkeys((a, b) for a, b in pairs if a and a.title != b.title))
+        return list(dict.fromkeys((a, b) for a, b in pairs if a.title != b.title))
 
     def edges(self, graph: Graph) -> dict[tuple[Box, Box], Edge]:
         edges: defaultdict[tuple[Box, Box], Edge] = defaultdict(Edge)
@@ -89,7 +91,7 @@ class Picture:
         for node in graph.nodes:
             head, is_on_path = self.box_of.get(node.id), node.id in graph.on_gradient_path
             passed: defaultdict[Box, bool] = defaultdict(bool)
-            for parent in map(graph.by_id.__getitem__, node.parents):
+            for parent in node.inputs:
                 for tail, flows in sources[parent.id].items():
                     if head is None:
                         passed[tail] |= flows and is_on_path
@@ -112,17 +114,16 @@ def _thinned(edges: dict[tuple[Box, Box], Edge]) -> dict[tuple[Box, Box], Edge]:
         if edge.is_direct:
             continue
         del onward[tail][head]
-        reached = [tail]
-        for box in reached:
-            ways = onward[box].items()
-            reached += [to for to, way in ways if way.flows >= edge.flows and to not in reached]
-        if head not in reached:
+        def ahead(box: Box, flows: bool = edge.flows) -> list[Box]:
+            return [to for to, way in onward[box].items() if way.flows >= flows]
+
+        if head not in walk([tail], ahead):
             onward[tail][head] = edge
     return {(tail, head): edge for (tail, head), edge in edges.items() if head in onward[tail]}
 
 
 def _is_shared(operand: Node, tail: Box | None, head: Box) -> bool:
     """An arrow for a parameter that two module boxes use would look like a path for their data."""
-    if operand.role is Role.OPERATION or tail is None or tail is head:
+    if operand.role is not Role.PARAMETER or tail is None or tail is head:
         return False
     return tail.sort is head.sort is Sort.MODULE and bool(tail.operations)

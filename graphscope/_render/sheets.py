@@ -1,4 +1,4 @@
-"""What the four tables say, whatever shows them: their columns, and which rows fold into one."""
+"""What the tables say, whatever shows them: their columns, and which rows fold into one."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, Parame
 
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one
-_SPARK = 8
 _CODE = 76
+_MOST_NODES = 1000
 
 Row = TypeVar("Row", ParameterRow, LayerRow)
 
@@ -30,12 +30,12 @@ class Cell(NamedTuple):
     value: float | None = None  # what it sorts by
     bar: float | None = None  # from 0 to 1
     spark: tuple[float, ...] = ()  # each from 0 to 1, or NaN
-    code: str = ""  # a line of source, shown below
+    code: str = ""  # a line of source
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table that is ready for `columns` or `html`. A short row's last cell spans the rest."""
+    """A table that is ready for `columns` or `html`."""
 
     headings: tuple[str, ...]
     rows: list[list[Cell]]
@@ -45,82 +45,138 @@ class Sheet:
 def parameters(report: Report, *, fold: bool = True) -> Sheet:
     def cells(run: list[ParameterRow]) -> list[Cell]:
         first = run[0]
-        shape = Cell(shape_text(first.shape), math.prod(first.shape))
-        start = [_name(report, run), shape, Cell(f"{first.steps:,}", first.steps)]
-        if first.reason:
-            return [*start, Cell(first.reason)]
         norm = _spread(row.norm for row in run)
-        trend = Cell(spark=_spark([row.history for row in run]))
-        update = _spread(row.update for row in run)
-        return [*start, norm if norm.text else Cell("got one"), update, trend]
+        if first.reason:  # it sorts below a norm of zero, and what is frozen on purpose comes next
+            norm = Cell("none" if fold else first.reason, -1 if first.reason == FROZEN else -2)
+        is_old = first.step is not None and first.step < report.steps
+        return [
+            _name(report, run),
+            Cell(shape_text(first.shape), math.prod(first.shape)),
+            Cell(f"{first.steps:,}", first.steps),
+            norm if norm.text else Cell("got one"),
+            _spread(row.update for row in run),
+            _spread(row.lr for row in run),
+            Cell(f"{first.step:,}", first.step) if is_old else Cell(),
+            Cell(spark=spark([row.history for row in run])),
+        ]
 
     rows, remarks = list(report.parameters), []
+    by_reason = defaultdict(list)
+    for row in rows if fold else ():
+        by_reason[row.reason].append(row.name)
+    for reason in sorted(filter(None, by_reason), key=lambda reason: reason == FROZEN):
+        names = group(report, by_reason[reason], limit=4 if reason == FROZEN else 12)
+        remarks.append(f"{counted(len(by_reason[reason]), 'parameter')}, {reason}: {names}")
     if fold and len(rows) > _SHORT:
-        starved = defaultdict(list)
-        for row in rows:
-            starved[row.reason].append(row.name)
-        for reason in sorted(filter(None, starved), key=lambda reason: reason == FROZEN):
-            names = group(report, starved[reason], limit=4 if reason == FROZEN else 12)
-            remarks.append(f"{counted(len(starved[reason]), 'parameter')}, {reason}: {names}")
         rows = [row for row in rows if not row.reason]
-    runs = _runs(rows, lambda row: (row.shape, row.steps), fold=fold)
-    headings = ("parameter", "shape", "steps", "norm", "update", "trend")
+    runs = _runs(
+        rows, lambda row: (row.norm, row.update), lambda row: (row.shape, row.steps, row.step), fold
+    )
+    headings = ("parameter", "shape", "steps", "norm", "update", "lr", "at step", "trend")
     return _sheet(headings, map(cells, runs), remarks, "No parameters were seen.")
 
 
 def layers(report: Report, *, fold: bool = True) -> Sheet:
-    rows, remarks = list(report.layers), []
+    rows, remarks, held = list(report.layers), [], trainable_by_module(report)
+    idle = {name for name, inside in held.items() if all(row.reason for row in inside)}
     if fold and len(rows) > _SHORT:
-        if idle := [row for row in rows if row.norm is None]:
-            names = [row.name for row in idle]
-            remarks.append(f"{counted(len(idle), 'module')} with no gradient: {numbered(names)}")
+        if names := [familiar(report, row.name) for row in rows if row.name in idle]:
+            remarks.append(f"{counted(len(names), 'module')} with no gradient: {numbered(names)}")
         rows = [row for row in rows if row.norm is not None]
     sizes = [row.norm for row in rows if row.norm and 0 < row.norm < math.inf]
     low = math.floor(math.log10(min(sizes, default=1))) - 1
     high = math.ceil(math.log10(max(sizes, default=1)))
 
+    def step_of(row: LayerRow) -> int:
+        return max((each.step or 0 for each in held.get(row.name, ())), default=0)
+
     def cells(run: list[LayerRow]) -> list[Cell]:
-        norm = _spread(row.norm for row in run)
+        norm, step = _spread(row.norm for row in run), step_of(run[0])
         has_bar = norm.value and 0 < norm.value < math.inf
         bar = (math.log10(norm.value) - low) / (high - low) if norm.value and has_bar else None
-        update, saved = _spread(row.update for row in run), _size(sum(row.saved for row in run))
-        return [_name(report, run), norm, Cell(value=norm.value, bar=bar), update, saved]
+        return [
+            _name(report, run),
+            Cell("none", -1) if run[0].name in idle else norm,
+            Cell(value=norm.value, bar=bar),
+            _spread(row.update for row in run),
+            Cell(f"{step:,}", step) if 0 < step < report.steps else Cell(),
+            _size(sum(row.saved for row in run)),
+        ]
 
-    runs = _runs(rows, lambda row: None, fold=fold)
-    headings = ("layer", "norm", "log scale", "update", "saved")
+    runs = _runs(rows, lambda row: (row.norm, row.update), step_of, fold)
+    headings = ("layer", "norm", "log scale", "update", "at step", "saved")
     return _sheet(headings, map(cells, runs), remarks, "No modules were seen.")
 
 
-def terms(report: Report, *, fold: bool = True) -> Sheet:
-    def trains(names: tuple[str, ...]) -> Cell:
-        text = f"{group(report, names, limit=8 if fold else len(names))} ({len(names):,})"
-        return Cell(text if names else "nothing", len(names))
+def trainable_by_module(report: Report) -> dict[str, list[ParameterRow]]:
+    """A module with none, such as an activation, has no gradient to miss."""
+    held = defaultdict(list)
+    for row in report.parameters:
+        for module in ("", *prefixes(row.name)) if row.reason != FROZEN else ():
+            held[module].append(row)
+    return dict(held)
 
-    rows = [
-        [Cell(t.name), _where(t.location), _spread([t.value]), _spread([t.norm]), trains(t.trains)]
-        for t in report.terms
-    ]
-    losses = report.losses[0].history if report.losses else ()
-    if fold and len(losses) > 1:
-        (start, first), (end, last) = losses[0], losses[-1]
-        course = Cell(f"{first:.3g} -> {last:.3g}  ", spark=_spark([losses], log=False))
-        rows.append([Cell("whole loss"), Cell(f"steps {start:,}-{end:,}"), course])
-    headings = ("term", "where", "value", "norm", "trains")
-    return _sheet(headings, rows, (), "No loss was seen.")
+
+def outputs(report: Report, *, fold: bool = True) -> Sheet:
+    """The second half of `t.layers`, under `values=True`."""
+    stats = {row.name: row.output for row in report.layers if row.output}
+
+    def cells(run: list[LayerRow]) -> list[Cell]:
+        found = [stats[row.name] for row in run]
+        zeros, broken = max(each.zeros for each in found), max(each.non_finite for each in found)
+        return [
+            _name(report, run),
+            _spread([min(each.min for each in found)]),
+            _spread([max(each.max for each in found)]),
+            _spread(each.mean for each in found),
+            _spread(each.std for each in found),
+            Cell(wording.share(zeros), zeros),
+            Cell(wording.share(broken), broken) if broken else Cell(),
+        ]
+
+    def traits(row: LayerRow) -> Hashable:
+        return round(stats[row.name].zeros * 4), bool(stats[row.name].non_finite)
+
+    rows = [row for row in report.layers if row.output]
+    runs = _runs(rows, lambda row: (stats[row.name].std,), traits, fold)
+    headings = ("output of", "min", "max", "mean", "std", "zeros", "non-finite")
+    return _sheet(headings, map(cells, runs), (), "")
+
+
+def terms(report: Report, *, fold: bool = True) -> Sheet:
+    def cells(term: TermRow) -> list[Cell]:
+        names = group(report, term.trains, limit=8 if fold else len(term.trains))
+        return [
+            Cell(term.name),
+            Cell(term.loss) if len(report.losses) > 1 else Cell(),
+            _where(term.location),
+            _spread([term.value]),
+            _spread([term.norm]),
+            Cell(f"{names} ({len(term.trains):,})" if names else "nothing", len(term.trains)),
+        ]
+
+    remarks = []
+    for loss in report.losses:
+        if len(loss.history) > 1:
+            (start, first), (end, last) = loss.history[0], loss.history[-1]
+            course = sparkline(spark([loss.history], log=False), "_.-~^") if fold else ""
+            steps = f"steps {start:,} to {end:,}"
+            remarks.append(f"`{loss.name}`, {steps}: {first:.3g} -> {last:.3g}  {course}")
+    headings = ("term", "of", "where", "value", "norm", "trains")
+    return _sheet(headings, map(cells, report.terms), remarks, "No loss was seen.")
 
 
 def memory(report: Report, *, fold: bool = True) -> Sheet:
     lines: defaultdict[Hashable, list[MemoryRow]] = defaultdict(list)
-    for number, row in enumerate(report.memory):
-        place = row.location
-        lines[(place.file, place.line) if place and fold else number].append(row)
+    for row in report.memory:
+        lines[row.location and (row.location.file, row.location.line)].append(row)
     sized = [(sum(row.bytes for row in rows), rows) for rows in lines.values()]
     sized.sort(key=lambda pair: -pair[0])
     total = sum(size for size, _ in sized)
 
     def cells(size: int, rows: list[MemoryRow]) -> list[Cell]:
         share, place = size / (total or 1), rows[0].location
-        modules = numbered([row.module for row in rows if row.module], limit=2)
+        modules = numbered([familiar(report, row.module) for row in rows if row.module], limit=2)
         words = Cell(modules, code=wording.snippet(place, _CODE) if place else "")
         return [_where(place), _size(size), Cell(f"{share:.0%}", share, bar=share), words]
 
@@ -129,13 +185,36 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
     if rest := sized[len(shown) :]:
         size = size_text(sum(size for size, _ in rest))
         remarks.insert(0, f"and {counted(len(rest), 'more line')}, with {size}")
-    headings = ("line", "saved", "share", "module")
-    return _sheet(
-        headings, (cells(*each) for each in shown), remarks, "No saved tensors were seen."
-    )
+    headings = ("line", "saved", "share", "source and module")
+    rows = (cells(*each) for each in shown)
+    return _sheet(headings, rows, remarks, "No saved tensors were seen.")
 
 
-BY_NAME = {sheet.__name__: sheet for sheet in (parameters, layers, terms, memory)}
+def operations(report: Report) -> Sheet:
+    """`t.graph`, in which `#3` stands for `t.graph[3]`."""
+    graph = report.graph
+    numbers = {node.id: number for number, node in enumerate(graph)}
+
+    def cells(node: Node) -> list[Cell]:
+        what = wording.node_name(report, node)
+        if node.inputs or node.call is not None:
+            call = f"{node.name}({', '.join(f'#{numbers[each.id]}' for each in node.inputs)})"
+            what = f"{node.variable} = {call}" if node.variable else call
+        inside = familiar(report, node.module) if node.role is not Role.PARAMETER else ""
+        return [
+            Cell(str(numbers[node.id])),
+            Cell(what + (" (no grad)" if node.role is Role.OPERATION and not node.live else "")),
+            Cell("" if node.shape is None else shape_text(node.shape)),
+            Cell(" ".join(filter(None, (str(node.location or ""), inside)))),
+            Cell(wording.brief(node.value, node.shape)),
+            _spread([node.grad and node.grad.norm]),
+        ]
+
+    nodes, remarks = list(graph), [wording.graph_caption(graph)]
+    if len(nodes) > _MOST_NODES:
+        remarks.append(f"These are the last {_MOST_NODES:,}. The page shows all.")
+    headings = ("#", "node", "shape", "where", "value", "grad norm")
+    return _sheet(headings, map(cells, nodes[-_MOST_NODES:]), remarks, "")
 
 
 def _sheet(
@@ -143,13 +222,18 @@ def _sheet(
 ) -> Sheet:
     """Leave out the columns in which nothing was measured."""
     rows = list(rows)
-    used = sorted({at for row in rows for at, cell in enumerate(row) if cell != Cell()})
-    kept = [[row[at] for at in used if at < len(row)] for row in rows]
-    return Sheet(tuple(headings[at] for at in used), kept, tuple(remarks or [empty][len(rows) :]))
+    used = [at for at in range(len(headings)) if any(row[at] != Cell() for row in rows)]
+    said = tuple(remarks) or (empty,) * bool(empty and not rows)
+    return Sheet(tuple(headings[at] for at in used), [[r[at] for at in used] for r in rows], said)
 
 
-def _runs(rows: list[Row], traits: Callable[[Row], Hashable], *, fold: bool) -> list[list[Row]]:
-    """Gather the same part of successive layers, for as long as its numbers stay alike."""
+def _runs(
+    rows: list[Row],
+    numbers: Callable[[Row], Iterable[float | None]],
+    traits: Callable[[Row], Hashable],
+    fold: bool,
+) -> list[list[Row]]:
+    """Gather the same part of successive layers, while its traits hold and its numbers are alike."""
     if not fold or len(rows) <= _SHORT:
         return [[row] for row in rows]
     runs: list[list[Row]] = []
@@ -157,7 +241,7 @@ def _runs(rows: list[Row], traits: Callable[[Row], Hashable], *, fold: bool) -> 
     for row in rows:
         key = without_index(row.name), traits(row)
         run = latest.get(key)
-        if not (run and _alike(run[0].norm, row.norm) and _alike(run[0].update, row.update)):
+        if not (run and all(map(_alike, numbers(run[0]), numbers(row)))):
             run = latest[key] = []
             runs.append(run)
         run.append(row)
@@ -192,14 +276,14 @@ def _spread(values: Iterable[float | None]) -> Cell:
     return Cell(f"{known[0]:.3g}" if low == high else f"{low}..{high}", max(known))
 
 
-def _spark(histories: list[History], *, log: bool = True) -> tuple[float, ...]:
+def spark(histories: list[History], *, log: bool = True, stretches: int = 8) -> tuple[float, ...]:
     """The course of the mean, in a few stretches of steps."""
     by_step = defaultdict(list)
     for history in histories:
         for step, value in history:
             by_step[step].append(value)
     course = [sum(values) / len(values) for _, values in sorted(by_step.items())]
-    count = min(len(course), _SPARK)
+    count = min(len(course), stretches)
     parts = (
         course[len(course) * n // count : len(course) * (n + 1) // count] for n in range(count)
     )
@@ -212,3 +296,8 @@ def _spark(histories: list[History], *, log: bool = True) -> tuple[float, ...]:
     middle = (max(finite) + min(finite)) / 2
     heights = (0.5 + (m - middle) / height if math.isfinite(m) else math.nan for m in means)
     return tuple(heights) if count > 1 else ()
+
+
+def sparkline(heights: Iterable[float], levels: str) -> str:
+    top = len(levels) - 1
+    return "".join("!" if math.isnan(height) else levels[round(height * top)] for height in heights)

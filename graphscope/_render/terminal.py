@@ -1,4 +1,4 @@
-"""The diagnosis as a rich table with source excerpts, or as plain text."""
+"""The diagnosis in a terminal: each finding with its source lines, in colour or as plain text."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ from graphscope._report.report import Report, Verdict
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _EDIT_STYLES = {"-": "red", "+": "green"}
-_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
-_PLAIN_WIDTH = 100
-_ROOMY = 120  # columns at which each part of a finding gets its own
+_PLAIN_WIDTH = 80
+_FEW = 2  # findings, which need no table to be found in
 
 
 def show(report: Report, *, notes: bool = False) -> None:
@@ -66,23 +65,28 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
     findings = wording.listed(report, notes=notes)
     rank = f" (rank {report.rank.rank})" if report.rank and report.rank.size > 1 else ""
     style = "bold green" if report.verdict is Verdict.CLEAN else "bold"
-    parts: list[RenderableType] = [_labelled(f"graphscope{rank}:", _text(headline(report), style))]
-    if advice := wording.advice(report):
-        parts.append(_text(advice))
-    if findings:
-        parts += ["", _Overview(report, findings)]
+    parts = [_labelled(f"graphscope{rank}:", _text(headline.headline(report), style))]
+    parts += map(_text, headline.details(report))
+    if len(findings) > _FEW:
+        parts += ["", columns.table(_index(report, findings))]
     for number, finding in findings:
-        parts += ["", *_detail(report, number, finding, in_notebook=in_notebook)]
+        label = f"{number}. " * (len(findings) > 1) + f"{finding.severity}[{finding.kind}]"
+        parts += ["", *_detail(report, finding, label)]
+        if edit := report.edits.get(number - 1):
+            heading = wording.edit_heading(report, finding, in_notebook=in_notebook)
+            parts += [_labelled(" ", _text(f"{heading}:", "dim")), *map(_edited, edit.splitlines())]
     if report.out_of_memory and report.memory:
-        parts += ["", _text(columns.text(sheets.memory(report)))]
-    remarks = [_labelled("gap:", _text(gap)) for gap in report.gaps]
+        parts += ["", columns.table(sheets.memory(report))]
+    remarks = [_labelled("not checked:", _text(gap)) for gap in report.gaps]
     if hidden := len(report.findings) - len(findings):
-        hint = f"{counted(hidden, 'note')} not shown; t.show(notes=True) or --notes lists them"
-        remarks.append(_text(hint, "dim"))
+        how = "t.show(notes=True)" if report.way_in == "python" else "--notes"
+        remarks.append(_text(f"{counted(hidden, 'note')} not shown: {how}", "dim"))
+    if advice := headline.advice(report):
+        remarks.append(_labelled("next:", _text(advice)))
     return Group(*parts, *([""] if findings and remarks else []), *remarks)
 
 
-def _labelled(label: str, body: Text, style: str = "dim") -> RenderableType:
+def _labelled(label: str, body: RenderableType, style: str = "dim") -> RenderableType:
     grid = Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True, overflow="crop")
     grid.add_column(overflow="fold")
@@ -90,64 +94,34 @@ def _labelled(label: str, body: Text, style: str = "dim") -> RenderableType:
     return grid
 
 
-def _table(*headings: str) -> Table:
-    table = Table(box=_RULED, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
+def _index(report: Report, findings: list[tuple[int, Finding]]) -> Sheet:
+    """It leaves each finding's sentence to the finding, so that nothing is said twice."""
+    rows = [
+        (number, each.severity, each.kind, each.location or "", wording.suffering(report, each, 2))
+        for number, each in findings
+    ]
+    cells = [[Cell(str(entry)) for entry in row] for row in rows]
+    return Sheet(("#", "severity", "kind", "where", "parameters"), cells)
 
 
-@dataclass
-class _Overview:
-    """The table of findings. rich asks it to draw itself, once it knows the width."""
-
-    report: Report
-    findings: list[tuple[int, Finding]]
-
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        roomy = options.max_width >= _ROOMY
-        headings = ("severity", "kind", "where") if roomy else ("severity, kind, where",)
-        table = _table("#", *headings, "what", "parameters")
-        table.leading = 0 if roomy else 1
-        table.columns[-1].max_width = options.max_width // 4
-        for column in table.columns[: 1 + len(headings)]:
-            column.no_wrap, column.max_width = True, 32
-        for number, finding in self.findings:
-            cells = [
-                _text(finding.severity, _STYLES[finding.severity]),
-                _text(finding.kind, "bold"),
-                _text(_tail(str(finding.location or "unknown"), 32)),
-            ]
-            if not roomy:
-                cells = [Text("\n").join(cells)]
-            names = wording.suffering(self.report, finding, limit=2)
-            table.add_row(str(number), *cells, _text(finding.message), _text(names))
-        yield table
-
-
-def _tail(text: str, width: int) -> str:
-    return text if len(text) <= width else "..." + text[3 - width :]
-
-
-def _detail(
-    report: Report, number: int, finding: Finding, *, in_notebook: bool
-) -> Iterator[RenderableType]:
+def _detail(report: Report, finding: Finding, label: str) -> Iterator[RenderableType]:
     style = _STYLES[finding.severity]
     message = _text(finding.message + wording.repeats(finding), "bold")
-    yield _labelled(printable(f"{number}. {finding.severity}[{finding.kind}]"), message, style)
+    yield Text(" ", overflow="fold").join([_text(label, style), message])
     for excerpt in wording.excerpts(finding):
         yield ""
         yield _Source(excerpt, style)
     yield ""
     if finding.parameters:
-        yield _labelled("  parameters:", _text(wording.suffering(report, finding, limit=8)))
-    yield _labelled("  fix:", _text(finding.fix), "bold green")
-    if edit := report.edits.get(number - 1):
-        yield _text(f"  {wording.edit_heading(finding, in_notebook=in_notebook)}:", "dim")
-        for line in edit.splitlines():
-            sign = line[:1] if line[:1] in _EDIT_STYLES else " "
-            code = _text(line.removeprefix(sign), _EDIT_STYLES.get(sign, "dim"))
-            yield _labelled(f"    {sign}", code)
+        names = printable(wording.suffering(report, finding, limit=8))
+        yield _labelled("  parameters:", columns.Dotted(names))
+    if finding.fix:
+        yield _labelled("  fix:", _text(finding.fix), "bold green")
+
+
+def _edited(line: str) -> RenderableType:
+    sign = line[:1] if line[:1] in _EDIT_STYLES else " "
+    return _labelled(f"    {sign}", _text(line.removeprefix(sign), _EDIT_STYLES.get(sign, "dim")))
 
 
 @dataclass
@@ -160,7 +134,9 @@ class _Source:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield _text(f"  {self.excerpt.heading}", "dim")
         digits = max(len(str(place.line)) for place, _ in self.excerpt.lines)
-        indent, room = wording.common_indent(self.excerpt), max(options.max_width - digits - 5, 20)
+        known = [place for place, _ in self.excerpt.lines if place.source.strip()]
+        indent = min(map(wording.indent_of, known), default=0)
+        room = max(options.max_width - digits - 5, 20)
         blank, shown = f"  {'':>{digits}} | ", None
         for place, primary in self.excerpt.lines:
             code, start, end = wording.window(place, room, indent)

@@ -9,26 +9,22 @@ from typing import NamedTuple
 from graphscope._report.familiar import group
 from graphscope._report.finding import Finding, Location, is_alarm
 from graphscope._report.names import counted
-from graphscope._report.names import printable as printable
+from graphscope._report.names import printable
 from graphscope._report.report import Report, Verdict
 
 UNTRIED = "suggested edit (not yet tried)"
-_UNTRIED_IN_A_FILE = "suggested edit (not yet tried; `graphscope fix` tries it)"
+_TORCH = re.compile(r"-packages[/\\]torch[/\\]")  # its own frames tell the user nothing
+_OPERANDS = ("input", "weight", "mat1", "mat2", "target")
+DIVERGENCE = "divergence"  # the finding of a diff, whose first span lies in the reference run
 
 
-def edit_heading(finding: Finding, *, in_notebook: bool) -> str:
+def edit_heading(report: Report, finding: Finding, *, in_notebook: bool) -> str:
     """`graphscope fix` runs scripts, and is no help in a notebook."""
     in_cell = any(place and place.cell for place in (finding.location, *finding.spans))
-    return UNTRIED if in_notebook or in_cell else _UNTRIED_IN_A_FILE
-
-
-def advice(report: Report) -> str:
-    """What to try next, after a clean verdict."""
-    if report.verdict is not Verdict.CLEAN:
-        return ""
-    if report.probed:
-        return "If it still does not learn, t.layers and t.terms show where the gradient goes."
-    return "If it still does not learn, probe=True tests the model's structure."
+    if in_notebook or in_cell or report.way_in == "magic":
+        return UNTRIED
+    command = f"graphscope fix --write {shlex.quote(report.program or 'SCRIPT')}"
+    return f"suggested edit (to try it and apply it: {command})"
 
 
 def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:
@@ -59,7 +55,12 @@ class Excerpt(NamedTuple):
 def excerpts(finding: Finding) -> Iterator[Excerpt]:
     """The finding's locations, file by file and line by line, the file to change first."""
     every = [(finding.location, True)] if finding.location else []
-    every += [(span, False) for span in finding.spans]
+    spans = list(finding.spans)
+    if finding.kind == DIVERGENCE and every and spans:  # both runs may have the same file and line
+        reference = spans.pop(0)
+        yield Excerpt(f"reference: {reference}", [(reference, False)])
+        yield Excerpt(f"other: {finding.location}", [every.pop()])
+    every += [(span, False) for span in spans if not _TORCH.search(span.file)]
     files = list(dict.fromkeys(place.file for place, _ in every))
     ordered = sorted(every, key=lambda pair: (files.index(pair[0].file), pair[0].line))
     for _, in_file in itertools.groupby(ordered, lambda pair: pair[0].file):
@@ -84,9 +85,55 @@ def window(place: Location, width: int, indent: int) -> tuple[str, int, int]:
 
 
 def snippet(place: Location, width: int) -> str:
-    return window(place, width, len(place.source) - len(place.source.lstrip()))[0]
+    return window(place, width, indent_of(place))[0]
 
 
-def common_indent(excerpt: Excerpt) -> int:
-    sources = [place.source for place, _ in excerpt.lines if place.source.strip()]
-    return min((len(source) - len(source.lstrip()) for source in sources), default=0)
+def indent_of(place: Location) -> int:
+    return len(place.source) - len(place.source.lstrip())
+
+
+def share(part: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    return "<1%" if 0 < part < 0.01 else ">99%" if 0.99 < part < 1 else f"{part:.0%}"
+
+
+def brief(stats: Stats | None, shape: tuple[int, ...] | None) -> str:
+    """A scalar's value, or else a tensor's range and what is odd about it."""
+    if stats is None:
+        return ""
+    if shape is not None and math.prod(shape) == 1 and not stats.non_finite:
+        return f"{stats.mean:.4g}"
+    odd = {"zeros": stats.zeros, "non-finite": stats.non_finite}
+    shares = (f"{share(part)} {name}" for name, part in odd.items() if part)
+    extent = [f"{stats.min:.3g}..{stats.max:.3g}", f"std {stats.std:.2g}"]
+    return ", ".join([*(extent if stats.non_finite < 1 else ()), *shares])
+
+
+def node_name(report: Report, node: Node) -> str:
+    return familiar(report, node.name) if node.role is Role.PARAMETER else node.variable or node.name
+
+
+def graph_caption(graph: Graph) -> str:
+    if not graph.nodes:
+        return "No operations were seen."
+    step = f" of step {graph.step:,}" if graph.step else ""
+    rest = f" {counted(graph.left_out, 'operation')} more did not fit." if graph.left_out else ""
+    return f"{counted(len(graph), 'node')}{step}.{rest}"
+
+
+def same_line(one: Location | None, other: Location | None) -> bool:
+    return bool(one and other and (one.file, one.line) == (other.file, other.line))
+
+
+def saved(node: Node) -> Iterator[str]:
+    """Autograd knows a saved tensor by its slot. Where just one operand fits that, it is named."""
+    # The `self` of a compound operation's grad_fn is a value from inside it.
+    is_simple = (node.grad_fn or "").lower().startswith(node.name.replace("_", ""))
+    for each in node.saved:
+        size = math.prod(each.shape)
+        fitting = [n for n in node.inputs if n.shape is not None and math.prod(n.shape) == size]
+        name = each.slot
+        if len(fitting) == 1 and (name in _OPERANDS or (is_simple and name in ("self", "other"))):
+            is_leaf = fitting[0].role in (Role.PARAMETER, Role.LEAF)
+            name = fitting[0].name if is_leaf else fitting[0].variable or "its input"
+        yield f"{name} {shape_text(each.shape)}, {size_text(each.size)}"

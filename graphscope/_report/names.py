@@ -39,6 +39,11 @@ def size_text(size: float) -> str:
     return f"{size:.3g} {unit}"
 
 
+def shortened(name: str, width: int) -> str:
+    """`...attn.c_proj`: the end of a long name tells more than its start."""
+    return name if len(name) <= width else "..." + name[3 - width :].split(".", 1)[-1]
+
+
 def without_index(name: str) -> tuple[str, ...]:
     """What `layers.0.attn` and `layers.1.attn` have in common."""
     return tuple(_INDEX.split(name, maxsplit=1))

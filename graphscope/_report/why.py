@@ -41,22 +41,35 @@ def of_name(report: Report, name: str) -> Explanation:
     if matches := spellings.parameters(report, name):
         return _of_parameters(report, matches, f"`{name}`")
     told = tuple(_told(f) for f in report.findings if spellings.is_used_by(f, name))
-    modules = {each.removeprefix(variable(report)) for each in spellings.of(name)} - {""}
-    nodes = report.graph.nodes
-    for node in reversed(nodes):
-        names = [node.name] if node.role is Role.LEAF else []
-        is_value = name in names + (node.variable.split(", ") if node.variable else [])
-        if is_value or (node.role is Role.OPERATION and node.module in modules):
-            answer = _of_node(report, node, None, f"`{name}`" + "'s output" * (not is_value))
-            return Explanation(answer.reached, answer.sentences + told)
+    if node := _node_called(report, name):
+        is_value = node.role is Role.LEAF or name in (node.variable or "").split(", ")
+        answer = _of_node(report, node, None, f"`{name}`" + "'s output" * (not is_value))
+        return Explanation(answer.reached, answer.sentences + told)
+    # `actor`, for `agent.actor`
+    modules = [*report.graph.modules, *(row.name for row in report.parameters)]
+    longer = [each for each in modules if each.endswith(f".{name.removeprefix('self.')}")]
+    if len(longer) == 1:
+        return of_name(report, longer[0])
     if told:
         return Explanation(False, (f"`{name}` is known only from what was found:", *told))
-    known = [*(row.name for row in report.parameters), *report.aliases]
-    close = difflib.get_close_matches(name, [*known, *(n.variable for n in nodes if n.variable)])
+    known = [*modules, *report.aliases, *(n.variable for n in report.graph if n.variable)]
+    close = longer[:3] or difflib.get_close_matches(name, known)
     hint = f" Did you mean {' or '.join(map(repr, dict.fromkeys(close)))}?" if close else ""
-    raise ValueError(
-        f"No parameter, module or variable on the way to a loss is called {name!r}.{hint}"
-    )
+    raise ValueError(f"No parameter, module or variable of the trace is called {name!r}.{hint}")
+
+
+def _node_called(report: Report, name: str) -> Node | None:
+    """Of the outputs of a module that is called several times, one that gets a gradient."""
+    graph = report.graph
+    try:
+        last = graph[name]
+    except KeyError:
+        return None
+    if name in (last.variable or "").split(", "):
+        return last
+    paths = {each.removeprefix(variable(report)) for each in spellings.of(name)}
+    outputs = (node for call, node in graph.outputs.items() if graph.calls[call].module in paths)
+    return next((node for node in outputs if node.id in graph.on_gradient_path), last)
 
 
 def _told(finding: Finding) -> str:
@@ -88,7 +101,7 @@ def of_value(
 ) -> Explanation:
     """The graph holds one step, so a later step's value is known by its line."""
     graph = report.graph
-    alike = [n for n in graph.nodes if n.name == name and where and graph.location(n) == where]
+    alike = [n for n in graph.nodes if n.name == name and where and n.location == where]
     node = next((n for n in graph.nodes if n.id == op), alike[-1] if alike else None)
     if node is None:
         made = f", made at {where}," if where else ""
@@ -105,9 +118,11 @@ def _of_parameters(report: Report, names: list[str], title: str) -> Explanation:
         fed_names = {row.name for row in fed}
         who = title if len(fed) == len(rows) else f"`{group(report, [row.name for row in fed])}`"
         starts = [n for n in graph.nodes if n.role is Role.PARAMETER and n.name in fed_names]
+        last = max(row.step or 0 for row in fed)
         steps = f"{max(row.steps for row in fed)} of {counted(report.steps, report.unit)}"
         norm = math.hypot(*(row.norm or 0 for row in fed))
         size = f"; its last norm was {norm:.3g}" if any(r.norm is not None for r in fed) else ""
+        size += f", at step {last:,}" * bool(size and 0 < last < report.steps)
         sentences.append(f"The gradient reaches {who}{_route(graph, starts)}, in {steps}{size}.")
     by_reason = defaultdict(list)
     for row in rows:
@@ -133,62 +148,41 @@ def _of_node(report: Report, node: Node, retained: float | None, name: str = "")
         ]
         if retained is not None:
             sentences.append(f"It retains its gradient, whose norm is {retained:.3g}.")
-        elif node.role is Role.OPERATION:
+        elif node.role is Role.OPERATION and not node.is_loss:
+            if node.grad:
+                sentences.append(f"At step {graph.step} its gradient had the norm {node.grad.norm:.3g}.")
             sentences.append(
                 "It is not a leaf, so its `.grad` is None unless `.retain_grad()` is called first."
             )
         return Explanation(True, tuple(sentences))
     if not node.live:
         return Explanation(False, (f"{name} is a constant{_origin(graph, node)}.",))
-    beyond = _reachable(graph, node)
-    cut = next((n for n in graph.nodes if n.cut and n.id in beyond), None)
-    stop = (
-        f"it stops at `{cut.cut}`, {graph.location(cut)}" if cut else "it does not lead to the loss"
-    )
+    leading = set(graph.ancestors(each for each in graph if each.is_loss))
+    cut = next((each for each in graph.descendants([node]) if each.cut and each in leading), None)
+    stop = f"it stops at `{cut.cut}`, {cut.location}" if cut else "it does not lead to the loss"
     return Explanation(False, (f"No gradient reaches {name}: {stop}.",))
 
 
-def _reachable(graph: Graph, start: Node) -> set[int]:
-    found = {start.id}
-    for node in graph.nodes:
-        if not found.isdisjoint(node.parents):
-            found.add(node.id)
-    return found
-
-
 def _route(graph: Graph, starts: list[Node]) -> str:
-    """The named values on the shortest way from the loss to any of these nodes."""
-    previous: dict[int, Node | None] = {node.id: None for node in graph.nodes if node.is_loss}
-    todo, goals = [graph.by_id[each] for each in previous], {node.id for node in starts}
-    for node in todo:
-        if node.id in goals:
-            stops: list[str] = []
-            step = previous[node.id]
-            while step is not None:
-                if step.variable:
-                    stops.insert(0, f"`{step.variable}` ({graph.location(step)})")
-                step = previous[step.id]
-            stops = list(dict.fromkeys(stops))
-            shown = stops if len(stops) <= _MAX_STOPS else [*stops[:2], "...", *stops[-2:]]
-            return f" through {', '.join(shown)}" if shown else ""
-        for parent in node.parents:
-            if parent not in previous and parent in graph.on_gradient_path:
-                previous[parent] = node
-                todo.append(graph.by_id[parent])
-    return ""
+    """The named values on the shortest way to any of these nodes, from the nearest loss."""
+    onward = (n for n in graph.descendants(starts, lambda n: n.live) if n.is_loss and n.live)
+    loss, goals = next(onward, None), set(starts)
+    if loss is None:
+        return ""
+    start = next(node for node in graph.ancestors([loss], lambda n: n.live) if node in goals)
+    named = (node for node in graph.path(start, loss)[:0:-1] if node.variable)
+    stops = list(dict.fromkeys(f"`{node.variable}` ({node.location})" for node in named))
+    shown = stops if len(stops) <= _MAX_STOPS else [*stops[:2], "...", *stops[-2:]]
+    return f" through {', '.join(shown)}" if shown else ""
 
 
 def _constants(report: Report) -> Iterator[str]:
-    """The values that enter the loss from behind a cut."""
+    """The named values that enter the loss from behind a cut."""
     graph = report.graph
-    path = graph.on_gradient_path
-    entering = (graph.by_id[p] for node in graph.nodes if node.id in path for p in node.parents)
-    constants = {
-        n.variable or n.where: n for n in entering if not n.live and n.role is Role.OPERATION
-    }
-    for node in list(constants.values())[-_MAX_CONSTANTS:]:
-        name = f"`{node.variable}`" if node.variable else f"A value at {graph.location(node)}"
-        constant = f"{name} is a constant{_origin(graph, node)}"
+    entering = (each for node in graph if node.id in graph.on_gradient_path for each in node.inputs)
+    constants = {n.variable: n for n in entering if n.variable and not n.live and _origin(graph, n)}
+    for name, node in list(constants.items())[-_MAX_CONSTANTS:]:
+        constant = f"`{name}` is a constant{_origin(graph, node)}"
         if _is_harmless(report, node):
             yield f"{constant}, and that is fine. Each parameter behind it has another path."
         else:
@@ -200,21 +194,13 @@ def _is_harmless(report: Report, constant: Node) -> bool:
     graph = report.graph
     if report.verdict is not Verdict.CLEAN or report.findings or report.gaps or graph.truncated:
         return False
-    if any(n.name.rstrip("_") in _SUMS for n in graph.nodes if constant.id in n.parents):
+    if any(n.name.rstrip("_") in _SUMS for n in constant.users):
         return False  # it may be a term of the loss, which then trains nothing
     fed = {row.name for row in report.parameters if row.norm}
-    return all(n.name in fed for n in _behind(graph, constant) if n.role is not Role.OPERATION)
-
-
-def _behind(graph: Graph, node: Node) -> Iterator[Node]:
-    """The node and all that it was computed from, nearest first."""
-    todo, seen = [node], {node.id}
-    for each in todo:
-        yield each
-        todo += [graph.by_id[parent] for parent in each.parents if parent not in seen]
-        seen.update(each.parents)
+    behind = graph.ancestors([constant])
+    return all(node.name in fed for node in behind if node.role in (Role.PARAMETER, Role.LEAF))
 
 
 def _origin(graph: Graph, node: Node) -> str:
-    cut = next((each for each in _behind(graph, node) if each.cut), None)
-    return f" (since `{cut.cut}` at {graph.location(cut)})" if cut else ""
+    cut = next((each for each in graph.ancestors([node]) if each.cut), None)
+    return f" (since `{cut.cut}` at {cut.location})" if cut else ""

@@ -1,0 +1,98 @@
+// The panel that describes the chosen box, and the search that finds one.
+
+const MOST_LINKS = 12;
+const HELP =
+  "Click a box for its details. Double-click a module, or press Enter, to open it. Backspace " +
+  "closes it, and Esc goes back. In a run of layers, click a cell or press [ and ] to choose one.";
+
+const placeOf = (item) => data.lines[item.at] ?? [];
+const link = (id) => make("button", { class: "link", onclick: () => reveal(id) }, items[id].name);
+
+function links(ids = []) {
+  const rest = ids.length - MOST_LINKS;
+  return [...ids.slice(0, MOST_LINKS).map(link), rest > 0 && `and ${rest} more`].filter(Boolean);
+}
+
+function parameterHistory(id) {
+  const { history = [], course } = items[id];
+  const isKnown = (at) => typeof history[at] === "number";
+  const steps = history.map((y, at) => (isKnown(at) ? `${isKnown(at - 1) ? "L" : "M"}${at} ${1 - y}` : ""));
+  const frame = { class: "history", viewBox: `0 -0.1 ${history.length - 1} 1.2`, preserveAspectRatio: "none" };
+  const plot = history.length > 1 && make("svg", frame, make("path", { d: steps.join("") }));
+  return make("p", {}, link(id), plot, make("small", {}, course ?? ""));
+}
+
+function chooser(id, members) {
+  const options = members.map((each, at) => new Option(`${at + 1}. ${items[each].name}`, each, false, each === id));
+  const onchange = ({ target }) => (select(target.value), byId("member").focus());
+  return make("p", {}, make("select", { id: "member", "aria-label": "Which of the run", onchange }, ...options));
+}
+
+function describe(id) {
+  const item = items[id];
+  const [place, source] = placeOf(item);
+  const facts = Object.entries(item.facts ?? {}).map(([name, words]) => [name, [words]]);
+  const rows = [...facts, ["inputs", links(item.inputs)], ["users", links(item.users)]]
+    .filter(([, content]) => content.length)
+    .flatMap(([name, content]) => [make("dt", {}, name), make("dd", {}, ...content)]);
+  const run = parts.find(({ members }) => members.length > 1 && members.includes(id));
+  const content = [
+    make("h2", {}, item.name, " ", item.kind !== item.name && make("small", {}, item.kind)),
+    run && chooser(id, run.members),
+    levels[id] && id !== view.level && button(() => openModule(id), "Open"),
+    id === view.level && id !== TOP && button(closeModule, "Close"),
+    id !== TOP && button(() => go({ ...UNLIT, path: id }, true), "Path to the loss"),
+    id === view.path && !pathToLoss(id).length && make("p", {}, "It does not lead to a loss."),
+    ...(item.notes ?? []).map((note) => make("p", { style: "color: var(--alarm)" }, note)),
+    place && make("div", {}, make("small", {}, place), make("pre", {}, source || "(source not available)")),
+    make("dl", {}, ...rows),
+    item.parameters && make("b", {}, "Gradient norm by step"),
+    ...(item.parameters ?? []).map(parameterHistory),
+    id === view.level && make("p", {}, make("small", {}, HELP)),
+  ];
+  byId("details").replaceChildren(...content.filter(Boolean));
+}
+
+// The nodes that are computed from this item, and from which a loss is.
+function pathToLoss(id) {
+  const found = new Set(Object.keys(items).filter((each) => items[each].leads && trailOf(each).includes(id)));
+  for (const each of found) {
+    for (const user of items[each].users ?? []) if (items[user].leads) found.add(user);
+  }
+  return [...found];
+}
+
+// The very name or line comes first, then names that end in it, then any other, then source.
+function search(query) {
+  const [matches, wanted] = [matcher(query), query.trim().replace(/^self\./, "")];
+  const rank = (item) => {
+    const [place = "", source = ""] = placeOf(item);
+    const name = data.prefix + item.name;
+    const tests = [[item.name, name, place].includes(wanted), name.endsWith(`.${wanted}`), matches(item.name)];
+    return [...tests, matches(`${item.kind} ${place} ${source}`)].indexOf(true);
+  };
+  const ranked = Object.keys(items).map((id) => [id, id === TOP ? -1 : rank(items[id])]);
+  return ranked.filter(([, at]) => at >= 0).sort((a, b) => a[1] - b[1]).map(([id]) => id);
+}
+
+function offerMatches(query) {
+  const found = query.trim() ? search(query) : [];
+  const offers = found.slice(0, 8).map((id) => {
+    const { name, kind, parent } = items[id];
+    const where = [kind, parent !== TOP && `in ${items[parent].name}`, placeOf(items[id])[0]];
+    const choose = () => (offerMatches(""), reveal(id));
+    return button(choose, name, make("small", {}, where.filter(Boolean).join(" \u00B7 ")));
+  });
+  const count = query.trim() && button(null, make("small", {}, `${found.length || "No"} matches`));
+  byId("matches").replaceChildren(...offers, ...(count && found.length !== 1 ? [count] : []));
+}
+
+byId("search").oninput = ({ target }) => offerMatches(target.value);
+byId("finder").onkeydown = ({ key, target }) => {
+  const first = byId("matches").firstChild;
+  if (key === "Enter" && target.matches("input")) first?.click();
+  if (key === "ArrowDown") (target.matches("input") ? first : target.nextSibling)?.focus();
+  if (key === "ArrowUp") (target.previousElementSibling ?? byId("search")).focus();
+  if (key === "Escape") offerMatches("");
+};
+document.addEventListener("click", ({ target }) => target.closest("#finder") || offerMatches(""));

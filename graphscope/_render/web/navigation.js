@@ -1,0 +1,118 @@
+// What is shown is one plain object, `view`. The browser's history holds the earlier ones.
+
+const UNLIT = { finding: null, loss: "", path: null };
+const findings = all(".finding");
+let view = { section: "graph", level: data.start, selected: null, colour: "", zoom: 1, depth: 0, ...UNLIT };
+let drawnLevel = null;
+
+function update(change) {
+  view = { ...view, ...change };
+  history.replaceState(view, "");
+  show();
+}
+
+// A step that Back undoes. `inPlace` keeps the drawing where it is.
+function go(change, inPlace = false) {
+  history.replaceState({ ...view, scroll: [pane.scrollLeft, pane.scrollTop] }, "");
+  history.pushState(null, "");
+  update({ ...(inPlace ? {} : { zoom: 1 }), ...change, depth: view.depth + 1 });
+  if (!inPlace) bringIntoView();
+}
+
+function bringIntoView() {
+  const chosen = drawing.querySelector(".box.selected");
+  const box = chosen ?? drawing.querySelector(".box:not(.faded, .off)") ?? drawing.querySelector(".box");
+  if (box) centreOn(box);
+  // The keyboard carries on from here, if what it was on has just been redrawn.
+  if (document.activeElement === document.body || document.activeElement.closest("#finder")) {
+    if (view.depth) (chosen ?? pane).focus({ preventScroll: true });
+  }
+}
+
+const select = (selected) => update({ selected });
+const openModule = (level) => go({ level, selected: null });
+const closeModule = () => view.level !== TOP && reveal(view.level);
+const reveal = (id) => go({ level: items[id].parent, selected: id });
+const goBack = () => view.depth > 0 && history.back();
+
+function viewOfFinding(finding) {
+  const { level = view.level, selected = null } = data.findings[finding] ?? {};
+  return { ...UNLIT, finding, level, selected };
+}
+
+function zoomTo(zoom) {
+  const factor = Math.min(Math.max(zoom, 0.05), 4) / view.zoom;
+  const about = (start, size) => (start + size / 2) * factor - size / 2;
+  const scroll = [about(pane.scrollLeft, pane.clientWidth), about(pane.scrollTop, pane.clientHeight)];
+  view.zoom *= factor;
+  scale(view.zoom);
+  pane.scrollTo(...scroll);
+}
+
+function show() {
+  for (const section of all("section")) section.hidden = section.id !== view.section;
+  for (const tab of all("#tabs button")) tab.ariaCurrent = tab.textContent === view.section;
+  findings.forEach(({ children: [heading, body] }, at) => {
+    heading.ariaExpanded = at === view.finding;
+    body.hidden = at !== view.finding;
+  });
+  byId("back").disabled = !view.depth;
+  if (!levels[view.level]) return;
+  if (drawnLevel !== view.level) draw((drawnLevel = view.level));
+  const lit = view.path ? pathToLoss(view.path) : (data.losses[view.loss]?.[1] ?? data.findings[view.finding]?.lit);
+  scale(view.zoom);
+  paint(view.selected, lit ?? []);
+  colourBy(view.colour, parts);
+  describe(view.selected ?? view.level);
+  const crumbs = trailOf(view.level).map((id, at, trail) => {
+    const name = items[id].name.replace(`${items[trail[at - 1]]?.name}.`, "");
+    return button(() => trail[at + 1] && reveal(trail[at + 1]), name);
+  });
+  byId("trail").replaceChildren(...crumbs);
+  [byId("colour").value, byId("loss").value] = [view.colour, view.loss];
+}
+
+const measures = new Set(Object.values(items).flatMap((item) => Object.keys(item.measures ?? {})));
+byId("colour").append(...[...measures].sort().map((measure) => new Option(measure)));
+byId("colour").onchange = ({ target }) => update({ ...UNLIT, colour: target.value });
+byId("loss").append(...data.losses.map(([name], at) => new Option(name, at)));
+byId("loss").hidden = data.losses.length < 2;
+byId("loss").onchange = ({ target }) => go({ ...UNLIT, loss: target.value }, true);
+byId("tabs").append(...all("section").map(({ id }) => button(() => go({ section: id }, true), id)));
+findings.forEach(({ firstChild }, at) => {
+  firstChild.onclick = () => (at === view.finding ? go(UNLIT, true) : go(viewOfFinding(at)));
+});
+byId("back").onclick = goBack;
+byId("in").onclick = () => zoomTo(view.zoom * 1.25);
+byId("out").onclick = () => zoomTo(view.zoom / 1.25);
+byId("fit").onclick = () => zoomTo(fitting());
+document.querySelector("figure").hidden = !levels[view.level];
+
+// The plain wheel scrolls, as it does everywhere. A pinch arrives as the wheel with Ctrl.
+pane.onwheel = (event) => {
+  if (!event.ctrlKey) return;
+  event.preventDefault();
+  zoomTo(view.zoom * Math.exp(-event.deltaY / 400));
+};
+
+document.onkeydown = (event) => {
+  const press = (id) => () => byId(id).click();
+  const inGraph = { Backspace: closeModule, "+": press("in"), "=": press("in"), "-": press("out") };
+  const actions = { Escape: goBack, ...(view.section === "graph" && inGraph) };
+  const isTyping = event.composedPath().some((each) => each.matches?.("input, select, #finder"));
+  if (isTyping || event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
+  event.preventDefault();
+  actions[event.key]();
+};
+
+onpopstate = ({ state }) => {
+  view = state ?? view;
+  show();
+  if (view.scroll) pane.scrollTo(...view.scroll);
+  else bringIntoView();
+};
+
+update(byId("verdict").matches(".problems") ? viewOfFinding(0) : {});
+bringIntoView();
+// In a notebook the page has no height until it has loaded.
+if (!innerHeight) addEventListener("resize", bringIntoView, { once: true });
