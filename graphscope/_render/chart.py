@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphscope._render.labels import INK, MUTED, RED
-from graphscope._report.names import printable
+from graphscope._render.labels import INK, RED
+from graphscope._report.names import numbered, printable, ranges, shortened
 
 WIDTH, HEIGHT = 420, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, WIDTH - 14, 44, HEIGHT - 40

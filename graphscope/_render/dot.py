@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import textwrap
-from collections import defaultdict
 from collections.abc import Iterator
 
 import graphviz
 
-from graphscope._render import folding, labels, layout
+from graphscope._render import folding, labels, layout, wording
 from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
 from graphscope._render.picture import Box, Edge, Picture, Sort
+from graphscope._report import headline
 from graphscope._report.finding import is_alarm
-from graphscope._report.headline import headline
+from graphscope._report.graph import Role
 from graphscope._report.names import shape_text
 from graphscope._report.report import Report
 
@@ -49,7 +49,7 @@ class _Drawing:
             "graphscope",
             graph_attr={
                 "bgcolor": "white",
-                "tooltip": tooltip(headline(report)),
+                "tooltip": tooltip(headline.headline(report)),
                 "pad": "0.2",
                 "ranksep": "0.3",
                 "nodesep": "0.3",
@@ -173,7 +173,7 @@ class _Drawing:
 
     def _legend(self) -> Iterator[str]:
         yield row(" ", size=6)
-        for line in textwrap.wrap(headline(self._report), _LEGEND_WIDTH):
+        for line in textwrap.wrap(headline.headline(self._report), _LEGEND_WIDTH):
             yield row(line, size=11, bold=True)
         for number, finding in self._alarms[:8]:
             where = f" at {finding.location}" if finding.location else ""

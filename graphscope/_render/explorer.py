@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any
 
+from rich.cells import cell_len
+
 from graphscope._render import layout, wording
 from graphscope._render.items import Items
 from graphscope._render.levels import TOP, Levels, Slot, item_of
@@ -14,6 +16,7 @@ from graphscope._report.familiar import familiar, variable
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import numbered, printable, shortened
 from graphscope._report.report import Report
+from graphscope._report.rows import LossCurve
 
 _WIDEST = 36  # characters in a box
 _LINE = 16  # pixels
@@ -53,7 +56,7 @@ class _Explorer:
         groups = self._levels.boxes(level, self._traits)
         boxes = [self._box(level, slots) for slots in groups]
         box_of = {slot: number for number, slots in enumerate(groups) for slot in slots}
-        joins = defaultdict(list)
+        joins: defaultdict[tuple[int, int], list[tuple[Node, Node]]] = defaultdict(list)
         for (tail, head), pairs in self._levels[level].edges.items():
             if box_of[tail] != box_of[head]:
                 joins[box_of[tail], box_of[head]] += pairs

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
-from graphscope._render import paths
+from graphscope._facts.graph import walk
+from graphscope._render import paths, wording
 from graphscope._render.layers import Layers
 from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.finding import is_alarm
@@ -100,7 +101,9 @@ def _group(report: Report, layers: Layers, code: Callable[[Node], Hashable]) -> 
         key: Hashable = frozenset(mark.finding for mark in node.marks), node.where
         if closed:
             # A parameter goes with a call of its own module, and best with one that trains it.
-            readers = (u for u in node.users if u in nodes and layers.closed_around(u.module) == closed)
+            readers = (
+                u for u in node.users if u in nodes and layers.closed_around(u.module) == closed
+            )
             best = max(readers, key=lambda user: user.id in graph.on_gradient_path, default=node)
             number = calls[best if sort is Sort.LEAF else node]
             sort, call = Sort.MODULE, None if number is None else graph.calls[number]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from graphscope._facts.stats import Stats
 from graphscope._render import sheets, wording
 from graphscope._render.levels import TOP, Levels, item_of
 from graphscope._report.familiar import familiar, variable
@@ -33,7 +34,7 @@ class Items(dict[str, dict[str, Any]]):
         self[TOP] = {"name": "whole step", "kind": wording.graph_caption(self._graph)}
 
     def _of_node(self, node: Node) -> dict[str, Any]:
-        entry = {
+        entry: dict[str, Any] = {
             "name": wording.node_name(self._report, node),
             "kind": node.role.value if node.role in (Role.PARAMETER, Role.LEAF) else node.name,
             "role": "loss" if node.is_loss else node.role.value,
@@ -42,7 +43,11 @@ class Items(dict[str, dict[str, Any]]):
             "users": [item_of(each) for each in node.users],
             "leads": node in self._leading,
             "saved": sum(each.size for each in node.saved),
-            "facts": {"grad_fn": node.grad_fn, "cut by": node.cut, "saves": "\n".join(wording.saved(node))},
+            "facts": {
+                "grad_fn": node.grad_fn,
+                "cut by": node.cut,
+                "saves": "\n".join(wording.saved(node)),
+            },
         }
         if row := self._rows.get(node.name) if node.role is Role.PARAMETER else None:
             heights = sheets.spark([row.history], stretches=_HISTORY)
@@ -75,7 +80,9 @@ class Items(dict[str, dict[str, Any]]):
         missing = [row for row in rows if row.reason not in (None, FROZEN)]
         norms = [row.norm for row in rows if row.norm is not None and not row.reason]
         norm = math.hypot(*norms) if norms else None
-        update = max((r.update for r in rows if r.update is not None and not r.reason), default=None)
+        update = max(
+            (r.update for r in rows if r.update is not None and not r.reason), default=None
+        )
         shape = "" if output.shape is None else shape_text(output.shape)
         flows = any(node.id in self._graph.on_gradient_path for node in nodes)
         marks = sorted({mark.finding for node in nodes for mark in node.marks})
@@ -102,7 +109,7 @@ class Items(dict[str, dict[str, Any]]):
             "saved memory": entry.pop("saved") or None,
             "output size": None if output.shape is None else math.prod(output.shape) or None,
             "output std": output.value.std if output.value and output.shape else None,
-            "output's gradient": output.grad and output.grad.norm,
+            "output's gradient": output.grad.norm if output.grad else None,
         }
         entry |= {
             "shape": shape,

@@ -13,7 +13,7 @@ from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.familiar import familiar
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.graph import Node, Role
-from graphscope._report.names import counted, shape_text
+from graphscope._report.names import counted, printable, shape_text, size_text
 from graphscope._report.report import Report
 from graphscope._report.rows import FROZEN
 
@@ -146,7 +146,9 @@ class Labeller:
 
     def label(self, box: Box) -> str:
         rows = self._marked(box) if box.sort is Sort.MARKED else self._plain(box)
-        return table([*rows, *self._gradients(box), *(_inside(box.nodes[0]) if self._detailed else ())])
+        return table(
+            [*rows, *self._gradients(box), *(_inside(box.nodes[0]) if self._detailed else ())]
+        )
 
     def _marked(self, box: Box) -> Iterator[str]:
         node, findings = box.nodes[-1], self._report.findings

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
+from graphscope._report.graph import Node
 from graphscope._report.graph import Role
 from graphscope._report.names import prefixes
 from graphscope._report.report import Report
@@ -66,12 +67,16 @@ class Layers:
     def closed_around(self, module: str) -> str | None:
         """The outermost module around this one that is drawn as a single box."""
         closed = (path for path in lineage(module) if path not in self.opened)
-        return next((p for p in closed if self._kinds.get(p, "ModuleList") not in _COLLECTIONS), None)
+        return next(
+            (p for p in closed if self._kinds.get(p, "ModuleList") not in _COLLECTIONS), None
+        )
 
     def call_of(self, node: Node) -> int | None:
         """The call of the module that is closed around this node."""
         closed, calls = self.closed_around(node.module), self._graph.calls
-        return next((n for n in self._graph.enclosing_calls(node) if calls[n].module == closed), None)
+        return next(
+            (n for n in self._graph.enclosing_calls(node) if calls[n].module == closed), None
+        )
 
     def title(self, module: str) -> tuple[str, int]:
         """`layers.0-19.attn`, and the 20 modules that it stands for."""

@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
 @dataclass
 class Level:
-    """What one call holds. For each pair of slots, `edges` has the pairs of nodes that join them."""
+    """What one call holds. For each pair of slots, `edges` has the nodes that join them."""
 
     slots: dict[Slot, None] = field(default_factory=dict)
     edges: dict[tuple[Slot, Slot], list[tuple[Node, Node]]] = field(default_factory=dict)
@@ -49,7 +49,9 @@ class Levels(dict[str, Level]):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.calls = {f"c{number}": call for number, call in enumerate(graph.calls)}
-        self.parent = {i: TOP if c.parent is None else f"c{c.parent}" for i, c in self.calls.items()}
+        self.parent = {
+            i: TOP if c.parent is None else f"c{c.parent}" for i, c in self.calls.items()
+        }
         self.nodes: defaultdict[str, list[Node]] = defaultdict(list)  # of each item, at any depth
         for node in graph:
             self.nodes[item_of(node)].append(node)
@@ -117,7 +119,9 @@ class Levels(dict[str, Level]):
         depth = len(host.module) if host else 0
         return next((path for path in prefixes(name) if len(path) > depth), name)
 
-    def _follows(self, level: str, one: Slot, other: Slot, traits: Callable[[str], Hashable]) -> bool:
+    def _follows(
+        self, level: str, one: Slot, other: Slot, traits: Callable[[str], Hashable]
+    ) -> bool:
         return (
             all(slot.item in self.calls and not slot.side for slot in (one, other))
             and (one, other) in self[level].edges

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from html import escape
 import base64
 import re
 import sys
 from collections.abc import Iterable
+from html import escape
 
 from graphscope._render import dot, html, layout, page, plots, sheets, terminal
 from graphscope._render.chart import Chart

@@ -49,7 +49,9 @@ def build(report: Report) -> str:
 
 def _finding(report: Report, number: int) -> str:
     finding = report.findings[number - 1]
-    title = f"{number} {html.title(finding)} <small>{html.text(str(finding.location or ''))}</small>"
+    title = (
+        f"{number} {html.title(finding)} <small>{html.text(str(finding.location or ''))}</small>"
+    )
     button = f"<button><span>{title}</span>{html.message(finding)}</button>"
     return f'<article class="finding">{button}<div>{html.body(report, number)}</div></article>'
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
+from graphscope._facts.graph import walk
 from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.graph import Graph, Node, Role
 
@@ -78,7 +78,7 @@ def _pieces(
     for node in box.operations:
         call = call_of(node) if box.sort is Sort.MODULE else None
         together[node if call is None else call].append(node)
-    groups = defaultdict(list)
+    groups: defaultdict[object, list[Node]] = defaultdict(list)
     for nodes in together.values():
         groups[_union(exits[node] for node in nodes)] += nodes
     pieces = [replace(box, nodes=sorted(nodes, key=lambda n: n.id)) for nodes in groups.values()]

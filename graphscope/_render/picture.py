@@ -8,6 +8,8 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from graphscope._facts.graph import walk
+from graphscope._report.graph import Call
 from graphscope._report.graph import Graph, Node, Role
 
 
@@ -114,6 +116,7 @@ def _thinned(edges: dict[tuple[Box, Box], Edge]) -> dict[tuple[Box, Box], Edge]:
         if edge.is_direct:
             continue
         del onward[tail][head]
+
         def ahead(box: Box, flows: bool = edge.flows) -> list[Box]:
             return [to for to, way in onward[box].items() if way.flows >= flows]
 

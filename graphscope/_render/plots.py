@@ -64,9 +64,7 @@ def _depth(
             series[part if part in repeated else ""].append((at, value))
     if series and sum(map(len, series.values())) + len(dead) > 1:
         rest = tuple(series.pop("", ()))
-        lines = [
-            Line(tuple(series[part]), _COLOURS[repeated.index(part)], part) for part in series
-        ]
+        lines = [Line(tuple(series[part]), _COLOURS[repeated.index(part)], part) for part in series]
         if rest:
             look = (_GREY, "other layers", False) if repeated else (_COLOURS[0], "layers", True)
             lines.append(Line(rest, *look))

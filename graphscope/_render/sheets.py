@@ -8,12 +8,21 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from graphscope._report.graph import Node
 from graphscope._render import wording
 from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import Location
-from graphscope._report.names import counted, numbered, shape_text, size_text, without_index
+from graphscope._report.graph import Role
+from graphscope._report.names import (
+    counted,
+    numbered,
+    prefixes,
+    shape_text,
+    size_text,
+    without_index,
+)
 from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, ParameterRow
+from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, ParameterRow, TermRow
 
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one
@@ -233,7 +242,7 @@ def _runs(
     traits: Callable[[Row], Hashable],
     fold: bool,
 ) -> list[list[Row]]:
-    """Gather the same part of successive layers, while its traits hold and its numbers are alike."""
+    """Gather the same part of successive layers, while its traits and numbers stay alike."""
     if not fold or len(rows) <= _SHORT:
         return [[row] for row in rows]
     runs: list[list[Row]] = []

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from graphscope._render import columns, sheets, streams, wording
+from graphscope._render.sheets import Cell, Sheet
 from graphscope._render.wording import Excerpt
+from graphscope._report import headline
 from graphscope._report.finding import Finding, Severity
-from graphscope._report.headline import headline
 from graphscope._report.names import counted, printable
 from graphscope._report.report import Report, Verdict
 

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphscope._report.familiar import group
+from graphscope._facts.stats import Stats
+from graphscope._report.graph import Node
+from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import Finding, Location, is_alarm
-from graphscope._report.names import counted
-from graphscope._report.names import printable
-from graphscope._report.report import Report, Verdict
+from graphscope._report.graph import Graph, Role
+from graphscope._report.names import counted, printable, shape_text, size_text
+from graphscope._report.report import Report
 
 UNTRIED = "suggested edit (not yet tried)"
 _TORCH = re.compile(r"-packages[/\\]torch[/\\]")  # its own frames tell the user nothing
@@ -110,7 +115,9 @@ def brief(stats: Stats | None, shape: tuple[int, ...] | None) -> str:
 
 
 def node_name(report: Report, node: Node) -> str:
-    return familiar(report, node.name) if node.role is Role.PARAMETER else node.variable or node.name
+    return (
+        familiar(report, node.name) if node.role is Role.PARAMETER else node.variable or node.name
+    )
 
 
 def graph_caption(graph: Graph) -> str:

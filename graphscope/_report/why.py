@@ -150,7 +150,9 @@ def _of_node(report: Report, node: Node, retained: float | None, name: str = "")
             sentences.append(f"It retains its gradient, whose norm is {retained:.3g}.")
         elif node.role is Role.OPERATION and not node.is_loss:
             if node.grad:
-                sentences.append(f"At step {graph.step} its gradient had the norm {node.grad.norm:.3g}.")
+                sentences.append(
+                    f"At step {graph.step} its gradient had the norm {node.grad.norm:.3g}."
+                )
             sentences.append(
                 "It is not a leaf, so its `.grad` is None unless `.retain_grad()` is called first."
             )
