@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphscope import _checks
-from graphscope._api.tables import Layers, Memory, Parameters, Terms
+from graphscope._api.tables import Layers, Memory, Operations, Parameters, Terms
 from graphscope._render import dot, formats, notebook, terminal
 from graphscope._report import storage, why
 from graphscope._report.finding import Finding
@@ -60,6 +60,11 @@ class Diagnosis:
     def memory(self) -> Memory:
         """The bytes that each line keeps for backward, largest first."""
         return Memory.of(self._report)
+
+    @property
+    def graph(self) -> Operations:
+        """The operations of one step, in order: that of the first finding, else the last."""
+        return Operations.of(self._report)
 
     @property
     def gaps(self) -> tuple[str, ...]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from graphscope._report.graph import Node
-from graphscope._report.graph import Role
+from graphscope._report.graph import Node, Role
 from graphscope._report.names import prefixes
 from graphscope._report.report import Report
 

@@ -9,8 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from graphscope._facts.graph import walk
-from graphscope._report.graph import Call
-from graphscope._report.graph import Graph, Node, Role
+from graphscope._report.graph import Call, Graph, Node, Role
 
 
 class Sort(enum.Enum):

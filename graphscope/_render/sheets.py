@@ -8,11 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from graphscope._report.graph import Node
 from graphscope._render import wording
 from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import Location
-from graphscope._report.graph import Role
+from graphscope._report.graph import Node, Role
 from graphscope._report.names import (
     counted,
     numbered,
@@ -216,7 +215,7 @@ def operations(report: Report) -> Sheet:
             Cell("" if node.shape is None else shape_text(node.shape)),
             Cell(" ".join(filter(None, (str(node.location or ""), inside)))),
             Cell(wording.brief(node.value, node.shape)),
-            _spread([node.grad and node.grad.norm]),
+            _spread([node.grad.norm] if node.grad else []),
         ]
 
     nodes, remarks = list(graph), [wording.graph_caption(graph)]
