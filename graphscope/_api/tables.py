@@ -29,7 +29,7 @@ class _Table(tuple[Row, ...]):
 
     def __repr__(self) -> str:
         made = (make(self._report) for make in self._sheets)
-        return "\n\n".join(filter(None, (terminal.plain(columns.table(each)) for each in made)))
+        return "\n\n".join(filter(None, (terminal.plain(columns.Columns(each)) for each in made)))
 
     def _repr_html_(self) -> str:
         return self._plot() + "".join(html.sheet(make(self._report)) for make in self._sheets)
@@ -81,7 +81,7 @@ class Operations(Graph):
         return graph
 
     def __repr__(self) -> str:
-        return terminal.plain(columns.table(sheets.operations(self._report)))
+        return terminal.plain(columns.Columns(sheets.operations(self._report)))
 
     def _repr_html_(self) -> str:
         return notebook.graph(self._report)

@@ -76,13 +76,14 @@ class _Explorer:
         path = self._graph.on_gradient_path
         if any(tail.id in path and head.id in path for tail, head in pairs):
             return "flows"
-        return "cut" if any(head.cut and tail.live for tail, head in pairs) else "off"
+        cuts = [head for tail, head in pairs if head.cut and tail.live]
+        return "cut blamed" if any(cut.marks for cut in cuts) else "cut" if cuts else "off"
 
     def _box(self, level: str, slots: list[Slot]) -> dict[str, Any]:
         entries, side = [self._items[slot.item] for slot in slots], slots[0].side
         first, call = entries[0], self._levels.calls.get(level)
         inside = f"{familiar(self._report, call.module)}." if call else ""
-        names = [each["name"].removeprefix(inside) for each in entries]
+        names = [self._items[slot.via or slot.item]["name"].removeprefix(inside) for slot in slots]
         title, below = numbered(names, limit=1), [first["kind"], entries[-1].get("shape")]
         if side == "idle":
             module = familiar(self._report, self._levels.idle_module(slots[0].item))

@@ -58,17 +58,17 @@ def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
     parts = [f"<p><b>graphscope: {prose(headline.headline(report))}</b></p>", table(listed)]
     if report.out_of_memory and report.memory:
         parts.append(sheet(sheets.memory(report)))
-    parts += [*remarks(report), picture]
+    parts += [*(f"<p>{prose(each)}</p>" for each in headline.details(report)), *gaps(report)]
+    if advice := headline.advice(report):
+        parts.append(f"<p><b>Next:</b> {prose(advice)}</p>")
+    parts.append(picture)
     if rest := [each for each in enumerate(report.findings, 1) if each not in listed]:
         parts.append(folded(counted(len(rest), "note"), table(rest)))
     return f'<div class="graphscope tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def remarks(report: Report) -> Iterator[str]:
-    yield from (f"<p>{prose(each)}</p>" for each in headline.details(report))
-    yield from (f"<p><b>Not checked:</b> {prose(gap)}</p>" for gap in report.gaps)
-    if advice := headline.advice(report):
-        yield f"<p><b>Next:</b> {prose(advice)}</p>"
+def gaps(report: Report) -> list[str]:
+    return [f"<p><b>Not checked:</b> {prose(gap)}</p>" for gap in report.gaps]
 
 
 def title(finding: Finding) -> str:

@@ -112,7 +112,7 @@ class Items(dict[str, dict[str, Any]]):
             "output's gradient": output.grad.norm if output.grad else None,
         }
         entry |= {
-            "shape": shape,
+            "shape": shape if output.shape != () else wording.brief(output.value, ()) or "scalar",
             "parent": self._levels.parent[item],
             "states": [state for state, holds in states.items() if holds],
             "marks": [[n + 1, findings[n].kind, findings[n].severity.value] for n in marks],

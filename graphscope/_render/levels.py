@@ -25,6 +25,7 @@ class Slot(NamedTuple):
 
     item: str
     side: str = ""  # "from" or "to" for a port, whose item lies outside; "idle" if nothing uses it
+    via: str = ""  # the module or operation beside this level that a port leads to
 
 
 @dataclass
@@ -82,9 +83,9 @@ class Levels(dict[str, Level]):
             fork = sum(a == b for a, b in zip(tails, heads, strict=False))
             self[heads[fork - 1]].join(Slot(tails[fork]), Slot(heads[fork]), pair)
             for outer, inner in itertools.pairwise(heads[fork:]):
-                self[outer].join(Slot(origin, "from"), Slot(inner), pair)
+                self[outer].join(Slot(origin, "from", tails[fork]), Slot(inner), pair)
             for outer, inner in itertools.pairwise(tails[fork:]):
-                self[outer].join(Slot(inner), Slot(heads[fork], "to"), pair)
+                self[outer].join(Slot(inner), Slot(heads[fork], "to", heads[fork]), pair)
 
     def _add_idle(self, node: Node) -> None:
         """A parameter that no operation read goes into the innermost module that did run."""
@@ -141,11 +142,12 @@ class Levels(dict[str, Level]):
 def _is_held(node: Node) -> bool:
     """A parameter or a buffer is no input of its module, so it is drawn beside what reads it.
 
-    Of data that was made unseen, only what a layer takes first is known to be an input.
+    Data that was made unseen counts as an input if it has a variable, or a layer takes it first.
     """
     if node.role is Role.DATA and not (node.location or node.parents or node.call is not None):
         takers = (user for user in node.users if user.parents[0] == node.id)
-        return bool(node.module) or all(user.role is Role.DATA for user in takers)
+        is_input = (node.variable or "").isidentifier() or any(u.role != Role.DATA for u in takers)
+        return bool(node.module) or not is_input
     return node.role is Role.PARAMETER
 
 

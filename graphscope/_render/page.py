@@ -18,7 +18,7 @@ _TABLES = (sheets.parameters, sheets.layers, sheets.outputs, sheets.terms, sheet
 
 
 def build(report: Report) -> str:
-    remarks = list(html.remarks(report))
+    remarks = html.gaps(report)
     try:
         data = explorer.data(report)
     except layout.LayoutError as error:
@@ -31,7 +31,7 @@ def build(report: Report) -> str:
     return Template(_read("page.html")).substitute(
         program=escape(printable(report.program or "report")),
         verdict=report.verdict,
-        headline=html.prose(headline.headline(report)),
+        headline=html.prose(". ".join([headline.headline(report), *headline.details(report)])),
         layout="diff" * any(each.kind == wording.DIVERGENCE for each in report.findings),
         findings="".join(_finding(report, n + 1) for n in range(len(report.findings))),
         remarks="".join(remarks),

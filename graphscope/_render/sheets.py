@@ -63,12 +63,13 @@ def parameters(report: Report, *, fold: bool = True) -> Sheet:
             Cell(f"{first.steps:,}", first.steps),
             norm if norm.text else Cell("got one"),
             _spread(row.update for row in run),
-            _spread(row.lr for row in run),
+            Cell() if fold and len(rates) == 1 else _spread(row.lr for row in run),
             Cell(f"{first.step:,}", first.step) if is_old else Cell(),
             Cell(spark=spark([row.history for row in run])),
         ]
 
-    rows, remarks = list(report.parameters), []
+    rows, rates = list(report.parameters), {row.lr for row in report.parameters} - {None}
+    remarks = [f"The learning rate was {rate:.3g}." for rate in rates if fold and len(rates) == 1]
     by_reason = defaultdict(list)
     for row in rows if fold else ():
         by_reason[row.reason].append(row.name)

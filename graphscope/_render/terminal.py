@@ -68,7 +68,7 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
     parts = [_labelled(f"graphscope{rank}:", _text(headline.headline(report), style))]
     parts += map(_text, headline.details(report))
     if len(findings) > _FEW:
-        parts += ["", columns.table(_index(report, findings))]
+        parts += ["", columns.Columns(_index(report, findings))]
     for number, finding in findings:
         label = f"{number}. " * (len(findings) > 1) + f"{finding.severity}[{finding.kind}]"
         parts += ["", *_detail(report, finding, label)]
@@ -76,7 +76,7 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
             heading = wording.edit_heading(report, finding, in_notebook=in_notebook)
             parts += [_labelled(" ", _text(f"{heading}:", "dim")), *map(_edited, edit.splitlines())]
     if report.out_of_memory and report.memory:
-        parts += ["", columns.table(sheets.memory(report))]
+        parts += ["", columns.Columns(sheets.memory(report))]
     remarks = [_labelled("not checked:", _text(gap)) for gap in report.gaps]
     if hidden := len(report.findings) - len(findings):
         how = "t.show(notes=True)" if report.way_in == "python" else "--notes"

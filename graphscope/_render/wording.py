@@ -28,7 +28,7 @@ def edit_heading(report: Report, finding: Finding, *, in_notebook: bool) -> str:
     if in_notebook or in_cell or report.way_in == "magic":
         return UNTRIED
     command = f"graphscope fix --write {shlex.quote(report.program or 'SCRIPT')}"
-    return f"suggested edit (to try it and apply it: {command})"
+    return f"suggested edit (not yet tried; `{command}` tries and applies it)"
 
 
 def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:

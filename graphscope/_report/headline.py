@@ -27,7 +27,7 @@ def headline(report: Report) -> str:
     if report.verdict is Verdict.INCONCLUSIVE:
         doubt = "graphscope itself failed" if report.faulty else report.doubt or "no backward ran"
         return f"inconclusive: {doubt}"
-    return f"no broken gradients{' in what could be seen' * bool(report.gaps)}: {coverage(report)}"
+    return f"gradients flow{' in what could be seen' * bool(report.gaps)}: {coverage(report)}"
 
 
 def coverage(report: Report) -> str:
@@ -111,7 +111,7 @@ def details(report: Report) -> list[str]:
         )
         said += [] if fell else _learning_rate(report)
     elif losses:
-        said.append(f"The loss was {_course(losses[0].history)}.")
+        said.append(f"The loss: {_course(losses[0].history)}.")
     return [" ".join(said)] if said else []
 
 

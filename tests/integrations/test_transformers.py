@@ -78,7 +78,7 @@ def test_a_model_is_quiet(family):
     name, settings, _ = MODELS[family]
     trace = train(getattr(transformers, name), settings)
     assert re.match(
-        r"<graphscope: gradients flow: (\d+) of \1 trained parameters got a gradient and",
+        r"<graphscope: gradients flow: all \d+ trainable parameters were updated",
         repr(trace),
     )
 
@@ -164,7 +164,7 @@ def test_the_trainer_with_lora(run, by_callback, ending, kinds):
     else:
         result.assert_quiet()
         assert (
-            f"4 of 4 trained parameters got a gradient and moved in {3 if by_callback else 4} steps"
+            f"all 4 trainable parameters were updated in {3 if by_callback else 4} steps"
             in repr(result.trace)
         )
     torch.ones(1)

@@ -3,7 +3,7 @@
 from graphscope._api.diagnosis import Loaded
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN, LayerRow, MemoryRow, ParameterRow, TermRow
+from graphscope._report.rows import FROZEN, LayerRow, LossCurve, MemoryRow, ParameterRow, TermRow
 
 
 def place(line, source="loss = criterion(model(x), y)"):
@@ -19,8 +19,12 @@ def fed(name, norm=1.0, update=1e-3, shape=(8, 8), steps=30):
     return ParameterRow(name, shape, steps, norm, None, update, history)
 
 
-def starved(name, reason=FROZEN):
+def missing_grad(name, reason=FROZEN):
     return ParameterRow(name, (8, 8), 0, None, reason)
+
+
+def curve(values, name="loss"):
+    return (LossCurve(name, tuple(enumerate(values, 1))),)
 
 
 def diagnosis(**fields):
@@ -47,7 +51,7 @@ def stack(norms, **fields):
         "layers": tuple(layers),
         "terms": (TermRow("loss", place(9), 0.69, tuple(row.name for row in parameters)),),
         "memory": tuple(MemoryRow(place(4, "x = self.attn(x)"), name, 4096) for name in blocks),
-        "losses": tuple((step, 1 / step) for step in range(1, 31)),
+        "losses": curve(1 / step for step in range(1, 31)),
         "program": "train.py",
     }
     return diagnosis(**tables | fields)

@@ -9,7 +9,6 @@ from xml.etree import ElementTree
 import pytest
 
 import graphscope
-from graphscope import _checks
 from graphscope._render import layout
 
 CUT = """
@@ -61,7 +60,7 @@ def test_a_cut_is_a_dashed_edge_with_its_line(run, tmp_path):
     assert "style=dashed" in edge
     assert "train.py:4" in edge
     words = texts(trace.render(tmp_path / "graph.svg"))
-    assert {"1 // graph-cut", "2 parameters: NO GRADIENT", "first", "input [3, 2]"} <= set(words)
+    assert {"1 graph-cut", "2 parameters: NO GRADIENT", "first", "input [3, 2]"} <= set(words)
 
 
 def test_a_conflict_marks_the_save_and_the_write(run):
@@ -100,11 +99,6 @@ def test_parallel_branches_meet_in_one_box(run):
     assert source.count("tanh") == 1
 
 
-def test_each_kind_has_a_sign_of_its_own():
-    kinds = _checks.kinds().values()
-    assert len({kind.sign for kind in kinds}) == len(kinds)
-
-
 @pytest.mark.parametrize(
     ("program", "folded"),
     [
@@ -119,7 +113,7 @@ def test_large_graphs_fold_to_forty_boxes(run, tmp_path, program, folded):
     trace = run(program).trace
     assert boxes(trace.to_dot()) <= 40
     words = " ".join(texts(trace.render(tmp_path / "graph.svg")))
-    assert all(phrase in words for phrase in [*folded, "1 // graph-cut"])
+    assert all(phrase in words for phrase in [*folded, "1 graph-cut"])
 
 
 def test_the_full_view_shows_every_operation_and_what_it_saved(run):

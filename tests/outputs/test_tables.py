@@ -165,7 +165,7 @@ def test_a_finding_is_marked_at_its_step():
     ],
 )
 def test_any_value_has_a_place_on_the_card(values):
-    diagnosis = reports.stack([abs(each) for each in values], losses=tuple(enumerate(values, 1)))
+    diagnosis = reports.stack([abs(each) for each in values], losses=reports.curve(values))
     for chart in plots.every(diagnosis._report):
         assert all(0 < float(dot.get("cy")) < 200 for dot in parts(chart, "circle"))
     assert all(str(getattr(diagnosis, name)) for name in tables.TABLES)

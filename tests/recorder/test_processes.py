@@ -49,7 +49,7 @@ def test_the_first_optimizer_may_import_dynamo_inside_the_block(python):
             return x.sin() * torch.overrides.has_torch_function((x,))
         assert torch.compile(build, backend="eager", fullgraph=True)(torch.ones(2)).sum() == 0
     """)
-    assert done.stdout.startswith("graphscope: gradients flow: 2 of 2 trained parameters")
+    assert done.stdout.startswith("graphscope: gradients flow: all 2 trainable parameters")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -67,7 +67,7 @@ def test_data_loader_workers_are_left_alone(python, method):
                     assert not x.any()
                     model(x + 1).sum().backward()
     """)
-    assert "gradients flow: 2 of 2" in done.stdout
+    assert "gradients flow: all 2" in done.stdout
 
 
 def test_the_first_compile_may_happen_inside_the_block(python):

@@ -6,11 +6,16 @@ const HELP =
   "closes it, and Esc goes back. In a run of layers, click a cell or press [ and ] to choose one.";
 
 const placeOf = (item) => data.lines[item.at] ?? [];
-const link = (id) => make("button", { class: "link", onclick: () => reveal(id) }, items[id].name);
+const link = (id, more) => make("button", { class: "link", onclick: () => reveal(id) }, items[id].name, more);
 
 function links(ids = []) {
   const rest = ids.length - MOST_LINKS;
-  return [...ids.slice(0, MOST_LINKS).map(link), rest > 0 && `and ${rest} more`].filter(Boolean);
+  const placed = (id) => {
+    const { parent, role } = items[id];
+    const isElsewhere = ![view.level, TOP].includes(parent) && !["module", "parameter"].includes(role);
+    return link(id, isElsewhere && make("small", {}, ` in ${items[parent].name}`));
+  };
+  return [...ids.slice(0, MOST_LINKS).map(placed), rest > 0 && `and ${rest} more`].filter(Boolean);
 }
 
 function parameterHistory(id) {
@@ -46,9 +51,9 @@ function describe(id) {
     ...(item.notes ?? []).map((note) => make("p", { style: "color: var(--alarm)" }, note)),
     place && make("div", {}, make("small", {}, place), make("pre", {}, source || "(source not available)")),
     make("dl", {}, ...rows),
+    id === view.level && make("p", { style: "color: var(--muted)" }, HELP),
     item.parameters && make("b", {}, "Gradient norm by step"),
     ...(item.parameters ?? []).map(parameterHistory),
-    id === view.level && make("p", {}, make("small", {}, HELP)),
   ];
   byId("details").replaceChildren(...content.filter(Boolean));
 }
