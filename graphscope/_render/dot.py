@@ -168,7 +168,7 @@ class _Drawing:
                 label = table([row(f"{words} {shape_text(data.shape)}", MUTED)])
                 tip = {"tooltip": "plain data, which needs no gradient"}
                 self._dot.node(name, label, shape="plain", style="", **tip)
-                self._dot.edge(name, self._names[box], color=_GREY, style="dotted", **tip)
+                self._dot.edge(name, self._names[box], color=_GREY, arrowhead="empty", **tip)
                 self._count += 1
 
     def _legend(self) -> Iterator[str]:
@@ -183,7 +183,10 @@ class _Drawing:
         if len(self._alarms) > 8:
             yield row(f"and {len(self._alarms) - 8} more", MUTED)
         yield row("Arrows carry data to the loss, which has a double border.", MUTED)
-        yield row("Solid: the gradient flows back. Dotted: it does not. Dashed: a cut.", MUTED)
+        yield row(
+            "Solid: the gradient flows back. Dotted: it does not. Dashed: a cut. Grey: an input.",
+            MUTED,
+        )
         if self._graph.step and self._graph.step < self._report.steps:
             yield row(f"The graph is of step {self._graph.step:,}. Norms are the latest.", MUTED)
         if self._graph.left_out:

@@ -64,15 +64,17 @@ def _pieces(
 
     for node in reversed(box.operations):
         exits[node] = _union(exits_through(u, node) for u in node.users if u.id in box_of)
-    entries: defaultdict[Box, list[frozenset[tuple[Box, bool]]]] = defaultdict(list)
-    solid = set()
+    drawn = _union(exits.values())
+    entries = defaultdict(list)
     for node in box.operations:
         for operand in node.inputs:
-            if (tail := box_of.get(operand.id, box)) is not box and tail.operations:
-                entries[tail].append(exits_through(node, operand))
-                solid |= {tail} if operand.id in path and node.id in path else set()
-    drawn = _union(exits.values())
-    if all(_union(entries[t]) == (drawn if t in solid else _for_data(drawn)) for t in entries):
+            if box_of.get(operand.id, box) is not box and operand.role is Role.OPERATION:
+                entries[operand].append(exits_through(node, operand))
+
+    def reaches_all(operand: Node, ways: list[frozenset[tuple[Box, bool]]]) -> bool:
+        return _union(ways) == (drawn if operand.id in path else _for_data(drawn))
+
+    if all(reaches_all(*entry) for entry in entries.items()):
         return [box]
     together = defaultdict(list)
     for node in box.operations:

@@ -1,5 +1,7 @@
 """Hand-built reports, with which the renderers are tested without torch."""
 
+from dataclasses import replace
+
 from graphscope._api.diagnosis import Loaded
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.report import Report
@@ -55,3 +57,15 @@ def stack(norms, **fields):
         "program": "train.py",
     }
     return diagnosis(**tables | fields)
+
+
+def half_dead():
+    """Twelve blocks, of which the first six are cut off."""
+    report = stack([1.0] * 12)._report
+
+    def is_dead(row):
+        return row.name != "blocks" and int(row.name.split(".")[1]) < 6
+
+    parameters = (missing_grad(r.name, "cut off") if is_dead(r) else r for r in report.parameters)
+    layers = (replace(r, norm=None, update=None) if is_dead(r) else r for r in report.layers)
+    return stack([1.0] * 12, parameters=tuple(parameters), layers=tuple(layers))

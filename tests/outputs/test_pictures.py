@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import graphscope
+from graphscope._facts.graph import walk
 from graphscope._render import layout
 
 CUT = """
@@ -119,7 +120,7 @@ def test_large_graphs_fold_to_forty_boxes(run, tmp_path, program, folded):
 def test_the_full_view_shows_every_operation_and_what_it_saved(run):
     source = run(CUT).trace.to_dot("full").source
     assert all(f"<B>{name}</B>" in source for name in ("linear", "exp", "first.weight"))
-    assert re.search(r"saves mat1 \[3, 2&#93;, v0, 24 bytes", source)
+    assert "saves its input [3, 2&#93;, 24 B" in source
 
 
 def test_past_its_size_the_full_view_folds_and_says_so(run):
@@ -194,10 +195,10 @@ def test_the_users_text_stays_text_everywhere(run, tmp_path):
     assert NASTY in str(trace)
     assert NASTY in str(trace.parameters)
     assert "\x1b" not in str(trace)
+    assert "&lt;i&gt;\\\\L" in trace.to_dot().source
     for view in ("focus", "full"):
         words = " ".join(texts(trace.render(tmp_path / "graph.svg", view)))
         assert NASTY in words.replace("\xa0", " ")
-        assert "<i>\\L" in words
     page = trace.render(tmp_path / "graph.html").read_text(encoding="utf-8")
     for html in (
         page,
@@ -222,3 +223,84 @@ def test_a_wide_picture_scrolls_in_a_notebook(run):
     html = run(heads, "torch.cat([h(torch.ones(2)) for h in heads.values()]).sum().backward()")
     width = re.search(r'overflow-x:auto"><img [^>]*min-width:(\d+)px', html.trace._repr_html_())
     assert int(width[1]) > 2000
+
+
+def arrows(trace, style="(?!.*(dashed|dotted|dir=none))"):
+    """Between the boxes' titles. Only the solid ones, unless `style` says otherwise."""
+    source = trace.to_dot().source
+    titles = dict(re.findall(r"^\t(\w+) \[label=<(?:<[^>]*>)*([^<]*)", source, re.MULTILINE))
+    return titles, re.findall(rf"^\t(\w+) -> (\w+){style}", source, re.MULTILINE)
+
+
+@pytest.mark.parametrize("fakes", ["make().detach()", "torch.no_grad()(make)()"])
+def test_no_solid_path_leads_from_a_generator_to_the_critics_loss(run, fakes):
+    trace = run(f"""
+        generator, critic = nn.Linear(4, 2), nn.Linear(2, 1)
+        opt_g, opt_d = (torch.optim.Adam(each.parameters()) for each in (generator, critic))
+        make = lambda: generator(torch.randn(8, 4))
+        score = lambda x: critic(x).sigmoid().mean()
+        for _ in range(3):
+            opt_d.zero_grad()
+            d_loss = score({fakes}) - score(torch.randn(8, 2))
+            d_loss.backward()
+            opt_d.step()
+            g_loss = -score(make())
+            g_loss.backward()
+            opt_g.step()
+            opt_g.zero_grad()
+    """).trace
+    titles, solid = arrows(trace)
+
+    def losses_of(module):
+        starts = (box for box, title in titles.items() if title == module)
+        reached = walk(starts, lambda box: [head for tail, head in solid if tail == box])
+        return {titles[box] for box in reached if "loss" in titles[box]}
+
+    assert losses_of("generator") == {"loss: g_loss"}
+    assert losses_of("critic") == {"loss: g_loss", "loss: d_loss"}
+
+
+def test_a_layer_has_only_its_own_inputs_and_cites_its_call(run):
+    trace = run("""
+        class Block(nn.Linear):
+            def forward(self, x):
+                return (x + super().forward(x)).relu()
+        stem, stage, prior = nn.BatchNorm1d(8), nn.Sequential(Block(8, 8), Block(8, 8)), nn.Linear(8, 8)
+        head = nn.Linear(8, 1)
+        h = stage(stem(torch.randn(4, 8)))
+        head(h + prior(h)).sum().backward()
+    """).trace
+    titles, edges = arrows(trace, "")
+    inputs = {name: [titles[a] for a, b in edges if titles[b] == name] for name in titles.values()}
+    assert (inputs["head"], sorted(inputs["add"])) == (["add"], ["prior", "stage"])
+    assert inputs["stem"] == ["input [4, 8&#93;"]  # and not its running statistics
+    (box,) = [line for line in trace.to_dot().body if "<B>stage</B>" in line]
+    assert set(re.findall(r"train.py:(\d+)", box)) == {"7"}
+
+
+def test_an_old_gradient_is_not_drawn_as_current(run):
+    trace = run("""
+        body, head = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+        for step in range(6):
+            body.requires_grad_(step < 3)
+            optimizer.zero_grad()
+            head(body(torch.randn(4, 2))).square().mean().backward()
+            optimizer.step()
+    """).trace
+    boxes = {n: line for n in ("body", "head") for line in trace.to_dot().body if f">{n}<" in line}
+    assert [name for name, box in boxes.items() if "norm" in box or "#eef7f0" in box] == ["head"]
+
+
+def test_a_forward_pass_shows_no_earlier_gradient(run):
+    before = "model = nn.Linear(1, 1)\nmodel(torch.ones(1)).backward()"
+    source = run("out = model(torch.ones(1)).tanh()", before=before).trace.to_dot("full").source
+    assert ("tanh" in source, "gradient, norm" in source) == (True, False)
+
+
+def test_building_a_model_is_not_drawn(run):
+    trace = run("""
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+        model(torch.randn(4, 5, 8)).square().mean().backward()
+    """).trace
+    assert not re.search("unnamed|deepcopy|style=dotted", trace.to_dot().source)

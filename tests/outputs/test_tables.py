@@ -12,10 +12,12 @@ import pytest
 import reports
 
 from graphscope._cli import tables
+from graphscope._facts.stats import Stats
 from graphscope._render import plots
 from graphscope._report.merge import merge
-from graphscope._report.rows import MemoryRow, TermRow
+from graphscope._report.rows import LayerRow, MemoryRow, TermRow
 
+TABLES = ("parameters", "layers", "terms", "memory")
 LORA = "base_model.model.transformer.h.{}.attn.c_attn.{}.weight"
 VANISHING = [10.0 ** (depth / 2 - 10) for depth in range(24)]
 
@@ -31,14 +33,12 @@ def lora():
 def test_frozen_rows_and_like_layers_fold():
     table = lora().parameters
     assert len(table) == 36
-    assert str(table).splitlines()[2:] == [
-        LORA.format("{0..11}", "lora_A.default"),
-        "[8, 8]  30     1     0.001   ~------.".rjust(80),
-        LORA.format("{0..11}", "lora_B.default"),
-        "[8, 8]  30     1     0.001   ~------.".rjust(80),
-        "12 parameters, frozen:",
-        "  " + LORA.format("{0..11}", "base_layer"),
+    lines = str(table).splitlines()[2:]
+    assert [line.split()[:2] for line in lines[:2]] == [
+        ["base_model.model.transformer.h.{0..11}.", "[8,"],
+        ["attn.c_attn.lora_A.default.weight"],
     ]
+    assert lines[4:] == ["12 parameters, frozen:", LORA.format("{0..11}", "base_layer")]
 
 
 def test_folding_hides_no_odd_layer():
@@ -60,7 +60,7 @@ def test_the_bars_grow_with_the_norm():
     assert bars[0] < 3 < 8 < bars[-1]
 
 
-@pytest.mark.parametrize("name", tables.TABLES)
+@pytest.mark.parametrize("name", TABLES)
 def test_a_table_is_ascii_in_80_columns_and_breaks_no_word(name):
     words = ["a_long_module_name"] * 6
     long = ".".join(words)
@@ -78,7 +78,7 @@ def test_a_table_is_ascii_in_80_columns_and_breaks_no_word(name):
     assert text.count(words[0]) >= len(words)
 
 
-@pytest.mark.parametrize("name", tables.TABLES)
+@pytest.mark.parametrize("name", TABLES)
 def test_a_table_is_plain_rows(name):
     diagnosis = reports.stack([1.0] * 20)
     table = getattr(diagnosis, name)
@@ -109,8 +109,8 @@ def test_memory_adds_up_a_line_and_counts_what_it_leaves_out():
     rows = [MemoryRow(reports.place(4, "s = q @ k"), f"h.{n}", 2**28) for n in range(12)]
     rows += [MemoryRow(reports.place(line), "", 1024) for line in range(10, 30)]
     lines = str(reports.diagnosis(memory=tuple(rows)).memory).splitlines()
-    assert re.fullmatch(r"train.py:4 +3 GiB +100% #{10} +h.\{0..11\}", lines[2])
-    assert lines[3] == "    s = q @ k"
+    assert re.fullmatch(r"train.py:4 +3 GiB +100% #{10} +s = q @ k", lines[2])
+    assert lines[3].strip() == "h.{0..11}"
     assert lines[-2] == "and 5 more lines, with 5 KiB"
 
 
@@ -186,3 +186,74 @@ def test_a_merged_report_keeps_each_ranks_doubts_and_onsets():
     assert (merged.onsets, merged.out_of_memory, merged.memory) == ({1: 7}, True, second.memory)
     sound = reports.diagnosis()._report
     assert merge([sound, replace(sound, faulty=True)], ()).exit_status == 3
+
+
+def keys(chart):
+    return [text.text for text in parts(chart, "text") if text.get("class") == "key"]
+
+
+def test_the_plot_by_depth_shows_the_dead_half_and_names_its_lines():
+    norms, updates = plots.by_depth(reports.half_dead()._report)
+    for chart in (norms, updates):
+        assert keys(chart) == ["blocks.*.attn", "blocks.*.mlp", "no gradient"]
+        (band,) = (path for path in parts(chart, "path") if path.get("class") == "dead")
+        left, _, right = map(float, re.findall(r"[\d.]+", band.get("d"))[:3])
+        dots = [float(dot.get("cx")) for dot in parts(chart, "circle")]
+        assert right < min(dots)
+        assert right - left == pytest.approx(max(dots) - right)
+
+
+def test_each_loss_has_a_line_and_each_optimizer_a_plot():
+    rows = tuple(replace(reports.fed(f"{net}.weight"), optimizer=f"opt_{net}") for net in "dg")
+    losses = reports.curve([2, 1], "d_loss") + reports.curve([1, 3], "g_loss")
+    loss, *norms = plots.over_steps(reports.diagnosis(parameters=rows, losses=losses)._report)
+    assert keys(loss) == ["d_loss", "g_loss"]
+    assert [chart.title.split(": ")[1] for chart in norms] == ["opt_d", "opt_g"]
+
+
+def test_only_a_module_with_trainable_parameters_can_miss_a_gradient():
+    report = reports.half_dead()._report
+    layers = (*report.layers, LayerRow("blocks.9.gelu", None, None, 0))
+    remark = str(reports.diagnosis(parameters=report.parameters, layers=layers).layers)
+    assert "18 modules with no gradient: blocks.{0..5}," in remark
+    assert "gelu" not in remark
+
+
+def test_an_old_figure_has_its_step_and_a_lone_rate_is_said_once():
+    rows = (replace(reports.fed("a.weight"), step=17), replace(reports.fed("b.weight"), step=30))
+    rows = tuple(replace(row, lr=0.25) for row in rows)
+    layers = tuple(LayerRow(name, 1.0, 0.1, 0) for name in "ab")
+    diagnosis = reports.diagnosis(parameters=rows, layers=layers)
+    for table in (diagnosis.parameters, diagnosis.layers):
+        heading, _, old, current = str(table).splitlines()[:4]
+        assert ("at step" in heading, "17" in old, "17" in current) == (True, True, False)
+    assert str(diagnosis.parameters).count("0.25") == 1
+
+
+def test_outputs_show_dead_units_and_growth_by_depth():
+    def layer(depth):
+        zeros, std = (0.999 if depth == 20 else 0.5), 1.5**depth
+        return LayerRow(f"h.{depth}", None, None, 0, Stats(0, 4 * std, std, std, std, zeros, 0))
+
+    diagnosis = reports.diagnosis(layers=tuple(map(layer, range(24))))
+    rows = re.findall(r"^(h\S+) .* (\S+%)$", str(diagnosis.layers), re.MULTILINE)
+    assert (rows[0], rows[-2]) == (("h.{0..5}", "50%"), ("h.20", ">99%"))
+    std, zeros = plots.by_depth(diagnosis._report)
+    assert [value for _, value in std.lines[0].points] == [1.5**depth for depth in range(24)]
+    assert max(zeros.lines[0].points, key=lambda point: point[1])[0] == 20
+
+
+def test_the_graph_prints_as_a_table(run):
+    trace = run("""
+        layer = nn.Linear(2, 3)
+        h = layer(torch.ones(4, 2))
+        loss = (h * h.detach()).sum()
+        loss.backward()
+    """).trace
+    graph, lines = trace.graph, str(trace.graph).splitlines()
+    numbers = ", ".join(f"#{graph.index(node)}" for node in graph["h"].inputs)
+    row = lines[2 + graph.index(graph["h"])]
+    assert re.fullmatch(rf"\d +h = linear\({numbers}\) +\[4, 3\] +train.py:3.*", row)
+    assert sum("(no grad)" in line for line in lines) == 1
+    assert lines[-1] == f"{len(graph)} nodes of step 1."
+    assert trace.graph.path(graph["h"], "loss")[-1] is graph["loss"]

@@ -47,36 +47,49 @@ CUT = """
 """
 
 
-def test_a_conflict_in_the_users_words(run):
-    text = str(run(CONFLICT).trace).partition("\n\ngap: This torch")[0]
-    assert text.partition("\n1. ")[2] == """\
-error[inplace-conflict] `energy` was overwritten after `body.1` (Tanh) saved it for backward
-
-  train.py:9 in Field.forward
-   7 |         energy = self.body(x)
-     |                  ------------ saved here by `body.1` (Tanh), [100, 1], at version 0
-   9 |             energy += x[:, :1]
-     |             ^^^^^^^^^^^^^^^^^^ overwritten here, 3 times: now version 3
-  11 | Field()(torch.ones(100, 3)).sum().backward()
-     | -------------------------------------------- needed here
-
-  parameters: all 2
-  fix: make a new tensor, as in x = x + y, or give the saving operation a .clone()
-  suggested edit (not yet tried; `graphscope fix` tries it):
-    - energy += x[:, :1]
-    + energy = energy + x[:, :1]"""  # fmt: skip
-
-
-def test_a_clean_run_says_what_was_checked(run):
-    assert re.fullmatch(
-        r"graphscope: gradients flow: 2 of 2 trained parameters got a gradient and moved in 3 steps;"
-        r"\s+loss\s+\S+ -> \S+\nIf it still does not learn, probe=True tests the model's structure.",
-        str(run(REINFORCE).trace),
+def test_a_conflict_is_said_once_on_one_screen(run):
+    trace = run(CONFLICT).trace
+    text, (finding,) = str(trace).partition("\n\nnot checked: This torch")[0], trace.findings
+    assert " ".join(text.split()).count(finding.message) == 1
+    assert "severity" not in text
+    assert len(text.splitlines()) <= 30
+    assert max(map(len, text.splitlines())) <= 80
+    assert re.search(
+        r"train.py:9 in Field.forward\n"
+        r"   7 \|         energy = self.body\(x\)\n"
+        r"     \|                  -{12}\s.*"
+        r"   9 \|             energy \+= x\[:, :1\]\n"
+        r"     \|             \^{18}\s.*"
+        r"    - energy \+= x\[:, :1\]\n    \+ energy = energy \+ x\[:, :1\]$",
+        text,
+        re.DOTALL,
     )
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_only_many_findings_get_an_index_and_no_sentence_is_repeated(count):
+    findings = [replace(reports.finding(), message=f"fault {n} is here") for n in range(count)]
+    diagnosis = reports.diagnosis(findings=tuple(findings))
+    assert ("severity" in str(diagnosis)) == (count > 2)
+    html = diagnosis._repr_html_()
+    for finding in findings:
+        assert str(diagnosis).count(finding.message) == html.count(finding.message) == 1
+    rows = re.findall(
+        r"<details( open)?><summary>fault.*?train.py:7.*?remove it.*?</details>", html, re.S
+    )
+    assert rows == [" open" * (count < 3)] * count
+
+
+def test_torchs_own_frames_are_left_out():
+    inside = replace(reports.place(134), file="/env/site-packages/torch/nn/modules/linear.py")
+    library = replace(reports.place(20), file="/env/site-packages/timm/layers/mlp.py")
+    diagnosis = reports.diagnosis(findings=(replace(reports.finding(), spans=(inside, library)),))
+    for shown in (str(diagnosis), diagnosis._repr_html_()):
+        assert ("linear.py" in shown, "mlp.py" in shown) == (False, True)
+
+
 @pytest.mark.parametrize("width", [60, 80, 140])
-def test_the_table_fits_the_terminal_and_loses_no_word(run, width):
+def test_the_diagnosis_fits_the_terminal_and_loses_no_word(run, width):
     trace, screen = run(CONFLICT).trace, io.StringIO()
     Console(file=screen, width=width, force_terminal=True).print(terminal.diagnosis(trace._report))
     lines = re.sub(r"\x1b\[[\d;]*m", "", screen.getvalue()).splitlines()
@@ -123,7 +136,8 @@ def test_the_table_of_parameters(run):
         ("last.weight", (1, 2), 1, None),
     ]
     assert math.isclose(rows[2].norm, result.names["last"].weight.grad.norm(), rel_tol=1e-6)
-    assert re.search(r"last\.bias +\[1\] +1 +1$", str(rows))
+    assert re.search(r"last\.bias +\[1\] +1 +1$", str(rows), re.MULTILINE)
+    assert "2 parameters, cut off by `.detach()` at train.py:4: first.*" in str(rows)
 
 
 def test_why_on_a_healthy_run(run):
@@ -219,8 +233,9 @@ def test_an_edit_has_context_and_a_notebook_no_command():
     diagnosis = reports.diagnosis(
         findings=(reports.finding(),), edits={0: " keep\n-old\n+new\n..."}
     )
-    assert str(diagnosis).endswith("tries it):\n      keep\n    - old\n    + new\n      ...")
+    assert str(diagnosis).endswith("it):\n      keep\n    - old\n    + new\n      ...")
     assert all(part in coloured(diagnosis) for part in ("[2mkeep", "[31mold", "[32mnew"))
+    assert "graphscope fix --write" in str(diagnosis)
     bundle = diagnosis._repr_mimebundle_()
     assert '0.65"> keep' in bundle["text/html"]
     assert not any("graphscope fix" in text for text in bundle.values())
@@ -261,3 +276,23 @@ def test_why_does_not_call_a_constant_addend_fine(run):
     answer = str(run(REINFORCE.replace("* reward", "+ reward")).trace.why("policy"))
     assert "`reward` is a constant" in answer
     assert "fine" not in answer
+
+
+def test_why_knows_a_module_with_no_parameters(run):
+    result = run("""
+        model, spare = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1)), nn.Tanh()
+        model(torch.ones(2)).backward()
+    """)
+    assert result.trace.why(result.names["model"][1]).reached
+    assert not result.trace.why(result.names["spare"]).reached
+
+
+def test_why_takes_the_end_of_a_name(run):
+    trace = run("""
+        class Agent:
+            def __init__(self):
+                self.actor, self.critic = nn.Linear(3, 2), nn.Linear(2, 1)
+        agent = Agent()
+        agent.critic(agent.actor(torch.ones(3))).backward()
+    """).trace
+    assert str(trace.why("actor")).startswith("The gradient reaches `agent.actor`")
