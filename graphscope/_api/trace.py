@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from graphscope._api.diagnosis import Diagnosis, StrPath
 from graphscope._api.options import Options
 from graphscope._api.session import Session
-from graphscope._record.identify import identify_all
+from graphscope._record.identify import identify_all, operations_in
 from graphscope._record.recorder import check_watchable
 from graphscope._render import formats
 from graphscope._report import why
@@ -131,6 +131,8 @@ class Trace(Diagnosis):
         if found is None:
             return super().why(subject)
         report = self._report
+        if recorder and not found:  # a module with no parameters
+            return why.of_operations(report, operations_in(recorder.state, subject))
         leaves = {op.id for op, _ in found if op and op.leaf is not None}
         if leaves or len(found) != 1:
             return why.of_leaves(report, leaves)

@@ -59,9 +59,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind(
-    "constant-loss-term", rank=90, sign="≡", symptom_of=("detached-leaf", "graph-cut"), severs=True
-)
+KIND = Kind("constant-loss-term", rank=90, symptom_of=("detached-leaf", "graph-cut"), severs=True)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -60,7 +60,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("constant-output", rank=134, sign="■", symptom_of=("zero-gradient", "sample-mixing"))
+KIND = Kind("constant-output", rank=134, symptom_of=("zero-gradient", "sample-mixing"))
 PROBED = True
 
 _PATIENCE = 3  # steps in which weights that start at zero may stay there

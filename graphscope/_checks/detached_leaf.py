@@ -50,7 +50,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = Kind("detached-leaf", rank=30, sign="♣", severs=True)
+KIND = Kind("detached-leaf", rank=30, severs=True)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -63,7 +63,7 @@ from graphscope._report.kinds import Kind
 from graphscope._source import construction, liveness
 from graphscope._source.construction import Loss, LostLayer
 
-KIND = Kind("discarded-result", rank=55, sign="¬")
+KIND = Kind("discarded-result", rank=55)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -55,7 +55,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import stores
 
-KIND = Kind("freed-graph", rank=70, sign="†", symptom_of=("non-leaf-parameter",))
+KIND = Kind("freed-graph", rank=70, symptom_of=("non-leaf-parameter",))
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

@@ -70,7 +70,7 @@ from graphscope._report.kinds import Kind
 from graphscope._source import freezing
 from graphscope._source.freezing import Setting
 
-KIND = Kind("frozen-parameter", rank=142, sign="*")
+KIND = Kind("frozen-parameter", rank=142)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

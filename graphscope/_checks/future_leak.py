@@ -58,7 +58,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("future-leak", rank=136, sign="→", symptom_of=("sample-mixing",))
+KIND = Kind("future-leak", rank=136, symptom_of=("sample-mixing",))
 PROBED = True
 
 

@@ -58,7 +58,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("gradient-scale", rank=115, sign="↕", follows=("non-finite-gradient", "zero-gradient"))
+KIND = Kind("gradient-scale", rank=115, follows=("non-finite-gradient", "zero-gradient"))
 _ORDERS = 4.0  # of magnitude, between the gradients of two weights
 _ALL_AT_ONCE = 5.0  # in one operation that has no weight
 _SMALL = 1e-3  # a weight's root mean square

@@ -58,7 +58,6 @@ from graphscope._source import lookup
 KIND = Kind(
     "graph-leak",
     rank=150,
-    sign="∑",
     symptom_of=("freed-graph", "inplace-conflict", "non-leaf-parameter"),
 )
 _STORED = (LeakKind.KEPT, LeakKind.KEPT_UNUSED)

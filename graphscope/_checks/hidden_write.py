@@ -50,7 +50,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("hidden-write", rank=80, sign="∆", symptom_of=("inplace-conflict",))
+KIND = Kind("hidden-write", rank=80, symptom_of=("inplace-conflict",))
 _ROUTES = {
     Bypass.DATA: (
         "through `.data`",

@@ -52,7 +52,7 @@ from graphscope._report.kinds import Kind
 from graphscope._report.names import shape_text
 from graphscope._source import lookup
 
-KIND = Kind("inplace-conflict", rank=60, sign="▲", symptom_of=("non-leaf-parameter",))
+KIND = Kind("inplace-conflict", rank=60, symptom_of=("non-leaf-parameter",))
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

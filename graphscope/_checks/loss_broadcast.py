@@ -55,7 +55,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import files
 
-KIND = Kind("loss-broadcast", rank=64, sign="×")
+KIND = Kind("loss-broadcast", rank=64)
 
 _JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"subtract", "multiply", "kl_div"}) - {
     "sum",

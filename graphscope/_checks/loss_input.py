@@ -61,7 +61,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import files
 
-KIND = Kind("loss-input", rank=62, sign="§")
+KIND = Kind("loss-input", rank=62)
 
 _PROBABILITIES = {"softmax", "sigmoid", "sigmoid_"}
 _LOGS = {"log_softmax", "log_sigmoid"}

@@ -54,7 +54,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("non-finite-gradient", rank=100, sign="∞", symptom_of=("loss-input",))
+KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
 
 _IN_A_ROW = 10  # steps that are skipped for what is no overflow
 _HOPELESS = 20  # for any reason

@@ -63,7 +63,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = Kind("non-leaf-parameter", rank=10, sign="◊")
+KIND = Kind("non-leaf-parameter", rank=10)
 _FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
 
 

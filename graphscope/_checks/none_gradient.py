@@ -54,7 +54,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = Kind("none-gradient", rank=140, sign="○")
+KIND = Kind("none-gradient", rank=140)
 _SKIP = "skip parameters whose .grad is None, as torch.nn.utils.clip_grad_norm_ does"
 
 

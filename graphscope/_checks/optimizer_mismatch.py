@@ -52,9 +52,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind(
-    "optimizer-mismatch", rank=40, sign="≠", symptom_of=("detached-leaf", "non-leaf-parameter")
-)
+KIND = Kind("optimizer-mismatch", rank=40, symptom_of=("detached-leaf", "non-leaf-parameter"))
 _BUILD_LATER = "build the optimizer after this line, or call optimizer.add_param_group"
 _WORDS = {
     MismatchKind.COPY: (

@@ -56,7 +56,7 @@ from graphscope._report.kinds import Kind
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
 
-KIND = Kind("rank-mismatch", rank=130, sign="≈", always_listed=True)
+KIND = Kind("rank-mismatch", rank=130, always_listed=True)
 
 
 def compare(reports: Sequence[Report]) -> Iterator[Finding]:

@@ -62,7 +62,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("sample-mixing", rank=132, sign="‡", symptom_of=("loss-input",))
+KIND = Kind("sample-mixing", rank=132, symptom_of=("loss-input",))
 PROBED = True
 
 # Words in the name of a class or a function that say that its rows are meant to meet.

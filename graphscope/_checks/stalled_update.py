@@ -72,7 +72,6 @@ from graphscope._source import lookup, stores
 KIND = Kind(
     "stalled-update",
     rank=125,
-    sign="↨",
     follows=("non-finite-gradient", "gradient-scale", "zero-gradient"),
 )
 _FEW_ELEMENTS = 0.15  # of those that had a gradient

@@ -64,7 +64,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("step-order", rank=120, sign="↔", follows=("optimizer-mismatch", "non-finite-gradient"))
+KIND = Kind("step-order", rank=120, follows=("optimizer-mismatch", "non-finite-gradient"))
 _PATIENCE = 10  # steps of other optimizers, after which this one's turn would have come
 _ORDER = "the order is zero_grad(), backward(), step()"
 

@@ -55,7 +55,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import construction, files, lookup
 
-KIND = Kind("tied-by-accident", rank=144, sign="=")
+KIND = Kind("tied-by-accident", rank=144)
 
 _MANY = 0.1  # of a layer's units
 _MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)

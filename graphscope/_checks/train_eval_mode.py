@@ -66,7 +66,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import files
 
-KIND = Kind("train-eval-mode", rank=146, sign="¶")
+KIND = Kind("train-eval-mode", rank=146)
 
 _VALIDATES = re.compile(
     r"(^|[._])(val|valid|validat\w+|eval|evaluat\w+|test)(_?(step|epoch|model))?$"

@@ -78,7 +78,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("unreachable-parameter", rank=50, sign="Ø", may_clear=True)
+KIND = Kind("unreachable-parameter", rank=50, may_clear=True)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
 

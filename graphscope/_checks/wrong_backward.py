@@ -73,7 +73,7 @@ from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
-KIND = Kind("wrong-backward", rank=85, sign="±")
+KIND = Kind("wrong-backward", rank=85)
 PROBED = True
 
 _TOLERANCE = 0.05

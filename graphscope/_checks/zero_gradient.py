@@ -67,7 +67,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("zero-gradient", rank=110, sign="▼", severs=True, follows=("non-finite-gradient",))
+KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradient",))
 
 _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient

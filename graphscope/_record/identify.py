@@ -16,6 +16,14 @@ def identify_all(state: State, subject: object) -> list[tuple[Op | None, float |
     return [identify(state, subject)] if isinstance(subject, Tensor) else None
 
 
+def operations_in(state: State, module: nn.Module) -> set[int]:
+    """The ids of those that ran inside a module, in any step that was kept."""
+    fact = next((fact for each, fact in state.modules if each is module), None)
+    graphs = filter(None, (*state.facts.graphs, state.facts.latest_graph))
+    ops = (op for graph in graphs for op in graph.by_id.values())
+    return {op.id for op in ops if op.module and fact in op.module.lineage()}
+
+
 def identify(state: State, tensor: Tensor) -> tuple[Op | None, float | None]:
     """The operation behind a tensor, and the norm of the gradient that it retains."""
     with compat.no_torch_function():

@@ -173,9 +173,6 @@ class Graph(Dag[Node], Sequence[Node]):
             way.append(min(users, key=nearness.__getitem__))
         return way
 
-    def location(self, node: Node) -> Location | None:
-        return node.location
-
     @functools.cached_property
     def on_gradient_path(self) -> frozenset[int]:
         """The nodes that a loss has a path to."""

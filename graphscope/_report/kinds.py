@@ -11,7 +11,6 @@ class Kind:
 
     name: str
     rank: int  # of two findings that are as severe, the lower is likelier to be the cause
-    sign: str  # its mark in the picture: a glyph that Arial and its stand-ins have
     symptom_of: tuple[str, ...] = ()  # the kinds that it folds under, on the same line
     follows: tuple[str, ...] = ()  # those that it folds under if they name all its parameters
     severs: bool = False  # the picture draws the edge that it marks as broken

@@ -94,7 +94,7 @@ class Report:
 
     def kind_of(self, finding: Finding) -> Kind:
         """A saved report may hold a kind that this release does not know."""
-        return self.kinds.get(finding.kind) or Kind(finding.kind, rank=0, sign="!")
+        return self.kinds.get(finding.kind) or Kind(finding.kind, rank=0)
 
     @property
     def alarms(self) -> list[Finding]:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from graphscope._report import spellings
-from graphscope._report.familiar import group, variable
+from graphscope._report.familiar import familiar, group, variable
 from graphscope._report.finding import Finding, Location
 from graphscope._report.graph import Graph, Node, Role
 from graphscope._report.names import counted, printable
@@ -89,6 +89,16 @@ def of_leaves(report: Report, ids: Collection[int]) -> Explanation:
     if names:
         return _of_parameters(report, names, _title(report, names))
     return _of_node(report, nodes[0], None) if nodes else of_stranger()
+
+
+def of_operations(report: Report, ids: Collection[int]) -> Explanation:
+    """For a module with no parameters, which is known by what ran in it."""
+    graph = report.graph
+    nodes = [node for node in reversed(graph) if node.id in ids]
+    if not nodes:
+        return Explanation(False, ("This module did not run in the step that was kept.",))
+    node = max(nodes, key=lambda node: node.id in graph.on_gradient_path)
+    return _of_node(report, node, None, f"`{familiar(report, node.module) or node.name}`'s output")
 
 
 def of_stranger() -> Explanation:

@@ -3,37 +3,67 @@
 import math
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import reports
 
+from graphscope._render import explorer, layout
+from graphscope._report.graph import Graph, Mark, Node, Role
+
 sync_api = pytest.importorskip("playwright.sync_api")
+expect = sync_api.expect
 CHROMIUM = (
     shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 )
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")]
 
-THREE_FAULTS = """
+STACK = """
     class Block(nn.Module):
         def __init__(self, index):
             super().__init__()
             self.index, self.norm, self.mlp = index, nn.LayerNorm(4), nn.Linear(4, 4)
         def forward(self, x):
             h = self.mlp(self.norm(x))
-            if self.index == 3:
+            if BROKEN and self.index == 3:
                 h = h.detach()
-            if self.index == 12:
+            if BROKEN and self.index == 12:
                 h = h.data
-            if self.index == 21:
+            if BROKEN and self.index == 21:
                 h = h.round()
             return x + h
-    model = nn.Sequential(*map(Block, range(24)))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model(torch.randn(3, 4)).square().sum().backward()
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = nn.Sequential(*map(Block, range(24))), nn.Linear(4, 1)
+        def forward(self, x):
+            features = self.blocks(x)
+            return self.head(features)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = model(torch.randn(3, 4)).square().sum()
+        loss.backward()
+        optimizer.step()
 """
-SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("#graph text")]
-    .filter((text) => text.textContent.trim())
-    .map((text) => text.getAttribute("font-size") * text.getScreenCTM().a))"""
+HEALTHY, THREE_FAULTS = (f"    BROKEN = {each}{STACK}" for each in (False, True))
+GAN = """
+    generator, critic = nn.Linear(4, 2), nn.Linear(2, 1)
+    opt_g, opt_d = torch.optim.Adam(generator.parameters()), torch.optim.Adam(critic.parameters())
+    for _ in range(5):
+        fake = generator(torch.randn(8, 4))
+        opt_d.zero_grad()
+        d_loss = F.softplus(critic(fake.detach())).mean()
+        d_loss.backward()
+        opt_d.step()
+        opt_g.zero_grad()
+        g_loss = F.softplus(-critic(fake)).mean()
+        g_loss.backward()
+        opt_g.step()
+"""
+SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("#drawing text")]
+    .map((text) => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a))"""
 
 
 @pytest.fixture(scope="module")
@@ -51,100 +81,316 @@ def visit(browser, tmp_path):
     page.on("pageerror", problems.append)
     page.on("console", problems.append)
 
-    def visit_(diagnosis, width=1366):
+    def visit_(shown, section=None, width=1366):
         page.set_viewport_size({"width": width, "height": 768})
-        page.goto(diagnosis.render(path).as_uri())
+        if isinstance(shown, str):
+            path.write_text(f"<meta charset=utf-8>{shown}", encoding="utf-8")
+        else:
+            shown.render(path)
+        page.goto(path.as_uri())
+        if section:
+            page.locator("#tabs").get_by_text(section).click()
         return page
 
     yield visit_
     page.close()
-    assert (requests, problems) == ([path.as_uri()], [])
-
-
-def in_view(page):
-    """The findings whose boxes lie wholly in the graph's pane, and on the screen."""
-    pane, seen = page.locator("#graph").bounding_box(), []
-    assert pane["y"] + pane["height"] <= page.viewport_size["height"]
-    for number in (1, 2, 3):
-        box = page.locator(f".node.at{number}").bounding_box()
-        axes = (("x", "width"), ("y", "height"))
-        if all(0 <= box[at] - pane[at] <= pane[size] - box[size] for at, size in axes):
-            seen.append(number)
-    return seen
-
-
-def view(page):
-    return [float(each) for each in page.locator("#graph svg").get_attribute("viewBox").split()]
-
-
-def chosen(page):
-    return [row.get_attribute("data-finding") for row in page.locator("tr.chosen").all()]
-
-
-@pytest.mark.parametrize("width", [1366, 800])
-def test_it_opens_on_the_fault_and_follows_the_choice(run, visit, width):
-    page = visit(run(THREE_FAULTS).trace, width)
-    assert (in_view(page), page.evaluate(SMALLEST_TEXT) >= 11) == ([1], True)
-    for number in (3, 2):
-        page.click(f"tr[data-finding='{number}']")
-        assert (in_view(page), page.evaluate(SMALLEST_TEXT) >= 11) == ([number], True)
-        assert page.locator(f".at{number}.faded").count() == 0 < page.locator(".faded").count()
-    for go_back in (lambda: page.keyboard.press("Escape"), lambda: page.click("#fit")):
-        go_back()
-        assert (in_view(page), chosen(page), page.locator(".faded").count()) == ([1, 2, 3], [], 0)
-        page.click(".node.at3")
-        assert chosen(page) == ["3"]
-
-
-def test_the_keyboard_and_the_mouse_both_steer(run, visit):
-    page = visit(run(THREE_FAULTS).trace)
-    for key in ("Tab", "Tab", "Enter"):
-        page.keyboard.press(key)
-    assert (chosen(page), in_view(page)) == (["2"], [2])
-    left, top, width, _ = view(page)
-    page.keyboard.press("ArrowDown")
-    page.keyboard.press("ArrowLeft")
-    assert (view(page)[0] < left, view(page)[1] > top) == (True, True)
-    page.keyboard.press("+")
-    assert view(page)[2] < width
-    page.click("#out")
-    assert view(page)[2] == pytest.approx(width)
-
-    before = view(page)
-    page.locator("#graph").hover()
-    page.mouse.down()
-    page.mouse.move(1200, 100)
-    page.mouse.up()
-    assert (view(page)[1] > before[1], chosen(page)) == (True, ["2"])
-
-    page.locator(".node.at3").focus()
-    page.keyboard.press("Enter")
-    assert chosen(page) == ["3"]
-    titles = page.locator("#graph title").all_text_contents()
-    assert any(title.endswith("the gradient flows back") for title in titles)
-    assert not [title for title in titles if re.search(r"\b(n|input|finding)\d", title)]
-
-
-def test_the_smallest_gradients_are_found_by_filter_and_sort(visit):
-    page = visit(reports.stack([0.5, 3e-9, 20.0, math.nan, 1e-10, *[1.0] * 95]))
-    table = page.locator("#parameters")
-    names = table.locator("tbody tr:visible td:first-child")
-    assert (page.title(), names.count()) == ("train.py - graphscope", 200)
-    assert table.bounding_box()["height"] < 768
-    assert page.locator("#plots svg").count() == 4
-    table.get_by_label("Filter").fill("MLP")
-    table.get_by_role("button", name="norm").press("Enter")
-    assert names.all_text_contents()[:3] == [f"blocks.{n}.mlp.weight" for n in (4, 1, 0)]
-    table.get_by_role("button", name="norm").click()
-    assert names.all_text_contents()[:2] == [f"blocks.{n}.mlp.weight" for n in (3, 2)]
-    assert names.count() == 100
-
-
-def test_every_parameter_that_suffers_can_be_read(visit):
-    names = [f"{letter}.weight" for letter in "abcdefghijkl"]
-    rows = (
-        reports.fed("head.weight"),
-        *(reports.missing_grad(name, "never called") for name in names),
+    assert ({url for url in requests if not url.startswith("data:")}, problems) == (
+        {path.as_uri()},
+        [],
     )
-    page = visit(reports.diagnosis(findings=(reports.finding(parameters=names),), parameters=rows))
-    assert ", ".join(names) in page.locator("div[data-finding='1']").inner_text()
+
+
+def box(page, title):
+    return page.locator(f'.box[aria-label="{title}"]')
+
+
+def titles(page, selector=".box"):
+    return page.locator(f"{selector} .title").all_text_contents()
+
+
+def expect_trail(page, *names):
+    expect(page.locator("#trail button")).to_have_text(["whole step", *names])
+
+
+def is_in_view(page, locator):
+    inner, outer = locator.bounding_box(), page.locator("#pane").bounding_box()
+    axes = (("x", "width"), ("y", "height"))
+    return all(0 <= inner[at] - outer[at] <= outer[size] - inner[size] for at, size in axes)
+
+
+def find(page, query):
+    page.fill("#search", query)
+    page.keyboard.press("Enter")
+
+
+def test_modules_open_and_close_by_mouse(run, visit):
+    page = visit(run(HEALTHY).trace)
+    expect_trail(page, "model", "blocks")
+    box(page, "{0..23}").locator(".chip").nth(17).click()
+    expect(page.locator("#details h2")).to_have_text("blocks.17 Block")
+    box(page, "{0..23}").locator(".opener").click()
+    expect_trail(page, "model", "blocks", "17")
+    assert titles(page) == ["norm", "from blocks.16", "mlp", "add", "to blocks.18"]
+    assert page.locator("#drawing .edge.flows").count() == 5  # one of them skips the block
+    box(page, "mlp").dblclick()
+    assert {"weight", "bias", "linear"} <= set(titles(page))
+    page.locator("#trail").get_by_text("model").click()
+    assert titles(page, ".selected") == ["blocks"]
+    page.click("#back")
+    expect_trail(page, "model", "blocks", "17", "mlp")
+    page.go_back()
+    expect_trail(page, "model", "blocks", "17")
+
+
+def test_modules_open_and_close_by_keyboard(run, visit):
+    page = visit(run(HEALTHY).trace)
+    page.locator("#pane").focus()
+    for key in ("Tab", "]", "]", "Enter"):
+        page.keyboard.press(key)
+    expect_trail(page, "model", "blocks", "2")
+    page.keyboard.press("Tab")
+    expect(page.locator("#details h2")).to_contain_text("blocks.2.norm")
+    page.keyboard.press("Backspace")
+    expect_trail(page, "model", "blocks")
+    for key in ("]", "Enter"):
+        page.keyboard.press(key)
+    expect_trail(page, "model", "blocks", "3")
+
+
+def test_a_box_has_details_links_and_a_path_to_the_loss(run, visit):
+    page = visit(run(THREE_FAULTS).trace)
+    find(page, "blocks.5.mlp")
+    details = page.locator("#details")
+    for words in ("train.py:8", "h = self.mlp(self.norm(x))", "[3, 4] float32", "at step 3"):
+        expect(details).to_contain_text(words)
+    assert details.locator(".history").count() == 2
+    details.get_by_text("Path to the loss").click()
+    assert titles(page, ".box:not(.faded)") == ["mlp", "add", "to blocks.6"]
+    details.get_by_text("Open").click()
+    box(page, "linear").click()
+    expect(details).to_contain_text(re.compile(r"saves.*\[3, 4\], 48 B", re.DOTALL))
+    details.locator("dd").get_by_text("in blocks.5.norm").click()
+    expect_trail(page, "model", "blocks", "5", "norm")
+
+
+def test_search_goes_to_a_module_a_variable_a_parameter_or_a_line(run, visit):
+    page = visit(run(HEALTHY).trace)
+    for query, name in {
+        "blocks.20": "blocks.20 Block",
+        "self.blocks[2].norm": "blocks.2.norm LayerNorm",
+        "loss": "loss sum",
+        "features": "blocks Sequential",
+        "model.head.bias": "head.bias parameter",
+        "train.py:22": "head Linear",
+    }.items():
+        find(page, query)
+        expect(page.locator("#details h2")).to_have_text(name)
+        assert is_in_view(page, page.locator(".box.selected"))
+    page.fill("#search", "nothing(")
+    expect(page.locator("#matches")).to_have_text("No matches")
+
+
+def test_colours_follow_the_measure_and_have_a_legend(run, visit):
+    trace = run(HEALTHY).trace
+    page = visit(trace)
+    offered = page.locator("#colour option").all_text_contents()
+    assert {"gradient norm", "update", "saved memory", "output size"} <= set(offered)
+    page.select_option("#colour", "gradient norm")
+    expect(page.locator("#legend")).to_contain_text(re.compile(r"gradient norm[\d.]"))
+    shades = page.locator(".chip").evaluate_all("(chips) => chips.map((c) => c.style.cssText)")
+    hues = [float(re.search(r"hsl\(([\d.]+)", shade)[1]) for shade in shades]
+    norms = [row.norm for row in trace.layers if re.fullmatch(r"blocks\.\d+", row.name)]
+    assert (hues.index(min(hues)), hues.index(max(hues))) == tuple(
+        norms.index(extreme(norms)) for extreme in (max, min)
+    )
+
+
+def test_choosing_a_loss_lights_what_it_trains(run, visit):
+    page = visit(run(GAN).trace)
+    for loss, trained in (("g_loss", "generator"), ("d_loss", "critic")):
+        page.select_option("#loss", label=loss)
+        assert titles(page, ".box:not(.faded)") == [trained, loss]
+    page.locator("#tabs").get_by_text("plots").click()
+    assert {"d_loss", "g_loss"} <= set(page.locator("#plots .key").all_text_contents())
+    for optimizer in ("opt_d", "opt_g"):
+        expect(page.get_by_label(f"Gradient norms by step: {optimizer}")).to_be_visible()
+
+
+def test_it_opens_on_the_fault_and_esc_undoes_a_choice(run, visit):
+    trace = run(THREE_FAULTS).trace
+    page = visit(trace)
+    find(page, "blocks.7.norm")
+    page.click("#in")
+    before = page.locator("#drawing").bounding_box()
+    page.locator(".finding > button").nth(2).click()
+    expect_trail(page, "model", "blocks", "21")
+    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.round()")
+    assert titles(page, ".box:not(.faded)") == ["norm", "mlp", "h"]
+    assert page.locator(".selected .banner").text_content() == f"3 {trace.findings[2].kind}"
+    assert is_in_view(page, page.locator(".selected"))
+    assert page.evaluate(SMALLEST_TEXT) >= 11
+    page.keyboard.press("Escape")
+    expect_trail(page, "model", "blocks", "7")
+    assert page.locator("#drawing").bounding_box() == before
+    page.keyboard.press("Escape")
+    expect_trail(page, "model", "blocks", "3")
+    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.detach()")
+
+
+def test_a_diff_opens_where_the_runs_part(visit):
+    other, reference = reports.place(7, "h = x.relu()"), reports.place(7, "h = x.tanh()")
+    finding = replace(reports.finding("divergence"), location=other, spans=(reference,))
+    nodes = (
+        Node(0, Role.OPERATION, "linear", agrees=True),
+        Node(1, Role.OPERATION, "relu", (0,), where=0, agrees=False, marks=(Mark(0, "differs"),)),
+    )
+    page = visit(reports.diagnosis(findings=(finding,), draw=lambda: Graph(nodes, (other,))))
+    assert titles(page, ".selected") == titles(page, ".differs") == ["relu"]
+    left, right = (
+        page.locator(".excerpts pre", has_text=f"x.{f}").bounding_box() for f in ("tanh", "relu")
+    )
+    assert left["y"] == right["y"]
+    assert left["x"] + left["width"] < right["x"]
+
+
+def test_a_long_loop_is_folded_and_like_layers_share_a_layout(run):
+    data = explorer.data(run(HEALTHY).trace._report)
+    assert len(data["layouts"]) < 15 < 70 < len(data["levels"])
+    trace = run("""
+        cell, state = nn.GRUCell(2, 4), torch.zeros(4)
+        for _ in range(300):
+            state = cell(torch.ones(2), state) * 0.9
+        state.sum().backward()
+    """).trace
+    boxes = explorer.data(trace._report)["levels"]["top"]["boxes"]
+    assert len(boxes) < 10
+    assert [len(each["members"]) for each in boxes if each["title"] == "cell"] == [300]
+
+
+def test_each_edge_and_each_node_of_the_graph_is_in_some_level(run):
+    report = run(
+        THREE_FAULTS,
+        "spare = nn.Linear(1, 1)\noptimizer.add_param_group({'params': spare.parameters()})\noptimizer.step()",
+    ).trace._report
+    data = explorer.data(report)
+    items, drawn, joined = data["items"], set(), set()
+    for level in data["levels"].values():
+        members = [each["members"] for each in level["boxes"]]
+        drawn.update(*members)
+        joined |= {(a, b) for t, h, _ in level["edges"] for a in members[t] for b in members[h]}
+    assert drawn == set(items) - {"top"}
+    for node in report.graph:
+        assert all((f"n{each.id}", f"n{node.id}") in joined for each in node.inputs)
+
+
+def test_the_header_leads_to_tables_that_do_not_trap_the_wheel(visit):
+    page = visit(reports.stack([1.0] * 100), "parameters")
+    assert page.title() == "train.py - graphscope"
+    page.locator("#parameters td").first.hover()
+    page.mouse.wheel(0, 100_000)
+    expect(page.locator("#parameters tr").last).to_be_in_viewport()
+    expect(page.locator("header")).to_contain_text("train.py clean")
+    expect(page.locator("#tabs")).to_be_in_viewport()
+
+
+def test_memory_adds_up_a_line_as_the_terminal_does(visit):
+    rows = reports.stack([1.0] * 12)._report.memory
+    once = replace(rows[0], location=reports.place(9), module="head", bytes=3 * 4096)
+    page = visit(reports.stack([1.0] * 12, memory=(once, *rows)), "memory")
+    expect(page.locator("#memory tbody tr").first).to_contain_text(re.compile(r"train.py:4.*80%"))
+
+
+def test_sorting_by_norm_puts_missing_gradients_first(visit):
+    rows = reports.stack([0.5, 3e-9, 20.0, math.nan, 0.0, *[1.0] * 95])._report.parameters
+    page = visit(
+        reports.diagnosis(parameters=(*rows, reports.missing_grad("z.weight", "never called"))),
+        "parameters",
+    )
+    names = page.locator("#parameters tbody td:first-child")
+    names.last.scroll_into_view_if_needed()
+    page.get_by_role("button", name="norm").click()
+    first = page.locator("#parameters tbody tr").first
+    expect(first).to_contain_text(re.compile("z.weight.*never called"))
+    expect(first).to_be_in_viewport()
+    assert names.all_text_contents()[1:6:2] == [f"blocks.{n}.attn.weight" for n in (4, 1, 0)]
+    page.get_by_role("button", name="norm").press("Enter")
+    assert names.all_text_contents()[:3:2] == [f"blocks.{n}.attn.weight" for n in (3, 2)]
+
+
+def test_the_filter_takes_the_names_that_findings_give(visit):
+    page = visit(
+        reports.stack([1.0] * 40, aliases={"net.blocks.0.mlp.weight": "blocks.0.mlp.weight"}),
+        "parameters",
+    )
+    table = page.locator("#parameters")
+    for query, count in {
+        "blocks.3.*": 2,
+        "`net.blocks.3.mlp`": 1,
+        "blocks.{0..2,30}.mlp.*, blocks.7.* (6)": 6,
+        "blocks.{1,2}": 4,
+        "MLP weight": 40,
+        "": 80,
+        "(": 0,
+    }.items():
+        table.get_by_label("Filter").fill(query)
+        assert table.locator("tbody tr:visible").count() == count, query
+        expect(table.locator("output")).to_have_text(
+            f"{count} of 80 rows" if count else "No row matches."
+        )
+
+
+def test_the_dark_theme_has_no_white_pane(run, visit):
+    page = visit(run(THREE_FAULTS).trace)
+    brightest = """() => Math.max(...[...document.querySelectorAll("body, #pane, aside, th, input, .frame, .card")]
+        .map((each) => getComputedStyle(each)[each instanceof SVGElement ? "fill" : "backgroundColor"])
+        .map((colour) => Math.min(...colour.match(/\\d+/g).slice(0, 3))))"""
+    assert page.evaluate(brightest) == 255
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(brightest) < 64
+
+
+def test_nothing_is_cut_off_on_a_phone_or_in_print(run, visit):
+    page = visit(run(THREE_FAULTS).trace, width=390)
+    widest = """() => Math.max(...[...document.querySelectorAll("td, pre, aside, button, #plots svg")]
+        .map((each) => each.getBoundingClientRect().left + each.scrollWidth))"""
+    for tab in page.locator("#tabs button").all():
+        tab.click()
+        assert page.evaluate(widest) <= 390, tab.text_content()
+    page.emulate_media(media="print")
+    assert page.locator(".finding > div:visible").count() == 3
+    assert page.locator("table:visible").count() == 4
+    assert page.pdf().count(b"/Type /Page\n") > 4
+
+
+def test_in_a_notebook_the_explorer_replaces_the_picture_only_if_scripts_run(run, visit):
+    html = run(HEALTHY).trace.graph._repr_html_()
+    page = visit(html)
+    expect(page.locator("img")).to_be_hidden()
+    frame = page.frame_locator("iframe")
+    box(frame, "{0..23}").locator(".opener").click()
+    expect_trail(frame, "model", "blocks", "0")
+    frame.locator("#back").click()
+    expect_trail(frame, "model", "blocks")
+    expect(
+        visit(re.sub("<iframe.*</iframe>", "", html, flags=re.DOTALL)).locator("img")
+    ).to_be_visible()
+
+
+def test_a_name_cannot_inject_markup(run, visit):
+    name = "</script><img src=x onerror=alert(1)>$x"
+    page = visit(
+        run(
+            f"model = nn.ModuleDict({{{name!r}: (layer := nn.Linear(2, 1))}})\nlayer(torch.ones(2)).backward()"
+        ).trace
+    )
+    find(page, "onerror")
+    expect(page.locator("#details h2")).to_contain_text(name)
+    assert page.locator("img").count() == 0
+
+
+def test_with_no_graphviz_the_rest_of_the_page_works(run, visit, monkeypatch):
+    monkeypatch.setattr(layout, "_commands", lambda form: [])
+    page = visit(run(THREE_FAULTS).trace)
+    expect(page.locator("#findings")).to_contain_text("No picture")
+    page.locator(".finding > button").nth(1).click()
+    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.data")

@@ -195,7 +195,6 @@ def test_the_users_text_stays_text_everywhere(run, tmp_path):
     assert NASTY in str(trace)
     assert NASTY in str(trace.parameters)
     assert "\x1b" not in str(trace)
-    assert "&lt;i&gt;\\\\L" in trace.to_dot().source
     for view in ("focus", "full"):
         words = " ".join(texts(trace.render(tmp_path / "graph.svg", view)))
         assert NASTY in words.replace("\xa0", " ")
@@ -225,7 +224,7 @@ def test_a_wide_picture_scrolls_in_a_notebook(run):
     assert int(width[1]) > 2000
 
 
-def arrows(trace, style="(?!.*(dashed|dotted|dir=none))"):
+def arrows(trace, style="(?!.*(?:dashed|dotted|dir=none))"):
     """Between the boxes' titles. Only the solid ones, unless `style` says otherwise."""
     source = trace.to_dot().source
     titles = dict(re.findall(r"^\t(\w+) \[label=<(?:<[^>]*>)*([^<]*)", source, re.MULTILINE))
