@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphscope._analysis import chain
+from graphscope._analysis import cells, chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import LeafSet, Module, union
@@ -26,9 +26,11 @@ class MismatchKind(enum.Enum):
     ADDED_LATE = enum.auto()
     THAWED_LATE = enum.auto()
     OTHER_TENSORS = enum.auto()
+    OUTDATED = enum.auto()  # it holds tensors of the same shapes, which no model has any more
     TWIN = enum.auto()  # it holds an idle part of the same build
     CROSSED = enum.auto()  # it steps after another optimizer's backward
     REBUILT = enum.auto()  # the same line has built it again, without them
+    OVERLOOKED = enum.auto()  # it holds all the layers around them
     LEFT_OUT = enum.auto()  # nothing shows that this is a slip
 
 
@@ -40,6 +42,11 @@ class Mismatch(NamedTuple):
     unheld: LeafSet
     idle: LeafSet  # what the optimizer holds in their place
     optimizer: Optimizer
+
+    @property
+    def idle_are_old(self) -> bool:
+        """Whether `idle` are earlier versions or copies of `unheld`, and no part of the model."""
+        return self.why in (MismatchKind.OUTDATED, MismatchKind.REPLACED)
 
 
 @once
@@ -76,8 +83,11 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     for optimizer in active:
         idle = optimizer.held & unused & ~explained
         orphans = union(each.bit for each in analysis.leaves(idle) if _is_orphan(analysis, each))
-        site, frozen = optimizer.created or optimizer.stepped_at, ~facts.leaves.trainable
-        if others and optimizer.steps and optimizer.held & (idle | frozen) == optimizer.held:
+        site, frozen = built_at(optimizer), ~facts.leaves.trainable
+        if optimizer.steps and (successors := _successors(analysis, orphans, others & ~left_out)):
+            yield Mismatch(MismatchKind.OUTDATED, site, successors, orphans, optimizer)
+            others &= ~successors
+        elif others and optimizer.steps and optimizer.held & (idle | frozen) == optimizer.held:
             yield Mismatch(MismatchKind.OTHER_TENSORS, site, others, idle, optimizer)
             others = left_out = 0
         elif others and optimizer.steps and (twins := _twins(analysis, optimizer, others)):
@@ -89,9 +99,45 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
             yield Mismatch(MismatchKind.REPLACED, site, others & left_out, orphans, optimizer)
             left_out = 0
     if left_out:
-        yield Mismatch(
-            MismatchKind.LEFT_OUT, active[0].created or active[0].stepped_at, left_out, 0, active[0]
+        why = (
+            MismatchKind.OVERLOOKED
+            if _are_overlooked(analysis, left_out)
+            else MismatchKind.LEFT_OUT
         )
+        yield Mismatch(why, built_at(active[0]), left_out, 0, active[0])
+
+
+def built_at(optimizer: Optimizer) -> Site | None:
+    """One that was built before the block is found by its variable."""
+    return (
+        optimizer.created
+        or cells.assignment(optimizer.name, optimizer.named_in)
+        or optimizer.stepped_at
+    )
+
+
+def _successors(analysis: Analysis, orphans: LeafSet, unheld: LeafSet) -> LeafSet:
+    """The whole models among the unheld leaves that have exactly the orphans' shapes."""
+    shapes = Counter(tuple(leaf.shape) for leaf in analysis.leaves(orphans))
+    found = 0
+    for own in chain.whole_modules(analysis, unheld).values() if orphans else ():
+        theirs = Counter(tuple(leaf.shape) for leaf in analysis.leaves(own))
+        if theirs <= shapes:
+            shapes -= theirs
+            found |= own
+    return 0 if shapes else found
+
+
+def _are_overlooked(analysis: Analysis, left_out: LeafSet) -> bool:
+    """Fine-tuning leaves out whole layers. A search by layer type misses a bare `nn.Parameter`."""
+
+    def is_bare(leaf: Leaf) -> bool:
+        around = analysis.leaves_by_module.get(leaf.module, 0) if leaf.module else 0
+        others = around & analysis.reached & ~left_out
+        own = union(1 << index for index in leaf.module.slots.values()) if leaf.module else 0
+        return bool(others & ~own) and not around & left_out & ~own
+
+    return all(map(is_bare, analysis.leaves(left_out))) and bool(analysis.facts.clock.updates)
 
 
 def _twins(
@@ -140,7 +186,10 @@ def _counterpart(leaf: Leaf) -> LeafSet:
 
 
 def _is_orphan(analysis: Analysis, leaf: Leaf) -> bool:
-    return leaf.is_parameter and not leaf.name and not analysis.ran_compiled
+    """It is in no module that is in sight, as is an old model's parameter, or a clone of one."""
+    return (
+        leaf.module is None and not (leaf.is_parameter and leaf.name) and not analysis.ran_compiled
+    )
 
 
 def _explain(
@@ -148,10 +197,10 @@ def _explain(
 ) -> tuple[MismatchKind, Site | None] | None:
     facts = analysis.facts
     made = leaf.defined.plain if leaf.defined else None
-    if leaf.copy_of is not None:
-        return (MismatchKind.COPY, made) if unused >> leaf.copy_of & 1 and optimizer.steps else None
     if leaf.replaces is not None and (analysis.held & facts.leaves.retired) >> leaf.replaces & 1:
         return MismatchKind.REPLACED, made
+    if leaf.copy_of is not None:
+        return (MismatchKind.COPY, made) if unused >> leaf.copy_of & 1 and optimizer.steps else None
     if leaf.module is None or (leaf.bit & facts.grads.ever_read and not leaf.is_parameter):
         return None
     trains_a_model = any(each.is_parameter for each in analysis.leaves(optimizer.held))

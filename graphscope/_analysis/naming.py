@@ -8,7 +8,7 @@ from graphscope._facts import operations
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, bits
 from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
-from graphscope._facts.training import Leaf
+from graphscope._facts.training import Leaf, Optimizer
 from graphscope._source import files, lookup
 
 _CALLS = {
@@ -43,11 +43,11 @@ class Names:
         # With one model, names are those of named_parameters(); with more, they need its variable.
         self._sole_root = next(iter(roots)) if len(roots) == 1 else None
         self._root_names = dict(
-            zip(roots, _numbered([r.name or r.class_name for r in roots]), strict=True)
+            zip(roots, numbered_apart([r.name or r.class_name for r in roots]), strict=True)
         )
         self._paths: dict[Module, str] = {}
         ordered = [*listed, *(leaf for leaf in facts.leaves.all if not leaf.bit & shown)]
-        names = _numbered([self._plain_name(leaf) for leaf in ordered])
+        names = numbered_apart([self._plain_name(leaf) for leaf in ordered])
         self._leaves = {leaf.index: name for leaf, name in zip(ordered, names, strict=True)}
 
     @property
@@ -113,6 +113,10 @@ class Names:
         if op.module and not op.module.classes:
             return self.module(op.module)
         return f"`{op.name}`"
+
+
+def optimizer_name(optimizer: Optimizer) -> str:
+    return f"`{optimizer.name}`" if optimizer.name else f"the {optimizer.class_name} optimizer"
 
 
 def cut_operation(cut: Cut) -> str:
@@ -189,7 +193,8 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def _numbered(names: list[str]) -> list[str]:
+def numbered_apart(names: list[str]) -> list[str]:
+    """The second `x` becomes `x#2`."""
     seen: Counter[str] = Counter()
     numbered = []
     for name in names:

@@ -31,6 +31,7 @@ Fault: TypeAlias = Callable[[str, Exception, tuple[type, ...]], None]
 
 
 def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
+    files.distrust_edited(facts.places)
     analysis = Analysis(facts)
     kinds = _checks.kinds()
     found = [
@@ -88,6 +89,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         program=_program(facts),
         probed=options.probe,
         way_in=options.way_in,
+        unchanged=parameters.unchanged(analysis),
         kinds=kinds,
         faulty=faulty,
         foreign_errors=facts.foreign_errors,

@@ -5,10 +5,12 @@
 Parameters that get gradients and no update, with the line that made it so: a `deepcopy` that is
 trained while the optimizer holds the original, a layer that was replaced, added or unfrozen after
 the optimizer was built, modules in a plain list or dict, a layer built inside `forward`, or an
-optimizer for another model altogether. Also one that holds a target network in place of the
+optimizer for clones or for another model altogether. In a notebook, it names the cell that rebuilt
+the model, and the one to run again. Also one that holds a target network in place of the
 trained one, two that are swapped, and one that lists a parameter twice.
 
-Parameters that are merely left out of the optimizer are a note: that is how one fine-tunes.
+Layers that are merely left out of the optimizer are a note: that is how one fine-tunes. A bare
+`nn.Parameter` that is left out, while the layers around it are held, is a warning.
 
 ## Why it matters
 
@@ -44,9 +46,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphscope._analysis import chain
+from graphscope._analysis import cells, chain
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.mismatch import MismatchKind, mismatches
+from graphscope._analysis.mismatch import MismatchKind, built_at, mismatches
+from graphscope._analysis.naming import optimizer_name, root_of
+from graphscope._facts.flow import LeafSet
+from graphscope._facts.training import Optimizer
 from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -97,6 +102,18 @@ _WORDS = {
         "this optimizer",
         "build the optimizer from the parameters of the model that computes the loss",
     ),
+    MismatchKind.OUTDATED: (
+        Severity.ERROR,
+        "{optimizer} holds older tensors or copies in place of {unheld}, which it never updates",
+        "this optimizer",
+        "build the optimizer last, from the model's own parameters()",
+    ),
+    MismatchKind.OVERLOOKED: (
+        Severity.WARNING,
+        "{optimizer} holds the layers around {unheld}, and leaves that out, so it is never updated",
+        "this optimizer",
+        "add it to the optimizer; if it is meant to stay fixed, call requires_grad_(False) on it",
+    ),
     MismatchKind.TWIN: (
         Severity.ERROR,
         "{optimizer} holds {idle}, which gets no gradient, in place of {unheld}, which does",
@@ -132,12 +149,12 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             (optimizer.created, "the optimizer is built here"),
             (optimizer.stepped_at, "the optimizer steps here"),
         )
-        site = site or optimizer.created or optimizer.stepped_at
-        yield Claim(
+        site = site or built_at(optimizer)
+        claim = Claim(
             KIND,
             severity,
             message.format(
-                optimizer=f"the {optimizer.class_name} optimizer",
+                optimizer=optimizer_name(optimizer),
                 unheld=chain.who(analysis, unheld)[0],
                 idle=chain.who(analysis, idle)[0],
             ),
@@ -151,6 +168,28 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             if site and why is MismatchKind.UNREGISTERED
             else None,
         )
+        if severity is Severity.ERROR:
+            _blame_cell(analysis, claim, unheld, optimizer)
+        yield claim
+
+
+def _blame_cell(analysis: Analysis, claim: Claim, unheld: LeafSet, optimizer: Optimizer) -> None:
+    """In a notebook the usual cause is a model's cell that was run again."""
+    built = built_at(optimizer)
+    earlier = cells.number(built.place.file) if built else 0
+    roots = (
+        root_of(leaf.module) for leaf in analysis.leaves(unheld if earlier else 0) if leaf.module
+    )
+    for model in dict.fromkeys(roots):
+        rebuilt = cells.assignment(model.name, model.named_in)
+        if rebuilt and (later := cells.number(rebuilt.place.file)) > earlier:
+            claim.message = (
+                f"`{model.name}` was rebuilt in In[{later}], after {optimizer_name(optimizer)} was "
+                f"built in In[{earlier}], so it is never updated"
+            )
+            claim.site, claim.label = built, "this holds the old parameters"
+            claim.fix, claim.spans = f"run In[{earlier}] again", [(rebuilt, "rebuilt here")]
+            return
 
 
 def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
@@ -159,7 +198,7 @@ def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
             yield Claim(
                 KIND,
                 Severity.WARNING,
-                f"the {optimizer.class_name} optimizer lists {chain.who(analysis, mask)[0]} twice, "
+                f"{optimizer_name(optimizer)} lists {chain.who(analysis, mask)[0]} twice, "
                 "so each step applies the gradient twice",
                 site=optimizer.created or optimizer.stepped_at,
                 label="this optimizer",

@@ -9,7 +9,10 @@
 - One loss's gradients left over for another optimizer's step.
 - A clip that is given no gradients, or runs before backward or after the step; clipping or
   stepping while a `GradScaler`'s factor is still in the gradients.
-- An optimizer with state that is rebuilt again and again for the same parameters.
+- An optimizer with state that is rebuilt again and again for the same parameters, or a model that
+  is rebuilt after each update.
+- `p = p - lr * p.grad`, which updates nothing, and a `backward(inputs=...)` that always leaves out
+  some of what its optimizer holds.
 
 A wipe or a missed clearing is an alarm when it happens in about every other step or more, or in
 each of the last steps. A rare one, such as a warm-up pass, is a note. A clip whose limit is
@@ -55,7 +58,10 @@ from collections.abc import Iterable, Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._facts.flow import LeafSet, union
+from graphscope._analysis.naming import optimizer_name, root_of
+from graphscope._checks import _lost_updates
+from graphscope._facts.chain import GradientFacts
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.gradients import Tally, Use
 from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer, StepFacts
@@ -85,6 +91,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if not tally.leaves & union(optimizer.held for optimizer in early):
             yield _wiped(analysis, use, tally)
     yield from _idle_clips(analysis)
+    yield from _lost_updates.claims(analysis, KIND)
     yield from _cleared_for_good(analysis)
     yield from _no_longer_applied(analysis)
     for use, tally in _by_line(grads.applied_with_leftovers.items()):
@@ -110,6 +117,7 @@ def _by_line(tallies: Iterable[tuple[Use, Tally]]) -> list[tuple[Use, Tally]]:
     for use, tally in tallies:
         _, total = totals.get(use.site, (use, Tally()))
         total.add(tally.leaves, tally.count)
+        total.in_a_row = max(total.in_a_row, tally.in_a_row)
         totals[use.site] = use, total
     return list(totals.values())
 
@@ -153,7 +161,9 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
     return Claim(
         KIND,
         Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
-        "gradients are cleared before anything has used them",
+        "the gradients are cleared between backward and the step, so the step has none to apply"
+        if total_loss
+        else "some backward passes are lost: their gradients are cleared before any step",
         site=wipe.site and wipe.site.plain,
         label="cleared here",
         fix=f"clear them once, right after the step: {_ORDER}",
@@ -168,10 +178,13 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
 
 def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     step = _step_site(analysis, tally.leaves)
+    is_usual = tally.count * 2 >= analysis.steps_of(tally.leaves)
+    lasts = tally.in_a_row >= chain.MANY and tally.count < 2 * tally.in_a_row
+    when = "never" if is_usual else "no longer" if lasts else "not always"
     return Claim(
         KIND,
-        Severity.WARNING if tally.count * 2 >= analysis.steps_of(tally.leaves) else Severity.NOTE,
-        "gradients are never cleared, so each step also applies those of the steps before",
+        Severity.WARNING if is_usual or lasts else Severity.NOTE,
+        f"gradients are {when} cleared, so a step also applies those of the steps before",
         site=(use.backward or use.site).plain,
         label="adds to gradients that were already applied",
         fix="call optimizer.zero_grad() once in each step, ahead of its backward"
@@ -186,18 +199,51 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
 
 def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     systematic = tally.count > 1 and tally.count * 2 >= analysis.steps_of(tally.leaves)
-    return Claim(
+    losses = analysis.section(GradientFacts).losses
+    root = next(
+        (each.root for ((site, _), _), each in losses.items() if site == use.backward), None
+    )
+    loss = f"`{loss_name(analysis, root)}`" if root else "another optimizer's loss"
+    holder = analysis.holder(analysis.leaves(tally.leaves)[0])
+    claim = Claim(
         KIND,
         Severity.WARNING if systematic else Severity.NOTE,
-        "this step also applies gradients that another optimizer's loss left behind",
+        f"{loss} also trains {chain.who(analysis, tally.leaves)[0]}: its gradient is left in "
+        f"`.grad`, and {optimizer_name(holder) if holder else 'the next step'} applies it",
         site=use.backward and use.backward.plain,
         label="this also fills the other optimizer's gradients",
-        fix="detach what this loss should not train, or call zero_grad() right "
-        "before each backward",
+        fix="call zero_grad() right before each backward",
         spans=[(use.site, "applied here, with those of its own loss")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
     )
+    if root and (way := _way_in(analysis, root, tally.leaves)):
+        result, taker = way
+        claim.spans.insert(0, (result.site and result.site.plain, "computed here, on the graph"))
+        claim.site, claim.label = (
+            taker.site and taker.site.plain,
+            "the loss reaches it through this",
+        )
+        claim.fix = f"detach {analysis.names.value(result, 'that result')} here, or {claim.fix}"
+        claim.marks = [(taker, "trains the other network")]
+    return claim
+
+
+def _way_in(analysis: Analysis, loss: Op, leaves: LeafSet) -> tuple[Op, Op] | None:
+    """The last result of these leaves' own network, and what takes it on towards the loss."""
+    for graph in analysis.graphs:
+        behind = set(graph.ancestors(root for root in graph.roots if root.site == loss.site))
+        own = (
+            op
+            for op in behind
+            if op.leaves
+            and not op.leaves & ~leaves
+            and op.module
+            and analysis.leaves_by_module.get(root_of(op.module), 0) & leaves
+        )
+        if result := max(own, key=lambda op: op.id, default=None):
+            return next(((result, user) for user in graph.users(result) if user in behind), None)
+    return None
 
 
 def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Place, Site
@@ -56,6 +57,50 @@ class Streak:
         self.whole += 1
 
 
+class Range:
+    """Tells when a magnitude leaves the range of its first few values, and whether it came back."""
+
+    __slots__ = ("_count", "_last", "left", "usual")
+
+    FIRST = 3  # values that set the range
+    FAR = 10  # times the largest of those
+    JUMP = 100  # times the value before
+
+    def __init__(self) -> None:
+        self.usual = 0.0
+        self.left: Excursion | None = None  # the one that is under way
+        self._count = 0
+        self._last = 0.0
+
+    def add(self, step: int, value: float) -> bool:
+        """Return whether an excursion begins with this value. One that is not finite is ignored."""
+        if not math.isfinite(value):
+            return False
+        size, before, self._last = abs(value), self._last, value
+        is_jump = size > self.JUMP * abs(before) > 0 and size > self.FAR * self.usual
+        self._count += 1
+        if not self.usual or (self._count <= self.FIRST and not is_jump and not self.left):
+            self.usual = max(self.usual, size)
+        elif size <= self.FAR * self.usual:
+            self.left = None
+        # A slow rise, as of a value function's loss, is not what a jump long after it came from.
+        elif self.left is None or (
+            is_jump and step > self.left.step + 10 and not self.left.is_jump
+        ):
+            self.left = Excursion(step, before, value, is_jump)
+            return True
+        return False
+
+
+class Excursion(NamedTuple):
+    """The step in which a value left its range."""
+
+    step: int
+    before: float
+    value: float
+    is_jump: bool
+
+
 @dataclass(slots=True)
 class Loss:
     """What one backward began at. `value` comes later, and has no scaler's factor in it."""
@@ -66,6 +111,7 @@ class Loss:
     scaled: bool
     value: float | None = None
     scale: float = 1.0
+    left_range: Excursion | None = None  # if it is outside the range of this line's first losses
 
     @property
     def lines(self) -> tuple[Site, Site | None]:
@@ -73,11 +119,26 @@ class Loss:
         return self.backward, self.root.site
 
 
+@dataclass
+class LossHistory:
+    """One loss, summed over the backward passes of each step."""
+
+    root: Op  # the latest
+    series: Series = field(default_factory=Series)
+    trains: LeafSet = 0
+    _last: tuple[int, float] = (0, 0.0)
+
+    def add(self, step: int, value: float) -> None:
+        self._last = step, value + (self._last[1] if self._last[0] == step else 0)
+        self.series.add(*self._last)
+
+
 @dataclass(slots=True)
 class Gradient:
     """One leaf's gradient, as its updates used it; or as it arrived, if none did."""
 
-    norm: float | None = None
+    norm: float | None = None  # the latest, however long ago
+    step: int = 0  # of that
     peak: float = 0.0
     history: Series = field(default_factory=Series)
     missing_grad: Streak = field(default_factory=Streak)  # updates that had none, or only zeros
@@ -93,7 +154,9 @@ class GradientFacts:
     """The loss, and the gradients. The detector `Gradients` writes it."""
 
     of: defaultdict[int, Gradient] = field(default_factory=lambda: defaultdict(Gradient))
-    losses: dict[tuple[Site, Site | None], Series] = field(default_factory=dict)
+    # Those that updates applied, by their lines and by where the optimizer was built.
+    losses: dict[Any, LossHistory] = field(default_factory=dict)
+    passes: dict[object, LossHistory] = field(default_factory=dict)  # for a run that applies none
     last_loss: float | None = None
     unmeasured: LeafSet = 0
 
@@ -104,6 +167,9 @@ class Movement:
 
     size: float | None = None  # the norm before the last update
     step: float | None = None  # the norm of what that update changed
+    at: int = 0  # the step of that update
+    gradient: float | None = None  # the norm of the gradient that it used
+    is_of_one_row: bool = False  # those sizes say whether it moves, and not how far
     moved: bool = False
     still: Streak = field(default_factory=Streak)  # updates with a gradient that left it as it was
     half: bool = False  # float16 or bfloat16
@@ -129,7 +195,7 @@ class Scheduler(NamedTuple):
 class NonFiniteUpdate(NamedTuple):
     """An update left NaN or infinity in weights that were finite."""
 
-    site: Site
+    site: Site | None
     step: int
     leaves: LeafSet
 
@@ -141,6 +207,7 @@ class WeightFacts:
     of: defaultdict[int, Movement] = field(default_factory=lambda: defaultdict(Movement))
     schedulers: dict[Optimizer, Scheduler] = field(default_factory=dict)
     non_finite: NonFiniteUpdate | None = None  # the first
+    initial_rate: float | None = None  # the highest that a scheduled optimizer was built with
 
 
 @dataclass

@@ -127,6 +127,7 @@ class Module:
     in_plain_container: bool = False  # the parent holds it where torch does not look
     compiled: bool = False
     scripted: bool = False
+    newer_class: ClassSource | None = None  # that has taken its class's name since
     allows_unused: bool = False  # find_unused_parameters=True
     sharded: bool = False  # by FSDP
     slots: dict[str, int] = field(default_factory=dict)  # its own leaves, by attribute

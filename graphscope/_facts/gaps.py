@@ -58,6 +58,14 @@ UNSEEN_UPDATE = Gap(
     "The order of backward, step and zero_grad was not checked.",
     hides_order=True,
 )
+DEVICE_LOST = Gap(
+    "The device failed, as it does after an index or a label that is out of range, so the last "
+    "step could not be measured. CUDA_LAUNCH_BLOCKING=1, or a run on the CPU, shows the line."
+)
+CAPTURED = Gap(
+    "A step was captured in a CUDA graph. Its numbers could not be read, and its replays cannot "
+    "be seen: trace the warm-up steps."
+)
 MANY_OPERATIONS = Gap(
     "A step has more operations than the record holds (50,000). Its gradients were all checked, "
     "but the checks that read the graph saw only its last operations."

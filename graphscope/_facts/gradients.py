@@ -68,6 +68,7 @@ class Tally:
 
     count: int = 0
     leaves: LeafSet = 0
+    in_a_row: int = 0  # of the recorded updates of those leaves, up to the latest
 
     def add(self, mask: LeafSet, count: int = 1) -> None:
         self.count += count

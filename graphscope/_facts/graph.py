@@ -93,7 +93,7 @@ class OpGraph(Dag[Op]):
     start: int = 0  # no operation with a smaller id ran in it
     by_id: dict[int, Op] = field(default_factory=dict)
     roots: list[Op] = field(default_factory=list)  # of each backward and `autograd.grad`
-    losses: list[Op] = field(default_factory=list)  # those whose gradients were for parameters
+    losses: list[Op] = field(default_factory=list)  # those whose gradients went into `.grad`
     left_out: int = 0  # of the step's first operations, for the cap
     saved: dict[int, list[Saved]] = field(default_factory=dict)  # where that was read
 

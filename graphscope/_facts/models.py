@@ -102,3 +102,11 @@ class SymmetryFacts:
     # Whole weights that equal an earlier one of their optimizer, and whose gradients do too.
     twins: dict[int, int] = field(default_factory=dict)
     initialised: dict[int, Site] = field(default_factory=dict)  # the last write before training
+
+
+@dataclass
+class ChecksumFacts:
+    """Of each module's own parameters and buffers, by name. The detector `Checksums` writes it."""
+
+    first: dict[Module, dict[str, float | None]] = field(default_factory=dict)
+    last: dict[Module, dict[str, float | None]] = field(default_factory=dict)  # of those alive

@@ -64,7 +64,7 @@ SINGULAR = _names("""
     Tan Cosh Sinh Angle Hypot Norm LinalgVectorNorm Std StdMean Var Softmax LogSoftmax Logsumexp
     Logcumsumexp Xlogy Cdist Pdist Dist EuclideanDist Lgamma Digamma Erfinv Prod Cumprod CtcLoss
     LinalgEigh LinalgEig LinalgSvd LinalgCholeskyEx LinalgInvEx LinalgSolveEx LinalgDet LinalgQr
-    LinalgSlogdet WeightNormInterface
+    LinalgSlogdet WeightNormInterface CudnnCtcLoss MiopenCtcLoss
 """)
 # torch makes these nodes by itself: after a write to the base of a view, or in gradcheck.
 REBUILT = _names("""

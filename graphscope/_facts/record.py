@@ -11,7 +11,7 @@ from graphscope._facts.gaps import Gap
 from graphscope._facts.gradients import GradFacts
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import Incident
-from graphscope._facts.places import Site
+from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf, Optimizer
 
 S = TypeVar("S")
@@ -69,6 +69,7 @@ class PathFacts:
     last_filled: LeafSet = 0  # by the latest backward
     had_path: LeafSet = 0  # in a backward that failed, or that left them out on purpose
     had_any_path: LeafSet = 0
+    left_out: dict[Site, LeafSet] = field(default_factory=dict)  # of each `backward(inputs=...)`
     asked_about: LeafSet = 0  # behind an input of autograd.grad
 
 
@@ -99,6 +100,7 @@ class Facts:
     graphs: list[OpGraph] = field(default_factory=list)  # of the steps that `OpLog` has kept
     latest_graph: OpGraph | None = None  # of the latest step with a backward
     gaps: dict[Gap, None] = field(default_factory=dict)  # an ordered set, which only grows
+    places: dict[str, set[Place]] = field(default_factory=dict)  # that called torch, by `Frames`
     foreign_errors: dict[str, str] = field(default_factory=dict)  # by `quote`
     # The detectors' own: each type of incident, and each further section, belongs to one of them.
     incidents: defaultdict[type, Counter[Any]] = field(default_factory=lambda: defaultdict(Counter))

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from graphscope._facts.flow import LeafSet, Module, Shape
+from graphscope._facts.gradients import Tally
 from graphscope._facts.places import Place, Site
 
 
@@ -65,6 +66,8 @@ class Optimizer:
     stepped_at: Site | None = None
     steps: int = 0
     last_step: int = -1  # its time
+    name: str = ""  # of its variable
+    named_in: Place | None = None
     twice: LeafSet = 0  # listed more than once
 
 
@@ -78,3 +81,5 @@ class StepFacts:
     beside: dict[Optimizer, LeafSet] = field(default_factory=dict)
     # Times that a rebuilt one threw its predecessor's state away.
     fresh_starts: Counter[Optimizer] = field(default_factory=Counter)
+    # Updates in a row after which the leaves were built again, and never used.
+    discarded: dict[Site | None, Tally] = field(default_factory=dict)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphscope._facts.chain import Loss
-from graphscope._facts.flow import LeafSet, Op
+from graphscope._facts.chain import Excursion, Loss
+from graphscope._facts.flow import LeafSet, Module, Op
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -37,6 +37,14 @@ class ModuleAssigned:
     child: nn.Module
     old: nn.Module | None
     frame: FrameType
+
+
+@dataclass(slots=True)
+class ModuleMet:
+    """The block has called this module, or one in the same model, or is to watch it."""
+
+    module: nn.Module
+    fact: Module
 
 
 @dataclass(slots=True)
@@ -303,10 +311,16 @@ class GradientsMeasured:
     missing: LeafSet  # trainable and held by the update's optimizer, with no new gradient
     loss: Loss | None  # the latest before them
     zero: LeafSet = 0
-    non_finite: LeafSet = 0  # not finite
+    non_finite: LeafSet = 0
+    left_range: Excursion | None = None  # if their joint norm is outside that of the first updates
 
 
 # The end
+
+
+@dataclass(slots=True)
+class Finishing:
+    """A report is wanted. Numbers that are asked for now will have come by `Reporting`."""
 
 
 @dataclass(slots=True)

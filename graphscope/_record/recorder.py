@@ -243,6 +243,7 @@ class Recorder:
         if not self.facts.clock.backwards:
             self.facts.latest_graph = state.log.graph
         self._meter.left_over()
+        state.bus.emit(events.Finishing())
         state.scalars.flush()
         if error:
             state.bus.emit(events.Crashed(error))

@@ -84,6 +84,8 @@ class Report:
     out_of_memory: bool = False  # that is what ended the block
     summary: Summary | None = None  # format 1 has none
     probed: bool = False
+    # Whether each parameter and buffer is as it was when first met; None if that is unknown.
+    unchanged: dict[str, bool | None] = field(default_factory=dict)
     way_in: str = "python"  # or "shell" or "magic": advice is spelt for it
     # The texts that quote an exception which is not torch's, each with what a file gets instead.
     foreign_errors: dict[str, str] = field(default_factory=dict)

@@ -6,14 +6,17 @@ import ast
 import functools
 import io
 import linecache
+import os
 import re
 import sys
 import tokenize
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+import psutil
 
 from graphscope._facts.places import Place
 
@@ -45,6 +48,10 @@ class Source:
         return next(
             (node for node in reversed(ending) if any(start == s for s in starts(node))), None
         )
+
+    def ends_call(self, place: Place) -> bool:
+        """Whether anything ends where this call did. Python also calls for `with` and `@`."""
+        return place.end_column is None or (place.end_line, place.end_column) in self._ending
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parent:
@@ -107,8 +114,29 @@ def called_name(node: ast.AST | None) -> str:
     return ""
 
 
+_edited: set[str] = set()
+
+
+def distrust_edited(calls: Mapping[str, Collection[Place]]) -> None:
+    """Withhold the files in which a call that has run is no longer where it was."""
+    _edited.clear()
+    changed = [file for file, places in list(calls.items()) if _has_moved(file, list(places))]
+    _edited.update(changed)
+
+
+def edited() -> list[str]:
+    return sorted(_edited)
+
+
+def _has_moved(file: str, calls: list[Place]) -> bool:
+    if not os.path.isfile(file) or os.path.getmtime(file) < psutil.Process().create_time() - 1:
+        return False
+    source = read(file)
+    return source is not None and not all(source.ends_call(place) for place in calls)
+
+
 def line(file: str, number: int) -> str:
-    return linecache.getline(file, number).rstrip("\r\n")
+    return "" if file in _edited else linecache.getline(file, number).rstrip("\r\n")
 
 
 @dataclass
@@ -125,6 +153,8 @@ def _last_reading(file: str) -> _Reading:
 
 
 def read(file: str) -> Source | None:
+    if file in _edited:
+        return None
     lines, last = linecache.getlines(file), _last_reading(file)
     if lines is not last.lines and lines != last.lines:  # it is one list until the file changes
         text = "".join(lines)

@@ -56,12 +56,12 @@ def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None
     root = backward.root
     levels[root.id] = _NAN
     ops = {op.id: op for op in maker.values()} | {root.id: root}
-    spoilt = [
+    non_finite = [
         op
         for op in _back_to_finite(root, ops, levels)
         if levels.get(op.id, _FINITE) > (op.name in operations.KEEPS_MASK)
     ]
-    first = min(spoilt, key=lambda op: op.id)
+    first = min(non_finite, key=lambda op: op.id)
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.
     unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
     first = max(unknown, key=lambda op: op.id, default=first)

@@ -249,13 +249,7 @@ def _unchecked_write(save: Save, op: Op) -> Unchecked | None:
             continue
         # A recompute repeats only the writes before its last save, but reads today's parameters.
         if save.region is None or save.record.leaf or write.time < save.region.last_save:
-            storage = save.record.storage()
-            same = (
-                write.before
-                and storage is not None
-                and write.before.matches(fingerprints.take(storage))
-            )
-            return None if same else write
+            return None if write.before and write.before.holds_for(save.record.storage()) else write
     return None
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import deque
+from dataclasses import dataclass
 
-from graphscope._facts.chain import GradientFacts, Series
+from graphscope._facts.chain import GradientFacts, Loss, LossHistory
 from graphscope._facts.flow import LeafSet, bits
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -12,6 +14,16 @@ from graphscope._record.events import Moment
 from graphscope._record.state.shared import State
 
 _MAX_LOSSES = 16  # with a history each
+_MAX_PASSES = 4096  # of one update
+
+
+@dataclass(slots=True)
+class _Pass:
+    """One backward, until its gradients have all been applied or cleared."""
+
+    loss: Loss
+    leaves: LeafSet
+    history: LossHistory | None = None  # to which its value has been added
 
 
 class Gradients(Detector):
@@ -26,24 +38,26 @@ class Gradients(Detector):
         self._waiting: dict[object, LeafSet] = {}  # what each loss has filled since their updates
         self._pending: dict[object, LeafSet] = {}  # what of that is still in `.grad`
         self._applied: dict[object, LeafSet] = {}  # what it has ever had applied
+        self._passes: deque[_Pass] = deque(maxlen=_MAX_PASSES)  # whose gradients are in `.grad`
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:
-        loss, losses = event.loss, self._own.losses
-        self._own.last_loss = loss.value
-        if loss.value is not None and (loss.lines in losses or len(losses) < _MAX_LOSSES):
-            losses.setdefault(loss.lines, Series()).add(loss.step, loss.value)
+        self._own.last_loss = event.loss.value
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
         own, step, time = self._own, event.step, event.time
         applied = event.moment is Moment.APPLIED
+        # What an optimizer passed over has piled up in `.grad`, and is no step's gradient.
+        is_extra = event.moment is Moment.LEFT and self.facts.clock.updates > 1
         for leaf, norm in event.norms.items():
             gradient = own.of[leaf.index]
             if norm is None:
                 own.unmeasured |= leaf.bit
-            elif applied or not (gradient.missing_grad.whole or gradient.missing_grad.length):
-                gradient.norm = norm
+            elif applied or not (
+                is_extra or gradient.missing_grad.whole or gradient.missing_grad.length
+            ):
+                gradient.norm, gradient.step = norm, step
                 gradient.history.add(step, norm)
                 if gradient.peak < norm < math.inf:
                     gradient.peak = norm
@@ -61,9 +75,14 @@ class Gradients(Detector):
     @on(events.AfterBackward)
     def filled(self, event: events.AfterBackward) -> None:
         """Count a pass against a leaf if this same loss used to be followed by its update."""
-        if event.backward is None or not event.backward.accumulates:
+        if event.backward is None or not event.backward.is_loss:
             return
         loss = event.backward.loss
+        if not self._own.losses:
+            self._add(self._own.passes, loss.lines, loss, loss.step)
+        if not event.backward.accumulates:
+            return
+        self._passes.append(_Pass(loss, event.filled))
         again = self._waiting.get(loss.lines, 0) & self._applied.get(loss.lines, 0) & event.filled
         self._waiting[loss.lines] = self._waiting.get(loss.lines, 0) | event.filled
         self._pending[loss.lines] = self._pending.get(loss.lines, 0) | event.filled
@@ -76,6 +95,15 @@ class Gradients(Detector):
     @on(events.AfterUpdate)
     def applied(self, event: events.AfterUpdate) -> None:
         update = event.update
+        for each in self._passes:
+            if trained := each.leaves & update.unapplied:
+                key, step = (
+                    (each.loss.lines, update.fact and update.fact.created),
+                    self.state.clock.step,
+                )
+                each.history = each.history or self._add(self._own.losses, key, each.loss, step)
+                each.history.trains |= trained
+        self._forget_passes(update.leaves)
         for lines in list(self._waiting):
             if used := self._pending.get(lines, 0) & update.unapplied:
                 self._applied[lines] = self._applied.get(lines, 0) | used
@@ -87,6 +115,23 @@ class Gradients(Detector):
             if streak.length or not streak.whole:
                 streak.note(False, 0, 0)
 
+    def _add(
+        self, table: dict[object, LossHistory], key: object, loss: Loss, step: int
+    ) -> LossHistory:
+        history = table.get(key) or LossHistory(loss.root)
+        if len(table) < _MAX_LOSSES:
+            table[key] = history
+        history.root = loss.root
+        self.later([], lambda _: None if loss.value is None else history.add(step, loss.value))
+        return history
+
+    def _forget_passes(self, leaves: LeafSet) -> None:
+        for each in self._passes:
+            each.leaves &= ~leaves
+        waiting = [each for each in self._passes if each.leaves & self.facts.grads.held]
+        if self.facts.grads.held or not any(each.leaves for each in self._passes):
+            self._passes = deque(waiting, _MAX_PASSES)
+
     @on(events.UnrecordedUpdate)
     def unrecorded(self, event: events.UnrecordedUpdate) -> None:
         if self._waiting:
@@ -94,6 +139,7 @@ class Gradients(Detector):
 
     @on(events.UpdateSkipped)
     def skipped(self, event: events.UpdateSkipped) -> None:
+        self._forget_passes(event.leaves)
         for lines in list(self._waiting):
             self._end_wait(lines, event.leaves)
 
@@ -108,5 +154,6 @@ class Gradients(Detector):
             return
         for index in bits(event.unused):
             self._own.of[index].changed_at = event.site
+        self._forget_passes(event.unused & ~self.state.grads.unapplied)
         for lines in self._pending:
             self._pending[lines] &= self.state.grads.unapplied

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from graphscope._facts.flow import Op
+from graphscope._facts.gradients import Tally
 from graphscope._facts.incidents import StepWithoutGradients
+from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer, StepFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -20,13 +22,18 @@ class Steps(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(StepFacts)
-        self._barren: Op | None = None  # the last loss, if it reached nothing that is held
+        self._loss_of_nothing_held: Op | None = (
+            None  # the last loss, if it reached nothing that is held
+        )
+        self._updated: dict[Site | None, list[int]] = {}  # by a new optimizer: its leaves' ops
         self._last_use: dict[Optimizer, tuple[int, int]] = {}
 
     @on(events.AfterBackward)
     def filled(self, event: events.AfterBackward) -> None:
         if event.backward and event.backward.accumulates:
-            self._barren = None if event.filled & self.facts.grads.held else event.backward.root
+            self._loss_of_nothing_held = (
+                None if event.filled & self.facts.grads.held else event.backward.root
+            )
 
     @on(events.BeforeUpdate)
     def before(self, event: events.BeforeUpdate) -> None:
@@ -40,6 +47,28 @@ class Steps(Detector):
             if not update.unapplied:
                 self._empty(update, update.fact)
             self._note_rebuild(update, update.fact)
+            self._note_discarded(update, update.fact)
+
+    def _note_discarded(self, update: Update, fact: Optimizer) -> None:
+        """Count updates whose leaves are built again before anything has used their new values."""
+        if update.optimizer is None or self.state.optimizers.record(update.optimizer).steps:
+            self._own.discarded.pop(fact.created, None)
+            self._updated.pop(fact.created, None)
+            return
+        ops = self.facts.leaves.ops
+        earlier, self._updated[fact.created] = (
+            self._updated.get(fact.created),
+            [ops[leaf.index].id for _, leaf in update.held],
+        )
+        # A copy, or a model that is loaded from another, carries on from where that one is.
+        are_new = all(
+            leaf.is_parameter and leaf.copy_of is None and leaf.overwritten < leaf.made
+            for _, leaf in update.held
+        )
+        if earlier and are_new and self.state.log.graph.by_id.keys().isdisjoint(earlier):
+            self._own.discarded.setdefault(fact.created, Tally()).add(update.leaves)
+        else:
+            self._own.discarded.pop(fact.created, None)
 
     def _empty(self, update: Update, fact: Optimizer) -> None:
         self._own.empty[fact] += 1
@@ -47,7 +76,7 @@ class Steps(Detector):
             self._own.early.add(fact)
         if not update.leaves & self.facts.paths.last_filled:
             self._own.beside[fact] = self._own.beside.get(fact, 0) | self.facts.paths.last_filled
-        root, held = self._barren, update.leaves & self.facts.leaves.trainable_now
+        root, held = self._loss_of_nothing_held, update.leaves & self.facts.leaves.trainable_now
         if root and root.id > self.state.clock.last_update:
             lost = tuple(
                 (cut, mask & held) for cut, mask in root.detached_leaves.items() if mask & held

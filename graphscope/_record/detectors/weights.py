@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.chain import Movement, NonFiniteUpdate, Scheduler, WeightFacts
-from graphscope._facts.flow import LeafSet
+from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
@@ -50,6 +50,7 @@ class Weights(Detector):
         self._norms: dict[Leaf, float | None] = {}  # of the gradients that were last applied
         self._aimed: LeafSet = 0  # an even sample has missed the elements that have a gradient
         self._written: LeafSet = 0  # since their update, with no forward pass between
+        self._unrecorded: Site | None = None  # the latest update, if `every=` left it out
         self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
 
     @on(events.GradientsMeasured)
@@ -132,9 +133,40 @@ class Weights(Detector):
                 tensors += each.before, change
                 if change.dtype.itemsize < 4:
                     self._count_elements(each, change)
+            aimed = [each for each, _ in views if each.row is not None]
+            self._check_finite([(each.parameter, each.leaf) for each in aimed], update.site)
+        self._own.initial_rate = _initial_rate(update) or self._own.initial_rate
+        self._unrecorded = None
         step, time = self.state.clock.step, self.state.clock.tick()
         came = functools.partial(self._came, compared, update.site, step, time)
         self.later(norms.norms(tensors), came)
+
+    @on(events.UnrecordedUpdate)
+    def unrecorded(self, event: events.UnrecordedUpdate) -> None:
+        self._unrecorded = event.update.site
+
+    @on(events.Finishing)
+    def finishing(self, event: events.Finishing) -> None:
+        """No gradient follows the last update, to show what that did to the weights."""
+        if self._unrecorded:
+            optimizers = self.state.optimizers
+            with compat.no_dispatch():
+                held = [pair for each, _ in optimizers for pair in optimizers.held(each)]
+                self._check_finite(held, self._unrecorded)
+
+    def _check_finite(self, held: list[tuple[Tensor, Leaf]], site: Site) -> None:
+        """By an even sample, for the weights whose update was not measured on one."""
+        leaves, step = [leaf for _, leaf in held], self.state.clock.step
+
+        def came(sizes: Numbers) -> None:
+            bad = union(
+                leaf.bit for leaf, size in zip(leaves, sizes, strict=True) if norms.badness(size)
+            )
+            if bad and self._own.non_finite is None:
+                self._own.non_finite = NonFiniteUpdate(site, step, bad)
+
+        if held:
+            self.later(norms.norms([samples.spread(parameter) for parameter, _ in held]), came)
 
     def _count_elements(self, sample: _Sample, change: Tensor) -> None:
         """In half precision most of a weight can stand still, while its smallest elements move."""
@@ -157,7 +189,7 @@ class Weights(Detector):
         time: int,
         numbers: Numbers,
     ) -> None:
-        spoilt = 0
+        non_finite = 0
         for (leaf, rate, whole, scale), size, change in zip(
             compared, numbers[::2], numbers[1::2], strict=True
         ):
@@ -165,9 +197,11 @@ class Weights(Detector):
                 continue
             movement = self._own.of[leaf.index]
             movement.size, movement.step, movement.updated_at = size * scale, change * scale, site
+            movement.at, movement.gradient = step, self._norms.get(leaf)
+            movement.is_of_one_row = whole and scale > 1
             _note_rate(movement, rate)
             if math.isfinite(size) and not math.isfinite(change):
-                spoilt |= leaf.bit
+                non_finite |= leaf.bit
             if change != 0:
                 movement.moved = True
                 movement.still.note(False, step, time)
@@ -176,8 +210,8 @@ class Weights(Detector):
                     movement.still.note(True, step, time)
                 else:
                     self._aimed |= leaf.bit
-        if spoilt and self._own.non_finite is None:
-            self._own.non_finite = NonFiniteUpdate(site, step, spoilt)
+        if non_finite and self._own.non_finite is None:
+            self._own.non_finite = NonFiniteUpdate(site, step, non_finite)
 
     @on(events.VariablesScanned)
     def variables_scanned(self, event: events.VariablesScanned) -> None:
@@ -204,6 +238,15 @@ def _rates(update: Update) -> dict[int, float]:
         if isinstance(rate, int | float) or (isinstance(rate, torch.Tensor) and rate.is_cpu):
             rates |= dict.fromkeys(map(id, group["params"]), float(rate))
     return rates
+
+
+def _initial_rate(update: Update) -> float | None:
+    """A scheduler notes in each group the rate that it found there."""
+    rates = (
+        group.get("initial_lr")
+        for group in (update.optimizer.param_groups if update.optimizer else ())
+    )
+    return max((rate for rate in rates if isinstance(rate, float)), default=None)
 
 
 def _note_rate(movement: Movement, rate: float | None) -> None:

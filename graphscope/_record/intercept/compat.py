@@ -26,7 +26,7 @@ mode_at: Callable[[int], object] = torch._C._get_function_stack_at
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
-foreach_norm: Callable[[list[Tensor], float], tuple[Tensor, ...]] = torch._foreach_norm
+foreach_norm: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
 foreach_sub: Callable[[list[Tensor], list[Tensor]], tuple[Tensor, ...]] = torch._foreach_sub
 AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 SET_GRAD_MODE = "_set_grad_enabled"
@@ -55,10 +55,10 @@ SLOTS_SHOW_HOOKS = hasattr(_autograd.SavedTensor, "unpack_hook")
 
 
 def sparse_values(tensor: Tensor) -> Tensor | None:
-    """The elements that a tensor of another layout stores. `values()` refuses uncoalesced COO."""
+    """The elements that a tensor of another layout stores, with repeated indices added up."""
     if tensor.is_mkldnn:
         return None
-    return tensor._values() if tensor.is_sparse else tensor.values()
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -78,6 +78,11 @@ def autocast_may_cache() -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return on_cpu or isinstance(error, torch.OutOfMemoryError)
+
+
+def is_device_lost(error: BaseException) -> bool:
+    """After a device-side assert every call on the device raises, whoever makes it."""
+    return isinstance(error, torch.AcceleratorError) and "out of memory" not in str(error)
 
 
 def is_clipping(frames: Iterable[FrameType]) -> bool:
@@ -250,6 +255,14 @@ def drop_empty_hooks(tensor: Tensor) -> None:
     """Left in place, an empty table would swallow hooks registered after `swap_tensors`."""
     if tensor._backward_hooks is not None and not tensor._backward_hooks:
         tensor._backward_hooks = None
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return vars(module).get("_buffers", {})  # type: ignore[no-any-return]
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -144,7 +144,8 @@ class CallSite:
 class Frames:
     """Turns frames into sites, and remembers each, so that a line is only worked out once."""
 
-    def __init__(self) -> None:
+    def __init__(self, places: dict[str, set[Place]]) -> None:
+        self._places = places
         self.files_calling_torch: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
         self._by_text: dict[object, _Code] = {}
@@ -185,6 +186,8 @@ class Frames:
             call = point.calls[key] = CallSite(site, point.context)
             point.own_call = call if key is _ITSELF else None
             self.files_calling_torch.add(author.place.file)
+            if user or key is _ITSELF:
+                self._places.setdefault(site.own.file, set()).add(site.own)
         return call
 
     def site(self, frame: FrameType) -> Site:

@@ -8,6 +8,7 @@ from typing import ParamSpec
 
 from torch.compiler import is_compiling
 
+from graphscope._facts import gaps
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.record import Facts
 from graphscope._record.intercept import compat
@@ -28,6 +29,9 @@ class ErrorGuard:
         self, doing: str, error: Exception, invalidates: tuple[type, ...] | None = None
     ) -> None:
         """`invalidates` names the facts that are now incomplete, if not all are."""
+        if compat.is_device_lost(error):
+            self._facts.gap(gaps.DEVICE_LOST)
+            return
         if self._strict:
             raise error
         if doing not in self._stated:

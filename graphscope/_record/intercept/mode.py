@@ -29,7 +29,7 @@ from graphscope._record.intercept.operators import CallType, Operator, operator_
 
 # Most of what optimizers and clipping do is of no interest, and they do it for every parameter.
 _WANTED_IN = {
-    Context.OPTIMIZER: (CallType.IS_LEAF, CallType.SET_GRAD),
+    Context.OPTIMIZER: (CallType.IS_LEAF, CallType.GET_GRAD, CallType.SET_GRAD),
     Context.CLIP: (CallType.GET_GRAD,),
 }
 _PLAIN = Context.NONE

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -26,6 +28,11 @@ DeferredScalar: TypeAlias = float | Tensor | Norm | None
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+def is_capturing(tensor: Tensor | None) -> bool:
+    """Whether this tensor's device is capturing a CUDA graph, which allows no reading back."""
+    return tensor is not None and tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def values_of(tensor: Tensor | None) -> Tensor | None:
     """The plain, dense tensor that holds these values. None if looking would run other code."""
     if tensor is None:
@@ -34,8 +41,8 @@ def values_of(tensor: Tensor | None) -> Tensor | None:
         tensor = compat.local_shard(tensor)
     if type(tensor) not in _PLAIN or tensor.is_meta or compat.is_transformed(tensor):
         return None
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None  # a CUDA graph allows no reading back
+    if is_capturing(tensor):
+        return None
     if tensor.requires_grad or tensor.layout is not torch.strided:
         with compat.no_dispatch():
             tensor = tensor.detach()
@@ -50,22 +57,22 @@ def norm(tensor: Tensor | None) -> DeferredScalar:
 
 
 def norms(tensors: Sequence[Tensor | None]) -> list[DeferredScalar]:
-    """The norm of each, with two launches for each device."""
+    """The norm of each, with two launches for each device and dtype."""
     if tensors and all(map(_is_simple, tensors)):
         with compat.no_dispatch(), contextlib.suppress(RuntimeError):  # not all are floats
             return _norms_on_cpu(tensors)  # type: ignore[arg-type]
     readings: list[DeferredScalar] = [None] * len(tensors)
-    groups: dict[torch.device, dict[int, Tensor]] = {}
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
     with compat.no_dispatch():
         for position, tensor in enumerate(tensors):
             values = values_of(tensor)
             if values is None or not (values.is_floating_point() or values.is_complex()):
                 continue
             if values.numel():
-                groups.setdefault(values.device, {})[position] = values
+                groups.setdefault((values.device, values.dtype), {})[position] = values
             else:
                 readings[position] = 0.0
-        for device, group in groups.items():
+        for (device, _), group in groups.items():
             try:
                 measure = _norms_on_cpu if device.type == "cpu" else _norms_on_device
                 found = measure(list(group.values()))
@@ -90,12 +97,23 @@ def _norms_on_cpu(tensors: list[Tensor]) -> list[DeferredScalar]:
     sizes: list[DeferredScalar] = [each.item() for each in compat.foreach_norm(tensors, 2)]
     for position, size in enumerate(sizes):
         if size in (0, math.inf):
-            sizes[position] = compat.foreach_norm([tensors[position]], math.inf)[0].item()
+            sizes[position] = _wide_norm(tensors[position])
     return sizes
 
 
+def _wide_norm(tensor: Tensor) -> float:
+    """For squares that overflow or vanish in their dtype. Chunks keep the float64 copy small."""
+    largest: float = compat.foreach_norm([tensor], math.inf)[0].item()
+    if not 0 < largest < math.inf or tensor.is_complex():
+        return largest
+    chunks = tensor.reshape(-1).split(2**16)
+    return largest * math.hypot(*((chunk.double() / largest).norm().item() for chunk in chunks))
+
+
 def _norms_on_device(tensors: list[Tensor]) -> Sequence[DeferredScalar]:
-    return list(map(Norm, *(compat.foreach_norm(tensors, p) for p in (2, math.inf))))
+    # CUDA widens each element as it reads it. Elsewhere that would copy the whole tensor.
+    wide = torch.float32 if tensors[0].is_cuda and tensors[0].dtype.itemsize == 2 else None
+    return list(map(Norm, *(compat.foreach_norm(tensors, p, dtype=wide) for p in (2, math.inf))))
 
 
 def extremes(tensor: Tensor) -> Sequence[DeferredScalar]:
@@ -122,24 +140,30 @@ def is_waiting(reading: DeferredScalar) -> bool:
 
 def resolve(readings: Sequence[DeferredScalar]) -> list[float | None]:
     """Turn readings into numbers, with one transfer for each device."""
-    waiting: dict[torch.device, list[Tensor]] = {}
+    waiting: defaultdict[object, list[Tensor]] = defaultdict(list)
     for reading in readings:
         if type(reading) is not float and isinstance(reading, Tensor | Norm):
-            parts = reading if isinstance(reading, Norm) else (reading,)
-            waiting.setdefault(parts[0].device, []).extend(parts)
+            for part in reading if isinstance(reading, Norm) else (reading,):
+                waiting[part.device].append(part)
     if not waiting:
         return list(readings)  # type: ignore[arg-type]
+    arrived: dict[int, float] = {}
     with compat.no_dispatch():
-        arrived = {device: iter(torch.stack(parts).tolist()) for device, parts in waiting.items()}
+        for parts in waiting.values():
+            # CUDA joins tensors in one launch only if they are of one dtype.
+            parts.sort(key=lambda part: str(part.dtype))
+            alike = itertools.groupby(parts, lambda part: part.dtype)
+            stacks = [torch.stack(list(group)) for _, group in alike]
+            numbers = (torch.cat(stacks) if len(stacks) > 1 else stacks[0]).tolist()
+            arrived.update(zip(map(id, parts), numbers, strict=True))
 
     def arrival(reading: DeferredScalar) -> float | None:
         if isinstance(reading, Norm):
-            numbers = arrived[reading.largest.device]
-            euclidean, largest = next(numbers), next(numbers)
+            euclidean, largest = (arrived[id(part)] for part in reading)
             return float(
                 euclidean if 0 < euclidean < math.inf or math.isnan(euclidean) else largest
             )
-        return float(next(arrived[reading.device])) if isinstance(reading, Tensor) else reading
+        return float(arrived[id(reading)]) if isinstance(reading, Tensor) else reading
 
     return list(map(arrival, readings))
 

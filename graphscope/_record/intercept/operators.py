@@ -79,7 +79,7 @@ def operator_for(function: Any) -> Operator:
     name = raw[2:-2] if is_special else operations.ALIASES.get(raw, raw.lstrip("_"))
     if raw in operations.METADATA:
         return Operator(name, CallType.METADATA)
-    if name in operations.ESCAPES and (is_special or name not in ("float", "int")):
+    if name in operations.ESCAPES and (is_special or name not in ("float", "int", "complex")):
         return Operator(name, CallType.ESCAPE)
     operands = Operands.ALL
     if name in operations.PAIRED or raw.startswith(compat.FOREACH):

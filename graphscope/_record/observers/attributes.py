@@ -38,6 +38,9 @@ class Attributes:
         gradient = yield
         (tensor,), site, context = invocation.args, invocation.call.site, invocation.call.context
         grads = self._grads
+        if context is Context.OPTIMIZER:
+            self._updates.optimizer_reads()
+            return
         if context is Context.ZERO_GRAD:
             self._updates.clearing(invocation, self._leaves.find(tensor))
         if isinstance(gradient, Raised):
@@ -58,6 +61,8 @@ class Attributes:
             grads.unscale(leaf.bit)
         elif context is not Context.ZERO_GRAD and gradient is not None:
             grads.read(leaf.bit)
+            if leaf.bit & ~self._facts.grads.held and context is Context.NONE:
+                self._state.data.note_gradient(gradient, site)
             if leaf.bit & grads.unapplied & ~self._facts.grads.held:
                 self._meter.read(leaf, gradient)
 
@@ -148,6 +153,8 @@ class Attributes:
     def wrapped(self, leaf: Tensor, data: object, name: str) -> None:
         """`nn.Parameter(data)` or `Variable(data)`, neither of which a mode is shown."""
         frame = sys._getframe(1)
+        if self._updates.sampler:
+            self._updates.sampler.wake()
         site = self._state.frames.site(frame)
         source = self._flow.source(data, site) if isinstance(data, Tensor) else None
         if source and source.leaves:

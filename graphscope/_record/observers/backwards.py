@@ -92,7 +92,7 @@ class Backwards:
         self._paths.asked_about |= union(op.leaves for _, op in this.inputs if op)
         state.flow.differentiated(root)
         state.optimizers.settle()
-        if state.log.backward_begins([end for end in this.ends if end], is_loss=this.is_loss):
+        if state.log.backward_begins([end for end in this.ends if end], is_loss=this.accumulates):
             scan_variables(state, stack(invocation.frame))
             state.log.graph.saved |= SavedTensorInspector(state, this).saved()
         state.leaves.note_trainable()
@@ -106,6 +106,8 @@ class Backwards:
         )
         if this.accumulates:
             paths.last_filled = filled
+            if this.inputs:
+                paths.left_out[this.site] = paths.left_out.get(this.site, 0) | root.leaves & ~filled
             lines = (root.site, root.leaves)
             accumulation = Accumulation(this.site, filled, frozenset(root.terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)

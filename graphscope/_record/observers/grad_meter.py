@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from graphscope._facts.chain import Loss
+from graphscope._facts import gaps
+from graphscope._facts.chain import Loss, Range
 from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.training import Leaf
 from graphscope._record import events
@@ -30,20 +32,29 @@ class GradMeter:
         self._state = state
         self._read: dict[Leaf, DeferredScalar] = {}  # as the program read them, to update by hand
         self._loss: Loss | None = None
+        self._ranges: defaultdict[object, Range] = defaultdict(Range)
         self.may_wait = True  # for the device before a backward: the step itself does not
 
     def loss(self, this: Backward) -> None:
         state, self._loss = self._state, this.loss
         self._read.clear()
-        value = norms.number(this.outputs[0]) if len(this.outputs) == 1 else None
+        state.scalars.is_capturing = any(map(norms.is_capturing, this.outputs))
+        are_scalars = all(output.numel() == 1 for output in this.outputs)
+        values = [norms.number(each) if are_scalars else norms.norm(each) for each in this.outputs]
         scale = state.grads.scale if this.loss.scaled else 1.0
-        state.scalars.later([value, scale], functools.partial(self._loss_came, this.loss))
+        came = functools.partial(self._loss_came, this.loss, are_scalars, this.is_loss)
+        state.scalars.later([*values, scale], came)
         state.scalars.before_backward(may_wait=self.may_wait)
 
-    def _loss_came(self, loss: Loss, numbers: Numbers) -> None:
-        value, scale = numbers
-        loss.scale = scale or 1.0
-        loss.value = None if value is None else value / loss.scale
+    def _loss_came(self, loss: Loss, are_scalars: bool, is_loss: bool, numbers: Numbers) -> None:
+        """Several scalars count as their sum. Of a larger tensor only a NaN means anything."""
+        loss.scale = numbers.pop() or 1.0
+        total = None if None in numbers else sum(filter(None, numbers), 0.0) / loss.scale
+        loss.value = total if are_scalars or (total and math.isnan(total)) else None
+        if loss.value is not None and is_loss:
+            usual = self._ranges[loss.lines]
+            usual.add(loss.step, loss.value)
+            loss.left_range = usual.left
         self._state.bus.emit(events.LossMeasured(loss))
 
     def arrived(self, arrivals: list[tuple[Leaf, DeferredScalar]], *, accumulates: bool) -> None:
@@ -69,8 +80,8 @@ class GradMeter:
         self._state.scalars.flush()
         return any(answer)
 
-    def applying(self, update: Update) -> None:
-        """Before the update, which may change `.grad`; or after one that ran the backward."""
+    def applying(self, update: Update, *, is_over: bool = False) -> None:
+        """Best before the update, which may change `.grad`."""
         if update.optimizer is None:
             read = {leaf: self._read[leaf] for _, leaf in update.held if leaf in self._read}
             self._emit(Moment.APPLIED, read)
@@ -84,7 +95,8 @@ class GradMeter:
                 gradients.append(gradient)
             elif parameter.requires_grad:
                 missing |= leaf.bit
-        scale = getattr(update.optimizer, "grad_scale", None)  # a fused one divides by it
+        # A fused optimizer divides the gradients by this, in place.
+        scale = None if is_over else getattr(update.optimizer, "grad_scale", None)
         divisor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
         self._emit(
             Moment.APPLIED, dict(zip(leaves, norms.norms(gradients), strict=True)), missing, divisor
@@ -99,9 +111,11 @@ class GradMeter:
         state = self._state
         known = (p for module, _ in state.modules for p in compat.own_parameters(module).values())
         held = (p for optimizer, _ in state.optimizers for p, _ in state.optimizers.held(optimizer))
+        parameters = [*known, *held] if state.grads.unapplied or state.scalars.is_capturing else []
+        state.scalars.is_capturing = any(map(norms.is_capturing, parameters))
         waiting = {
             leaf: parameter.grad
-            for parameter in ((*known, *held) if state.grads.unapplied else ())
+            for parameter in parameters
             if (leaf := state.leaves.find(parameter))
             and leaf.bit & state.grads.unapplied & ~state.grads.scaled
             and parameter.grad is not None
@@ -118,6 +132,9 @@ class GradMeter:
         divisor: DeferredScalar = 1.0,
     ) -> None:
         if not (readings or missing):
+            return
+        if self._state.scalars.is_capturing:
+            self._state.facts.gap(gaps.CAPTURED)
             return
         clock = self._state.clock
         step = clock.step if moment is Moment.APPLIED else clock.step_or_pass
@@ -138,4 +155,8 @@ class GradMeter:
             event.non_finite = union(
                 leaf.bit for leaf, n in event.norms.items() if norms.badness(n)
             )
+        if event.moment is Moment.APPLIED and leaves:
+            usual = self._ranges[leaves[0]]
+            usual.add(event.step, math.hypot(*filter(None, numbers)))
+            event.left_range = usual.left
         self._state.bus.emit(event)

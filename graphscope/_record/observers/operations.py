@@ -152,6 +152,10 @@ class Operations:
         if self._cuts.samples:
             self._cuts.note_scoring(invocation, sources)
         op = self._record_pairs(done) if operand_rule is _PAIRED else self._record(done)
+        if operator.name == "cudnn_rnn_flatten_weight":  # it moves them with no call to be seen
+            for weight in operands:
+                if leaf := self._leaves.find(weight):
+                    self._leaves.moved(weight, leaf)
         if operator.name == "data" and (record := self._storages.of(result)):
             record.bypass = Bypass.DATA
         for tensor in written:

@@ -22,7 +22,7 @@ from graphscope._record.observers.grad_monitor import GradMonitor
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
-IN_FULL = 10  # iterations, at the start and after a change of character
+IN_FULL = 10  # steps, at the start and after the gradients have changed
 _WEIGH_EVERY = 10  # steps of an optimizer: weights that stop moving stay so
 
 
@@ -44,10 +44,11 @@ class StepSampler:
         self._every = every
         self._patches = contextlib.ExitStack()
         self._thread = 0
+        self._has_validated = False  # the first validation is recorded, with the steps after it
         self._last: Optimizer | None = None  # after whose step it began
         self._in_full_until = IN_FULL  # the iteration
         self._next_sample = 0  # the update
-        self._changes = 0  # of character, that it has acted on
+        self._changes = 0  # the monitor's count, when it last looked
         self._passes = 0  # backward passes since the last update
         self._usual_passes = 1
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
@@ -78,7 +79,20 @@ class StepSampler:
         self._switch(on=True)
         passed = state.guard.guarded("counting a backward", self._backward_ran)
         self._patches.enter_context(patches.watch_backward(passed))
+        switched = state.guard.guarded("following train() and eval()", self._mode_switched)
+        self._patches.enter_context(patches.watch_train(switched))
         state.grads.pause()
+
+    def _mode_switched(self, module: torch.nn.Module, mode: bool) -> None:
+        if module.training and not mode and not self._has_validated:
+            self._has_validated = True
+            self.wake()
+
+    def wake(self) -> None:
+        """The program is doing something other than its loop, such as building a layer."""
+        if self.is_on:
+            self._in_full_until = self._state.facts.clock.iterations + IN_FULL
+            self._resume(0 if self._passes else -1)
 
     def _resume(self, applied: LeafSet) -> None:
         state = self._state
@@ -93,6 +107,7 @@ class StepSampler:
             state.leaves.refresh(parameter, leaf)
             present |= leaf.bit * (parameter.grad is not None)
         state.grads.resume(present, applied)
+        state.flow.skip_unrecorded()
         self._mode.install()
 
     def _switch(self, *, on: bool) -> None:
@@ -103,8 +118,7 @@ class StepSampler:
         self._passes += 1
         self._state.scalars.before_backward(may_wait=self._meter.may_wait)
         if self._passes > 2 * self._usual_passes + 2:
-            self._in_full_until = self._state.facts.clock.iterations + IN_FULL
-            self._resume(0)
+            self.wake()
 
     def stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, clock = self._state, self._state.facts.clock
@@ -128,7 +142,7 @@ class StepSampler:
         for _, leaf in held:
             if leaf.bit & filled:
                 leaf.got_gradient_in(state.clock.step)
-        self._meter.applying(update)
+        self._meter.applying(update, is_over=True)
         self._steps[fact] += 1
         if not self._steps[fact] % _WEIGH_EVERY:
             self._weigh([(p, leaf) for p, leaf in held if leaf.bit & filled])

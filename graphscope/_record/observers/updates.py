@@ -96,10 +96,22 @@ class Updates:
         if self._meter.is_skipped(update):
             self._stepping[id(optimizer)] = update, None
             return
-        if fresh and not _has_closure(args, kwargs):
-            self._meter.applying(update)
-            update.notes[self] = True
+        # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
+        if fresh and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
+            self._measure(update)
         state.bus.emit(events.BeforeUpdate(update))
+
+    def optimizer_reads(self) -> None:
+        """The gradients are now as it will use them. Afterwards, its momentum may be in them."""
+        for update, versions in self._stepping.values():
+            if versions is not None and self not in update.notes:
+                update.unapplied |= update.leaves & self._state.grads.unapplied
+                if update.unapplied:
+                    self._measure(update)
+
+    def _measure(self, update: Update, *, is_over: bool = False) -> None:
+        update.notes[self] = True
+        self._meter.applying(update, is_over=is_over)
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Judged afterwards: a closure runs its backward inside the step."""
@@ -137,7 +149,7 @@ class Updates:
         update.unapplied |= update.leaves & state.grads.unapplied
         update.backwards = state.facts.clock.backwards - update.backwards
         if self not in update.notes:
-            self._meter.applying(update)
+            self._measure(update, is_over=True)
         fact.steps += 1
         fact.stepped_at = fact.stepped_at or update.site
         self._finish(update)

@@ -17,9 +17,11 @@ def scan_variables(state: State, frames: Iterable[FrameType]) -> None:
     """Find the modules and optimizers that took part in the block, and name them and the leaves."""
     state.optimizers.settle()
     found = list(variables.search(frames, state.frames.files_calling_torch))
-    for variable in found:
-        if isinstance(variable.value, torch.optim.Optimizer):
-            state.optimizers.found(variable.value)
+    for name, value, seen_at in found:
+        if isinstance(value, torch.optim.Optimizer):
+            state.optimizers.found(value)
+            if (optimizer := state.optimizers.fact(value)) and not optimizer.name:
+                optimizer.name, optimizer.named_in = name, seen_at
     for name, value, seen_at in found:
         if isinstance(value, nn.Module) and state.modules.contains_known(value):
             module = state.modules.register(value)
@@ -31,5 +33,5 @@ def scan_variables(state: State, frames: Iterable[FrameType]) -> None:
             leaf.name, leaf.named_in = name, seen_at
         elif type(value) is Tensor and (op := state.data.find(value)):
             state.facts.flow.variables.setdefault(op.id, name)
-    state.modules.note_compiled()
+    state.modules.note_classes()
     state.bus.emit(events.VariablesScanned(found))

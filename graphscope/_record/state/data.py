@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, UntypedStorage
 
 from graphscope._facts.flow import NOTHING_DETACHED, Op
+from graphscope._facts.places import Site
 from graphscope._record.intercept import tensors
 from graphscope._record.intercept.lifetimes import drop_on_death
 from graphscope._record.state.clock import Clock
@@ -45,12 +46,35 @@ class DataValues:
         """A tensor that was made unseen, as before the block, gets an operation called `data`."""
         op = self.find(tensor)
         if op is None or op.shape != tensors.shape_of(tensor):
-            parents = (op.id,) if op else ()
-            shape, dtype = tensors.shape_of(tensor), tensors.dtype_name(tensor.dtype)
-            op = Op(self._clock.tick(), "data", None, None, parents, shape, 0, NOTHING_DETACHED)
-            op.dtype = dtype
-            self._log.append(op)
-            self.hold(tensor, op)
+            op = self._add("data", None, tensor, (op.id,) if op else ())
+        return op
+
+    def note_gradient(self, gradient: Tensor, site: Site) -> None:
+        """The program has read a `.grad`, as it does to write its own update."""
+        self._add("grad", site, gradient, (), written=True)
+
+    def _add(
+        self,
+        name: str,
+        site: Site | None,
+        tensor: Tensor,
+        parents: tuple[int, ...],
+        *,
+        written: bool = False,
+    ) -> Op:
+        op = Op(
+            self._clock.tick(),
+            name,
+            site,
+            None,
+            parents,
+            tensors.shape_of(tensor),
+            0,
+            NOTHING_DETACHED,
+        )
+        op.dtype = tensors.dtype_name(tensor.dtype)
+        self._log.append(op)
+        self.hold(tensor, op, written=written)
         return op
 
     def hold(self, tensor: Tensor, op: Op, *, written: bool = False) -> None:

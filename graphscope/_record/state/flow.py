@@ -65,7 +65,11 @@ class Flow:
         self._cuts = cuts
         self._grads = grads
         self._data = data
-        self._first_node = compat.sequence_number()
+        self._first_node = self._first_recorded = compat.sequence_number()
+
+    def skip_unrecorded(self) -> None:
+        """`every=` has left out the nodes made so far, and has a gap of its own for that."""
+        self._first_recorded = compat.sequence_number()
 
     def op_of(self, node: Node) -> Op | None:
         op: Op | None = node.metadata.get(self.key)
@@ -227,7 +231,7 @@ class Flow:
         elif function and (backward := _own_backward(function)):
             self._bus.emit(events.FunctionApplied(op, node, function, Site(backward), sources))
         elif not (function or site or name in operations.REBUILT):
-            self._unseen(op, early=number < self._first_node)
+            self._unseen(op, number)
 
     def edge_source(self, edge: Node | None) -> Op | None:
         if edge is None:
@@ -236,10 +240,12 @@ class Flow:
             return self._leaves.entry(edge.variable).op
         return self.op_of(edge)
 
-    def _unseen(self, op: Op, *, early: bool) -> None:
-        if early:
+    def _unseen(self, op: Op, sequence_number: int) -> None:
+        if sequence_number < self._first_node:
             op.oldest_op_id = BEFORE_THE_TRACE
-        self._facts.gap(gaps.EARLY_NODES if early else gaps.UNSEEN_NODES)
+            self._facts.gap(gaps.EARLY_NODES)
+        elif sequence_number >= self._first_recorded:
+            self._facts.gap(gaps.UNSEEN_NODES)
 
     def differentiated(self, root: Op) -> None:
         """Note, on each cut in its past, that a backward begins at this value."""

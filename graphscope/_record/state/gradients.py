@@ -112,6 +112,9 @@ class GradState:
 
     def apply(self, mask: LeafSet, site: Site) -> None:
         self._tally(self._facts.applied_again, site, self.accumulated_after_step & mask)
+        for use, tally in self._facts.applied_again.items():
+            if use.site == site and tally.leaves & mask:
+                tally.in_a_row = tally.in_a_row + 1 if self.accumulated_after_step & mask else 0
         self._tally(self._facts.applied_scaled, site, self.scaled & mask)
         self._applications += 1
         self._note_leftovers(mask, site)

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from graphscope._facts.flow import Module, ModuleCall
 from graphscope._facts.places import ClassSource
 from graphscope._facts.record import Facts
+from graphscope._record import events
+from graphscope._record.bus import Bus
 from graphscope._record.intercept import compat, tensors, variables
 from graphscope._record.intercept.frames import Frames, Owner, owner_of, stack
 from graphscope._record.intercept.lifetimes import drop_on_death
@@ -31,7 +33,8 @@ _OUTSIDE_TORCH = (Owner.USER, Owner.LIBRARY)
 class Modules:
     """Knows each live module by its `id`, with its place in its tree."""
 
-    def __init__(self, facts: Facts, frames: Frames, leaves: Leaves) -> None:
+    def __init__(self, facts: Facts, bus: Bus, frames: Frames, leaves: Leaves) -> None:
+        self._bus = bus
         self._facts = facts
         self._frames = frames
         self._leaves = leaves
@@ -179,6 +182,7 @@ class Modules:
                 if leaf.module is None or leaf.in_plain_container or leaf.reuse_count:
                     leaf.module, leaf.name, leaf.in_plain_container = fact, name, False
                 fact.slots.setdefault(name, leaf.index)
+        self._bus.emit(events.ModuleMet(module, fact))
 
     def _link_plain_tensor(self, tensor: Tensor, holder: Module, name: str) -> None:
         if can_track(tensor) and tensors.is_true_leaf(tensor) and tensor.is_leaf:
@@ -202,10 +206,11 @@ class Modules:
             module = inner
         return module
 
-    def note_compiled(self) -> None:
+    def note_classes(self) -> None:
         for module, fact in self:
             fact.compiled |= compat.is_compiled(module)
             fact.scripted = isinstance(module, torch.jit.ScriptModule)
+            fact.newer_class = _newer_definition(type(module))
 
     def contains_known(self, module: nn.Module) -> bool:
         """Whether any part of it took part in the block."""
@@ -255,6 +260,20 @@ class Modules:
             for parameter in compat.own_parameters(module).values():
                 if can_track(parameter):
                     compat.drop_empty_hooks(parameter)
+
+
+def _newer_definition(kind: type) -> ClassSource | None:
+    """The class that its name stands for now, if its cell has been run again with other code."""
+    home = sys.modules.get(kind.__module__)
+    current = vars(home).get(kind.__qualname__) if home else None
+    if current is kind or not isinstance(current, type) or _code_of(current) == _code_of(kind):
+        return None
+    return next(iter(class_sources(current)), None)
+
+
+def _code_of(kind: type) -> list[object]:
+    codes = (each.__code__ for each in vars(kind).values() if isinstance(each, FunctionType))
+    return [(code.co_code, code.co_names, code.co_consts) for code in codes]
 
 
 def _has_parameters(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from graphscope._record.intercept import norms
+from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.norms import DeferredScalar
 
 Numbers: TypeAlias = list[float | None]
@@ -22,7 +23,9 @@ class ScalarQueue:
     device is waited for once between two updates, and when a report is made.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, guard: ErrorGuard) -> None:
+        self.is_capturing = False  # a CUDA graph, as of the latest backward
+        self._guard = guard
         self._requests: deque[tuple[Sequence[DeferredScalar], Callable[[Numbers], None]]] = deque()
         self._on_device = False
         self._has_waited = False
@@ -44,12 +47,16 @@ class ScalarQueue:
 
     def flush(self) -> None:
         """Read everything now, even if that means waiting."""
-        if not self._requests:
+        if not self._requests or self.is_capturing:
             return
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
         self._has_waited |= self._on_device
         self._on_device = False
-        numbers = iter(norms.resolve([each for readings, _ in requests for each in readings]))
+        try:
+            numbers = iter(norms.resolve([each for readings, _ in requests for each in readings]))
+        except RuntimeError as error:  # as after a device-side assert
+            self._guard.note("reading its measurements", error)
+            return
         for readings, then in requests:
             then(list(itertools.islice(numbers, len(readings))))
 

@@ -85,5 +85,5 @@ class Writes:
 
     def _refresh(self, record: StorageRecord) -> None:
         storage = record.storage()
-        record.fingerprint = None if storage is None else fingerprints.take(storage)
+        record.fingerprint = None if storage is None else fingerprints.take(storage, sampled=True)
         record.fingerprinted = self._clock.tick()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
@@ -11,6 +12,7 @@ from graphscope._facts.flow import Module
 from graphscope._facts.gaps import TRANSFORMED, UNSEEN_NODES, CompiledRegion
 from graphscope._report.claims import locate
 from graphscope._report.names import numbered
+from graphscope._source import files
 
 
 def sentences(analysis: Analysis) -> Iterator[str]:
@@ -28,6 +30,7 @@ def sentences(analysis: Analysis) -> Iterator[str]:
             "in those, only the gradients' norms and a sample of the weights were measured."
         )
 
+    yield from _outdated(analysis)
     gaps = list(facts.gaps)
     yield from (gap.sentence for gap in gaps if gap.sentence and gap is not UNSEEN_NODES)
     wrapped = [
@@ -53,6 +56,23 @@ def sentences(analysis: Analysis) -> Iterator[str]:
         )
     if UNSEEN_NODES in gaps and not (compiled or scripted or TRANSFORMED in gaps):
         yield UNSEEN_NODES.sentence
+
+
+def _outdated(analysis: Analysis) -> Iterator[str]:
+    """Code that has changed since the program took it in."""
+    for file in files.edited():
+        yield (
+            f"{os.path.basename(file)} was edited after it was loaded. Its line numbers are those "
+            "of the code that ran, and its source is not shown: reload it, and trace again."
+        )
+    ran = (module for module in analysis.leaves_by_module if module.called and module.newer_class)
+    for newer, module in {module.newer_class: module for module in ran}.items():
+        cell = files.cell_name(newer.file) if newer else None
+        where = f" in {cell.removeprefix('Cell ')}" if cell else ""
+        yield (
+            f"{analysis.names.module(module)} is older than the definition of its class{where}, "
+            "and still runs the old code: build it again, and then its optimizer."
+        )
 
 
 def _why_none(analysis: Analysis) -> str:

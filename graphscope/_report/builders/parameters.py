@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import gradient_of, movement_of
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.missing_grads import Unreached, blames, cover, unreachable
 from graphscope._analysis.naming import cut_phrase, cut_site
+from graphscope._facts.chain import Movement
 from graphscope._facts.flow import Cut, Module, union
-from graphscope._facts.training import Leaf
+from graphscope._facts.models import ChecksumFacts
+from graphscope._facts.training import Leaf, Optimizer
 from graphscope._report.builders.memory import saved_by_module
 from graphscope._report.claims import locate
 from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
@@ -34,9 +37,20 @@ def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
         name, shape = analysis.names.leaf(leaf.index), tuple(leaf.shape)
         if leaf.bit & analysis.reached:
             steps = leaf.steps if facts.clock.updates else leaf.backwards
-            gradient, update = gradient_of(analysis, leaf), _update(analysis, [leaf])
-            history = tuple(gradient.history.points)
-            yield ParameterRow(name, shape, max(steps, 1), gradient.norm, None, update, history)
+            step, norm, movement = _current(analysis, leaf)
+            holder = analysis.holder(leaf)
+            yield ParameterRow(
+                name,
+                shape,
+                max(steps, 1),
+                norm,
+                None,
+                _update(analysis, [leaf]),
+                tuple(gradient_of(analysis, leaf).history.points),
+                movement.rate,
+                step,
+                (holder.name or holder.class_name) if holder else "",
+            )
         elif not leaf.bit & (facts.leaves.trainable | facts.leaves.trainable_now):
             yield ParameterRow(name, shape, 0, None, FROZEN)
         else:
@@ -69,16 +83,67 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
             leaves = analysis.leaves(
                 (analysis.leaves_by_module.get(module, 0) | tied) & analysis.parameters
             )
-            norms = [n for leaf in leaves if (n := gradient_of(analysis, leaf).norm) is not None]
+            norms = [n for leaf in leaves if (n := _current(analysis, leaf).norm) is not None]
             norm = math.hypot(*norms) if norms else None
             yield LayerRow(name, norm, _update(analysis, leaves), saved[module])
 
 
+def unchanged(analysis: Analysis) -> dict[str, bool | None]:
+    """By checksum, and for a leaf that has none, by whether an update was seen to move it."""
+    facts = analysis.section(ChecksumFacts)
+    found: dict[str, bool | None] = {}
+    for module, first in facts.first.items():
+        last, path = facts.last.get(module, {}), analysis.names.path(module)
+        for attribute, before in first.items():
+            index, now = module.slots.get(attribute), last.get(attribute)
+            name = (
+                f"{path}.{attribute}".lstrip(".") if index is None else analysis.names.leaf(index)
+            )
+            found[name] = None if before is None or now is None else before == now
+    for leaf in analysis.leaves(analysis.parameters):
+        name, movement = analysis.names.leaf(leaf.index), movement_of(analysis, leaf)
+        if found.get(name) is None:
+            found[name] = False if movement.moved else None
+    return found
+
+
+class _Current(NamedTuple):
+    """A leaf's figures in the latest step of its optimizer. It may have had none in that step."""
+
+    step: int
+    norm: float | None
+    movement: Movement
+
+
+def _current(analysis: Analysis, leaf: Leaf) -> _Current:
+    gradient, movement = gradient_of(analysis, leaf), movement_of(analysis, leaf)
+    step = _latest_steps(analysis).get(analysis.holder(leaf), 0)
+    if movement.at and movement.at == step:
+        return _Current(step, movement.gradient, movement)
+    return _Current(
+        max(step, gradient.step), gradient.norm if gradient.step >= step else None, Movement()
+    )
+
+
+@once
+def _latest_steps(analysis: Analysis) -> dict[Optimizer | None, int]:
+    """In which each optimizer's work was last recorded; and under None, that on all other leaves."""
+    steps: dict[Optimizer | None, int] = {}
+    for leaf in analysis.leaves(analysis.parameters):
+        holder = analysis.holder(leaf)
+        step = movement_of(analysis, leaf).at or gradient_of(analysis, leaf).step
+        steps[holder] = max(steps.get(holder, 0), step)
+    # With no update, the passes are not steps, and all their gradients are still in `.grad`.
+    return steps if analysis.facts.clock.updates else {}
+
+
 def _update(analysis: Analysis, leaves: list[Leaf]) -> float | None:
-    """The size of their last step, over their own before it."""
-    movements = [each for leaf in leaves if (each := movement_of(analysis, leaf)).step is not None]
+    """The size of their latest step, over their own before it."""
+    movements = [each for leaf in leaves if (each := _current(analysis, leaf).movement).at]
     size = math.hypot(*(each.size or 0 for each in movements))
-    return math.hypot(*(each.step or 0 for each in movements)) / size if size else None
+    if not size or any(each.is_of_one_row for each in movements):
+        return None
+    return math.hypot(*(each.step or 0 for each in movements)) / size
 
 
 @once

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, movement_of
-from graphscope._analysis.naming import root_of
-from graphscope._facts.chain import GradientFacts
+from graphscope._analysis.mismatch import mismatches
+from graphscope._analysis.naming import numbered_apart, root_of
+from graphscope._facts.chain import GradientFacts, WeightFacts
 from graphscope._facts.flow import LeafSet, union
+from graphscope._report.builders import terms
 from graphscope._report.report import Summary
 from graphscope._report.rows import LossCurve
 
@@ -32,7 +34,11 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
     trainable = (facts.leaves.trainable | facts.leaves.trainable_now) & analysis.parameters
     mask = trained(analysis) | accused & trainable if facts.clock.backwards else trainable
     stand_ins = analysis.copies.stand_ins
-    mask, trainable = mask & ~stand_ins, trainable & ~stand_ins
+    # What an optimizer holds in place of the model's parameters would count them twice.
+    stand_ins_or_old = stand_ins | union(
+        each.idle for each in mismatches(analysis) if each.idle_are_old
+    )
+    mask, trainable = mask & ~stand_ins_or_old, trainable & ~stand_ins_or_old
     leaves = analysis.leaves(mask)
     reached = [leaf for leaf in leaves if leaf.bit & analysis.reached]
     flowing = [each for each in reached if (g := gradient_of(analysis, each)).peak or g.norm != 0]
@@ -42,6 +48,7 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
         movement_of(analysis, leaf) for leaf in analysis.leaves(stand_ins & analysis.held)
     ]:
         measured = not any(each.moved for each in updated)  # which of their parts moved is unknown
+    rated = [each for leaf in leaves if (each := movement_of(analysis, leaf)).rate is not None]
     whole = union(leaf.bit for leaf in (moved if measured else flowing))
     return Summary(
         trained=len(leaves),
@@ -49,14 +56,26 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
         nonzero=len(flowing),
         moved=len(moved) if measured else None,
         noted=(mask & ~whole & noted).bit_count(),
-        frozen=(analysis.parameters & ~trainable & ~mask & ~stand_ins).bit_count(),
+        frozen=(analysis.parameters & ~trainable & ~mask & ~stand_ins_or_old).bit_count(),
         apart=(trainable & ~mask).bit_count(),
+        peak_lr=max((each.peak_rate for each in rated), default=None),
+        set_lr=analysis.section(WeightFacts).initial_rate,
+        warming_up=any(
+            each.earlier_rate is not None and (each.rate or 0) > each.earlier_rate for each in rated
+        ),
     )
 
 
 def losses(analysis: Analysis) -> tuple[LossCurve, ...]:
-    series = analysis.section(GradientFacts).losses.values()
-    return tuple(LossCurve("loss", tuple(each.points)) for each in series)
+    """The one that lasted longest comes first."""
+    facts = analysis.section(GradientFacts)
+    found = [each for each in (facts.losses or facts.passes).values() if each.series.points]
+    found.sort(key=lambda each: each.series.points[0][0] - each.series.points[-1][0])
+    names = numbered_apart([terms.loss_name(analysis, each.root) for each in found])
+    return tuple(
+        LossCurve(name, tuple(each.series.points), analysis.parameter_names(each.trains))
+        for name, each in zip(names, found, strict=True)
+    )
 
 
 def doubt(analysis: Analysis, measured: Summary) -> str:
