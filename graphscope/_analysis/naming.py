@@ -61,6 +61,10 @@ class Names:
     def of(self, mask: LeafSet) -> tuple[str, ...]:
         return tuple(self._leaves[index] for index in bits(mask))
 
+    def member(self, owner: Module | Leaf, attribute: str) -> str:
+        """A leaf, or else a module's buffer."""
+        return self.leaf(owner.index) if isinstance(owner, Leaf) else _joined(self.path(owner), attribute)
+
     def qualified(self, leaf: Leaf) -> str:
         """The name with its model's variable in front, even if there is only one model."""
         root = root_of(leaf.module) if leaf.module else None

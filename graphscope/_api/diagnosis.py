@@ -105,6 +105,27 @@ class Diagnosis:
         if report.exit_status:
             raise AssertionError(terminal.plain(terminal.diagnosis(report)))
 
+    def assert_fixed(self, *what: object) -> None:
+        """Raise `AssertionError` unless these modules, parameters or globs are as they were.
+
+        Buffers count too. They are compared with how they were when the block first met them.
+        """
+        __tracebackhide__ = True
+        if failure := intent.changes(self._report, self._names(what)):
+            raise AssertionError(printable(failure))
+
+    def assert_trains(self, term: str, *what: object) -> None:
+        """Raise `AssertionError` unless this loss or term trains all of these and nothing else."""
+        __tracebackhide__ = True
+        if failure := intent.misdirection(self._report, term, self._names(what)):
+            raise AssertionError(printable(failure))
+
+    def _names(self, things: tuple[object, ...]) -> list[str]:
+        for thing in things:
+            if not isinstance(thing, str):
+                raise TypeError(f"A saved report takes names and globs, not a {type(thing).__name__}.")
+        return list(map(str, things))
+
     def save(self, path: StrPath) -> Path:
         """Write the report as JSON, for `graphscope.load`, and return where it went."""
         report = self._report

@@ -141,6 +141,16 @@ class Trace(Diagnosis):
             return why.of_stranger()
         return why.of_value(report, op.id, op.name, op.site and locate(op.site.place), retained)
 
+    def _names(self, things: tuple[object, ...]) -> list[str]:
+        recorder = self._session.recorder
+        if recorder is None:
+            raise RuntimeError("This trace has not been started.")
+        names, found = Analysis(recorder.facts).names, []
+        for thing in things:
+            for part in [thing] if isinstance(thing, str) else parts_of(recorder.state, thing):
+                found.append(part if isinstance(part, str) else names.member(*part))
+        return found
+
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         recorder = self._session.recorder
         if self._session.is_open and recorder and not recorder.facts.clock.backwards:

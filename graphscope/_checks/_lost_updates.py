@@ -80,7 +80,7 @@ def _rebinding_updates(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
             yield Claim(
                 kind,
                 Severity.ERROR,
-                f"this makes a new tensor and calls it `{name}`, so the parameter itself never moves",
+                f"this makes a new tensor and calls it `{name}`, so the parameter never moves",
                 site=site,
                 label="updates nothing",
                 fix=f"update it in place, under torch.no_grad(): {name} -= lr * {name}.grad",

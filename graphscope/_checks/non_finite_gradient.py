@@ -3,9 +3,14 @@
 ## What it finds
 
 The loss, the gradients that each update uses, and the weights after it are measured. The finding
-points at where the first such value appears: in the data, on a forward line, in an operation's
+points at where the run first left its range: in the data, on a forward line, in an operation's
 backward (`sqrt` or a norm at zero, `log`, a division, a softmax over a row that is all masked), in
 the program's own edit of a gradient, or in the update.
+
+A NaN often comes some steps after its cause. So the finding says in which step the loss or the
+gradients rose to over ten times the size of their first three, and what was out of its own range
+then: an input, with its worst element, or else the first layer. A jump by a factor of 100 that
+passes is a note.
 
 Overflows that a `GradScaler` skips are normal, and so is a NaN that the program replaces or throws
 away. Ten such steps in a row are an alarm if no smaller scale would cure them, and twenty always.
@@ -58,91 +63,190 @@ KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
 
 _IN_A_ROW = 10  # steps that are skipped for what is no overflow
 _HOPELESS = 20  # for any reason
+_GAP = 2  # steps between the last finite value of a spike and the NaN that it led to
+_RISKY = {name.lower() for name in operations.SINGULAR}
+_DIVERGES = "lower the learning rate, clip the gradients, or normalise the inputs and targets"
 _WORDS = {
     Stage.BACKWARD: (
-        "the backward of {actor} makes a NaN or an infinity",
+        "the backward of {actor} makes {value}",
         "its derivative is not finite here",
         "keep its input away from the singular point, before the operation: add an epsilon, clamp "
         "it, or leave one element of each row unmasked. Masking the result is too late",
     ),
     Stage.FORWARD: (
-        "{actor} returns a NaN or an infinity",
+        "{actor} returns {value}",
         "first seen here",
-        "keep its input inside its domain and its dtype's range: add an epsilon, clamp or "
-        "normalise it, or use a fused stable form. A mean over no elements is NaN too",
+        "keep its input inside its domain and its dtype's range: add an epsilon, clamp it, or use "
+        "a fused stable form",
     ),
     Stage.DATA: (
-        "{actor} is handed data that already holds a NaN or an infinity",
+        "{actor} is given data that already holds {value}",
         "first used here",
         "clean the data first, for example with torch.nan_to_num",
     ),
     Stage.WEIGHT: (
-        "{actor} uses a weight that already holds a NaN or an infinity",
+        "{actor} uses a weight that already holds {value}",
         "first used here",
         "check how it is initialised or loaded: torch.empty leaves whatever was in the memory",
     ),
     Stage.EDIT: (
-        "a gradient that was finite holds a NaN or an infinity after this line",
+        "a gradient that was finite holds {value} after this line",
         "changed here",
         "add an epsilon to what it is divided by",
     ),
     None: (
-        "{what} a NaN or an infinity, whose origin was not found",
+        "{what} {value}, whose origin was not found",
         "differentiated from here",
-        "check the data, the learning rate and any gradient hook; "
-        "torch.autograd.detect_anomaly() watches every node",
+        "check the data, the learning rate and any gradient hook",
     ),
 }
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    facts, spoilt = (
-        analysis.section(NonFiniteFacts),
-        analysis.section(WeightFacts).non_finite,
-    )
+    facts, update = analysis.section(NonFiniteFacts), analysis.section(WeightFacts).non_finite
     found = facts.kept or facts.left
-    if spoilt and (found is None or spoilt.step < found.step):
-        yield _by_update(analysis, spoilt)
+    if update and (found is None or update.step < found.step):
+        yield _with_prelude(analysis, _by_update(analysis, update), "the weights were not finite")
     elif found:
-        # A loss that is NaN while its gradients are not spoils only what is logged.
-        severity = Severity.ERROR if found.leaves else Severity.WARNING
-        yield _claim(analysis, found, severity, max(facts.count, 1))
+        # A loss that is NaN while its gradients are not only harms what is logged.
+        severity = Severity.ERROR if found.leaves or found.crashed else Severity.WARNING
+        claim = _claim(analysis, found, severity, max(facts.count, 1))
+        subject = "the loss was" if found.in_loss else "the gradients were"
+        yield _with_prelude(analysis, claim, f"{subject} {'NaN' if found.is_nan else 'infinite'}")
     elif facts.discarded:
         yield from _discarded(analysis, facts.discarded, facts.run)
+    elif spike := next((each for each in facts.spikes if each.start.is_jump and each.of_loss), None):
+        yield _passing(analysis, spike)
 
 
-def _likely_origin(analysis: Analysis, mask: LeafSet) -> NonFiniteOrigin | None:
-    """For a step between two samples: the one risky line that leads to just these leaves."""
-    risky = {name.lower() for name in operations.SINGULAR}
+def _likely_origin(analysis: Analysis, leaves: LeafSet) -> NonFiniteOrigin | None:
+    """For a step that `every=` left out: the one risky line that leads to just these leaves."""
     fitting = {
         op.site: op
         for op in (analysis.ops.values() if analysis.facts.clock.unrecorded else ())
-        if op.leaves & analysis.held == mask and op.name.replace("_", "") in risky
+        if op.leaves & analysis.held == leaves and _is_risky(op)
     }
     return NonFiniteOrigin(Stage.BACKWARD, *fitting.popitem()) if len(fitting) == 1 else None
 
 
+def _is_risky(op: Op) -> bool:
+    names = (op.name, re.sub(r"Backward\d*$", "", op.grad_fn or ""))
+    return any(name.replace("_", "").lower() in _RISKY for name in names)
+
+
 def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int) -> Claim:
     origin = found.origin or _likely_origin(analysis, found.leaves)
-    stage, site, op, _ = origin or (None, found.root and found.root.site, None, False)
+    stage, op = (origin.stage, origin.op) if origin else (None, None)
+    site = origin.site if origin else found.root and found.root.site
     message, label, fix = _WORDS[stage]
-    what = "the loss is" if found.in_loss else "the gradients hold"
+    is_nan = origin.level == 2 if origin and origin.level else found.is_nan
+    message = message.format(
+        actor=analysis.names.actor(op),
+        what="the loss is" if found.in_loss else "the gradients hold",
+        value="NaN" if is_nan else "an infinity",
+    )
+    if stage is Stage.FORWARD and op and not _is_risky(op):
+        fix = _forward_advice(analysis, op, is_nan)
+    elif stage is None and analysis.facts.clock.unrecorded:
+        fix = f"trace the first {found.step:,} steps again, without `every`, which left this one out"
     hooks = analysis.facts.grads.hooks
     suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.leaves))
+    spans = [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)]
+    if origin and origin.source and origin.source.site != site:
+        spans.append((origin.source.site, "the data is made here"))
     return Claim(
         KIND,
         severity,
-        f"{message.format(actor=analysis.names.actor(op), what=what)}, first in step {found.step}",
+        f"{message}, first in step {found.step}" + ", and torch then raises" * found.crashed,
         site=site or analysis.facts.grads.last_backward,
         label=label,
         fix=fix,
-        spans=[(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)],
+        spans=spans,
         parameters=analysis.parameter_names(found.leaves),
         count=count,
-        marks=[(op or found.root, "NaN or infinity starts here")],
+        certain=found.crashed,
+        marks=[(op or found.root, "first not finite here")],
         inferred=origin is not found.origin,
         onset=found.step,
     )
+
+
+def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
+    """For an operation that has no singular point, and so no use for an epsilon."""
+    inputs = [analysis.ops[each] for each in op.parents if each in analysis.ops]
+    if any(0 in (each.shape or ()) for each in inputs):
+        return "its input is empty, and a mean over no elements is NaN: skip this term then"
+    if op.dtype == "float16" and not is_nan:
+        return "its result is past 65,504, the limit of float16: use bfloat16, or scale it down"
+    if is_nan and (op.name in operations.ATTENDS or op.name in operations.LOSSES):
+        return "check that each row has an element that is not masked or ignored"
+    return f"its inputs are too large: {_DIVERGES}"
+
+
+def _with_prelude(analysis: Analysis, claim: Claim, ending: str) -> Claim:
+    """Tell of what was already out of its range when the first value stopped being finite."""
+    facts, step = analysis.section(NonFiniteFacts), claim.onset or 0
+    lasting = (each for each in facts.spikes if each.start.step <= step <= each.until + _GAP)
+    spike = min(lasting, key=lambda each: (each.start.step, not each.of_loss), default=None)
+    outlier = _outlier_in(facts, spike.start.step if spike else step)
+    if spike and (outlier or spike.start.step < step):
+        claim.spans.insert(0, (claim.site, claim.message.partition(", first in")[0]))
+        claim.message = f"{_rise(spike)}, and {ending} in step {step}"
+        claim.fix, claim.onset = _DIVERGES, spike.start.step
+        claim.spans = claim.spans if outlier else claim.spans[1:]
+    elif outlier:
+        claim.spans.insert(0, (claim.site, claim.label))
+    return _with_cause(analysis, claim, spike, outlier)
+
+
+def _outlier_in(facts: NonFiniteFacts, step: int) -> Outlier | None:
+    out = (each for each in facts.outliers if each.step <= step <= each.until + 1)
+    return min(out, key=lambda each: (each.step, each.user.id), default=None)
+
+
+def _rise(spike: Spike) -> str:
+    step, before, value, is_jump = spike.start
+    subject = "the loss" if spike.of_loss else "the gradients' norm"
+    verb = "jumped" if is_jump else "rose"
+    return f"{subject} {verb} from {before:.3g} to {value:.3g} in step {step} (counting from 1)"
+
+
+def _with_cause(analysis: Analysis, claim: Claim, spike: Spike | None, outlier: Outlier | None) -> Claim:
+    if outlier:
+        source, (low, high) = outlier.source, outlier.usual
+        variable = source and analysis.facts.flow.variables.get(source.id)
+        name = f"`{variable}`" if variable else analysis.names.value(source, "an input")
+        element = f" at {list(outlier.index)}" if outlier.index else ""
+        claim.message += (
+            f". In step {outlier.step}, {name} holds {outlier.worst:.4g}{element}; "
+            f"before, it was within {low:.2g}..{high:.2g}"
+        )
+        is_data = source is None or source.is_data
+        claim.site = (source and source.site) or outlier.user.site
+        claim.label, claim.onset, claim.inferred = "this leaves its range", outlier.step, False
+        claim.fix = "find that element in the data, and clean or scale it" if is_data else "keep this value from growing"
+        claim.spans.insert(0, (outlier.user.site if outlier.user.site != claim.site else None, "used here"))
+        claim.marks.insert(0, (outlier.user, "its input is out of range"))
+    elif spike and spike.grown and claim.onset == spike.start.step:
+        op, factor = spike.grown
+        claim.message += f". The first result out of its range then was that of {analysis.names.actor(op)}"
+        claim.spans.append((op.site, f"{factor:,.0f} times its first size"))
+    return claim
+
+
+def _passing(analysis: Analysis, spike: Spike) -> Claim:
+    step = spike.start.step
+    has_passed = spike.until < analysis.facts.clock.iterations
+    claim = Claim(
+        KIND,
+        Severity.NOTE,
+        _rise(spike) + f", and was back in step {spike.until + 1}" * has_passed,
+        site=spike.root and spike.root.site,
+        label="this loss",
+        fix=f"nothing, if it is rare; otherwise {_DIVERGES}",
+        onset=step,
+    )
+    return _with_cause(analysis, claim, spike, _outlier_in(analysis.section(NonFiniteFacts), step))
 
 
 def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim]:
@@ -156,22 +260,19 @@ def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim
         yield claim
 
 
-def _by_update(analysis: Analysis, spoilt: NonFiniteUpdate) -> Claim:
-    leaves = analysis.leaves(spoilt.leaves)
+def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
+    leaves = analysis.leaves(update.leaves)
     holder, half = analysis.holder(leaves[0]), movement_of(analysis, leaves[0]).half
     return Claim(
         KIND,
         Severity.ERROR,
-        f"the update turns finite weights into NaN or infinity, in step {spoilt.step}",
-        site=spoilt.site,
+        f"the update turns finite weights into NaN or infinity, in step {update.step}",
+        site=update.site,
         label="from gradients that are finite",
         fix="keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
         if half
         else "check the learning rate and the optimizer's eps",
-        spans=[
-            (holder.created if holder else None, "built here"),
-            (leaves[0].cast_at, "cast here"),
-        ],
-        parameters=analysis.parameter_names(spoilt.leaves),
-        onset=spoilt.step,
+        spans=[(holder.created if holder else None, "built here"), (leaves[0].cast_at, "cast here")],
+        parameters=analysis.parameter_names(update.leaves),
+        onset=update.step,
     )

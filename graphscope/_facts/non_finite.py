@@ -26,6 +26,8 @@ class NonFiniteOrigin(NamedTuple):
     stage: Stage
     site: Site | None
     op: Op | None
+    level: int = 0  # 1 for an infinity and 2 for NaN, if this very value was measured
+    source: Op | None = None  # that made the data
     overflow: bool = False  # in half precision, from a large gradient: a smaller scale cures it
 
 
@@ -38,6 +40,32 @@ class NonFinite(NamedTuple):
     root: Op | None
     in_loss: bool
     scale: float | None  # of the GradScaler, if there was one
+    is_nan: bool = True  # and not an infinity
+    crashed: bool = False  # it made torch raise before any backward
+
+
+@dataclass(slots=True)
+class Outlier:
+    """An operand that is off the graph, such as a batch, has left the range that it had at first."""
+
+    step: int
+    until: int  # the last step in which it was out
+    source: Op | None  # that made it
+    user: Op
+    worst: float
+    index: tuple[int, ...] | None  # of that element, unless it is on a device
+    usual: tuple[float, float]
+
+
+@dataclass(slots=True)
+class Spike:
+    """The loss, or else the gradients' joint norm, has left the range that it had at first."""
+
+    start: Excursion
+    until: int
+    root: Op | None
+    of_loss: bool
+    grown: tuple[Op, float] | None = None  # the first module's result that had too, by this factor
 
 
 @dataclass
@@ -48,4 +76,6 @@ class NonFiniteFacts:
     count: int = 0  # of those
     left: NonFinite | None = None  # still in `.grad`, and nothing has looked at it
     discarded: NonFinite | None = None  # the one that began the longest run below
-    run: int = 0  # the most backward passes in a row that gave one, with no update between
+    run: int = 0  # the most passes in a row that gave one, with no update between
+    outliers: list[Outlier] = field(default_factory=list)  # the latest few
+    spikes: list[Spike] = field(default_factory=list)

@@ -35,3 +35,21 @@ def identify(state: State, tensor: Tensor) -> tuple[Op | None, float | None]:
             return state.flow.off_graph_source(tensor), None
         retained = tensor.grad if tensor.retains_grad else None
         return state.flow.op_of(node), norms.resolve([norms.norm(retained)])[0]
+
+
+def parts_of(state: State, subject: object) -> list[tuple[Module | Leaf, str]]:
+    """A parameter, or a module's parameters and buffers: each as a leaf, or by its module."""
+    if not isinstance(subject, nn.Module | Tensor):
+        raise TypeError(f"Give modules, parameters, names or globs, not a {type(subject).__name__}.")
+    tensors = list(subject.parameters()) if isinstance(subject, nn.Module) else [subject]
+    leaves = [leaf for leaf in map(state.leaves.find, tensors) if leaf]
+    parts: list[tuple[Module | Leaf, str]] = [(leaf, "") for leaf in leaves]
+    for module in subject.modules() if isinstance(subject, nn.Module) else ():
+        buffers = (name for name, each in compat.own_buffers(module).items() if each is not None)
+        parts += [(state.modules.fact(module), name) for name in buffers]
+    if not parts or len(leaves) < len(tensors):
+        raise ValueError(
+            f"The trace knows nothing of this {type(subject).__name__}, or of a part of it. "
+            "If the block does not use it, pass it to trace()."
+        )
+    return parts

@@ -45,7 +45,7 @@ def misdirection(report: Report, term: str, what: Sequence[str]) -> str | None:
     if term not in known:
         raise ValueError(f"No loss or term is called {term!r}.{_suggestion(term, known)}")
     rows = {row.name: row for row in report.parameters}
-    wanted = [name for name in _resolve(report, what, rows) if rows[name].reason != FROZEN]
+    wanted = [name for name in _resolve(report, what, {*rows, *report.unchanged}) if name in rows and rows[name].reason != FROZEN]
     lines = []
     if not wanted:
         lines.append(f"All of {', '.join(what)} is frozen, so `{term}` cannot train it.")
@@ -99,7 +99,7 @@ def _resolve(report: Report, what: Sequence[str], among: Collection[str]) -> lis
                 f"No module or parameter is called {pattern!r}.{_suggestion(pattern, known)}"
             )
         found += matches
-    return list(dict.fromkeys(found))
+    return sorted(set(found))
 
 
 def _suggestion(name: str, known: Collection[str]) -> str:

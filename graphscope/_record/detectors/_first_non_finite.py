@@ -26,49 +26,63 @@ class _Value(NamedTuple):
     norm: norms.DeferredScalar
 
 
-def first_non_finite(state: State, backward: Backward) -> NonFiniteOrigin | None:
+def saved_results(state: State, roots: Sequence[Node]) -> list[tuple[Op, norms.DeferredScalar]]:
+    """The norm of each operation's result that the graph has saved, in the order of the forward."""
+    saved = _saved(state, _makers(state, roots))
+    return [(op, norm) for op, role, norm in saved if role == _RESULT]
+
+
+def _makers(state: State, roots: Sequence[Node]) -> dict[Node, Op]:
+    return {node: op for node, op, _ in nodes.walk(roots, state.flow.key) if op}
+
+
+def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFiniteOrigin | None:
     """Go by what the graph has saved, which is most values that matter, and costs nothing before.
 
-    None if nothing that it saved can be read, as under checkpointing.
+    `ends` are the tensors that `root` stands for. None if nothing that the graph saved can be
+    read, as under checkpointing.
     """
-    visits = [visit for visit in nodes.walk(backward.nodes, state.flow.key) if visit.op]
-    maker = {node: op for node, op, _ in visits if op}
-    key = state.flow.key
+    last = {node: end for end in ends if (node := nodes.node_of(end)) is not None}
+    maker, key = _makers(state, list(last)), state.flow.key
     singular = {
         op.id
         for node, op in maker.items()
         if key in node.metadata and nodes.name_of(node) in operations.SINGULAR
     }
-    saved = list(_saved(maker, key)) if state.saves.may_read_slots() else []
+    saved = _saved(state, maker)
     if not saved:
         return None
-    saved.sort(key=lambda each: (each.op.id, each.role))
+    saved += [_Value(maker[node], _RESULT, norms.norm(end)) for node, end in last.items() if node in maker]
     levels: dict[int, int] = {}
     for (op, role, _), size in zip(
         saved, norms.resolve([each.norm for each in saved]), strict=True
     ):
         level = norms.badness(size)
         if role == _WEIGHT and level and not any(levels.values()):
-            return NonFiniteOrigin(Stage.WEIGHT, op.site, op)
+            return NonFiniteOrigin(Stage.WEIGHT, op.site, op, level)
         # Inside an operation, a finite value says nothing of its result, and a mask is infinite.
         if (role == _RESULT and size is not None) or (role == _INSIDE and level == _NAN):
             levels[op.id] = max(levels.get(op.id, _FINITE), level)
-    root = backward.root
-    levels[root.id] = _NAN
+    levels[root.id] = levels.get(root.id) or _NAN
     ops = {op.id: op for op in maker.values()} | {root.id: root}
     non_finite = [
         op
         for op in _back_to_finite(root, ops, levels)
         if levels.get(op.id, _FINITE) > (op.name in operations.KEEPS_MASK)
     ]
-    first = min(non_finite, key=lambda op: op.id)
+    first = min(non_finite, key=lambda op: op.id, default=root)
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.
     unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
     first = max(unknown, key=lambda op: op.id, default=first)
-    return NonFiniteOrigin(Stage.FORWARD, first.site, first)
+    return NonFiniteOrigin(Stage.FORWARD, first.site, first, levels.get(first.id, _FINITE))
 
 
-def _saved(maker: dict[Node, Op], key: object) -> Iterator[_Value]:
+def _saved(state: State, maker: dict[Node, Op]) -> list[_Value]:
+    found = _read_slots(maker, state.flow.key) if state.saves.may_read_slots() else ()
+    return sorted(found, key=lambda each: (each.op.id, each.role))
+
+
+def _read_slots(maker: dict[Node, Op], key: object) -> Iterator[_Value]:
     for node, user in maker.items():
         for edge, _ in nodes.pin(node):
             if type(edge) is compat.AccumulateGrad:

@@ -67,8 +67,8 @@ class Memory(Detector):
         """The frames that the error has unwound still hold the graph."""
         if isinstance(event.error, RuntimeError | MemoryError):  # as each allocator's error is
             frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
-            held = (v for frame in frames for v in variables.local_variables(frame).values())
-            roots = {node for t in _tensors(held) if (node := nodes.node_of(t)) is not None}
+            held = (tensor for frame in frames for tensor in variables.tensors_in(frame))
+            roots = {node for t in held if (node := nodes.node_of(t)) is not None}
             self._measure(nodes.by_op(roots, self.state.flow.key))
 
     def _measure(self, graph: dict[Op, list[Node]]) -> None:
@@ -129,9 +129,3 @@ def _inner(tensor: Tensor) -> UntypedStorage | None:
     return None if values is None else storage_of(values)
 
 
-def _tensors(values: Iterable[object], depth: int = 2) -> Iterator[Tensor]:
-    for value in values:
-        if issubclass(type(value), Tensor):  # not isinstance: it would run a proxy's `__class__`
-            yield value  # type: ignore[misc]
-        elif depth:
-            yield from _tensors((item for _, item in variables.items(value)), depth - 1)

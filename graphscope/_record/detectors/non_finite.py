@@ -24,6 +24,10 @@ from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 
+_MAX_AHEAD = 8  # origins
+_GUARDS = ("isfinite", "isnan", "isinf", "item", "float")
+
+
 class NonFiniteValues(Detector):
     """Gathers origins as a step runs, since the first NaN spoils every step after it.
 
@@ -44,6 +48,10 @@ class NonFiniteValues(Detector):
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
         self._length = 0
+        self._is_nan = False  # the latest gradients that were not finite
+        self._tested: Op | None = None
+        self._skipped: list[tuple[Loss, NonFiniteOrigin | None]] = []  # not finite, with no backward yet
+        self._ranges = Ranges(state, self._own)
         self._wants_graph = False  # that of the next step, as this one's went unseen
 
     # Origins
@@ -55,9 +63,28 @@ class NonFiniteValues(Detector):
             zip(event.operands, event.sources, strict=False)
         ):
             is_data = source is None or (not source.leaves and source.leaf is None)
-            if is_data and operand is not event.output and operand.is_floating_point():
-                # Infinities in a later operand may well be a mask.
-                self._suspect(Stage.DATA, op, norms.norm(operand), tolerated=bool(position))
+            if is_data and operand is not event.output and (ends := norms.extremes(operand)):
+                made = source or self.state.data.find(operand)
+                came = functools.partial(self._input_came, event.invocation.call, position, op, made)
+                if operand.is_cpu:
+                    came(operand, ends)  # type: ignore[arg-type]
+                else:
+                    self.later(ends, functools.partial(came, None))
+
+    def _input_came(
+        self, call: CallSite, position: int, op: Op, source: Op | None, tensor: Tensor | None, ends: Numbers
+    ) -> None:
+        low, high = ends
+        if low is None or high is None:
+            return
+        self._ranges.input_measured((call, position), op, source, (low, high), tensor)
+        level = max(badness(low), badness(high))
+        if level > bool(position):  # infinities in a later operand may well be a mask
+            origin = NonFiniteOrigin(Stage.DATA, op.site, op, level, source)
+            self.later([], lambda _: self._note_ahead(origin))
+
+    def _note_ahead(self, origin: NonFiniteOrigin) -> None:
+        self._ahead[_MAX_AHEAD:] = [origin]
 
     @on(events.NodeMade, operations.SINGULAR)
     def singular(self, event: events.NodeMade) -> None:
@@ -77,7 +104,7 @@ class NonFiniteValues(Detector):
     def _suspect(self, stage: Stage, op: Op, reading: DeferredScalar, *, tolerated: bool) -> None:
         def came(numbers: Numbers) -> None:
             if badness(numbers[0]) > tolerated:
-                self._ahead[8:] = [NonFiniteOrigin(stage, op.site, op)]
+                self._note_ahead(NonFiniteOrigin(stage, op.site, op, badness(numbers[0])))
 
         if norms.is_waiting(reading) or badness(reading):
             self.later([reading], came)
@@ -93,7 +120,7 @@ class NonFiniteValues(Detector):
             before, after = numbers[: len(incoming)], numbers[len(incoming) :]
             if any(map(badness, after)) and not any(map(badness, before)):
                 overflow = is_half and max(filter(None, before), default=0) >= 1
-                origin = NonFiniteOrigin(Stage.BACKWARD, op.site, op, overflow)
+                origin = NonFiniteOrigin(Stage.BACKWARD, op.site, op, max(map(badness, after)), None, overflow)
                 self._origins.setdefault(Stage.BACKWARD, origin)
 
         self.later([*incoming, *outgoing], came)
@@ -105,9 +132,12 @@ class NonFiniteValues(Detector):
             self._wants_graph = False
             self.state.log.keep()
         afresh = not self.state.grads.unapplied & this.root.leaves
-        found = first_non_finite(self.state, this) if badness(this.loss.value) else None
+        self._ranges.before_backward(this)
+        is_bad = badness(this.loss.value)
+        found = first_non_finite(self.state, this.root, this.outputs) if is_bad else None
         self.later([], functools.partial(self._begin, this.loss, found, afresh))
         self._edit = None
+        self._skipped.clear()
 
     def _begin(self, loss: Loss, found: NonFiniteOrigin | None, afresh: bool, _: Numbers) -> None:
         if afresh:
@@ -123,6 +153,52 @@ class NonFiniteValues(Detector):
             self._bad_loss = self._bad_loss or loss
             self.state.scalars.hurry()
 
+    @on(events.LossMeasured)
+    def loss_came(self, event: events.LossMeasured) -> None:
+        loss = event.loss
+        self._ranges.measured(loss.left_range, loss.step, loss.root, of_loss=True)
+
+    @on(events.Computed, _GUARDS)
+    def tested(self, event: events.Computed) -> None:
+        """The program looks at a loss before its backward, and may skip the step."""
+        (tensor, *_), (source, *_) = event.operands or [None], event.sources or [None]
+        is_loss = source and source.leaves and source.id > self.state.clock.last_backward
+        if tensor is None or source is None or not is_loss or tensor.numel() != 1 or source is self._tested:
+            return
+        self._tested, value = source, norms.number(tensor)
+        if self.state.scalars.is_hurried:
+            (value,) = norms.resolve([value])
+        found = first_non_finite(self.state, source, [tensor]) if badness(value) else None
+        loss = Loss(event.invocation.call.site, source, self.state.clock.step_under_way, False)
+        self.later([value], functools.partial(self._tested_came, loss, found))
+        if badness(value):
+            self.state.scalars.flush()
+
+    def _tested_came(self, loss: Loss, found: NonFiniteOrigin | None, numbers: Numbers) -> None:
+        (loss.value,) = numbers
+        if badness(loss.value) and loss.root.id > self.state.clock.last_backward:
+            self._skipped.append((loss, found))
+        if len(self._skipped) > 1:  # another has come, so no backward is to follow the first
+            earlier, origin = self._skipped.pop(0)
+            self._begin(earlier, origin, True, [])
+            self._extend_run(self._describe(earlier.step, 0, earlier))
+            self._bad_loss = None
+            self.state.requests.inspect_all_ops(self, loss.root.leaves)
+
+    @on(events.Crashed)
+    def crashed(self, event: events.Crashed) -> None:
+        """A NaN makes `binary_cross_entropy` and the distributions raise, with no backward."""
+        frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
+        torchs = (frame for frame in frames if owner_of(frame.f_code.co_filename) is Owner.TORCH)
+        for frame in list(torchs)[-1:] if isinstance(event.error, RuntimeError | ValueError) else ():
+            for tensor in variables.tensors_in(frame):
+                node = nodes.node_of(tensor)
+                op = None if node is None else self.state.flow.op_of(node)
+                if op and badness(norms.resolve([norms.norm(tensor)])[0]) == 2 and not self._own.kept:
+                    loss = Loss(op.site or self.state.frames.site(frame), op, self.state.clock.step_under_way, False, math.nan)
+                    self._begin(loss, first_non_finite(self.state, op, [tensor]), True, [])
+                    self._keep(self._describe(loss.step, 0, loss)._replace(crashed=True))
+
     @on(events.GradChanged)
     def changed(self, event: events.GradChanged) -> None:
         if event.unused:
@@ -134,7 +210,10 @@ class NonFiniteValues(Detector):
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
         bad, loss = event.non_finite, event.loss
+        if bad:
+            self._is_nan = any(badness(norm) == 2 for norm in event.norms.values())
         if event.moment is Moment.APPLIED:
+            self._ranges.measured(event.left_range, event.step, loss and loss.root, of_loss=False)
             self._length = 0
             if bad or self._bad_loss:
                 self._keep(self._describe(event.step, bad, loss))
@@ -158,7 +237,8 @@ class NonFiniteValues(Detector):
     def _describe(self, step: int, mask: LeafSet, loss: Loss | None) -> NonFinite:
         root = loss.root if loss else None
         scale = loss.scale if loss and loss.scaled else None
-        return NonFinite(step, self._origin(), mask, root, self._bad_loss is not None, scale)
+        is_nan = badness(self._bad_loss.value) == 2 if self._bad_loss else self._is_nan
+        return NonFinite(step, self._origin(), mask, root, bool(self._bad_loss), scale, is_nan)
 
     def _origin(self) -> NonFiniteOrigin | None:
         origins = self._origins

@@ -101,6 +101,15 @@ def search(frames: Iterable[FrameType], files_calling_torch: Container[str]) -> 
         level = deeper
 
 
+def tensors_in(frame: FrameType) -> Iterator[Tensor]:
+    """Those that its variables hold, in lists and dicts too."""
+    level = list(local_variables(frame).values())
+    for _ in range(_DEPTH):
+        # Not isinstance: it would run the `__class__` of a proxy.
+        yield from (value for value in level if issubclass(type(value), Tensor))
+        level = [item for value in level for _, item in items(value)]
+
+
 def items(container: Any) -> Iterator[tuple[str, Any]]:
     """The contents of a plain list, tuple or dict, each with its subscript."""
     kind = type(container)

@@ -60,6 +60,16 @@ class Clock:
         """In a block that has had no update, each backward counts as a step."""
         return self.step if self._facts.updates else max(self._facts.backwards, 1)
 
+    @property
+    def step_under_way(self) -> int:
+        """That of a forward pass, going by how the step before it ended."""
+        if not self._facts.updates:
+            return self._facts.backwards + 1
+        is_over = self.ends_iteration or all(
+            each.last_step >= self._step_began for each in self._optimizers if each.steps
+        )
+        return self._facts.iterations + is_over
+
     def is_of_earlier_iteration(self, time: int, leaves: LeafSet) -> bool:
         """Whether all that train these leaves have had their turn since then."""
         holders = [each for each in self._optimizers if each.held & leaves and each.active]

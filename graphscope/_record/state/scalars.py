@@ -36,6 +36,10 @@ class ScalarQueue:
         """Whether the next loss will be known before its backward."""
         return not self._has_waited or self._hurried > 0
 
+    @property
+    def is_hurried(self) -> bool:
+        return self._hurried > 0
+
     def hurry(self) -> None:
         """Something is wrong: wait for the device before each of the next backward passes."""
         self._hurried = 8

@@ -90,10 +90,10 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
 
 def unchanged(analysis: Analysis) -> dict[str, bool | None]:
     """By checksum, and for a leaf that has none, by whether an update was seen to move it."""
-    facts = analysis.section(ChecksumFacts)
+    facts, leaves = analysis.section(ChecksumFacts), analysis.facts.leaves.all
     found: dict[str, bool | None] = {}
     for module, first in facts.first.items():
-        last, path = facts.last.get(module, {}), analysis.names.path(module)
+        last = facts.last.get(module, {})
         for attribute, before in first.items():
             index, now = module.slots.get(attribute), last.get(attribute)
             name = (
@@ -127,7 +127,7 @@ def _current(analysis: Analysis, leaf: Leaf) -> _Current:
 
 @once
 def _latest_steps(analysis: Analysis) -> dict[Optimizer | None, int]:
-    """In which each optimizer's work was last recorded; and under None, that on all other leaves."""
+    """In which each optimizer's work was last recorded. None stands for all other leaves."""
     steps: dict[Optimizer | None, int] = {}
     for leaf in analysis.leaves(analysis.parameters):
         holder = analysis.holder(leaf)
