@@ -63,7 +63,11 @@ class Names:
 
     def member(self, owner: Module | Leaf, attribute: str) -> str:
         """A leaf, or else a module's buffer."""
-        return self.leaf(owner.index) if isinstance(owner, Leaf) else _joined(self.path(owner), attribute)
+        return (
+            self.leaf(owner.index)
+            if isinstance(owner, Leaf)
+            else _joined(self.path(owner), attribute)
+        )
 
     def qualified(self, leaf: Leaf) -> str:
         """The name with its model's variable in front, even if there is only one model."""

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from graphscope import _checks
 from graphscope._api.tables import Layers, Memory, Operations, Parameters, Terms
 from graphscope._render import dot, formats, notebook, terminal
-from graphscope._report import storage, why
+from graphscope._report import intent, storage, why
 from graphscope._report.finding import Finding
 from graphscope._report.headline import headline
+from graphscope._report.names import printable
 from graphscope._report.report import Report, Verdict
 from graphscope._report.sharing import shareable
 
@@ -123,7 +124,9 @@ class Diagnosis:
     def _names(self, things: tuple[object, ...]) -> list[str]:
         for thing in things:
             if not isinstance(thing, str):
-                raise TypeError(f"A saved report takes names and globs, not a {type(thing).__name__}.")
+                raise TypeError(
+                    f"A saved report takes names and globs, not a {type(thing).__name__}."
+                )
         return list(map(str, things))
 
     def save(self, path: StrPath) -> Path:

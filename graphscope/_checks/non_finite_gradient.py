@@ -47,14 +47,22 @@ make one. Where there is none, the finding points at the loss, and says that it 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY, movement_of
 from graphscope._facts import operations
 from graphscope._facts.chain import NonFiniteUpdate, WeightFacts
-from graphscope._facts.flow import LeafSet
-from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
+from graphscope._facts.flow import LeafSet, Op
+from graphscope._facts.non_finite import (
+    NonFinite,
+    NonFiniteFacts,
+    NonFiniteOrigin,
+    Outlier,
+    Spike,
+    Stage,
+)
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
@@ -115,7 +123,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield _with_prelude(analysis, claim, f"{subject} {'NaN' if found.is_nan else 'infinite'}")
     elif facts.discarded:
         yield from _discarded(analysis, facts.discarded, facts.run)
-    elif spike := next((each for each in facts.spikes if each.start.is_jump and each.of_loss), None):
+    elif spike := next(
+        (each for each in facts.spikes if each.start.is_jump and each.of_loss), None
+    ):
         yield _passing(analysis, spike)
 
 
@@ -148,7 +158,9 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
     if stage is Stage.FORWARD and op and not _is_risky(op):
         fix = _forward_advice(analysis, op, is_nan)
     elif stage is None and analysis.facts.clock.unrecorded:
-        fix = f"trace the first {found.step:,} steps again, without `every`, which left this one out"
+        fix = (
+            f"trace the first {found.step:,} steps again, without `every`, which left this one out"
+        )
     hooks = analysis.facts.grads.hooks
     suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.leaves))
     spans = [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)]
@@ -211,7 +223,9 @@ def _rise(spike: Spike) -> str:
     return f"{subject} {verb} from {before:.3g} to {value:.3g} in step {step} (counting from 1)"
 
 
-def _with_cause(analysis: Analysis, claim: Claim, spike: Spike | None, outlier: Outlier | None) -> Claim:
+def _with_cause(
+    analysis: Analysis, claim: Claim, spike: Spike | None, outlier: Outlier | None
+) -> Claim:
     if outlier:
         source, (low, high) = outlier.source, outlier.usual
         variable = source and analysis.facts.flow.variables.get(source.id)
@@ -224,12 +238,20 @@ def _with_cause(analysis: Analysis, claim: Claim, spike: Spike | None, outlier: 
         is_data = source is None or source.is_data
         claim.site = (source and source.site) or outlier.user.site
         claim.label, claim.onset, claim.inferred = "this leaves its range", outlier.step, False
-        claim.fix = "find that element in the data, and clean or scale it" if is_data else "keep this value from growing"
-        claim.spans.insert(0, (outlier.user.site if outlier.user.site != claim.site else None, "used here"))
+        claim.fix = (
+            "find that element in the data, and clean or scale it"
+            if is_data
+            else "keep this value from growing"
+        )
+        claim.spans.insert(
+            0, (outlier.user.site if outlier.user.site != claim.site else None, "used here")
+        )
         claim.marks.insert(0, (outlier.user, "its input is out of range"))
     elif spike and spike.grown and claim.onset == spike.start.step:
         op, factor = spike.grown
-        claim.message += f". The first result out of its range then was that of {analysis.names.actor(op)}"
+        claim.message += (
+            f". The first result out of its range then was that of {analysis.names.actor(op)}"
+        )
         claim.spans.append((op.site, f"{factor:,.0f} times its first size"))
     return claim
 
@@ -241,7 +263,7 @@ def _passing(analysis: Analysis, spike: Spike) -> Claim:
         KIND,
         Severity.NOTE,
         _rise(spike) + f", and was back in step {spike.until + 1}" * has_passed,
-        site=spike.root and spike.root.site,
+        site=spike.root.site if spike.root else None,
         label="this loss",
         fix=f"nothing, if it is rare; otherwise {_DIVERGES}",
         onset=step,
@@ -272,7 +294,10 @@ def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
         fix="keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
         if half
         else "check the learning rate and the optimizer's eps",
-        spans=[(holder.created if holder else None, "built here"), (leaves[0].cast_at, "cast here")],
+        spans=[
+            (holder.created if holder else None, "built here"),
+            (leaves[0].cast_at, "cast here"),
+        ],
         parameters=analysis.parameter_names(update.leaves),
         onset=update.step,
     )

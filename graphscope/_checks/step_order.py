@@ -58,6 +58,7 @@ from collections.abc import Iterable, Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.loss_names import loss_name
 from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._checks import _lost_updates
 from graphscope._facts.chain import GradientFacts

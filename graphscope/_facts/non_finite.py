@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphscope._facts.chain import Excursion
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Site
 
@@ -46,7 +47,7 @@ class NonFinite(NamedTuple):
 
 @dataclass(slots=True)
 class Outlier:
-    """An operand that is off the graph, such as a batch, has left the range that it had at first."""
+    """An operand that is off the graph, such as a batch, has left its first range."""
 
     step: int
     until: int  # the last step in which it was out

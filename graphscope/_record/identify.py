@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from graphscope._facts.flow import Op
+from graphscope._facts.flow import Module, Op
+from graphscope._facts.training import Leaf
 from graphscope._record.intercept import compat, nodes, norms
 from graphscope._record.state.shared import State
 
@@ -40,7 +41,9 @@ def identify(state: State, tensor: Tensor) -> tuple[Op | None, float | None]:
 def parts_of(state: State, subject: object) -> list[tuple[Module | Leaf, str]]:
     """A parameter, or a module's parameters and buffers: each as a leaf, or by its module."""
     if not isinstance(subject, nn.Module | Tensor):
-        raise TypeError(f"Give modules, parameters, names or globs, not a {type(subject).__name__}.")
+        raise TypeError(
+            f"Give modules, parameters, names or globs, not a {type(subject).__name__}."
+        )
     tensors = list(subject.parameters()) if isinstance(subject, nn.Module) else [subject]
     leaves = [leaf for leaf in map(state.leaves.find, tensors) if leaf]
     parts: list[tuple[Module | Leaf, str]] = [(leaf, "") for leaf in leaves]

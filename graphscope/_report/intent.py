@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-import glob
 import re
 from collections.abc import Collection, Sequence
 
@@ -45,7 +44,11 @@ def misdirection(report: Report, term: str, what: Sequence[str]) -> str | None:
     if term not in known:
         raise ValueError(f"No loss or term is called {term!r}.{_suggestion(term, known)}")
     rows = {row.name: row for row in report.parameters}
-    wanted = [name for name in _resolve(report, what, {*rows, *report.unchanged}) if name in rows and rows[name].reason != FROZEN]
+    wanted = [
+        name
+        for name in _resolve(report, what, {*rows, *report.unchanged})
+        if name in rows and rows[name].reason != FROZEN
+    ]
     lines = []
     if not wanted:
         lines.append(f"All of {', '.join(what)} is frozen, so `{term}` cannot train it.")
@@ -87,12 +90,10 @@ def _resolve(report: Report, what: Sequence[str], among: Collection[str]) -> lis
     prefix = f"{report.graph.variable}." if report.graph.variable else ""
     found: list[str] = []
     for pattern in what:
-        globs = (pattern, f"{glob.escape(pattern)}.*", glob.escape(pattern))
-        matches = [
-            n
-            for n in among
-            if any(fnmatch.fnmatchcase(s, g) for s in (n, prefix + n) for g in globs)
-        ]
+        fits = re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}([.]|$)").match
+        matches = (
+            [pattern] if pattern in among else [n for n in among if fits(n) or fits(prefix + n)]
+        )
         if not matches:
             known = {each for name in among for each in (name, *prefixes(name))}
             raise ValueError(

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.graph import walk
 from graphscope._facts.non_finite import NonFiniteOrigin, Stage
-from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, nodes, norms
 from graphscope._record.intercept.compat import Node
 from graphscope._record.state.shared import State
@@ -52,7 +53,9 @@ def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFinit
     saved = _saved(state, maker)
     if not saved:
         return None
-    saved += [_Value(maker[node], _RESULT, norms.norm(end)) for node, end in last.items() if node in maker]
+    saved += [
+        _Value(maker[node], _RESULT, norms.norm(end)) for node, end in last.items() if node in maker
+    ]
     levels: dict[int, int] = {}
     for (op, role, _), size in zip(
         saved, norms.resolve([each.norm for each in saved]), strict=True

@@ -2,6 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphscope._facts.chain import Excursion, Range
+from graphscope._facts.flow import Op
+from graphscope._facts.non_finite import NonFiniteFacts, Outlier, Spike
+from graphscope._record.detectors._first_non_finite import saved_results
+from graphscope._record.events import Backward
+from graphscope._record.intercept import compat, norms
+from graphscope._record.state.scalars import Numbers
+from graphscope._record.state.shared import State
+
 _MAX_KEPT = 16  # outliers, and spikes
 _MAX_OPERATIONS = 5_000  # of a graph whose saved results are measured
 
@@ -13,10 +29,17 @@ class Ranges:
         self._state = state
         self._facts = facts
         self._inputs: dict[object, _Input] = {}
-        self._results: dict[object, dict[object, float]] = {}  # each loss's first, by line and module
+        self._results: dict[
+            object, dict[object, float]
+        ] = {}  # each loss's first, by line and module
 
     def input_measured(
-        self, key: object, user: Op, source: Op | None, ends: tuple[float, float], tensor: Tensor | None
+        self,
+        key: object,
+        user: Op,
+        source: Op | None,
+        ends: tuple[float, float],
+        tensor: Tensor | None,
     ) -> None:
         """`tensor` is given while it can be read without waiting for a device."""
         known = self._inputs.get(key) or self._inputs.setdefault(key, _Input(Range(), *ends))
@@ -30,7 +53,9 @@ class Ranges:
         elif math.isfinite(worst):
             known.low, known.high = min(known.low, ends[0]), max(known.high, ends[1])
 
-    def measured(self, left: Excursion | None, step: int, root: Op | None, *, of_loss: bool) -> None:
+    def measured(
+        self, left: Excursion | None, step: int, root: Op | None, *, of_loss: bool
+    ) -> None:
         spikes = self._facts.spikes
         if known := next((each for each in spikes if each.start is left), None):
             known.until = step

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -127,5 +126,3 @@ def _inner(tensor: Tensor) -> UntypedStorage | None:
     """Of a sparse tensor's values, or of this rank's shard."""
     values = None if isinstance(tensor, nn.Parameter) else norms.values_of(tensor)
     return None if values is None else storage_of(values)
-
-

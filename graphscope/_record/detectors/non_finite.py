@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.chain import Loss
@@ -16,13 +19,14 @@ from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.detectors._first_non_finite import first_non_finite
+from graphscope._record.detectors._ranges import Ranges
 from graphscope._record.events import Moment
-from graphscope._record.intercept import norms
+from graphscope._record.intercept import nodes, norms, variables
+from graphscope._record.intercept.frames import CallSite, Owner, owner_of
 from graphscope._record.intercept.invocation import Invocation
 from graphscope._record.intercept.norms import DeferredScalar, badness
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
-
 
 _MAX_AHEAD = 8  # origins
 _GUARDS = ("isfinite", "isnan", "isinf", "item", "float")
@@ -50,7 +54,9 @@ class NonFiniteValues(Detector):
         self._length = 0
         self._is_nan = False  # the latest gradients that were not finite
         self._tested: Op | None = None
-        self._skipped: list[tuple[Loss, NonFiniteOrigin | None]] = []  # not finite, with no backward yet
+        self._skipped: list[
+            tuple[Loss, NonFiniteOrigin | None]
+        ] = []  # not finite, with no backward yet
         self._ranges = Ranges(state, self._own)
         self._wants_graph = False  # that of the next step, as this one's went unseen
 
@@ -65,14 +71,22 @@ class NonFiniteValues(Detector):
             is_data = source is None or (not source.leaves and source.leaf is None)
             if is_data and operand is not event.output and (ends := norms.extremes(operand)):
                 made = source or self.state.data.find(operand)
-                came = functools.partial(self._input_came, event.invocation.call, position, op, made)
+                came = functools.partial(
+                    self._input_came, event.invocation.call, position, op, made
+                )
                 if operand.is_cpu:
                     came(operand, ends)  # type: ignore[arg-type]
                 else:
                     self.later(ends, functools.partial(came, None))
 
     def _input_came(
-        self, call: CallSite, position: int, op: Op, source: Op | None, tensor: Tensor | None, ends: Numbers
+        self,
+        call: CallSite,
+        position: int,
+        op: Op,
+        source: Op | None,
+        tensor: Tensor | None,
+        ends: Numbers,
     ) -> None:
         low, high = ends
         if low is None or high is None:
@@ -120,7 +134,9 @@ class NonFiniteValues(Detector):
             before, after = numbers[: len(incoming)], numbers[len(incoming) :]
             if any(map(badness, after)) and not any(map(badness, before)):
                 overflow = is_half and max(filter(None, before), default=0) >= 1
-                origin = NonFiniteOrigin(Stage.BACKWARD, op.site, op, max(map(badness, after)), None, overflow)
+                origin = NonFiniteOrigin(
+                    Stage.BACKWARD, op.site, op, max(map(badness, after)), None, overflow
+                )
                 self._origins.setdefault(Stage.BACKWARD, origin)
 
         self.later([*incoming, *outgoing], came)
@@ -161,9 +177,10 @@ class NonFiniteValues(Detector):
     @on(events.Computed, _GUARDS)
     def tested(self, event: events.Computed) -> None:
         """The program looks at a loss before its backward, and may skip the step."""
-        (tensor, *_), (source, *_) = event.operands or [None], event.sources or [None]
-        is_loss = source and source.leaves and source.id > self.state.clock.last_backward
-        if tensor is None or source is None or not is_loss or tensor.numel() != 1 or source is self._tested:
+        tensor, source = event.operands[0], event.sources[0]
+        if source is None or not source.leaves or source is self._tested:
+            return
+        if tensor.numel() != 1 or source.id < self.state.clock.last_backward:
             return
         self._tested, value = source, norms.number(tensor)
         if self.state.scalars.is_hurried:
@@ -190,12 +207,24 @@ class NonFiniteValues(Detector):
         """A NaN makes `binary_cross_entropy` and the distributions raise, with no backward."""
         frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
         torchs = (frame for frame in frames if owner_of(frame.f_code.co_filename) is Owner.TORCH)
-        for frame in list(torchs)[-1:] if isinstance(event.error, RuntimeError | ValueError) else ():
+        for frame in (
+            list(torchs)[-1:] if isinstance(event.error, RuntimeError | ValueError) else ()
+        ):
             for tensor in variables.tensors_in(frame):
                 node = nodes.node_of(tensor)
                 op = None if node is None else self.state.flow.op_of(node)
-                if op and badness(norms.resolve([norms.norm(tensor)])[0]) == 2 and not self._own.kept:
-                    loss = Loss(op.site or self.state.frames.site(frame), op, self.state.clock.step_under_way, False, math.nan)
+                if (
+                    op
+                    and badness(norms.resolve([norms.norm(tensor)])[0]) == 2
+                    and not self._own.kept
+                ):
+                    loss = Loss(
+                        op.site or self.state.frames.site(frame),
+                        op,
+                        self.state.clock.step_under_way,
+                        False,
+                        math.nan,
+                    )
                     self._begin(loss, first_non_finite(self.state, op, [tensor]), True, [])
                     self._keep(self._describe(loss.step, 0, loss)._replace(crashed=True))
 
@@ -213,7 +242,9 @@ class NonFiniteValues(Detector):
         if bad:
             self._is_nan = any(badness(norm) == 2 for norm in event.norms.values())
         if event.moment is Moment.APPLIED:
-            self._ranges.measured(event.left_range, event.step, loss and loss.root, of_loss=False)
+            self._ranges.measured(
+                event.left_range, event.step, loss.root if loss else None, of_loss=False
+            )
             self._length = 0
             if bad or self._bad_loss:
                 self._keep(self._describe(event.step, bad, loss))

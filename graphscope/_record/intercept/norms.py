@@ -122,7 +122,9 @@ def extremes(tensor: Tensor) -> Sequence[DeferredScalar]:
     if values is None or not values.numel() or not values.is_floating_point():
         return ()
     with compat.no_dispatch():
-        low, high = torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+        low, high = (
+            torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+        )
         return (low.item(), high.item()) if low.is_cpu else (low, high)
 
 

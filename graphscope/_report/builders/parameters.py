@@ -96,9 +96,7 @@ def unchanged(analysis: Analysis) -> dict[str, bool | None]:
         last = facts.last.get(module, {})
         for attribute, before in first.items():
             index, now = module.slots.get(attribute), last.get(attribute)
-            name = (
-                f"{path}.{attribute}".lstrip(".") if index is None else analysis.names.leaf(index)
-            )
+            name = analysis.names.member(module if index is None else leaves[index], attribute)
             found[name] = None if before is None or now is None else before == now
     for leaf in analysis.leaves(analysis.parameters):
         name, movement = analysis.names.leaf(leaf.index), movement_of(analysis, leaf)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, movement_of
+from graphscope._analysis.loss_names import loss_name
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import numbered_apart, root_of
 from graphscope._facts.chain import GradientFacts, WeightFacts
 from graphscope._facts.flow import LeafSet, union
-from graphscope._report.builders import terms
 from graphscope._report.report import Summary
 from graphscope._report.rows import LossCurve
 
@@ -71,7 +71,7 @@ def losses(analysis: Analysis) -> tuple[LossCurve, ...]:
     facts = analysis.section(GradientFacts)
     found = [each for each in (facts.losses or facts.passes).values() if each.series.points]
     found.sort(key=lambda each: each.series.points[0][0] - each.series.points[-1][0])
-    names = numbered_apart([terms.loss_name(analysis, each.root) for each in found])
+    names = numbered_apart([loss_name(analysis, each.root) for each in found])
     return tuple(
         LossCurve(name, tuple(each.series.points), analysis.parameter_names(each.trains))
         for name, each in zip(names, found, strict=True)
