@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphscope._api.diagnosis import load
+    from graphscope._api.diff import diff
     from graphscope._api.make_dot import make_dot
     from graphscope._api.trace import Trace, trace
     from graphscope._report.finding import Finding, Location, Severity
@@ -27,6 +28,7 @@ __all__ = [
     "Severity",
     "Trace",
     "__version__",
+    "diff",
     "load",
     "make_dot",
     "trace",
@@ -40,6 +42,7 @@ _HOMES = {
     "Location": "_report.finding",
     "Severity": "_report.finding",
     "Trace": "_api.trace",
+    "diff": "_api.diff",
     "load": "_api.diagnosis",
     "make_dot": "_api.make_dot",
     "trace": "_api.trace",

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import graphscope
 from graphscope import _checks
 from graphscope._checks import rank_mismatch
 
@@ -18,7 +19,9 @@ def examples(kind):
     return re.findall(r"```python\n(.*?)```", _checks.page(kind), re.DOTALL)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "rank-mismatch"])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in KINDS if kind not in ("rank-mismatch", "divergence")]
+)
 def test_the_broken_example_is_found_and_the_fixed_one_is_quiet(run, kind):
     broken, fixed = examples(kind)
     probe = getattr(_checks.modules()[kind], "PROBED", False)
@@ -39,6 +42,12 @@ def test_the_examples_of_rank_mismatch(run):
     (finding,) = findings(broken)
     assert finding.location.source.endswith("# <-")
     assert findings(fixed) == []
+
+
+def test_the_examples_of_divergence(run):
+    broken, reference = (run(example, values=True).trace for example in examples("divergence"))
+    (finding,) = graphscope.diff(reference, broken).findings
+    assert any(each.source.endswith("# <-") for each in (finding.location, *finding.spans))
 
 
 @pytest.mark.parametrize("kind", KINDS)

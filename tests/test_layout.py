@@ -19,6 +19,7 @@ MAY_IMPORT = {
     "_analysis": BASE,
     "_report": {*BASE, "_analysis"},
     "_checks": {*BASE, "_analysis", "_report"},
+    "_compare": {*BASE, "_report"},
     "_render": {*BASE, "_report"},
     "_fix.edits": {*BASE, "_report", "_fix.measurements"},
     "_fix.sandbox": {"_patching"},

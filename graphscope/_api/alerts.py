@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from graphscope._record.recorder import Recorder
-from graphscope._report.finding import Finding, Severity
+from graphscope._report.finding import Finding
 from graphscope._report.report import Report
 
 PATIENCE = 10  # iterations: the diagnosis of a shorter block comes soon enough
@@ -26,8 +26,8 @@ class Alerts:
         self._looks = 0
         self._told: set[object] = set()
 
-    def tell(self, recorder: Recorder) -> bool:
-        """Return whether there was a new error to tell of."""
+    def news(self, recorder: Recorder) -> list[Finding]:
+        """The alarms that are new, other than those that later steps often withdraw."""
         facts, monitor, now = recorder.facts, recorder.monitor, recorder.facts.clock.iterations
         seen = (sum(map(len, facts.incidents.values())), monitor.saw_non_finite, monitor.changes)
         is_urgent = seen[:2] != self._seen[:2]
@@ -35,25 +35,20 @@ class Alerts:
             self._due = now + _SETTLE
         has_settled = self._due is not None and now >= self._due
         if now < self._not_before or not (is_urgent or has_settled):
-            return False
+            return []
         self._due = None if has_settled else self._due
         self._seen, self._looks = seen, self._looks + 1
         self._not_before = now + 2 ** max(self._looks - _FREE_LOOKS, 0)
         report = self._diagnose(recorder)
-        news = [
-            finding
-            for finding in report.findings
-            if finding.severity is Severity.ERROR
-            and not report.kind_of(finding).may_clear
-            and (finding.kind, finding.location) not in self._told
-        ]
-        for finding in news:
-            self._told.add((finding.kind, finding.location))
-            _say(finding, facts.clock.updates)
-        return bool(news)
+        certain = (each for each in report.alarms if not report.kind_of(each).may_clear)
+        news = {(each.kind, each.severity, each.location): each for each in certain}
+        news = {key: finding for key, finding in news.items() if key not in self._told}
+        self._told.update(news)
+        return list(news.values())
 
 
-def _say(finding: Finding, step: int) -> None:
+def tell(finding: Finding, step: int) -> None:
+    """One line on standard error."""
     where = f" {finding.location}:" if finding.location else ""
     line = f"graphscope: step {step:,}: error[{finding.kind}]{where} {finding.message}"
     if sys.stderr is not None:

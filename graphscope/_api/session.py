@@ -6,18 +6,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import functools
 import linecache
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
+from types import FrameType
 from typing import TypeAlias
 
 from graphscope import _probe
-from graphscope._api.alerts import PATIENCE, Alerts
+from graphscope._api.alerts import PATIENCE, Alerts, tell
+from graphscope._api.debugger import Debugger
 from graphscope._api.diagnose import diagnose
 from graphscope._api.options import Options
 from graphscope._record.recorder import DEAF, Listener, Recorder
+from graphscope._record.values import Values
+from graphscope._report.finding import Severity
 from graphscope._report.report import Report
 
 Watched: TypeAlias = tuple[object, ...]
@@ -45,7 +52,9 @@ class Session:
         self.options = options
         self.watch = watch
         self.recorder: Recorder | None = None
+        self.trace: object = None  # its `Trace`, which the user is given in the debugger
         self._listener = listener
+        self._debugger: Debugger | None = None
         self._final: Report | None = None
         self._has_no_block = False
         self._earlier_error: object = None
@@ -96,16 +105,40 @@ class Session:
 
     def _make_recorder(self) -> Recorder:
         options, listener = self.options, self._listener
-        alerts = Alerts(self._diagnose, 1 if listener.at_error else PATIENCE)
+        alerts = Alerts(self._diagnose, 1 if listener.at_error or options.pdb else PATIENCE)
+        values = [functools.partial(Values, steps=options.steps)]
+        tells = options.show or listener.shows
+        if options.pdb:
+            listener = listener._replace(before_backward=self._before_backward)
+            self._debugger = Debugger(self.trace, _paused)
         return Recorder(
             steps=options.steps,
             threads=options.threads,
             every=options.every,
             eager=options.eager,
             listener=listener,
-            alert=alerts.tell if options.show or listener.shows else None,
-            more=_probe.DETECTORS if options.probe else (),
+            alert=functools.partial(self._alert, alerts) if tells or options.pdb else None,
+            more=[
+                *(_probe.DETECTORS if options.probe else ()),
+                *(values if options.values else ()),
+            ],
         )
+
+    def _alert(self, alerts: Alerts, recorder: Recorder) -> bool:
+        """Pass on what is new after an update, and return whether there is an error in it."""
+        news, step = alerts.news(recorder), recorder.facts.clock.iterations
+        errors = [finding for finding in news if finding.severity is Severity.ERROR]
+        if self._debugger:
+            self._debugger.wait_for(news, step)
+        else:
+            for finding in errors:
+                tell(finding, step)
+        return bool(errors)
+
+    def _before_backward(self, frame: FrameType) -> None:
+        assert self.recorder is not None and self._debugger is not None
+        spike, step = self.recorder.monitor.take_spike(), self.recorder.facts.clock.iterations
+        self._debugger.before_backward(frame, spike, step)
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the program. Closing again does nothing."""
@@ -115,6 +148,8 @@ class Session:
         self._earlier_error = None
         self.recorder.stop(error)
         self._final = self._diagnose(self.recorder)
+        if self._debugger:
+            self._debugger.at_end(self._final.alarms, error)
 
     @property
     def unhandled_error(self) -> BaseException | None:
@@ -142,3 +177,12 @@ class Session:
                 gaps = tuple(gap.sentence for gap in recorder.facts.gaps if gap.sentence)
                 errors = recorder.facts.foreign_errors
                 return Report((), (), gaps, 0, False, faulty=True, foreign_errors=errors)
+
+
+@contextlib.contextmanager
+def _paused() -> Iterator[None]:
+    """No trace records what the user types in the debugger, an outer one neither."""
+    with contextlib.ExitStack() as pauses:
+        for recorder in filter(None, (session.recorder for session in _open)):
+            pauses.enter_context(recorder.paused())
+        yield

@@ -24,7 +24,9 @@ class _Table(tuple[Row, ...]):
     @classmethod
     def of(cls, report: Report) -> Self:
         table = cls(getattr(report, cls._name))
-        table._report = replace(report, draw=Graph, leads={})  # so that it holds no trace alive
+        table._report = replace(
+            report, draw=Graph, record=tuple, leads={}
+        )  # so that it holds no trace alive
         return table
 
     def __repr__(self) -> str:

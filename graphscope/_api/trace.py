@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
+from graphscope._analysis.analysis import Analysis
 from graphscope._api.diagnosis import Diagnosis, StrPath
 from graphscope._api.options import Options
 from graphscope._api.session import Session
-from graphscope._record.identify import identify_all, operations_in
+from graphscope._record.identify import identify_all, operations_in, parts_of
 from graphscope._record.recorder import check_watchable
 from graphscope._render import formats
 from graphscope._report import why
@@ -66,6 +67,8 @@ class Trace(Diagnosis):
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        if session.options.pdb:
+            session.trace = self
 
     def __enter__(self) -> Self:
         self._session.open()

@@ -61,7 +61,7 @@ from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
-KIND = Kind("graph-cut", rank=20, symptom_of=("detached-leaf",), severs=True)
+KIND = Kind("graph-cut", rank=20, symptom_of=("detached-leaf", "wrong-backward"), severs=True)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:

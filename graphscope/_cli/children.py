@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import importlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -32,6 +33,7 @@ from graphscope._api.trace import Trace
 from graphscope._cli.descendants import release_semaphores
 from graphscope._cli.exits import HALT, ExitHandler
 from graphscope._cli.show import merged
+from graphscope._fix.trial.measure import seed
 from graphscope._patching import patched
 from graphscope._record.recorder import Listener
 from graphscope._report import storage
@@ -52,6 +54,7 @@ class Plan:
     folder: Path
     options: Options
     until_error: bool
+    is_seeded: bool
 
     @property
     def limit_mark(self) -> Path:
@@ -60,7 +63,12 @@ class Plan:
 
     def session(self, end: Callable[[], None]) -> Session:
         """One that calls `end` at its step limit, and if that was asked for, at its first error."""
-        listener = Listener(at_limit=end, at_error=end if self.until_error else None, shows=True)
+        if self.is_seeded:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("numpy")
+            seed(0)
+        at_error = end if self.until_error else None
+        listener = Listener(at_limit=end, at_error=at_error, shows=not self.is_seeded)
         session = Session(self.options, listener=listener)
         session.trace = Trace(session)
         return session
@@ -161,11 +169,11 @@ class Children:
 
 
 @contextlib.contextmanager
-def planned(options: Options, until_error: bool) -> Iterator[Plan]:
+def planned(options: Options, until_error: bool, is_seeded: bool) -> Iterator[Plan]:
     # No TemporaryDirectory: the exit handlers that end the children would remove it first.
     folder, pid = Path(tempfile.mkdtemp(prefix="graphscope-")), os.getpid()
     try:
-        yield Plan(folder, options, until_error)
+        yield Plan(folder, options, until_error, is_seeded)
     finally:
         if os.getpid() == pid:
             shutil.rmtree(folder, ignore_errors=True)

@@ -51,6 +51,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_flags(run)
     run.add_argument("--until-error", action="store_true", help="end at the first error")
+    # `diff` runs each program so: seeded, and with its report handed over unmasked in this file.
+    run.add_argument("--for-diff", help=argparse.SUPPRESS)
     _add_outputs(run)
     _add_program(run)
 
@@ -59,6 +61,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     show.add_argument("reports", nargs="+", metavar="REPORT")
     _add_outputs(show)
+
+    diff = commands.add_parser(
+        "diff",
+        help="name the line at which two runs part",
+        epilog='Each run is a report that has values (.json), or a program such as "train.py '
+        '--compile". Exit status: 0 if they agree, 1 if they part, 3 if inconclusive; '
+        "2 for misuse.",
+    )
+    diff.add_argument("reference", metavar="REFERENCE", help="the run that is right")
+    diff.add_argument("other", metavar="OTHER", help="the run in which to find the line")
+    diff.add_argument("--steps", type=positive, default=5, metavar="N", help="updates to run (5)")
+    diff.add_argument("--eager", action="store_true", help="run torch.compile'd code eagerly")
+    _add_outputs(diff)
 
     explain = commands.add_parser("explain", help="print the page on a kind of finding")
     explain.add_argument("kind", nargs="?", metavar="KIND", help="without it, list the kinds")

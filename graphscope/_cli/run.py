@@ -10,6 +10,7 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn, TextIO
 
 from graphscope._api.options import options_of
@@ -18,6 +19,7 @@ from graphscope._cli.descendants import Descendants
 from graphscope._cli.exits import ExitHandler, Terminated
 from graphscope._cli.outputs import deliver, output_paths
 from graphscope._cli.program import program_of, wait_for_threads
+from graphscope._report import storage
 from graphscope._report.names import counted
 
 _QUIET_SECONDS = 3
@@ -29,7 +31,9 @@ def main(options: Namespace) -> int:
         _kept(sys.stderr) as errors,
         _kept(sys.stdout) as output,
         planned(
-            options_of(options, show=False, svg=None, way_in="shell"), options.until_error
+            options_of(options, show=False, svg=None, way_in="shell"),
+            options.until_error,
+            bool(options.for_diff),
         ) as plan,
     ):
         return _Run(options, plan, output or errors, errors).status()
@@ -98,6 +102,9 @@ class _Run:
         if not isinstance(ending, Terminated):
             _flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         try:
+            if self._options.for_diff:
+                Path(self._options.for_diff).write_bytes(storage.dumps(report).encode())
+                return 0
             with contextlib.redirect_stdout(self._output), contextlib.redirect_stderr(self._errors):
                 return deliver(report, self._paths, self._options)
         finally:

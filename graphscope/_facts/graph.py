@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from graphscope._facts.flow import Op, Shape
+from graphscope._facts.stats import Measured
 
 T = TypeVar("T", bound=Hashable)
 
@@ -96,6 +97,8 @@ class OpGraph(Dag[Op]):
     losses: list[Op] = field(default_factory=list)  # those whose gradients went into `.grad`
     left_out: int = 0  # of the step's first operations, for the cap
     saved: dict[int, list[Saved]] = field(default_factory=dict)  # where that was read
+    values: dict[int, Measured] = field(default_factory=dict)  # by result, under values=True
+    applied: set[int] = field(default_factory=set)  # the leaves among those whose gradient is known
 
     def copy(self) -> OpGraph:
         """With the operations in the order in which they ran."""
@@ -106,6 +109,9 @@ class OpGraph(Dag[Op]):
         self.roots += later.roots
         self.losses += later.losses
         self.saved |= later.saved
+        # A leaf is in both. Its gradient is the one that its own optimizer applied.
+        self.values = later.values | self.values
+        self.values |= {number: later.values[number] for number in later.applied}
         self.left_out += later.left_out
 
     @functools.cached_property

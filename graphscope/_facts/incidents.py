@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from graphscope._facts.flow import Cut, LeafSet, Module, Op, Shape
 from graphscope._facts.places import Place, Site
+from graphscope._facts.training import Leaf
 
 
 @dataclass(frozen=True)
@@ -190,3 +191,12 @@ class UnfinishedReduction(Incident):
     """DistributedDataParallel raised, still waiting for these leaves' gradients."""
 
     leaves: LeafSet
+
+
+@dataclass(frozen=True)
+class OtherRecompute(Incident):
+    """The function that is checkpointed at `site` gave other values when it was run again."""
+
+    module: Module | None = field(compare=False)  # that was running in forward
+    swapped: tuple[Leaf, Leaf] | None  # a weight of the forward's, and the one used in its place
+    apart: float = field(compare=False)

@@ -10,7 +10,7 @@ from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 
 
-class Values(NamedTuple):
+class InputRange(NamedTuple):
     """The range of a tensor, and the sums over the classes of its first sample."""
 
     low: float
@@ -24,8 +24,8 @@ class LossCall:
     """What one loss function was given, the last time that it was measured."""
 
     times: int = 0
-    input: Values | None = None
-    target: Values | None = None  # of `kl_div` alone
+    input: InputRange | None = None
+    target: InputRange | None = None  # of `kl_div` alone
     log_target: bool = False
 
 

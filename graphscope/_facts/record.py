@@ -55,6 +55,7 @@ class FlowFacts:
     replicated: LeafSet = 0  # by DataParallel, whose backward fills in zeros for those with no path
     got_empty: LeafSet = 0  # met an operand with no elements, which sends zeros back
     variables: dict[int, str] = field(default_factory=dict)  # that held data, by its operation's id
+    custom_backwards: dict[str | None, Place] = field(default_factory=dict)  # by their nodes' name
 
     def cut(self, kind: CutKind, name: str, site: Site | None) -> Cut:
         key = (kind, name, site)

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphscope._facts.places import Site
+
+UNRELATED = 1.0  # the distance between values that have nothing to do with each other
 
 
 @dataclass(frozen=True)
 class Stats:
-    """`zeros` and `non_finite` are shares, from 0 to 1."""
+    """`zeros` and `non_finite` are shares, from 0 to 1. The others are of the finite elements."""
 
     min: float
     max: float
@@ -16,6 +22,10 @@ class Stats:
     norm: float
     zeros: float
     non_finite: float
+    size: int = field(default=1, repr=False)
+    # A few sums of the elements with random weights. Two sketches are about as far apart as their
+    # tensors, so runs can be compared without those. Only a trace's first steps have them.
+    sketch: tuple[float, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         text = f"{self.min:.4g}"
@@ -23,3 +33,72 @@ class Stats:
             text = f"{self.min:.3g}..{self.max:.3g}, mean {self.mean:.3g}, std {self.std:.3g}"
             text += f", {self.zeros:.0%} zeros" * bool(self.zeros)
         return text + f", {self.non_finite:.0%} not finite" * (0 < self.non_finite < 1)
+
+    @property
+    def finite(self) -> int:
+        return round(self.size * (1 - self.non_finite))
+
+    def times(self, factor: float) -> Stats:
+        """For a positive factor."""
+        scaled = (each * factor for each in (self.min, self.max, self.mean, self.std, self.norm))
+        low, high, mean, std, norm = scaled
+        sketch = tuple(each * factor for each in self.sketch)
+        return Stats(low, high, mean, std, norm, self.zeros, self.non_finite, self.size, sketch)
+
+
+def joined(parts: Sequence[Stats]) -> Stats:
+    """Those of all these elements together, as of a batch from its pieces. It has no sketch."""
+    size, finite = sum(part.size for part in parts), [part for part in parts if part.finite]
+    count = sum(part.finite for part in finite)
+    zeros = sum(part.zeros * part.size for part in parts) / size
+    if not count:
+        value = sum(part.mean for part in parts)
+        return Stats(value, value, value, math.nan, abs(value), zeros, 1.0, size)
+    mean = sum(part.mean * (part.finite / count) for part in finite)
+    within = (part.std * math.sqrt(part.finite - 1) for part in finite)
+    between = ((part.mean - mean) * math.sqrt(part.finite) for part in finite)
+    return Stats(
+        min(part.min for part in finite),
+        max(part.max for part in finite),
+        mean,
+        math.hypot(*within, *between) / math.sqrt(max(count - 1, 1)),
+        math.hypot(*(part.norm for part in finite)),
+        zeros,
+        1 - count / size,
+        size,
+    )
+
+
+@dataclass(slots=True)
+class Measured:
+    """One result, or one leaf in one step. On a device, each part comes a little later."""
+
+    value: Stats | None = None
+    grad: Stats | None = None
+    checkpoint: Site | None = None  # the call that will compute it again
+
+
+def distance(one: Stats, other: Stats) -> float:
+    """The norm of their difference, over the larger of their own."""
+    if (one.size, one.finite) != (other.size, other.finite) or not one.sketch:
+        return UNRELATED
+    if len(one.sketch) != len(other.sketch):
+        return UNRELATED
+    if not one.finite:
+        return 0.0 if str(one.mean) == str(other.mean) else UNRELATED
+    size = max(one.norm, other.norm)
+    apart = math.dist(one.sketch, other.sketch) / size if size else 0.0
+    # Sums of huge elements, such as those of a mask, overflow.
+    return min(apart, UNRELATED) if math.isfinite(apart) else unordered_distance(one, other)
+
+
+def unordered_distance(one: Stats, other: Stats) -> float:
+    """Small for the same elements in any order."""
+    if (one.size, one.finite) != (other.size, other.finite) or not one.finite:
+        return UNRELATED
+    largest, size = max(one.max, -one.min, other.max, -other.min), max(one.norm, other.norm)
+    if not largest or not math.isfinite(size):
+        return 0.0 if (one.min, one.max) == (other.min, other.max) else UNRELATED
+    ends = max(abs(one.min - other.min), abs(one.max - other.max)) / largest
+    sums = max(abs(one.norm - other.norm), abs(one.mean - other.mean) * math.sqrt(one.finite))
+    return min(max(ends, sums / size), UNRELATED)

@@ -35,7 +35,7 @@ class Setup:
 
 
 class Reading(NamedTuple):
-    """A number or a tensor. A large one is summed into a few numbers, with random signs."""
+    """A number or a tensor. A large one is reduced to its sketch."""
 
     size: int
     sketch: tuple[float, ...]

@@ -29,18 +29,13 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Out of sight of the program's modes, such as a FLOP counter, and of its autocast cache."""
-    with _python_dispatch._disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+    with _python_dispatch._disable_current_modes(), compat.no_autocast(), torch.no_grad():
         yield
 
 
 def is_built_in(node: Node) -> bool:
     """One of torch's derivative formulas: not an extension's node, nor TorchScript's."""
     return getattr(_BUILT_IN, type(node).__name__, None) is type(node)
-
-
-def expected_by(node: Node) -> list[Any]:
-    """The `shape`, `dtype` and `device` of each gradient that a node takes."""
-    return list(node._input_metadata)
 
 
 def unpack_hooks(node: Node) -> Iterator[object]:

@@ -100,7 +100,9 @@ class Graph:
                     yield edge
 
     def _call(self, node: Node, got: dict[int, Tensor], exact: bool) -> Sequence[Tensor | None]:
-        gradients = [got.get(slot) for slot in range(len(compat.expected_by(node)))]
+        gradients = [
+            got.get(slot) for slot in range(len(recorder_compat.gradients_expected_by(node)))
+        ]
         function, name = recorder_compat.function_of(node), nodes.name_of(node)
         if "BatchNorm" in name and not exact and (function is None or name == "SyncBatchNorm"):
             return gradients[:1]
@@ -155,7 +157,7 @@ def _call_copy(node: Node, function: Any, got: list[Tensor | None]) -> Sequence[
             copy = Copier()
             gradients = [
                 torch.zeros(e.shape, dtype=e.dtype, device=e.device) if g is None else g.clone()
-                for g, e in zip(got, compat.expected_by(node), strict=True)
+                for g, e in zip(got, recorder_compat.gradients_expected_by(node), strict=True)
             ]
             answers = copy(function.backward)(copy.context(node), *gradients)
             answers = answers if isinstance(answers, tuple | list) else (answers,)
@@ -176,7 +178,7 @@ def _checked(gradient: Tensor | None, node: Node, slot: int) -> Tensor | None:
 
 def _fitted(gradient: Tensor, node: Node, slot: int) -> Tensor:
     """What the engine does between two nodes: it sums over broadcast axes, and casts."""
-    expected = compat.expected_by(node)[slot]
+    expected = recorder_compat.gradients_expected_by(node)[slot]
     if expected.is_nested_tensor or not is_plain(gradient):
         return gradient
     if gradient.shape != tuple(expected.shape):

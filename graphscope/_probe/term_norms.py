@@ -14,6 +14,7 @@ from graphscope._probe import compat
 from graphscope._probe.replay import Edge, Graph
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import compat as recorder_compat
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.compat import AccumulateGrad
 from graphscope._record.state.shared import State
@@ -85,7 +86,7 @@ class TermNorms(Detector):
     def _seeds(self, graph: Graph, op: int, weight: float) -> Iterator[Edge]:
         """Only where it is beyond doubt which of the operation's results the term is."""
         made = [n for n in graph.order if (own := self.state.flow.op_of(n)) and own.id == op]
-        if len(made) == 1 and len(expected := compat.expected_by(made[0])) == 1:
+        if len(made) == 1 and len(expected := recorder_compat.gradients_expected_by(made[0])) == 1:
             shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
             yield Edge(None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device))
 

@@ -87,7 +87,9 @@ class OpRecorded:
 
     invocation: Invocation
     op: Op
+    operands: list[Tensor]
     outputs: list[Tensor]  # one for each of `op.results`, or else its only one
+    nodes: list[Node | None]  # of the outputs
 
 
 @dataclass(slots=True)
@@ -136,6 +138,32 @@ class FunctionApplied:
     function: Any
     backward: Site
     sources: list[Op | None]
+
+
+@dataclass(slots=True)
+class NodeAdopted:
+    """A result whose node was made unseen has been met. Subscribe by the node's type."""
+
+    op: Op
+    node: Node
+    output: Tensor
+
+
+@dataclass(slots=True)
+class CheckpointPacked:
+    """The operation `name` saves a tensor, for which `checkpoint` keeps only a placeholder."""
+
+    name: str
+    tensor: Tensor
+    packed: object
+
+
+@dataclass(slots=True)
+class CheckpointUnpacked:
+    """Backward is given the recomputed tensor for such a placeholder."""
+
+    tensor: Tensor
+    packed: object
 
 
 @dataclass(slots=True)
@@ -228,6 +256,15 @@ class GradRead:
     tensor: Tensor
     leaf: Leaf | None
     gradient: Tensor | None
+
+
+@dataclass(slots=True)
+class GradientSeen:
+    """A leaf's gradient is being measured: as it arrives, or as it stands in `.grad`."""
+
+    leaf: Leaf
+    gradient: Tensor
+    is_arrival: bool = False
 
 
 @dataclass(slots=True)

@@ -22,7 +22,7 @@ def operations_in(state: State, module: nn.Module) -> set[int]:
     fact = next((fact for each, fact in state.modules if each is module), None)
     graphs = filter(None, (*state.facts.graphs, state.facts.latest_graph))
     ops = (op for graph in graphs for op in graph.by_id.values())
-    return {op.id for op in ops if op.module and fact in op.module.lineage()}
+    return {op.id for op in ops if op.module and fact and fact in op.module.lineage()}
 
 
 def identify(state: State, tensor: Tensor) -> tuple[Op | None, float | None]:

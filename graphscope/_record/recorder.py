@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,7 @@ class Listener(NamedTuple):
     at_limit: Callable[[], None] = _nothing
     at_failure: Callable[[], None] = _nothing  # a backward has raised
     at_error: Callable[[], None] | None = None  # an error is certain, and has been told
+    before_backward: Callable[[FrameType], None] | None = None  # its loss has been measured
     shows: bool = False  # it will show the diagnosis itself, so errors are to be told early
 
 
@@ -82,7 +84,7 @@ class Recorder:
         eager: bool,
         listener: Listener,
         alert: Callable[[Recorder], bool] | None = None,
-        more: Iterable[type[Detector]] = (),
+        more: Iterable[Callable[[State], Detector]] = (),
     ) -> None:
         """`alert` is called after each update, and returns whether it has told of an error."""
         self.state = state = State()
@@ -94,7 +96,8 @@ class Recorder:
         self._limit = steps
         self._threads = threads
         self._is_reporting = False
-        self._detectors = [detector(state) for detector in (*detectors.classes(), *more)]
+        self._detectors = [detector(state) for detector in detectors.classes()]
+        self._detectors += [detector(state) for detector in more]
         for detector in self._detectors:
             detector.subscribe()
         self._meter = meter = GradMeter(state)
@@ -188,7 +191,7 @@ class Recorder:
             yield
             return
         updates = self.facts.clock.updates
-        yield from self._backwards.observe(invocation)
+        yield from self._backwards.observe(invocation, self._listener.before_backward)
         if self.facts.clock.updates > updates and self.is_recording:
             self._updated()
 

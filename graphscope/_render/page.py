@@ -7,7 +7,7 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from graphscope._render import explorer, html, layout, plots, sheets, wording
+from graphscope._render import explorer, html, layout, plots, sheets
 from graphscope._report import headline
 from graphscope._report.names import printable
 from graphscope._report.report import Report
@@ -32,7 +32,7 @@ def build(report: Report) -> str:
         program=escape(printable(report.program or "report")),
         verdict=report.verdict,
         headline=html.prose(". ".join([headline.headline(report), *headline.details(report)])),
-        layout="diff" * any(each.kind == wording.DIVERGENCE for each in report.findings),
+        layout="diff" * bool(report.comparison and report.findings),
         findings="".join(_finding(report, n + 1) for n in range(len(report.findings))),
         remarks="".join(remarks),
         sections="".join(

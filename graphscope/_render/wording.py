@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphscope._facts.stats import Stats
 from graphscope._report.familiar import familiar, group
-from graphscope._report.finding import Finding, Location, is_alarm
+from graphscope._report.finding import COUNTERPART, Finding, Location, is_alarm
 from graphscope._report.graph import Graph, Node, Role
 from graphscope._report.names import counted, printable, shape_text, size_text
 from graphscope._report.report import Report
@@ -19,7 +19,6 @@ from graphscope._report.report import Report
 UNTRIED = "suggested edit (not yet tried)"
 _TORCH = re.compile(r"-packages[/\\]torch[/\\]")  # its own frames tell the user nothing
 _OPERANDS = ("input", "weight", "mat1", "mat2", "target")
-DIVERGENCE = "divergence"  # the finding of a diff, whose first span lies in the reference run
 
 
 def edit_heading(report: Report, finding: Finding, *, in_notebook: bool) -> str:
@@ -60,7 +59,9 @@ def excerpts(finding: Finding) -> Iterator[Excerpt]:
     """The finding's locations, file by file and line by line, the file to change first."""
     every = [(finding.location, True)] if finding.location else []
     spans = list(finding.spans)
-    if finding.kind == DIVERGENCE and every and spans:  # both runs may have the same file and line
+    if (
+        every and spans and spans[0].label == COUNTERPART
+    ):  # both runs may have the same file and line
         reference = spans.pop(0)
         yield Excerpt(f"reference: {reference}", [(reference, False)])
         yield Excerpt(f"other: {finding.location}", [every.pop()])

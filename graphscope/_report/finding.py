@@ -59,3 +59,6 @@ class Finding:
 
 def is_alarm(finding: Finding) -> bool:
     return finding.severity is not Severity.NOTE
+
+
+COUNTERPART = "in the reference"  # the label of a `diff`'s span that lies in the reference run

@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, overload
+from typing import ClassVar, NamedTuple, final, overload
 
 from graphscope._facts.graph import Dag, Saved, walk
 from graphscope._facts.stats import Stats
@@ -43,9 +43,12 @@ class Call(NamedTuple):
     where: int | None  # an index into its locations
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Node:
     """One result of an operation, or a leaf."""
+
+    is_sparse: ClassVar[bool] = True
 
     id: int
     role: Role
@@ -63,6 +66,9 @@ class Node:
     dtype: str = ""
     grad_fn: str | None = None
     call: int | None = None  # an index into the graph's calls
+    caller: int | None = None  # the user's line, if `where` is in a library
+    checkpoint: int | None = None  # the call of `checkpoint` that it ran in, under values=True
+    backward: int | None = None  # where its custom backward returns
     value: Stats | None = None
     grad: Stats | None = None
     agrees: bool | None = None  # in a `diff`: whether the reference has an equal value

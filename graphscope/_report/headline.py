@@ -17,6 +17,8 @@ _ENOUGH_STEPS = 5  # to tell whether a loss falls
 
 
 def headline(report: Report) -> str:
+    if report.comparison and report.verdict is not Verdict.INCONCLUSIVE:
+        return report.comparison
     if report.alarms:
         severities = [finding.severity for finding in report.alarms]
         tally = (counted(severities.count(s), s.value) for s in Severity if s in severities)
@@ -96,7 +98,7 @@ def _is_too_early(report: Report) -> bool:
 
 def details(report: Report) -> list[str]:
     """The sentences below the headline. An alarm speaks for itself."""
-    if report.alarms or not report.steps or _is_too_early(report):
+    if report.alarms or report.comparison or not report.steps or _is_too_early(report):
         return []
     if report.verdict is Verdict.INCONCLUSIVE:
         return [f"So far, {coverage(report)}."]
@@ -152,6 +154,8 @@ def advice(report: Report) -> str:
             return f"{name}={value}"
         return f"--{name}" if value is True else f"--{name} {value}"
 
+    if report.comparison:
+        return ""
     if report.alarms:
         return f"{option('pdb')} stops where it begins" if _divergence(report) else ""
     if _is_too_early(report):

@@ -19,6 +19,7 @@ from graphscope._report.rows import (
     ParameterRow,
     TermRow,
 )
+from graphscope._report.steps import StepRecord
 
 
 class Verdict(enum.StrEnum):
@@ -84,6 +85,8 @@ class Report:
     out_of_memory: bool = False  # that is what ended the block
     summary: Summary | None = None  # format 1 has none
     probed: bool = False
+    record: Callable[[], tuple[StepRecord, ...]] = tuple  # built only for `diff`, or to be saved
+    comparison: str = ""  # of a `diff`: how the runs compare, in place of the usual headline
     # Whether each parameter and buffer is as it was when first met; None if that is unknown.
     unchanged: dict[str, bool | None] = field(default_factory=dict)
     way_in: str = "python"  # or "shell" or "magic": advice is spelt for it
@@ -93,6 +96,10 @@ class Report:
     @functools.cached_property
     def graph(self) -> Graph:
         return self.draw()
+
+    @functools.cached_property
+    def first_steps(self) -> tuple[StepRecord, ...]:
+        return self.record()
 
     def kind_of(self, finding: Finding) -> Kind:
         """A saved report may hold a kind that this release does not know."""

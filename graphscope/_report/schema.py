@@ -64,7 +64,10 @@ def _is_record(kind: type) -> bool:
 def encode(value: Any) -> Any:
     kind: type = type(value)
     if _is_record(kind):
-        return {name: encode(getattr(value, name)) for name in fields(kind)}
+        # A file has tens of thousands of some records, so those leave out what they do not have.
+        parts = ((name, getattr(value, name)) for name in fields(kind))
+        sparse = getattr(kind, "is_sparse", False)
+        return {name: encode(part) for name, part in parts if not (sparse and part is None)}
     if isinstance(value, tuple | frozenset):
         return list(map(encode, value if isinstance(value, tuple) else sorted(value)))
     if isinstance(value, dict):

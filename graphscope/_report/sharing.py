@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from graphscope._facts.stats import Stats
 from graphscope._report.finding import Location
 from graphscope._report.report import Report
 from graphscope._report.rows import TermRow
@@ -87,6 +88,8 @@ class _Cleaner:
     def clean(self, value: Any) -> Any:
         if type(value) is str:
             return self._sentence(value)
+        if isinstance(value, Stats):  # it has only numbers, and there may be very many
+            return value
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(self.clean, value))
         if isinstance(value, dict):

@@ -19,14 +19,16 @@ from graphscope._report import schema
 from graphscope._report.graph import Graph
 from graphscope._report.report import Report
 from graphscope._report.sharing import quoted_errors
+from graphscope._report.steps import StepRecord
 
 FORMAT = 3
 MAX_BYTES = 64 * 2**20
 MAX_NESTING = 32
 _TOOL = "graphscope"
-_UNSAVED = ("draw", "leads", "kinds")
+_UNSAVED = ("draw", "record", "leads", "kinds")
 _FIELDS = {name: kind for name, kind in schema.fields(Report).items() if name not in _UNSAVED}
-_KEYS = _FIELDS | {"graph": Graph}
+_STEPS: Any = tuple[StepRecord, ...]
+_KEYS = _FIELDS | {"graph": Graph, "first_steps": _STEPS}
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 
@@ -38,6 +40,11 @@ def dumps(report: Report) -> str:
     # The verdict follows from the rest. It is there for other programs, and is never read back.
     head = {"tool": _TOOL, "format": FORMAT, "verdict": report.verdict}
     content = {name: schema.encode(getattr(report, name)) for name in _KEYS}
+    # Other programs read `losses`, which has been the main loss's history since format 2.
+    content |= {
+        "curves": content["losses"],
+        "losses": next((c["history"] for c in content["losses"]), []),
+    }
     return json.dumps(head | content, allow_nan=False) + "\n"
 
 
@@ -109,7 +116,7 @@ def _upgraded(data: Any) -> dict[str, Any]:
     upgraded: dict[str, Any] = data
     for migrate in (_from_format_1, _from_format_2)[data["format"] - 1 :]:
         upgraded = migrate(upgraded)
-    return upgraded
+    return upgraded | {"losses": upgraded.get("curves", [])}
 
 
 def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
@@ -125,14 +132,18 @@ def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
 def _from_format_2(data: dict[str, Any]) -> dict[str, Any]:
     """It has the history of only one loss, with no name."""
     history = data.get("losses")
-    return data | {"losses": [{"name": "loss", "history": history}] if history else []}
+    return data | {"curves": [{"name": "loss", "history": history}] if history else []}
 
 
 def _build(data: dict[str, Any]) -> Report:
     schema.check_fields(_KEYS, (*schema.required(Report), "graph"), [data], lambda _: "")
     _check_references(data["graph"], len(data["findings"]))
+    steps = data.get("first_steps", [])
+    for step in steps:
+        _check_references(step["graph"], 0)
     draw = functools.partial(schema.decode, Graph, data["graph"])
-    report = Report(**schema.decode_fields(_FIELDS, data), draw=draw)
+    record = functools.partial(schema.decode, _STEPS, steps)
+    report = Report(**schema.decode_fields(_FIELDS, data), draw=draw, record=record)
     if "foreign_errors" in data:
         return report
     # Formats 1 and 2 quote the program's exceptions, which are not to be written out again.
@@ -151,8 +162,11 @@ def _check_references(graph: dict[str, Any], findings: int) -> None:
         ):
             raise schema.MismatchError(f"call {number} refers to something that is not there")
     for node in graph.get("nodes", ()):
-        where, marks = node.get("where"), node.get("marks")
-        placed = where is None or 0 <= where < places
+        lines, marks = (
+            map(node.get, ("where", "caller", "checkpoint", "backward")),
+            node.get("marks"),
+        )
+        placed = all(where is None or 0 <= where < places for where in lines)
         marked = not marks or all(0 <= mark["finding"] < findings for mark in marks)
         called = node.get("call") is None or 0 <= node["call"] < len(calls)
         if not (placed and marked and called and seen.issuperset(node.get("parents", ()))):

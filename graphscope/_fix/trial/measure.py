@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionCtx
 from torch.optim import optimizer as optimizer_hooks
 
 from graphscope._fix.measurements import Backward, Gradient, Gradients, Measurements, Setup
-from graphscope._fix.trial import compat, graphs, sketches
+from graphscope._fix.trial import compat, graphs, readings
 from graphscope._fix.trial.graphs import Node
 from graphscope._fix.trial.variables import Inventory
 from graphscope._patching import patched
@@ -121,7 +121,7 @@ class Measurer:
         reached = (getattr(node, "variable", None) for node in nodes)
         if any(isinstance(p, torch.nn.Parameter) and id(p) not in self._names for p in reached):
             inventory.variables.complete = False
-        record = Backward(list(map(sketches.read, losses)), inventory.variables)
+        record = Backward(list(map(readings.read, losses)), inventory.variables)
         retains = create_graph if retain_graph is None else retain_graph
 
         self._forget_cleared(list(leaves.values()))
@@ -221,7 +221,7 @@ def _gradients(
 ) -> Gradients:
     paths = graphs.paths(roots, nodes)
     return {
-        name: Gradient(sketches.read(value), paths[id(leaf)])
+        name: Gradient(readings.read(value), paths[id(leaf)])
         for (name, leaf), value in zip(leaves.items(), values, strict=True)
         if value is not None
     }

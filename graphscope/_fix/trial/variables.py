@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphscope._fix.measurements import Reading, Variables
-from graphscope._fix.trial import compat, sketches
+from graphscope._fix.trial import compat, readings
 
 _MAX_VALUES = 20_000
 _MAX_ITEMS = 200  # of one container: the first half, and the last
@@ -100,7 +100,7 @@ class Inventory:
                 reading = Reading(1, (float(value) if finite else 0,), int(not finite), precision)
             elif name in self.leaves or self._has_room(value):
                 tensor = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-                reading = sketches.read(tensor)
+                reading = readings.read(tensor)
             else:
                 self.variables.complete = False
                 return

@@ -17,7 +17,7 @@ from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
-from graphscope._record.intercept import compat, grids, norms
+from graphscope._record.intercept import compat, norms, samples
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -61,9 +61,9 @@ class Freezes(Detector):
         suspects = []
         for tensor, leaf, cause in self._suspects(event.update):
             self._looks[leaf.index] += 1
-            if grids.is_due(self._looks[leaf.index]):
+            if samples.is_due(self._looks[leaf.index]):
                 with compat.no_dispatch():
-                    suspects.append((tensor, leaf, cause, grids.grid(tensor, _ROWS, _COLUMNS)))
+                    suspects.append((tensor, leaf, cause, samples.grid(tensor, _ROWS, _COLUMNS)))
         event.update.notes[self] = suspects
 
     @on(events.AfterUpdate)
@@ -74,7 +74,7 @@ class Freezes(Detector):
                 self._note(leaf, cause, [1.0, None])
         for tensor, leaf, cause, before in update.notes.get(self, ()):
             with compat.no_dispatch():
-                after = grids.grid(tensor, _ROWS, _COLUMNS)
+                after = samples.grid(tensor, _ROWS, _COLUMNS)
                 change = None if before is None or after is None else after - before
             self.later(
                 norms.norms([change, tensor.grad]), functools.partial(self._note, leaf, cause)

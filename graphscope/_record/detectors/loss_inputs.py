@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphscope._facts import losses, operations
-from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities, Values
+from graphscope._facts.losses import InputRange, LossCall, LossFacts, NotProbabilities
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, tensors
@@ -89,6 +89,6 @@ def _measure(tensor: Tensor, classes: int) -> list[DeferredScalar]:
     return [norms.number(each) for each in numbers]
 
 
-def _values(numbers: Numbers) -> Values | None:
+def _values(numbers: Numbers) -> InputRange | None:
     known = [number for number in numbers if number is not None]
-    return Values(*known) if len(known) == 4 else None
+    return InputRange(*known) if len(known) == 4 else None

@@ -15,7 +15,7 @@ from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, grids, norms
+from graphscope._record.intercept import compat, norms, samples
 from graphscope._record.intercept.frames import Owner, owner_of
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -92,7 +92,7 @@ class MaskedRows(Detector):
 
     def _begin(self, tensor: Tensor, site: Site) -> _Watch | None:
         with compat.no_dispatch():
-            weights = grids.grid(tensor, _ROWS, _COLUMNS)
+            weights = samples.grid(tensor, _ROWS, _COLUMNS)
             gradient = None if weights is None else _sample(tensor.grad, weights)
             if weights is None or gradient is None:
                 return None
@@ -142,7 +142,7 @@ class MaskedRows(Detector):
 
 def _sample(tensor: Tensor | None, like: Tensor) -> Tensor | None:
     """None if the parameter has changed its shape or its device since."""
-    values = grids.grid(tensor, _ROWS, _COLUMNS)
+    values = samples.grid(tensor, _ROWS, _COLUMNS)
     fits = values is not None and (values.shape, values.device) == (like.shape, like.device)
     return values if fits else None
 

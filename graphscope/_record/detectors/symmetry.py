@@ -12,7 +12,7 @@ from graphscope._facts.models import EqualUnits, SymmetryFacts
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, grids, norms
+from graphscope._record.intercept import compat, norms, samples
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
@@ -45,15 +45,15 @@ class Symmetry(Detector):
         update = event.update
         wanted = update.unapplied & (self._suspects | ~self._screened)
         for tensor, leaf in update.held if wanted else ():
-            if leaf.bit & wanted and len(leaf.shape) > 1 and grids.is_due(leaf.steps):
+            if leaf.bit & wanted and len(leaf.shape) > 1 and samples.is_due(leaf.steps):
                 self._look(tensor, leaf, update.fact)
         self._screened |= update.unapplied
 
     def _look(self, tensor: Tensor, leaf: Leaf, optimizer: Optimizer | None) -> None:
         axis, is_first = _axis_of_units(leaf), not leaf.bit & self._screened
         with compat.no_dispatch():
-            weights = grids.grid(tensor, _UNITS, _COLUMNS, axis)
-            gradient = None if is_first else grids.grid(tensor.grad, _UNITS, _COLUMNS, axis)
+            weights = samples.grid(tensor, _UNITS, _COLUMNS, axis)
+            gradient = None if is_first else samples.grid(tensor.grad, _UNITS, _COLUMNS, axis)
             if weights is None or (gradient is None and not is_first):
                 return
             keys = _digest(weights)

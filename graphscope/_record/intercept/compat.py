@@ -35,6 +35,7 @@ MODULE_HOOK = "BackwardHookFunction"  # the node that calls a module's backward 
 REPLICATES = "Broadcast"  # DataParallel's: all its inputs, once for each device
 COMPILED = "CompiledFunction"  # the node of a compiled region
 
+no_autocast: Any = torch._C._DisableAutocast
 no_dispatch: Any = torch._C._DisableTorchDispatch
 sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 forward_ad_is_on: Callable[[], bool] = torch._C._is_fwd_grad_enabled
@@ -220,6 +221,11 @@ def function_of(node: Node) -> Any:
     return getattr(type(node), "_forward_cls", None)
 
 
+def gradients_expected_by(node: Node) -> list[Any]:
+    """The `shape`, `dtype` and `device` of each gradient that a node takes."""
+    return list(node._input_metadata)
+
+
 def sequence_number_of(node: Node) -> int:
     return int(node._sequence_nr())
 
@@ -311,3 +317,8 @@ def flattened_in(flat: Tensor) -> Iterator[tuple[nn.Module, str, Tensor | None]]
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor: any operation on the whole may start a collective."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def random_state() -> int:
+    """A number that changes with each draw from the CPU's global generator."""
+    return int(torch.default_generator.get_state().view(torch.int64).sum())

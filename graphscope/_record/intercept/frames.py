@@ -19,6 +19,7 @@ from graphscope._facts.places import Place, Site, is_installed
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
+_CHECKPOINT = os.path.join(_TORCH, "utils", "checkpoint.py")
 _STDLIB = os.path.dirname(ast.__file__) + os.sep  # sysconfig's path may lead there by a link
 _PLUMBING = {"overrides.py", "_tensor.py", "_jit_internal.py", "_contextlib.py", "grad_mode.py"}
 _MONITORING = getattr(sys, "monitoring", None)  # from Python 3.12
@@ -208,6 +209,11 @@ class Frames:
                     in_torch = self.point(frame)
             frame = frame.f_back
         return in_torch, in_library, self.point(frame) if frame else None
+
+    def checkpoint_call(self, start: FrameType) -> Site | None:
+        """The line that called `checkpoint`, if this frame runs inside that."""
+        inside = (frame for frame in stack(start) if frame.f_code.co_filename == _CHECKPOINT)
+        return next((self.site(frame).plain for frame in inside), None)
 
     def raised_in_torch(self, error: BaseException) -> bool:
         """Whether torch wrote this error's text. An `OSError` only quotes the user's path."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import os
 from collections.abc import Callable
 from typing import ParamSpec
@@ -32,7 +33,7 @@ class ErrorGuard:
         if compat.is_device_lost(error):
             self._facts.gap(gaps.DEVICE_LOST)
             return
-        if self._strict:
+        if self._strict or isinstance(error, bdb.BdbQuit):  # the user has quit a debugger
             raise error
         if doing not in self._stated:
             self._stated.add(doing)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
@@ -110,14 +111,18 @@ def watch_train(
     return patched(torch.nn.Module, "train", train)
 
 
-def watch_backward(ran: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """For when no mode is on. A backward inside another, as a checkpoint's is, does not count."""
+def watch_backward(
+    begins: Callable[[Any], None] | None = None, ran: Callable[[], None] | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """For when no mode is on. `ran` is not called for one inside another, as a checkpoint's is."""
     original = torch.autograd.backward
 
     @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        if not compat.is_inside_backward():
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if begins:
+            begins(tensors)
+        original(tensors, *args, **kwargs)
+        if ran and not compat.is_inside_backward():
             ran()
 
     compat.hide_from_dynamo(backward)
@@ -135,3 +140,15 @@ def watch_processes(started: Callable[[], None]) -> contextlib.AbstractContextMa
         original(process)
 
     return patched(BaseProcess, "start", start)
+
+
+def watch_schedulers(stepped: Callable[[object], None]) -> contextlib.AbstractContextManager[None]:
+    """`stepped` is given the optimizer whose learning rate a scheduler is about to set."""
+    original = LRScheduler.step
+
+    @functools.wraps(original)
+    def step(scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+        stepped(scheduler.optimizer)
+        original(scheduler, *args, **kwargs)
+
+    return patched(LRScheduler, "step", step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,7 @@ def kept_by(node: Node) -> list[Tensor]:
 
 def _checkpoint_inputs(unpack: Callable[[Any], Tensor] | None) -> list[Tensor]:
     """A checkpointed call keeps these in place of all that its operations would have saved."""
-    frame = _captured(unpack, "frame")
+    frame = _captured(unpack and inspect.unwrap(unpack), "frame")
     if frame is None:
         return []
     keywords = _captured(frame.recompute_fn, "kwargs") or {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +36,10 @@ class Backwards:
         self._meter = meter
         self._failed = failed
 
-    def observe(self, invocation: Invocation) -> Observation:
+    def observe(
+        self, invocation: Invocation, ready: Callable[[FrameType], None] | None = None
+    ) -> Observation:
+        """`ready` may open a debugger, so the loss is read first, even from a device."""
         state, clock = self._state, self._state.clock
         with clock.lock:
             self.collect_strays()
@@ -43,6 +47,9 @@ class Backwards:
         try:
             with clock.lock:
                 self._begin(this, invocation)
+            if ready:
+                state.scalars.flush()
+                ready(invocation.frame)
             result = yield
         finally:
             with clock.lock:

@@ -63,7 +63,13 @@ class GradMeter:
 
     def read(self, leaf: Leaf, gradient: Tensor) -> None:
         if leaf not in self._read:
-            self._read[leaf] = norms.norm(gradient)
+            (self._read[leaf],) = self._norms([leaf], [gradient]).values()
+
+    def _norms(self, leaves: list[Leaf], gradients: list[Tensor]) -> dict[Leaf, DeferredScalar]:
+        if self._state.bus.wants(events.GradientSeen):
+            for leaf, gradient in zip(leaves, gradients, strict=True):
+                self._state.bus.emit(events.GradientSeen(leaf, gradient))
+        return dict(zip(leaves, norms.norms(gradients), strict=True))
 
     def changed(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves if self._read else ():
@@ -98,9 +104,7 @@ class GradMeter:
         # A fused optimizer divides the gradients by this, in place.
         scale = None if is_over else getattr(update.optimizer, "grad_scale", None)
         divisor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
-        self._emit(
-            Moment.APPLIED, dict(zip(leaves, norms.norms(gradients), strict=True)), missing, divisor
-        )
+        self._emit(Moment.APPLIED, self._norms(leaves, gradients), missing, divisor)
 
     def passed_over(self, mask: LeafSet) -> None:
         """An update by hand had no gradient for these, which earlier ones have moved."""
@@ -120,9 +124,7 @@ class GradMeter:
             and leaf.bit & state.grads.unapplied & ~state.grads.scaled
             and parameter.grad is not None
         }
-        self._emit(
-            Moment.LEFT, dict(zip(waiting, norms.norms(list(waiting.values())), strict=True))
-        )
+        self._emit(Moment.LEFT, self._norms(list(waiting), list(waiting.values())))
 
     def _emit(
         self,

@@ -44,7 +44,7 @@ class GradMonitor:
             (events.GradientsMeasured, self._gradients_came),
             (events.LossMeasured, self._loss_came),
         ):
-            state.bus.subscribe([topic], Subscriber(handle, "watching the gradients", ()))  # type: ignore[arg-type]
+            state.bus.subscribe([topic], Subscriber(handle, "watching the gradients", ()))
 
     def _gradients_came(self, event: events.GradientsMeasured) -> None:
         if event.moment is not events.Moment.APPLIED:

@@ -93,7 +93,7 @@ class Operations:
             outputs = [result]
             op: Op | None = self._on_graph(invocation, operands, sources, result, node)
             if self._wants_all and op:
-                self._bus.emit(events.OpRecorded(invocation, op, outputs))
+                self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, [node]))
         elif outputs := tensors.gather([result]):
             op = self._record(_Finished(invocation, operands, sources, outputs))
         if outputs and name in self._computed:
@@ -200,7 +200,7 @@ class Operations:
         """Give each new value its Op: one for those on the graph, and one for the others."""
         invocation, operands, sources = done.invocation, done.operands, done.sources
         live = dead = None
-        on_graph, off_graph = [], []
+        on_graph, off_graph, new_nodes = [], [], []
         for output in done.outputs:
             node = self._new_node(output, operands, done.written) if output.requires_grad else None
             if node is not None:
@@ -209,6 +209,7 @@ class Operations:
                 live = live or self._on_graph(invocation, operands, sources, output, node)
                 self._flow.attach(node, live)
                 on_graph.append(output)
+                new_nodes.append(node)
                 if done.scope:
                     node.metadata[SAVES] = done.scope.saves
                 continue
@@ -227,7 +228,8 @@ class Operations:
             if op and len(outputs) > 1:
                 self._flow.note_results(op, outputs)
             if op and self._wants_all:
-                self._bus.emit(events.OpRecorded(invocation, op, outputs))
+                made = new_nodes if op is live else [None] * len(outputs)
+                self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, made))
         op = live or (None if dead is None or dead.is_data else dead)
         if op and not invocation.call.recorded:
             self._escapes.track(invocation.call)

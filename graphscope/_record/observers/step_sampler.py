@@ -78,7 +78,7 @@ class StepSampler:
         self._last, self._thread, self._passes = optimizer, threading.get_ident(), 0
         self._switch(on=True)
         passed = state.guard.guarded("counting a backward", self._backward_ran)
-        self._patches.enter_context(patches.watch_backward(passed))
+        self._patches.enter_context(patches.watch_backward(ran=passed))
         switched = state.guard.guarded("following train() and eval()", self._mode_switched)
         self._patches.enter_context(patches.watch_train(switched))
         state.grads.pause()

@@ -95,7 +95,10 @@ class Clock:
 
     def update_begins(self, updater: object) -> None:
         """`updater` is an optimizer with the line of its step, or the line of an update by hand."""
-        self.step = self._facts.iterations + (updater in self._updaters or not self._updaters)
+        made = updater[0].made if type(updater) is tuple else BEFORE_THE_TRACE
+        # One that was built since the step began, as on resuming, has not been waiting its turn.
+        is_next = updater in self._updaters or not self._updaters or made > self._step_began
+        self.step = self._facts.iterations + is_next
 
     def backward_succeeded(self, *, full: bool, frees: bool) -> None:
         self._facts.full_backwards += full

@@ -178,6 +178,7 @@ class Flow:
             return self._original_of(tensor, node)
         op = self.adopt(node, met=met)
         op.shape, op.dtype = tensors.shape_of(tensor), tensors.dtype_name(tensor.dtype)
+        self._bus.emit(events.NodeAdopted(op, node, tensor), op.name)
         inside = self.off_graph_source(tensor) if compat.function_of(node) else None
         if inside:
             # Its backward may reach what its forward used, as a reentrant checkpoint's does.
@@ -229,6 +230,7 @@ class Flow:
         if name == compat.COMPILED:
             self._facts.gap(gaps.CompiledRegion(site=met, hides_ops=True))
         elif function and (backward := _own_backward(function)):
+            self._facts.flow.custom_backwards[op.grad_fn] = backward
             self._bus.emit(events.FunctionApplied(op, node, function, Site(backward), sources))
         elif not (function or site or name in operations.REBUILT):
             self._unseen(op, number)

@@ -25,6 +25,8 @@ from graphscope._facts.flow import (
 from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
+from graphscope._record import events
+from graphscope._record.bus import Bus
 from graphscope._record.intercept import compat, norms, tensors
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.lifetimes import add_on_death, drop_on_death
@@ -79,6 +81,7 @@ class Leaves:
         storages: Storages,
         grads: GradState,
         guard: ErrorGuard,
+        bus: Bus,
     ) -> None:
         self.entries: dict[int, Entry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
@@ -86,6 +89,7 @@ class Leaves:
         self._facts = facts
         self._clock = clock
         self._log = log
+        self._bus = bus
         self._grads = grads
         self._storages = storages
         self._lock = threading.RLock()
@@ -94,6 +98,8 @@ class Leaves:
 
     def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
         self.arrivals.append((leaf, None if leaf.is_applied else norms.norm(gradient)))
+        if not leaf.is_applied:
+            self._bus.emit(events.GradientSeen(leaf, gradient, is_arrival=True))
 
     def take_arrivals(self, mine: LeafSet, made_up: LeafSet) -> list[tuple[Leaf, DeferredScalar]]:
         """Count the gradients that these leaves got, and leave the others' waiting."""

@@ -106,3 +106,4 @@ class OpLog:
         self.graph = OpGraph(
             full.step, start, by_id, left_out=full.left_out + len(ids) - len(moved)
         )
+        self.graph.values = {each: full.values[each] for each in by_id if each in full.values}

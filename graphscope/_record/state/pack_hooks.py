@@ -7,6 +7,7 @@ at a time, and either pack as torch itself would or hand over to the hooks alrea
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import methodcaller
@@ -19,6 +20,8 @@ from graphscope._facts import gaps, operations
 from graphscope._facts.flow import BEFORE_THE_TRACE, Shape
 from graphscope._facts.incidents import Bypass
 from graphscope._facts.record import Facts
+from graphscope._record import events
+from graphscope._record.bus import Bus
 from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.operators import Operator
@@ -55,12 +58,15 @@ class Scope(saved_tensors_hooks):
 class Saves:
     """Makes the hooks that `Operations` pushes around one operation."""
 
-    def __init__(self, facts: Facts, clock: Clock, storages: Storages, guard: ErrorGuard) -> None:
+    def __init__(
+        self, facts: Facts, clock: Clock, storages: Storages, guard: ErrorGuard, bus: Bus
+    ) -> None:
         self._facts = facts
         self._clock = clock
         self._storages = storages
         self._region = Region(0)
         self.met_hooks = False
+        self._emit = guard.guarded("following a checkpoint", bus.emit)
         self._note = guard.guarded("noting a saved tensor", self._note_save)
 
     def may_read_slots(self) -> bool:
@@ -81,7 +87,7 @@ class Saves:
         if not compat.may_push_hooks():
             return None
         saves: list[Save] = []
-        scope = self._delegating(saves, *foreign) if foreign else self._checking(saves)
+        scope = self._delegating(operator, saves, *foreign) if foreign else self._checking(saves)
         scope.saves = saves
         return scope
 
@@ -100,16 +106,32 @@ class Saves:
         return Scope(pack, _UNPACK)
 
     def _delegating(
-        self, saves: list[Save], theirs: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+        self,
+        operator: Operator,
+        saves: list[Save],
+        theirs: Callable[[Tensor], Any],
+        unpack: Callable[[Any], Tensor],
     ) -> Scope:
-        note = self._note
+        note, emit = self._note, self._emit
+        recomputes = getattr(theirs, "__module__", None) == "torch.utils.checkpoint"
 
         def pack(tensor: Tensor) -> Any:
             packed = theirs(tensor)
             note(saves, tensor, theirs, packed)
+            if recomputes:
+                emit(events.CheckpointPacked(operator.name, tensor, packed))
             return packed
 
-        return Scope(pack, unpack)
+        if not recomputes:
+            return Scope(pack, unpack)
+
+        @functools.wraps(unpack)
+        def recomputed(packed: Any) -> Tensor:
+            tensor = unpack(packed)
+            emit(events.CheckpointUnpacked(tensor, packed))
+            return tensor
+
+        return Scope(pack, recomputed)
 
     def _note_save(self, saves: list[Save], tensor: Tensor, theirs: Any, packed: Any) -> None:
         region = None

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_site
 from graphscope._facts.flow import Cut, CutKind, ModuleCall, Op
 from graphscope._facts.graph import OpGraph, Saved
 from graphscope._facts.places import Place, Site
+from graphscope._facts.stats import Measured
 from graphscope._report.claims import Claim, locate
 from graphscope._report.finding import Severity
 from graphscope._report.graph import Call, Graph, Mark, Node, Role
@@ -89,8 +90,11 @@ def publish_graph(
     step: OpGraph,
     marks: Mapping[Op, list[Mark]] = MappingProxyType({}),
     exits: Mapping[Op, Cut] = MappingProxyType({}),
+    *,
+    sketches: bool = False,
 ) -> Graph:
-    return _Builder(analysis, step, marks, exits).build()
+    """With `sketches` it is for `diff`, which needs every pass of a step that has no update."""
+    return _Builder(analysis, step, marks, exits, sketches).build()
 
 
 class _Builder:
@@ -102,7 +106,9 @@ class _Builder:
         step: OpGraph,
         marks: Mapping[Op, list[Mark]],
         exits: Mapping[Op, Cut],
+        sketches: bool,
     ) -> None:
+        self._sketches = sketches
         self._analysis, self._step, self._marks, self._exits = analysis, step, marks, exits
         self._names = analysis.names
         self._places: dict[Place, int] = {}
@@ -111,7 +117,9 @@ class _Builder:
         self._published_calls: list[Call] = []
         self._variable_at = functools.cache(lookup.result_name)
         # With no update, each backward is a step. Any other step shows all its passes.
-        self._roots = step.roots if analysis.facts.clock.updates else _last_of_each(step.roots)
+        self._roots = (
+            step.roots if analysis.facts.clock.updates or sketches else _last_of_each(step.roots)
+        )
         self._losses = set(step.losses or step.roots).intersection(self._roots)
         self._ops = self._shown()
         self._present = {op.id for op in self._ops}
@@ -183,7 +191,10 @@ class _Builder:
             marks=tuple(dict.fromkeys(self._marks.get(op, ()))),
             dtype=op.dtype,
             grad_fn=op.grad_fn,
+            caller=self._where(Site(site.caller)) if site and site.caller else None,
+            backward=self._where(self._backwards.get(op.grad_fn)),
             call=self._call(call),
+            **self._values(op.id),
         )
         if not op.results:
             yield node
@@ -199,7 +210,20 @@ class _Builder:
                 else node.variable,
                 saved=() if position else node.saved,
                 marks=() if position else node.marks,
+                **self._values(result.id),
             )
+
+    def _values(self, number: int) -> dict[str, Any]:
+        measured = self._step.values.get(number) or Measured()
+        parts: dict[str, Any] = {"value": measured.value, "grad": measured.grad}
+        if self._sketches:
+            return parts | {"checkpoint": self._where(measured.checkpoint)}
+        return {name: stats and replace(stats, sketch=()) for name, stats in parts.items()}
+
+    @functools.cached_property
+    def _backwards(self) -> dict[str | None, Site]:
+        written = self._analysis.facts.flow.custom_backwards
+        return {name: Site(lookup.last_return(place) or place) for name, place in written.items()}
 
     def _requires_grad(self, leaf: Op) -> bool:
         """As it did in this step, if the step used it."""

@@ -15,7 +15,9 @@ from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._facts.chain import Movement
 from graphscope._facts.flow import Cut, Module, union
 from graphscope._facts.models import ChecksumFacts
+from graphscope._facts.stats import Stats
 from graphscope._facts.training import Leaf, Optimizer
+from graphscope._report.builders.graph import publish_graph
 from graphscope._report.builders.memory import saved_by_module
 from graphscope._report.claims import locate
 from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
@@ -63,7 +65,9 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
     saved: Counter[Module] = Counter()
     for module, size in saved_by_module(analysis).items():
         saved.update(dict.fromkeys(module.lineage(), size))
-    ran = [(op.id, op.module) for op in analysis.ops.values() if op.module and op.leaves]
+    outputs = _outputs(analysis)
+    ops = (op for op in analysis.ops.values() if op.module and (op.leaves or outputs))
+    ran = [(op.id, op.module) for op in ops]
     held = [(_first_uses(analysis)[leaf], leaf.module) for leaf in _in_forward_order(analysis)]
     met = (module for _, module in sorted([*ran, *held], key=lambda pair: pair[0]) if module)
     outside_in = (each for module in dict.fromkeys(met) for each in [*module.lineage()][::-1])
@@ -85,7 +89,17 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
             )
             norms = [n for leaf in leaves if (n := _current(analysis, leaf).norm) is not None]
             norm = math.hypot(*norms) if norms else None
-            yield LayerRow(name, norm, _update(analysis, leaves), saved[module])
+            output = outputs.get(analysis.names.path(module))
+            yield LayerRow(name, norm, _update(analysis, leaves), saved[module], output)
+
+
+def _outputs(analysis: Analysis) -> dict[str, Stats | None]:
+    """What each module last returned, in the latest step."""
+    step = analysis.facts.latest_graph
+    if step is None or not step.values:
+        return {}
+    graph = publish_graph(analysis, step.copy())
+    return {graph.calls[call].module: node.value for call, node in graph.outputs.items()}
 
 
 def unchanged(analysis: Analysis) -> dict[str, bool | None]:

@@ -1,0 +1,215 @@
+"""`pdb=True`: stopping in the user's own frame, while the tensors are alive.
+
+A cause is known only after its backward, so the stop comes when the blamed line next runs. If it
+does not run again, as a constructor's does not, the stop comes at a later backward, or at the end.
+"""
+
+from __future__ import annotations
+
+import bdb
+import builtins
+import contextlib
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from graphscope._patching import patched
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.frames import Owner, is_debugging, owner_of, stack
+from graphscope._report.finding import Finding
+
+_WAIT = 2  # steps, for a blamed line to run again
+_HELP = "__trace__ is the trace so far; c continues."
+_Pause = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class Debugger:
+    """Decides where to stop, and opens the user's debugger there. Each finding stops once."""
+
+    def __init__(self, trace: object, paused: _Pause) -> None:
+        """`trace` is handed to the user. Nothing is recorded inside `with paused():`."""
+        self._trace = trace
+        self._paused = paused
+        self._known: set[object] = set()
+        self._waiting: dict[Finding, int] = {}  # each with the step in which it was found
+        self._earlier_tracer: Any = None  # a coverage tool's
+        self._has_input = True
+        self._has_shown_spike = False
+
+    def wait_for(self, findings: Iterable[Finding], step: int) -> None:
+        """Stop when the line of one of these next runs."""
+        self._waiting |= dict.fromkeys(self._new(findings), step)
+        self._watch_lines()
+
+    def before_backward(self, frame: FrameType, spike: str | None, step: int) -> None:
+        """The batch still exists here, so this is the place for a loss that is out of range."""
+        overdue = self._take(lambda finding: step >= self._waiting[finding] + _WAIT)
+        self._has_shown_spike |= bool(spike)
+        if spike or overdue:
+            self._stop(
+                [*([spike] if spike else []), *map(_describe, overdue)], _users(frame) or frame
+            )
+
+    def at_end(self, alarms: Iterable[Finding], error: BaseException | None) -> None:
+        """Post mortem after a crash; or else the last chance for the alarms that never stopped."""
+        alarms = list(alarms)
+        left = [*self._take(lambda _: True), *self._new(alarms)]
+        self._unwatch_lines()
+        if isinstance(error, Exception) and not isinstance(error, bdb.BdbQuit):
+            reasons = [traceback.format_exception_only(error)[0].rstrip(), *map(_describe, alarms)]
+            if frames := _down_to_users_frame(error.__traceback__):
+                self._interact(reasons, None, frames)
+        elif error is None and (frame := _users(sys._getframe())):
+            # A finding of the first steps may have been withdrawn since.
+            standing = [each for each in alarms if _identity(each) in map(_identity, left)]
+            if standing:
+                self._stop(list(map(_describe, standing)), frame)
+
+    def _new(self, findings: Iterable[Finding]) -> list[Finding]:
+        new = [each for each in findings if _identity(each) not in self._known]
+        self._known.update(map(_identity, new))
+        # The NaN that follows a spike is the same story, and the stop at its backward was the best.
+        return [f for f in new if not (self._has_shown_spike and f.kind == "non-finite-gradient")]
+
+    def _take(self, is_due: Callable[[Finding], bool]) -> list[Finding]:
+        due = list(filter(is_due, self._waiting))
+        for finding in due:
+            del self._waiting[finding]
+        return due
+
+    def _watch_lines(self) -> None:
+        if not (self._waiting and self._has_input):
+            return
+        if sys.gettrace() != self._on_event:
+            if is_debugging():
+                return  # the user is stepping, or has breakpoints, and a thread has only one tracer
+            self._earlier_tracer = sys.gettrace()
+            sys.settrace(self._on_event)
+        for frame in filter(self._is_watched, stack(sys._getframe())):
+            frame.f_trace = self._on_event
+
+    def _unwatch_lines(self) -> None:
+        if sys.gettrace() == self._on_event:
+            sys.settrace(self._earlier_tracer)
+
+    def _is_watched(self, frame: FrameType) -> bool:
+        file = frame.f_code.co_filename
+        return any(each.location and each.location.file == file for each in self._waiting)
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "call":
+            return self._on_event if self._is_watched(frame) else None
+        here = frame.f_code.co_filename, frame.f_lineno
+        if event == "line" and (due := self._take(lambda finding: _line_of(finding) == here)):
+            self._stop(list(map(_describe, due)), frame)
+        return None
+
+    def _stop(self, reasons: list[str], frame: FrameType) -> None:
+        """Open the debugger on a running frame, and then do what the user asked of it."""
+        self._unwatch_lines()
+        debugger = self._interact(reasons, frame, None)
+        if debugger and debugger.quitting:
+            raise bdb.BdbQuit
+        if debugger and (debugger.stoplineno != -1 or debugger.breaks):  # `next`, `step`, `break`
+            for each in stack(frame):
+                each.f_trace = debugger.trace_dispatch
+            sys.settrace(debugger.trace_dispatch)
+        self._watch_lines()
+
+    def _interact(
+        self, reasons: list[str], frame: FrameType | None, frames: TracebackType | None
+    ) -> Any:
+        """Return the debugger, unless there is none, or it could not be talked to."""
+        if not self._has_input:
+            return None
+        tracer = sys.gettrace()
+        try:
+            debugger = _users_debugger()
+            print(*(f"graphscope: {each}" for each in reasons), sep="\n", flush=True)
+            if debugger is None:
+                return None
+            self._prepare(debugger, frame)
+            print(_HELP, flush=True)
+            debugger.interaction(frame, frames)
+        except (
+            OSError,
+            ValueError,
+            RuntimeError,
+        ):  # standard input is closed, or a kernel has none
+            self._has_input = False
+            return None
+        if sys.gettrace() is None:  # `continue` takes off any tracer, not only the debugger's own
+            sys.settrace(tracer)
+        return debugger
+
+    def _prepare(self, debugger: Any, frame: FrameType | None) -> None:
+        @contextlib.contextmanager
+        def at_prompt() -> Iterator[None]:
+            with self._paused(), patched(builtins, "__trace__", self._trace):
+                yield
+
+        def end_of_input(_: str) -> object:
+            self._has_input = False
+            print()
+            return debugger.do_continue("")
+
+        debugger.reset()
+        debugger.botframe = [None, *stack(frame)][-1]
+        debugger.skip = {*(debugger.skip or ()), "graphscope.*"}
+        debugger.nosigint = True  # or after `continue`, Ctrl-C would no longer end the program
+        # Wrapped, not just called: stepping leads to further prompts.
+        debugger.interaction = at_prompt()(debugger.interaction)
+        if not (sys.stdin and sys.stdin.isatty()):
+            debugger.do_EOF = end_of_input  # it would quit, and end a job that nobody is watching
+
+
+compat.hide_from_dynamo(Debugger._on_event)
+
+
+def _users_debugger() -> Any:
+    """The one that IPython or `breakpoint()` would use, not yet started."""
+    ipython = sys.modules.get("IPython")
+    if shell := ipython and ipython.get_ipython():
+        return shell.InteractiveTB.debugger_cls()
+    # `breakpoint()` would stop in this function. pdb, ipdb, pdb++ and pytest all end up in this
+    # method, so it tells which of them is wanted. Any other kind starts in its own way.
+    made: list[bdb.Bdb] = []
+    with patched(bdb.Bdb, "set_trace", lambda debugger, *_, **__: made.append(debugger)):
+        sys.breakpointhook()
+    return made[0] if made else None
+
+
+def _identity(finding: Finding) -> object:
+    return finding.kind, _line_of(finding)
+
+
+def _line_of(finding: Finding) -> tuple[str, int] | None:
+    return (finding.location.file, finding.location.line) if finding.location else None
+
+
+def _describe(finding: Finding) -> str:
+    return f"{finding}\n  fix: {finding.fix}" if finding.fix else str(finding)
+
+
+def _is_users(frame: FrameType) -> bool:
+    """The script that starts `graphscope` or `pytest` is in no library, but is not the user's."""
+    file = frame.f_code.co_filename
+    is_launcher = os.path.dirname(file) == sysconfig.get_path("scripts")
+    return owner_of(file) is Owner.USER and not is_launcher
+
+
+def _users(frame: FrameType) -> FrameType | None:
+    return next(filter(_is_users, stack(frame)), None)
+
+
+def _down_to_users_frame(frames: TracebackType | None) -> TracebackType | None:
+    """A post mortem opens on a traceback's last frame, which is otherwise deep inside torch."""
+    shortened = None
+    for frame, line in reversed(list(traceback.walk_tb(frames))):
+        if shortened or _is_users(frame):
+            shortened = TracebackType(shortened, frame, frame.f_lasti, line)
+    return shortened
