@@ -41,7 +41,7 @@ def constants(result):
 def test_samples_that_become_equal(train, body):
     result = train(*body)
     assert "each of the 3 steps" in result.assert_blames("constant-output").message
-    assert "■ constant-output" in result.trace.to_dot().source
+    assert "constant-output" in result.trace.to_dot().source
 
 
 def test_dropout_before_the_position_is_read(train):

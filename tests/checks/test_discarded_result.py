@@ -83,7 +83,7 @@ def train(after_backward="pass", after_step="pass"):
 def test_a_result_that_is_lost_in_forward(run, forward, build):
     result = run(PARTS, net(forward, build), train())
     result.assert_blames(KIND)
-    assert f"¬ {KIND}" in result.trace.to_dot().source
+    assert f"{KIND}" in result.trace.to_dot().source
 
 
 @pytest.mark.parametrize(

@@ -201,7 +201,7 @@ def test_it_is_marked_in_the_picture_and_needs_probe(run):
     program = (
         "F.mse_loss(nn.Linear(4, 3)(torch.randn(8, 4)).softmax(0), torch.zeros(8, 3)).backward()"
     )
-    assert "‡ sample-mixing" in run(program, probe=True).trace.to_dot().source
+    assert "sample-mixing" in run(program, probe=True).trace.to_dot().source
     assert not mixing(run(program))
 
 

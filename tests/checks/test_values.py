@@ -98,7 +98,7 @@ def test_a_nan_in_the_data(run):
         h = model(x)  # <-
         h.log_softmax(-1).mean().backward()
     """)
-    assert "handed data" in result.assert_blames("non-finite-gradient").message
+    assert "given data" in result.assert_blames("non-finite-gradient").message
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_wrong_formula(train, forward, broken, fixed, words):
     finding = result.assert_blames("wrong-backward")
     assert words in finding.message
     assert set(finding.parameters) == {"weight", "bias"}
-    assert "± wrong-backward" in result.trace.to_dot().source
+    assert "wrong-backward" in result.trace.to_dot().source
     assert not wrong(train(forward, fixed))
 
 

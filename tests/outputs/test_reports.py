@@ -40,7 +40,7 @@ def test_a_loaded_report_is_the_same_report(run, tmp_path):
 def test_the_file_is_strict_json_with_no_tensor_values(run, tmp_path):
     text = run(PROGRAM).trace.save(tmp_path / "report.json").read_text(encoding="utf-8")
     data = json.loads(text, parse_constant=pytest.fail)
-    assert (data["format"], data["verdict"]) == (2, "problems")
+    assert (data["format"], data["verdict"]) == (storage.FORMAT, "problems")
     assert list(data["findings"][0]) == list(graphscope.Finding.__dataclass_fields__)
     assert "12345" not in text
 
@@ -151,11 +151,11 @@ def changed(**fields):
         (lambda: b'{"format": 1}', "no findings"),
         (lambda: changed(edits=7), "edits cannot be 7"),
         (lambda: changed(format=2, edits={"first": ""}), "edits cannot be"),
-        (lambda: changed(losses=[[1, 0.5], [2]]), r"losses\[1\] cannot be \[2\]"),
-        (lambda: changed(losses=[[1, 0.5], [2, "big"]]), r"losses\[1\]\[1\] cannot be"),
+        (lambda: changed(losses=[[1, 0.5], [2]]), r"history\[1\] cannot be \[2\]"),
+        (lambda: changed(losses=[[1, 0.5], [2, "big"]]), r"history\[1\]\[1\] cannot be"),
         (lambda: changed(aliases={"a": "b", "c": 3}), r"aliases\['c'\] cannot be 3"),
         (lambda: changed(steps=2**70), "steps cannot be"),
-        (lambda: changed(format=3), "format 3, newer"),
+        (lambda: changed(format=99), "format 99, newer"),
         (lambda: b"[" * 100_000, "nested more than 32"),
         (lambda: b"[" * 40 + b"]" * 40, "nested more than 32"),
         (lambda: b" " * (storage.MAX_BYTES + 1), "larger than 64 MiB"),
