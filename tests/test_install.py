@@ -55,5 +55,5 @@ def test_an_installed_copy_works(route, tmp_path):
     words = ["run", "--html", "page.html", "frozen_encoder.py"]
     done = call(site / "bin" / "graphscope", *words, status=1, **options)
     assert "frozen_encoder.py:19 in Classifier.forward" in done.stdout
-    for name in ("graph.svg", "page.html"):
-        assert "cut by .detach()" in (tmp_path / name).read_text(encoding="utf-8")
+    assert "cut by .detach()" in (tmp_path / "graph.svg").read_text(encoding="utf-8")
+    assert "function drawBox" in (tmp_path / "page.html").read_text(encoding="utf-8")

@@ -78,7 +78,8 @@ def diagnosis(request, model, tmp_path):
 
 def test_the_public_names():
     released = {"Finding", "load", "make_dot", "trace"}
-    assert set(dir(graphscope)) == {*released, "Location", "Severity", "Trace", "__version__"}
+    types = {"Graph", "Location", "Node", "Severity", "Trace"}
+    assert set(dir(graphscope)) == {*released, *types, "diff", "__version__"}
     assert graphscope.__version__ == importlib.metadata.version("torch-graphscope")
     assert isinstance(graphscope.trace(), graphscope.Trace)
     assert list(graphscope.Severity) == ["error", "warning", "note"]
@@ -188,7 +189,7 @@ def test_run_and_show(script, cli, tmp_path, monkeypatch, capsys):
     assert json.loads((tmp_path / "r0.json").read_bytes())["steps"] == 2
     (tmp_path / "r0.json").rename(tmp_path / "saved.json")
     monkeypatch.chdir(tmp_path)
-    assert main(["show", *outputs, "--notes", "saved.json", "saved.json"]) == 1
+    assert main(["show", *outputs, "--notes", "saved.json"]) == 1
     assert "error[graph-cut]" in capsys.readouterr().out
     assert {"g.svg", "g.html", "r0.json"} <= {path.name for path in tmp_path.iterdir()}
 

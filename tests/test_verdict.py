@@ -44,7 +44,7 @@ def test_the_verdict_survives_saving(run, tmp_path, parts, verdict, words):
     trace = run(*parts).trace
     for each in (trace, graphscope.load(trace.save(tmp_path / "report.json"))):
         assert each.verdict == verdict
-        assert words in repr(each)
+        assert words in " ".join(str(each).split())
         with pytest.raises(AssertionError) if verdict != "clean" else contextlib.nullcontext():
             each.assert_clean()
 

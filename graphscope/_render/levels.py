@@ -99,13 +99,15 @@ class Levels(dict[str, Level]):
         """The slots that share a box: a run of layers with equal `traits`, or a loop's turns."""
         boxes: list[list[Slot]] = []
         idle: defaultdict[str, list[Slot]] = defaultdict(list)
+        run: list[Slot] = []  # the latest, which a port does not interrupt
         for slot in self[level].slots:
             if slot.side == "idle":
                 idle[self.idle_module(slot.item)].append(slot)
-            elif boxes and self._follows(level, boxes[-1][-1], slot, traits):
-                boxes[-1].append(slot)
+            elif run and self._follows(level, run[-1], slot, traits):
+                run.append(slot)
             else:
                 boxes.append([slot])
+                run = run if slot.side else boxes[-1]
         boxes = [b for run in boxes for b in ([run] if run[_SHORTEST_RUN - 1 :] else _apart(run))]
         if len(boxes) > _CROWDED:
             turns = defaultdict(list)

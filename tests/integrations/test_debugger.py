@@ -103,7 +103,7 @@ def test_it_stops_on_the_blamed_line_once_and_can_step(script, terminal):
     assert "-> loss = " in screen.type("next")
     assert screen.value("h.grad_fn") == "None"
     status, rest = screen.finish()
-    assert (status, "finished 29" in rest, "30 steps" in rest) == (1, True, True)
+    assert (status, "finished 29" in rest, "1 error" in rest) == (1, True, True)
 
 
 @pytest.mark.slow
@@ -244,6 +244,10 @@ def test_compiled_layers_do_not_compile_the_watch_for_the_line(run, typed):
     output = typed("continue")
     compiled = """
         graphs = []
+        class Head(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).tanh()
+        model[1].__class__ = Head
         model[1].compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     """
     done = run(CUT, compiled, "train(12)", pdb=True)

@@ -53,4 +53,4 @@ def test_fit(run, by_callback, line, kinds):
 def test_the_callback_can_be_sent_to_a_spawned_process():
     from graphscope.integrations.lightning import GraphscopeCallback
 
-    assert pickle.loads(pickle.dumps(GraphscopeCallback(5)))._options == {"steps": 5}
+    assert pickle.loads(pickle.dumps(GraphscopeCallback(5)))._options.steps == 5

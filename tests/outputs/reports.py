@@ -9,7 +9,7 @@ from graphscope._report.rows import FROZEN, LayerRow, LossCurve, MemoryRow, Para
 
 
 def place(line, source="loss = criterion(model(x), y)"):
-    return Location("/home/ada/train.py", line, source=source, end_column=4, label="here")
+    return Location("train.py", line, source=source, end_column=4, label="here")
 
 
 def finding(kind="graph-cut", parameters=(), severity=Severity.ERROR):

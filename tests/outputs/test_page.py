@@ -9,6 +9,7 @@ import pytest
 import reports
 
 from graphscope._render import explorer, layout
+from graphscope._report.finding import COUNTERPART
 from graphscope._report.graph import Graph, Mark, Node, Role
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -77,6 +78,7 @@ def visit(browser, tmp_path):
     """Open a diagnosis. It may ask nothing of the network, and may log nothing."""
     page, path = browser.new_page(), tmp_path / "report.html"
     requests, problems = [], []
+    page.set_default_timeout(10_000)
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", problems.append)
     page.on("console", problems.append)
@@ -133,7 +135,7 @@ def test_modules_open_and_close_by_mouse(run, visit):
     assert titles(page) == ["norm", "from blocks.16", "mlp", "add", "to blocks.18"]
     assert page.locator("#drawing .edge.flows").count() == 5  # one of them skips the block
     box(page, "mlp").dblclick()
-    assert {"weight", "bias", "linear"} <= set(titles(page))
+    assert {"weight", "bias", "h"} <= set(titles(page))
     page.locator("#trail").get_by_text("model").click()
     assert titles(page, ".selected") == ["blocks"]
     page.click("#back")
@@ -167,7 +169,7 @@ def test_a_box_has_details_links_and_a_path_to_the_loss(run, visit):
     details.get_by_text("Path to the loss").click()
     assert titles(page, ".box:not(.faded)") == ["mlp", "add", "to blocks.6"]
     details.get_by_text("Open").click()
-    box(page, "linear").click()
+    box(page, "h").click()
     expect(details).to_contain_text(re.compile(r"saves.*\[3, 4\], 48 B", re.DOTALL))
     details.locator("dd").get_by_text("in blocks.5.norm").click()
     expect_trail(page, "model", "blocks", "5", "norm")
@@ -233,18 +235,20 @@ def test_it_opens_on_the_fault_and_esc_undoes_a_choice(run, visit):
     expect_trail(page, "model", "blocks", "7")
     assert page.locator("#drawing").bounding_box() == before
     page.keyboard.press("Escape")
-    expect_trail(page, "model", "blocks", "3")
-    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.detach()")
+    expect_trail(page, "model", "blocks", "12")
+    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.data")
 
 
 def test_a_diff_opens_where_the_runs_part(visit):
     other, reference = reports.place(7, "h = x.relu()"), reports.place(7, "h = x.tanh()")
+    reference = replace(reference, label=COUNTERPART)
     finding = replace(reports.finding("divergence"), location=other, spans=(reference,))
     nodes = (
         Node(0, Role.OPERATION, "linear", agrees=True),
         Node(1, Role.OPERATION, "relu", (0,), where=0, agrees=False, marks=(Mark(0, "differs"),)),
     )
-    page = visit(reports.diagnosis(findings=(finding,), draw=lambda: Graph(nodes, (other,))))
+    graph, comparison = Graph(nodes, (other,)), "the runs part in step 1"
+    page = visit(reports.diagnosis(findings=(finding,), draw=lambda: graph, comparison=comparison))
     assert titles(page, ".selected") == titles(page, ".differs") == ["relu"]
     left, right = (
         page.locator(".excerpts pre", has_text=f"x.{f}").bounding_box() for f in ("tanh", "relu")
@@ -393,4 +397,4 @@ def test_with_no_graphviz_the_rest_of_the_page_works(run, visit, monkeypatch):
     page = visit(run(THREE_FAULTS).trace)
     expect(page.locator("#findings")).to_contain_text("No picture")
     page.locator(".finding > button").nth(1).click()
-    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.data")
+    expect(page.locator(".finding > div:visible")).to_contain_text("h = h.detach()")

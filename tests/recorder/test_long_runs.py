@@ -112,4 +112,4 @@ def test_until_error_ends_the_program(script, cli):
     done = cli("run", "--until-error", script(LOOP.format("h = h / 0"), "print('finished')"))
     assert done.returncode == 1
     assert "step 130: error[non-finite-gradient]" in done.stderr
-    assert "in 130 steps" in done.stdout and "finished" not in done.stdout
+    assert "at step 130" in done.stdout and "finished" not in done.stdout

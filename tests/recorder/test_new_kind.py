@@ -19,7 +19,7 @@ CHECK = '''
     class Cosine(Incident):
         pass
 
-    KIND = Kind("cosine", rank=1, sign="~")
+    KIND = Kind("cosine", rank=1)
 
     def check(analysis):
         for seen, count in analysis.incidents(Cosine):
@@ -57,7 +57,7 @@ def test_a_toy_kind_is_found_drawn_saved_ignored_and_explained(toy_kind, run, tm
     program = "nn.Linear(2, 1)(torch.ones(2)).cos().backward()  # <-"
     result = run(program)
     result.assert_blames("cosine")
-    assert "1 ~ cosine" in graphscope.load(result.trace.save(tmp_path / "r.json")).to_dot().source
+    assert "1 cosine" in graphscope.load(result.trace.save(tmp_path / "r.json")).to_dot().source
     run(program, ignore="cosine").assert_quiet()
     run(program.replace("cos", "sin")).assert_quiet()
     assert _checks.page("cosine") == "# cosine\n\nA cosine was taken."

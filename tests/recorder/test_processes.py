@@ -33,7 +33,7 @@ def test_a_chain_200_000_deep_is_traced_diagnosed_and_freed(python):
         print(trace.to_dot().source)
     """)
     assert "1 error" in done.stdout
-    assert "Only the most recent operations were kept" in done.stdout
+    assert "first 160,000 operations" in done.stdout
 
 
 def test_the_first_optimizer_may_import_dynamo_inside_the_block(python):

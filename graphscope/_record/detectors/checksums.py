@@ -48,7 +48,7 @@ class Checksums(Detector):
     def _measure(
         self, module: nn.Module, fact: Module, into: dict[Module, dict[str, float | None]]
     ) -> None:
-        owned = compat.own_parameters(module) | compat.own_buffers(module)
+        owned = dict([*compat.own_parameters(module).items(), *compat.own_buffers(module).items()])
         tensors = {name: each for name, each in owned.items() if can_track(each)}
         if tensors:
             into[fact] = sums = dict.fromkeys(tensors)

@@ -48,7 +48,9 @@ def values_of(tensor: Tensor | None) -> Tensor | None:
             tensor = tensor.detach()
             if tensor.layout is not torch.strided:
                 return compat.sparse_values(tensor)
-    return None if tensor.is_nested else tensor
+    # FSDP and DeepSpeed free a weight's memory between its uses, and reading it then would crash.
+    is_freed = tensor.numel() and not (tensor.is_nested or tensor.untyped_storage().nbytes())
+    return None if tensor.is_nested or is_freed else tensor
 
 
 def norm(tensor: Tensor | None) -> DeferredScalar:

@@ -67,17 +67,18 @@ function pathToLoss(id) {
   return [...found];
 }
 
-// The very name or line comes first, then names that end in it, then any other, then source.
+// The very name or line comes first, then names that end in it, then its assignment, then any other.
 function search(query) {
-  const [matches, wanted] = [matcher(query), query.trim().replace(/^self\./, "")];
+  const [matches, wanted] = [matcher(query), asPath(query.trim())];
   const rank = (item) => {
     const [place = "", source = ""] = placeOf(item);
     const name = data.prefix + item.name;
-    const tests = [[item.name, name, place].includes(wanted), name.endsWith(`.${wanted}`), matches(item.name)];
-    return [...tests, matches(`${item.kind} ${place} ${source}`)].indexOf(true);
+    const tests = [[item.name, name, place].includes(wanted), name.endsWith(`.${wanted}`)];
+    return [...tests, source.startsWith(`${wanted} =`), matches(item.name), matches(`${item.kind} ${place} ${source}`)].indexOf(true);
   };
+  const depth = ([id]) => trailOf(id).length;
   const ranked = Object.keys(items).map((id) => [id, id === TOP ? -1 : rank(items[id])]);
-  return ranked.filter(([, at]) => at >= 0).sort((a, b) => a[1] - b[1]).map(([id]) => id);
+  return ranked.filter(([, at]) => at >= 0).sort((a, b) => a[1] - b[1] || depth(a) - depth(b)).map(([id]) => id);
 }
 
 function offerMatches(query) {

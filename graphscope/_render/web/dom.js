@@ -24,6 +24,9 @@ function make(tag, attributes = {}, ...children) {
 const button = (onclick, ...children) => make("button", { onclick }, ...children);
 const trailOf = (id) => (id === TOP ? [TOP] : [...trailOf(items[id].parent), id]);
 
+// `self.blocks[2]` is `blocks.2`.
+const asPath = (name) => name.replace(/`|\bself\.| \([\d,]+\)$/g, "").replace(/\[(\d+)\]/g, ".$1");
+
 // A test for a name as a finding or a table spells it: `blocks.{0..3}.*, head.bias (9)`.
 function matcher(query) {
   const escape = (text) => text.replace(/[\\^$.+?()[\]{}|]/g, "\\$&").replaceAll("*", ".*");
@@ -37,8 +40,7 @@ function matcher(query) {
       .split(/\{([\d.,]+)\}/)
       .map((part, at) => (at % 2 ? `(${numbers(part).join("|")})(?!\\d)` : escape(part)))
       .join("");
-  const spelt = query.replace(/`|\bself\.| \([\d,]+\)$/g, "").replace(/\[(\d+)\]/g, ".$1");
-  const names = spelt.split(", ").map((name) => name.trim().split(/\s+/).map(pattern));
+  const names = asPath(query).split(", ").map((name) => name.trim().split(/\s+/).map(pattern));
   const tests = names.map((words) => words.map((word) => new RegExp(word, "i")));
   // `prefix` is the variable that holds the model, which most names leave out.
   return (text) => tests.some((words) => words.every((word) => word.test(data.prefix + text)));

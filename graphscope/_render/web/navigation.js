@@ -99,7 +99,7 @@ document.onkeydown = (event) => {
   const press = (id) => () => byId(id).click();
   const inGraph = { Backspace: closeModule, "+": press("in"), "=": press("in"), "-": press("out") };
   const actions = { Escape: goBack, ...(view.section === "graph" && inGraph) };
-  const isTyping = event.composedPath().some((each) => each.matches?.("input, select, #finder"));
+  const isTyping = event.composedPath().some((each) => each instanceof Element && each.matches("input, select, #finder"));
   if (isTyping || event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
   event.preventDefault();
   actions[event.key]();
