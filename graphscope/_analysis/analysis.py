@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
@@ -98,6 +98,13 @@ class Analysis:
 
     def parameter_names(self, mask: LeafSet) -> tuple[str, ...]:
         return self.names.of(mask & self.parameters)
+
+    def named(self, names: Iterable[str]) -> LeafSet:
+        return union(self._by_name.get(name, 0) for name in names)
+
+    @cached_property
+    def _by_name(self) -> dict[str, LeafSet]:
+        return {self.names.leaf(leaf.index): leaf.bit for leaf in self.leaves(self.parameters)}
 
     @cached_property
     def ran_compiled(self) -> bool:

@@ -73,8 +73,17 @@ class _DeadEnds:
     def dead_ends(self) -> list[Op]:
         graph = self._graph
         ends = (op for op in graph.by_id.values() if op.leaves and op.leaf is None and op.site)
-        unused = (op for op in ends if not graph.users(op) and op not in self._useful)
+        lost = (op for op in ends if op not in self._useful)
+        # A metric that is computed from a result does not take it on to the loss.
+        unused = (op for op in lost if not graph.users(op) or self._stands_in(op))
         return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
+
+    def _stands_in(self, op: Op) -> bool:
+        """Whether a module returns this value, and also something that is made of it."""
+        users = self._graph.users(op)
+        is_inside = bool(op.module and op.module.classes) and all(u.call is op.call for u in users)
+        found = files.find(op.site.place) if op.site and is_inside else None
+        return bool(found and any(True for _ in liveness.returned_as(*found)))
 
     def explain(self, end: Op) -> Iterator[Dropped]:
         assert end.site is not None
@@ -170,8 +179,8 @@ class _DeadEnds:
             or (is_torchs and not call.layer)  # a utility, such as pruning
         ):
             return True
-        if call.callee is None:
-            return False
+        if call.callee is None or liveness.keeps_state(call.callee):
+            return call.callee is not None
         # If an operation of the callee's leads to the loss, another of its results is in use.
         between = (op for op in self._useful if given.id <= op.id <= taker.id and not op.is_data)
         return any(op.site and _is_in(op.site.place, call) for op in between)

@@ -11,6 +11,7 @@ from graphscope._analysis import cells, chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import LeafSet, Module, union
+from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer, StepFacts
 from graphscope._source import lookup
@@ -51,7 +52,12 @@ class Mismatch(NamedTuple):
 
 @once
 def mismatches(analysis: Analysis) -> list[Mismatch]:
-    return [*_unheld(analysis), *_crossed(analysis), *_rebuilt(analysis)]
+    return [
+        *_unheld(analysis),
+        *_crossed(analysis),
+        *_rebuilt(analysis),
+        *_never_copied_back(analysis),
+    ]
 
 
 def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
@@ -179,6 +185,23 @@ def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
             dropped[later] |= leaf.bit
     for later, mask in dropped.items():
         yield Mismatch(MismatchKind.REBUILT, later.created, mask, 0, later)
+
+
+def _never_copied_back(analysis: Analysis) -> Iterator[Mismatch]:
+    """Master weights are handed their gradients too, but their model follows them."""
+    facts, sums = analysis.facts, analysis.section(ChecksumFacts)
+    for optimizer in facts.optimizers:
+        clones = optimizer.held & facts.grads.ever_assigned & ~facts.flow.used
+        if clones != optimizer.held or optimizer.steps < chain.MANY:
+            continue
+        still = union(
+            leaf.bit
+            for leaf in analysis.leaves(facts.paths.got_gradient & ~facts.grads.held)
+            if leaf.module in sums.last and sums.last[leaf.module] == sums.first[leaf.module]
+            if leaf.overwritten <= optimizer.made
+        )
+        if originals := _successors(analysis, clones, still):
+            yield Mismatch(MismatchKind.OUTDATED, built_at(optimizer), originals, clones, optimizer)
 
 
 def _counterpart(leaf: Leaf) -> LeafSet:

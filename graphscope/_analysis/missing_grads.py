@@ -6,7 +6,7 @@ import enum
 import heapq
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from graphscope._analysis import chain
@@ -16,6 +16,7 @@ from graphscope._analysis.naming import root_of
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
+from graphscope._facts.terms import TermFacts
 from graphscope._facts.training import Leaf
 
 _MAX_RIVALS = 15  # of the next best cuts are looked at
@@ -30,6 +31,7 @@ class Blame:
     failed_at: Site | None = None  # the backward that raised because of it
     inferred: bool = False  # its value was not seen to reach the loss
     since: int | None = None  # the step, if the leaves got a gradient before it
+    is_penalised: bool = False  # they do get the gradient of a weight penalty
     rivals: list[Cut] = field(default_factory=list)  # other cuts in the same leaves' way
 
 
@@ -45,6 +47,9 @@ def cover(lost: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
     lie upstream of the slip. Among equals, the most explicit, and then the nearest to the loss.
     """
     own = {cut.site.place[:2] for cut in lost if cut.added_back and cut.site}
+    # Where an estimator cuts a differentiable path, the choice beside that path is not the cause.
+    estimated = union(mask for cut, mask in lost.items() if cut.added_back)
+    lost = {c: m & ~estimated if c.kind is CutKind.DISCRETE else m for c, m in lost.items()}
     cuts = [
         cut
         for cut in lost
@@ -82,16 +87,18 @@ def blames(analysis: Analysis) -> list[Blame]:
                 blame.failed_at = site
                 found.setdefault(blame.cut, blame)
 
-    starved = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
-    starved &= ~union(blame.leaves for blame in found.values())
-    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, starved):
+    missing = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
+    missing &= ~union(blame.leaves for blame in found.values())
+    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, missing):
         found.setdefault(blame.cut, blame).leaves |= blame.leaves
-        starved &= ~blame.leaves
-    # A line whose values left torch, and starved some leaves, starves the others behind it too.
+        missing &= ~blame.leaves
+    # A line whose values left torch, and missing some leaves, starves the others behind it too.
     for blame in (each for each in found.values() if each.cut.escapes):
-        blame.leaves |= blame.cut.leaves & starved
-        starved &= ~blame.leaves
+        blame.leaves |= blame.cut.leaves & missing
+        missing &= ~blame.leaves
 
+    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, only_penalised(analysis)):
+        found.setdefault(blame.cut, replace(blame, is_penalised=True)).leaves |= blame.leaves
     for blame in _begun_midway(analysis):
         found.setdefault(blame.cut, blame).leaves |= blame.leaves
 
@@ -107,11 +114,20 @@ def blames(analysis: Analysis) -> list[Blame]:
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
     if not found and (failed or not facts.paths.had_any_path & analysis.parameters):
         escapes = {cut: cut.leaves for cut in analysis.cuts if cut.escapes}
-        for blame in cover(escapes, (analysis.held or -1) if failed else starved):
+        for blame in cover(escapes, (analysis.held or -1) if failed else missing):
             blame.inferred, blame.failed_at = True, failed[0] if failed else None
             found[blame.cut] = blame
             break
     return list(found.values())
+
+
+def only_penalised(analysis: Analysis) -> LeafSet:
+    """The leaves that get a gradient, and never one that depends on the data."""
+    terms, facts = analysis.section(TermFacts), analysis.facts
+    mask = terms.penalised & ~terms.learn_from_data & ~facts.grads.ever_assigned
+    mask &= analysis.expected_to_train & analysis.reached
+    # A single number may get its data as a Python float, as a Lagrange multiplier does.
+    return mask if terms.learn_from_data and chain.matrices(analysis, mask) else 0
 
 
 def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
@@ -168,11 +184,11 @@ def unreachable(analysis: Analysis) -> list[Unreachable]:
 def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     facts = analysis.facts
     explained = union(each.idle for each in mismatches(analysis))
-    starved = analysis.missing_grad & ~explained & ~facts.leaves.retired
-    starved &= ~union(blame.leaves for blame in blames(analysis))
+    missing = analysis.missing_grad & ~explained & ~facts.leaves.retired
+    missing &= ~union(blame.leaves for blame in blames(analysis))
     used = facts.flow.used_in_forward
-    groups = chain.whole_modules(analysis, starved & used)
-    groups |= chain.whole_modules(analysis, starved & ~used)
+    groups = chain.whole_modules(analysis, missing & used)
+    groups |= chain.whole_modules(analysis, missing & ~used)
     estimated = union(cut.in_loss for cut in analysis.cuts if cut.added_back)
     dropped = 0
     for owner, mask in groups.items():

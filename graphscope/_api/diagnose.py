@@ -12,7 +12,7 @@ from typing import TypeAlias
 from graphscope import _checks
 from graphscope._analysis.analysis import Analysis
 from graphscope._api.options import Options
-from graphscope._facts.flow import LeafSet, union
+from graphscope._checks import _outcome
 from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
@@ -64,7 +64,10 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     stepped = bool(facts.clock.updates and (finished or analysis.reached))
     alarms = [claim for claim in claims if claim.severity is not Severity.NOTE]
     notes = [claim for claim in claims if claim.severity is Severity.NOTE]
-    counts = summary.summary(analysis, *(_named(analysis, each) for each in (alarms, notes)))
+    accused, noted = (
+        analysis.named(n for c in each for n in c.parameters) for each in (alarms, notes)
+    )
+    counts = summary.summary(analysis, accused, noted)
     crashed = facts.ending.error and not facts.ending.interrupted
     if crashed and alarms and not any(claim.certain for claim in alarms):
         remarks.append(f"The block ended with {facts.ending.error}, which no finding explains.")
@@ -98,12 +101,6 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     )
 
 
-def _named(analysis: Analysis, claims: list[Claim]) -> LeafSet:
-    names = {name for claim in claims for name in claim.parameters}
-    leaves = analysis.leaves(analysis.parameters)
-    return union(leaf.bit for leaf in leaves if analysis.names.leaf(leaf.index) in names)
-
-
 def _program(facts: Facts) -> str:
     """The name of the file that called backward."""
     file = facts.grads.last_backward.own.file if facts.grads.last_backward else ""
@@ -114,6 +111,8 @@ def _run(check: ModuleType, analysis: Analysis, fault: Fault) -> list[Claim]:
     try:
         with analysis.noting_reads() as rests_on:
             claims: list[Claim] = list(check.check(analysis)) if hasattr(check, "check") else []
+            for claim in claims:
+                _outcome.settle(analysis, claim)
     except Exception as error:
         fault(f"checking for {check.KIND.name}", error, (Claim,))
         return []

@@ -38,7 +38,7 @@ _ADVICE_BY_KIND = {
     CutKind.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
     CutKind.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
 }
-_LEADS: dict[CutKind, type[leads.Lead]] = {
+_LEADS: dict[CutKind, type[leads.FixHint]] = {
     CutKind.SAMPLE: leads.PlainSample,
     CutKind.FIRST_ORDER: leads.FirstOrderGradient,
     CutKind.FUNCTION: leads.FunctionCall,
@@ -116,7 +116,7 @@ def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
     return None
 
 
-def lead(cut: Cut, rewrap: Cut | None) -> leads.Lead | None:
+def lead(cut: Cut, rewrap: Cut | None) -> leads.FixHint | None:
     site = cut_site(cut)
     if site and cut.kind is CutKind.EXPLICIT:
         return leads.ExplicitCut(site.place, rewrap.site.place if rewrap and rewrap.site else None)

@@ -8,6 +8,9 @@ numpy, under `no_grad`, by argmax, from `state_dict()`, by a hook that detaches,
 are never stepped with its gradient, such as a generator's loss on `fake.detach()`; and a
 `create_graph=True` result that is copied into a parameter and never differentiated.
 
+Also a term that is exactly zero in every pass: a value minus itself, a product that starts from 0,
+or an empty selection. Any other that stays zero, as a satisfied hinge does, is a note.
+
 A sum that is computed from the loss and a further term, and never differentiated, is a note.
 
 ## Why it matters
@@ -53,6 +56,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.missing_grads import cover, is_estimator
 from graphscope._analysis.naming import cut_site
 from graphscope._checks import _cuts
+from graphscope._checks._zero_terms import ZeroTerm, zero_terms
 from graphscope._facts.flow import CutKind, Term, union
 from graphscope._facts.incidents import GraphCopiedIntoLeaf
 from graphscope._report.claims import Claim
@@ -63,9 +67,26 @@ KIND = Kind("constant-loss-term", rank=90, symptom_of=("detached-leaf", "graph-c
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from (_always_zero(analysis, each) for each in zero_terms(analysis))
     yield from _dead_terms(analysis)
     yield from _transplants(analysis)
     yield from _unused_sums(analysis)
+
+
+def _always_zero(analysis: Analysis, term: ZeroTerm) -> Claim:
+    message = f"a term of the loss is exactly 0 in all {term.passes:,} passes"
+    return Claim(
+        KIND,
+        Severity.WARNING if term.reason else Severity.NOTE,
+        message + f", so it trains nothing: {term.reason}" * bool(term.reason),
+        site=term.origin.site,
+        label="the zero comes from here",
+        fix=term.fix,
+        spans=[(term.added_at, "added to the loss here")],
+        parameters=analysis.parameter_names(term.origin.leaves),
+        count=term.passes,
+        marks=[(term.origin, "always zero")],
+    )
 
 
 def _constant_terms(analysis: Analysis) -> Counter[Term]:
@@ -85,7 +106,10 @@ def _constant_terms(analysis: Analysis) -> Counter[Term]:
 
 
 def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
+    zero = {each.added_at for each in zero_terms(analysis) if each.reason}
     for term, count in _constant_terms(analysis).items():
+        if term.site in zero:
+            continue  # what it was detached from makes no difference
         lost = {cut: mask for cut, mask in term.detached_leaves if cut.kind is not CutKind.FROZEN}
         # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
         lost = {cut: mask for cut, mask in lost.items() if cut.of_computed} or lost

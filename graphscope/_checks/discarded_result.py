@@ -43,8 +43,8 @@ scores = scores.masked_fill(mask, -torch.inf)
 
 ## When it can be wrong
 
-A line that is only left over does no harm: delete it. The source must be at hand. A layer that
-was built before the block is judged by the source alone, and the finding says "probably". A
+A line that is only left over does no harm: delete it. The source must be at hand. A lost layer
+is only seen if it has parameters, and is built inside the block. A
 result that goes to a name is only followed if it requires grad.
 """
 
@@ -56,12 +56,12 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.dropped import Dropped, dropped_calls
 from graphscope._facts import operations
 from graphscope._facts.models import BareCall, LayerFacts
-from graphscope._facts.places import Site, is_installed
+from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 from graphscope._source import construction, liveness
-from graphscope._source.construction import Loss, LostLayer
+from graphscope._source.construction import DiscardReason, LostLayer
 
 KIND = Kind("discarded-result", rank=55)
 
@@ -122,13 +122,21 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING if is_fault else Severity.NOTE,
-        f"the result of {who} {what}, and {given} goes on without it",
+        f"the result of {who} {what}, and {given} is used in its place",
         site=case.site,
         label="this result is lost",
         fix="go on with the result, or delete the call",
-        spans=[(case.taker.site and case.taker.site.plain, "this takes the input instead")],
+        spans=[(_taken_at(case), "this takes the input instead")],
         marks=[(case.end, "never read")],
         inferred=case.inferred,
+    )
+
+
+def _taken_at(case: Dropped) -> Site | None:
+    """In the function that lost the result: a line deep inside another layer has no part in it."""
+    here = case.site.place.file, case.site.place.function
+    return next(
+        (s.plain for s in case.taker.sites if (s.place.file, s.place.function) == here), None
     )
 
 
@@ -149,7 +157,6 @@ def _lost_layers(analysis: Analysis) -> Iterator[Claim]:
     classes = list(dict.fromkeys(c for module in layers.ran.values() for c in module.classes))
     if not analysis.facts.clock.backwards:
         return
-    seen = {site.place[:3] for site in layers.built}
     for site, layer in layers.built.items():
         if layer.called or layer.parent:
             continue
@@ -157,19 +164,14 @@ def _lost_layers(analysis: Analysis) -> Iterator[Claim]:
         if not lost and (replaced := layers.replaced.get(layer)):
             lost = construction.replaced_at_once(site.place, replaced.place)
         if lost:
-            yield from _lost(site, layer.class_name, lost, seen_built=True)
-    own = [each for each in classes if not each.installed]
-    callers = sorted(file for file in layers.files if not is_installed(file))
-    for place in construction.spelt_layers(own, callers):
-        if place[:3] not in seen and (lost := construction.lost_layer(place, own)):
-            yield from _lost(Site(place), construction.built_name(place), lost, seen_built=False)
+            yield from _lost(site, layer.class_name, lost)
 
 
-def _lost(built: Site, layer: str, lost: LostLayer, *, seen_built: bool) -> Iterator[Claim]:
+def _lost(built: Site, layer: str, lost: LostLayer) -> Iterator[Claim]:
     other = Site(lost.where, None, built.caller) if lost.where else None
     site, label, spans, is_fault = built, "built here", [], True
     fix = "keep it in an attribute and call it, or delete it"
-    if lost.how is Loss.IGNORED:
+    if lost.how is DiscardReason.IGNORED:
         taker = lost.where.function.partition(".")[0] if lost.where else ""
         message = (
             f"this {layer} is lost: {taker} is given it as `{lost.name}`, and never reads that"
@@ -180,7 +182,7 @@ def _lost(built: Site, layer: str, lost: LostLayer, *, seen_built: bool) -> Iter
         message = f"{slot} is assigned again, and the first {layer} is lost"
         site, label, spans = other, "assigned again here", [(built, "built here, and never used")]
         fix = "give each layer a name of its own, or delete the first"
-        is_fault = lost.how is Loss.OVERWRITTEN
+        is_fault = lost.how is DiscardReason.OVERWRITTEN
     elif built.place.function.endswith(("__init__", "forward")):
         kept = f"only in `{lost.name}`, which nothing reads" if lost.name else "nowhere"
         message = f"this {layer} is lost: it is kept {kept}"
@@ -196,5 +198,4 @@ def _lost(built: Site, layer: str, lost: LostLayer, *, seen_built: bool) -> Iter
         label=label,
         fix=fix,
         spans=[*spans],
-        inferred=not seen_built,
     )

@@ -36,7 +36,8 @@ x.square().mean().backward()
 
 ## When it can be wrong
 
-Adam divides a constant factor out, as long as the gradient stays well above its `eps`. The blame
+Adam divides a constant factor out, as long as the gradient stays well above its `eps`. So it is a
+note if the optimizer moves those weights at least a hundredth as fast as the others. The blame
 goes by the first steps, so a gradient that only fades later shows in `t.layers`, and not here.
 """
 
@@ -48,13 +49,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import gradient_of, is_matrix
+from graphscope._analysis.chain import gradient_of, is_matrix, movement_of
 from graphscope._analysis.naming import definition
-from graphscope._analysis.profiles import profiles, users_in, way_back
-from graphscope._facts.chain import Profile
+from graphscope._analysis.profiles import profiles, way_back
+from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim
+from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
@@ -106,17 +107,17 @@ class _Search:
     """Looks in one profile for a way on which the operations explain a gap in the norms."""
 
     def __init__(self, analysis: Analysis, profile: Profile, norms: dict[int, float]) -> None:
-        self._profile, self._norms, self._users = profile, norms, users_in(profile)
+        self._analysis, self._profile, self._norms = analysis, profile, norms
         self._leaves = analysis.facts.leaves.ops
         self._leaf_of = {op.id: index for index, op in self._leaves.items()}
 
     def way(self, leaf: int, sign: int) -> _Way | None:
         size, norms = self._profile.gradient, {i: sign * norm for i, norm in self._norms.items()}
-        uses = [op for op in self._users.get(self._leaves[leaf].id, ()) if size.get(op.id)]
+        uses = [op for op in self._profile.users(self._leaves[leaf]) if size.get(op.id)]
         if not uses:
             return None
         start = max(uses, key=lambda op: size[op.id])
-        factors = way_back(self._profile, self._users, start)
+        factors = way_back(self._profile, start)
         steps = [(op, sign * math.log10(f)) for op, f in factors if 0 < f < math.inf]
         # What comes after the last weight scales every gradient alike.
         heads = [(n, w) for n, (op, _) in enumerate(steps) for w in self._weights(op) if w in norms]
@@ -135,11 +136,23 @@ class _Search:
 
     def _explains(self, steps: list[tuple[Op, float]]) -> bool:
         """One small weight is a layer scale, or a head that starts near zero."""
+        steps = [step for step in steps if not any(map(self._is_growing, self._weights(step[0])))]
+        if not steps:
+            return False
         worst, most = max(steps, key=lambda step: step[1])
         own = self._weights(worst)[:1]
         if most >= _ALL_AT_ONCE and not any(self._profile.weights.get(w, 1) < _SMALL for w in own):
             return True
         return sum(orders for op, orders in steps if op is not worst) >= _ORDERS - 1
+
+    def _is_growing(self, index: int) -> bool:
+        """A small weight that its optimizer soon doubles, or would at its rate after a warm-up."""
+        analysis = self._analysis
+        movement = movement_of(analysis, analysis.facts.leaves.all[index])
+        if not (self._profile.weights.get(index, 1) < _SMALL and movement.rate and movement.step):
+            return False
+        full_rate = max(analysis.section(WeightFacts).initial_rate or 0, movement.rate)
+        return _WAKES * movement.step * full_rate / movement.rate > (movement.size or math.inf)
 
     def _weights(self, op: Op) -> list[int]:
         return [self._leaf_of[parent] for parent in op.parents if parent in self._leaf_of]
@@ -178,4 +191,6 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
         ],
         parameters=analysis.parameter_names(way.suffering | with_biases),
         marks=[(blamed, f"the gradient {verb} here")],
+        # What is left after a sudden drop is round-off, however far Adam moves the weights by it.
+        harmless=None if is_sudden or way.sign > 0 else Harmless.IF_THEY_MOVE,
     )

@@ -10,9 +10,9 @@ whose backward raises.
 
 A cut alone is never an alarm. It is blamed when its value goes on into a loss, and either that
 backward raises, or a parameter behind the cut gets no gradient (in the whole trace, or from some
-step to its end), or steps follow with no gradient at all to apply. `.sample()` is also blamed when
-its parameters keep another path, unless the sample's log-probability is taken. The `detach` of a
-straight-through estimator is never blamed.
+step to its end) or only that of a weight penalty, or steps follow with no gradient at all to apply.
+`.sample()` is also blamed when its parameters keep another path, unless the sample's
+log-probability is taken. The `detach` of a straight-through estimator is never blamed.
 
 ## Why it matters
 
@@ -42,9 +42,10 @@ optimizer.step()
 ## When it can be wrong
 
 A backbone that is meant to stay fixed, and is still in the optimizer, looks the same: freeze it
-or take it out. With no optimizer in sight every trainable parameter counts, so the finding is a
-warning, or a note for a whole model under `no_grad`. When only the source shows how a number
-came back into torch, the finding says "probably", and is a warning.
+or take it out. A teacher, which gives only the target of a loss, is a note. With no optimizer in
+sight every trainable parameter counts, so the finding is a warning, or a note for a whole model
+under `no_grad`. When only the source shows how a number came back into torch, the finding says
+"probably", and is a warning.
 """
 
 from __future__ import annotations
@@ -55,13 +56,19 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _cuts
-from graphscope._facts.flow import CutKind
+from graphscope._facts import operations
+from graphscope._facts.flow import CutKind, Op
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, Refused
-from graphscope._report.claims import Claim
+from graphscope._facts.places import Site
+from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
+from graphscope._source import lookup
 
 KIND = Kind("graph-cut", rank=20, symptom_of=("detached-leaf", "wrong-backward"), severs=True)
+
+_FOR_TARGETS = (CutKind.NO_GRAD, CutKind.INFERENCE, CutKind.EXPLICIT)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -93,6 +100,8 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     )
     if blame.since:
         result = _cuts.missing_grad(analysis, blame.leaves, since=blame.since)
+    if blame.is_penalised:
+        result += " from the data, only that of a weight penalty"
     message = f"{_cuts.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
 
     spans = _cuts.effect(cut)
@@ -117,7 +126,30 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         onset=blame.since,
         marks=[(cut, "the gradient stops here")],
         lead=_cuts.lead(cut, rewrap),
+        harmless=Harmless.IF_OTHERS_LEARN if _is_teacher(analysis, blame) else None,
     )
+
+
+def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
+    """Whether the value is only ever what a trained network's output is compared with."""
+    if blame.failed_at or blame.since or blame.cut.escapes or blame.cut.kind not in _FOR_TARGETS:
+        return False
+    meetings = [
+        (graph, op)
+        for graph in analysis.graphs
+        for op in graph.upstream
+        if op.leaves
+        and any(blame.cut in e.detached_leaves and not e.leaves for e in graph.inputs(op))
+    ]
+    return bool(meetings) and all(_compares(graph, op) for graph, op in meetings)
+
+
+def _compares(graph: OpGraph, op: Op) -> bool:
+    live = [each for each in graph.inputs(op) if each.leaves and each.shape]
+    weighs_logs = op.name == "mul" and any(each.name in operations.LOGARITHMS for each in live)
+    is_comparison = op.name in operations.LOSSES | {"sub", "cosine_similarity"} or weighs_logs
+    onward = (each for each in graph.descendants([op]) if each.leaves)
+    return bool(live) and is_comparison and not any(map(graph.is_layer, onward))
 
 
 def _severity(analysis: Analysis, blame: Blame) -> Severity:
@@ -161,16 +193,21 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
         if failure.inside and failure.op:
             fix = "return one gradient, or None, for each argument of forward, in that one's shape"
         elif failure.inside:
-            fix = "mend the hook: it runs in the middle of backward"
-        inside = [(failure.inside, "its backward")] if failure.op else []
+            fix = "correct the hook: it runs in the middle of backward"
+        own = failure.inside if failure.op else None  # a custom backward
+        if own:
+            own = Site(lookup.last_return(own.place) or own.place, None, own.caller)
         yield Claim(
             KIND,
             Severity.ERROR,
             f"no gradient gets past {who}, which raises {failure.error}",
-            site=failure.site or failure.backward,
-            label="its node is made here" if failure.op else "raised here",
+            site=own or failure.site or failure.backward,
+            label="its node is made here" if failure.op and not own else "raised here",
             fix=fix,
-            spans=[*inside, (failure.backward, "backward fails here")],
+            spans=[
+                (failure.site if own else None, "applied here"),
+                (failure.backward, "backward fails here"),
+            ],
             parameters=analysis.parameter_names(failure.op.leaves if failure.op else 0),
             count=count,
             certain=True,

@@ -38,8 +38,9 @@ for _ in range(4):
 
 ## When it can be wrong
 
-A total that is reset after a few steps, or a short window of recent losses, leaks only that much.
-A pile that a later backward uses, such as an episode's, is no leak, and the finding is withdrawn.
+A total that is reset after a few steps leaks only that much. The finding is withdrawn for a pile
+that a later backward uses, such as an episode's, and for a store that stops growing, such as a
+cache or a window of recent losses.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import Leak, LeakKind, PileUsed
+from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
 from graphscope._report import leads
 from graphscope._report.claims import Claim
@@ -70,6 +71,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         return  # one thread's step says nothing of another's graph
     used = {pile.site for pile, _ in analysis.incidents(PileUsed)}  # needed all along
     leaks = [(leak, count) for leak, count in analysis.incidents(Leak) if leak.site not in used]
+    bounded = {pile.site for pile, _ in analysis.incidents(BoundedPile)}
+    leaks = [(leak, n) for leak, n in leaks if not (leak.kind in _STORED and leak.site in bounded)]
     chained = [(leak, count) for leak, count in leaks if leak.kind not in _STORED]
     # A chain also keeps each step's loss alive, and feeds whatever is computed from it.
     for leak, count in _origins(analysis, chained) or leaks[:1]:

@@ -81,7 +81,7 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
         label = f"{saved}; a write that was not seen made it version {conflict.version}"
     by_step = bool(writes) and _is_update(conflict, writes[0])
     site = conflict.first_write or conflict.site or conflict.needed
-    lead: leads.Lead | None = None
+    lead: leads.FixHint | None = None
     if writes and not by_step:
         lead = leads.InPlaceWrite(
             site.place, conflict.site and conflict.site.place, site.torch_frame

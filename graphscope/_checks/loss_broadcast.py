@@ -7,6 +7,9 @@ and `[B, H, W]`, whose result has an axis more than was meant and is then summed
 may meet in `mse_loss` and its kin, in plain arithmetic, in a target that is computed under
 `no_grad`, or in a distribution and its `log_prob`.
 
+Also a mask, or a weight for each sample, that multiplies a loss which is a mean already. It is a
+warning if it then cancels, by a mean or a division by its own sum, and else a note.
+
 ## Why it matters
 
 Nothing raises, and the loss falls. But each prediction is compared with all the targets in the
@@ -46,6 +49,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._checks._late_weights import LateWeights, late_weights
 from graphscope._facts import losses, operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.graph import OpGraph
@@ -85,6 +89,7 @@ class _Crossing(NamedTuple):
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for graph in analysis.graphs:
+        yield from (_too_late(analysis, each) for each in late_weights(graph))
         suspects = {
             op: crossing
             for op in graph.tail
@@ -221,4 +226,23 @@ def _claim(analysis: Analysis, graph: OpGraph, op: Op, crossing: _Crossing) -> C
         ],
         parameters=analysis.parameter_names(op.leaves),
         marks=[(op, f"broadcast to {result}")],
+    )
+
+
+def _too_late(analysis: Analysis, late: LateWeights) -> Claim:
+    is_function = late.reduction.name in operations.LOSSES
+    fix = 'pass reduction="none"' if is_function else "take the mean after the product"
+    return Claim(
+        KIND,
+        Severity.WARNING if late.cancel else Severity.NOTE,
+        f"the loss is one number already when {analysis.names.value(late.weights, 'a mask')} "
+        f"{list(late.weights.shape or ())} multiplies it, so every element counts alike",
+        site=late.reduction.site,
+        label="reduced to one number here",
+        fix=fix
+        if late.cancel
+        else f"nothing, if it is meant to weigh the whole batch; otherwise {fix}",
+        spans=[(late.product.site, "weighted here, too late")],
+        parameters=analysis.parameter_names(late.product.leaves),
+        marks=[(late.product, "weighted after the mean")],
     )

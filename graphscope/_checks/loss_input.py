@@ -14,6 +14,9 @@
 
 Views, slices, permutes, dropout and averages may stand between the activation and the loss.
 
+It also looks at the targets: class indices that are all `ignore_index`; soft targets whose rows do
+not sum to 1; and, with `probe=True`, next-token labels that are shifted twice.
+
 ## Why it matters
 
 Every parameter gets a gradient, and the loss falls a little. But logits between 0 and 1 can never
@@ -51,10 +54,12 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
+from graphscope._checks import _targets
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.losses import LossCall, LossFacts, NotProbabilities
+from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -83,6 +88,7 @@ _IN_CATEGORICAL = {"logsumexp": "Categorical(logits=...)", "sum": "Categorical(p
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _targets.claims(analysis, KIND)
     calls = analysis.section(LossFacts).calls
     for graph in analysis.graphs:
         for op in graph.tail:
@@ -101,6 +107,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 yield _claim(analysis, op, "probabilities", "log-probabilities", fix, made)
             if name == "kl_div" and call:
                 yield from _wrong_target(op, call)
+    non_finite = analysis.section(NonFiniteFacts)
+    if any(each and each.crashed for each in (non_finite.kept, non_finite.left)):
+        return  # a NaN is outside 0 to 1 too, and its own origin is the cause
     for refusal, _ in analysis.incidents(NotProbabilities):
         source = refusal.source
         yield Claim(

@@ -11,8 +11,8 @@ that had a gradient and did not move, from the start or for many steps up to the
 - The update runs inside an `autocast` block, whose cached casts of the weights outlive it.
 
 A warm-up from 0 is quiet, and so are the rows of an embedding that no batch used, and a
-half-precision model with master weights. A few parameters whose step is lost in full precision,
-while the rest move, are a note.
+half-precision model with master weights or stochastic rounding. A few parameters whose step is lost
+in full precision, while the rest move, are a note.
 
 ## Why it matters
 
@@ -59,6 +59,7 @@ from typing import TypeAlias
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY, gradient_of, is_lasting, matrices, movement_of
+from graphscope._analysis.naming import optimizer_name
 from graphscope._facts.chain import WeightFacts
 from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.incidents import StaleCast
@@ -75,6 +76,7 @@ KIND = Kind(
     follows=("non-finite-gradient", "gradient-scale", "zero-gradient"),
 )
 _FEW_ELEMENTS = 0.15  # of those that had a gradient
+_PATIENCE = 5  # steps: RAdam, in its schedule-free form, waits for four
 _CONVERGED = 0.01  # of its largest gradient
 
 
@@ -157,10 +159,10 @@ def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         Severity.NOTE if frozen or young else Severity.WARNING,
         "gradients arrive and the weights do not move: the learning rate is 0",
         site=_rate_site(analysis, mask, optimizer),
-        label="the rate comes from here",
+        label="the learning rate comes from here",
         fix="nothing, if this is a warm-up: trace more steps to see it rise"
         if young
-        else "give it a rate above 0; to freeze parameters, call requires_grad_(False) on them",
+        else "set it above 0; to freeze parameters, call requires_grad_(False) on them",
     )
 
 
@@ -173,6 +175,9 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
     origin = leaves[0].cast_at or leaves[0].defined
     # One small bias can stand still by chance; a gain near 1 or a whole matrix does not.
     telling = matrices(analysis, mask) or (mask.bit_count() > 1 and analysis.steps_of(mask) >= MANY)
+    # Stochastic rounding and Kahan summation make up for the small steps with a few whole ones.
+    held = analysis.leaves(optimizer.held if optimizer else mask)
+    telling = telling and sum(movement_of(analysis, leaf).leaps for leaf in held) < MANY
     return Claim(
         KIND,
         Severity.WARNING if telling and not _is_young(analysis, mask, optimizer) else Severity.NOTE,
@@ -193,14 +198,29 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
     alarming = (most or not _others_move(analysis, mask)) and not _is_young(
         analysis, mask, optimizer
     )
+    if (
+        optimizer
+        and not optimizer.is_torchs
+        and optimizer.steps < _PATIENCE
+        and not _others_move(analysis, mask)
+    ):
+        message = f"no weight has moved in {optimizer.steps} steps of {optimizer_name(optimizer)}"
+        fix = "trace more steps: some optimizers wait at first"
+        return Claim(
+            KIND, Severity.NOTE, message, site=optimizer.created, label="built here", fix=fix
+        )
     return Claim(
         KIND,
         Severity.WARNING if alarming else Severity.NOTE,
         "gradients arrive and the weights do not move"
-        + (f": at a rate of {rate:.3g} the step is too small to change them" if rate else ""),
+        + (
+            f": at a learning rate of {rate:.3g} the step is too small to change them"
+            if rate
+            else ""
+        ),
         site=_rate_site(analysis, mask, optimizer),
-        label="the rate comes from here" if rate else "this changes nothing",
-        fix="raise the rate, or check what scales the loss or the gradients down",
+        label="the learning rate comes from here" if rate else "this changes nothing",
+        fix="raise the learning rate, or check what scales the loss or the gradients down",
     )
 
 

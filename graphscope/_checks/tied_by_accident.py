@@ -7,11 +7,12 @@
   initialised with a constant, or widened by copying with no noise.
 - Two layers of one optimizer that are equal and get equal gradients, such as twin heads that were
   made by `deepcopy`.
+- A moving average whose target network shares tensors with the trained one.
 
 It is quiet about tied embeddings, and about whatever starts equal and gets different gradients: a
 head or a branch that starts at zero, and equal experts with a router. `[layer] * n` reads as
 deliberate, so it is a note, and nothing if the name says `shared` or `tied`. Equal units that are
-less than a tenth of their layer are a note.
+less than a tenth of their layer, or that began at zero beside others that have parted, are a note.
 
 ## Why it matters
 
@@ -44,8 +45,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
+from graphscope._analysis.profiles import started_at_zero
+from graphscope._checks._averages import self_averages
 from graphscope._facts.flow import Cut, LeafSet, Module, Op, union
 from graphscope._facts.models import LayerFacts, Repeat, SymmetryFacts
 from graphscope._facts.places import Site
@@ -69,6 +73,18 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             yield from _repeated(analysis, repeat, mask)
     yield from _equal_units(analysis)
     yield from _twins(analysis)
+    for op, mask in self_averages(analysis):
+        yield Claim(
+            KIND,
+            Severity.WARNING,
+            f"this moving average has {chain.who(analysis, mask)[0]} on both sides, so the "
+            "target never lags behind",
+            site=op.site,
+            label="averages a weight with itself",
+            fix="build the target network with copy.deepcopy",
+            parameters=analysis.parameter_names(mask),
+            marks=_marks(analysis, mask, "in both networks"),
+        )
 
 
 def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Claim]:
@@ -119,7 +135,9 @@ def _equal_units(analysis: Analysis) -> Iterator[Claim]:
     for index, (units, copies, _) in symmetry.equal.items():
         leaf = analysis.facts.leaves.all[index]
         if copies and _is_hidden(analysis, leaf):
-            groups[_origin(symmetry, leaf), copies >= _MANY * units] |= leaf.bit
+            # Where training has parted units that all began at zero, it can part the rest too.
+            have_parted = leaf.bit & started_at_zero(analysis) and units - copies > 1
+            groups[_origin(symmetry, leaf), copies >= _MANY * units and not have_parted] |= leaf.bit
     for (site, are_many), mask in groups.items():
         first = analysis.leaves(mask)[0]
         units, copies, steps = symmetry.equal[first.index]

@@ -7,6 +7,8 @@
   differentiated, and updates BatchNorm's statistics. With dropout alone, this is a note.
 - Dropout that stays on in `eval()`: `F.dropout` with no `training=`, a `dropout_p` for
   `scaled_dot_product_attention`, and an `nn.Dropout` that is built in `forward` or kept in a list.
+- Dropout that stays off in training, because `forward` overwrote its rate during an evaluation.
+- As a note: running statistics that change in a frozen backbone.
 
 ## Why it matters
 
@@ -59,7 +61,14 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_site
 from graphscope._facts import operations
-from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
+from graphscope._facts.models import ChecksumFacts
+from graphscope._facts.modes import (
+    DropoutLost,
+    DroppedInEval,
+    ModeFacts,
+    TrainedInEval,
+    UntrainedPass,
+)
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
@@ -77,6 +86,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _left_in_eval(analysis)
     yield from _validated_in_train(analysis)
     yield from _dropped_in_eval(analysis)
+    yield from _dropout_lost(analysis)
+    yield from _drifting_statistics(analysis)
 
 
 def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
@@ -87,7 +98,7 @@ def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
                 KIND,
                 Severity.WARNING,
                 f"training goes on in `eval()` from step {left.step}, after a validation: "
-                f"{analysis.names.module(left.layer)} stays as it is for inference",
+                f"{analysis.names.module(left.layer)} behaves as it does for inference",
                 site=left.site,
                 label="no train() follows this",
                 fix="call .train() after the validation, or at the start of each epoch",
@@ -144,6 +155,44 @@ def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
             fix=fix,
             count=count,
             marks=[(drop.op or drop.site, "on in eval()")],
+        )
+
+
+def _dropout_lost(analysis: Analysis) -> Iterator[Claim]:
+    for lost, _ in analysis.incidents(DropoutLost):
+        yield Claim(
+            KIND,
+            Severity.WARNING,
+            f"dropout stays off from step {lost.step}: an evaluation overwrote the rate of "
+            f"{analysis.names.module(lost.owner)}, which was {lost.rate:g}, with 0",
+            site=lost.site,
+            label="its rate is now 0 in training too",
+            fix="leave the attribute as it is, and pass (self.p if self.training else 0.0)",
+            marks=[(lost.op, "no dropout any more")],
+            onset=lost.step,
+        )
+
+
+def _drifting_statistics(analysis: Analysis) -> Iterator[Claim]:
+    sums, trainable = analysis.section(ChecksumFacts), analysis.facts.leaves.trainable
+    drifting = [
+        module
+        for module, last in sums.last.items()
+        if last.get("running_mean") != sums.first[module].get("running_mean")
+        and module.parent
+        and (around := analysis.leaves_by_module.get(module.parent, 0))
+        and not around & trainable
+    ]
+    if drifting and analysis.facts.clock.updates:
+        more = f" and {len(drifting) - 1:,} more" * (len(drifting) > 1)
+        yield Claim(
+            KIND,
+            Severity.NOTE,
+            f"the running statistics of {analysis.names.module(drifting[0])}{more} change, in a "
+            "part of the model that is frozen",
+            site=drifting[0].called,
+            label="runs in train() here",
+            fix="nothing, if they are meant to adapt; else call .eval() on it after each .train()",
         )
 
 

@@ -8,8 +8,9 @@ points at its definition, and a dropped result at the call. Also one that got gr
 none for many steps up to the end.
 
 These are only notes: an idle member of a `ModuleList` or `ModuleDict` whose siblings ran; a part
-that an installed library defines and leaves unused, such as a pooler; a frozen parameter in an
-optimizer; and an optimizer whose turn never came.
+that `forward` reads on a branch which was not taken; an output that the model returns as a named
+field, such as a pooler's; a frozen parameter in an optimizer; and an optimizer whose turn never
+came.
 
 ## Why it matters
 
@@ -60,23 +61,25 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from graphscope._analysis import chain
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.missing_grads import (
     Unreachable,
     Unreached,
     blames,
     dead_ends,
+    only_penalised,
     unreachable,
 )
 from graphscope._analysis.naming import definition
 from graphscope._checks import _cuts
-from graphscope._facts.flow import LeafSet, Module, Op, union
+from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
-from graphscope._report.claims import Claim
+from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
+from graphscope._source import branches, liveness
 
 KIND = Kind("unreachable-parameter", rank=50, may_clear=True)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
@@ -85,6 +88,7 @@ _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 def check(analysis: Analysis) -> Iterator[Claim]:
     for each in unreachable(analysis):
         yield _unreachable(analysis, each)
+    yield from _only_decays(analysis)
     yield from _stopped(analysis)
     yield from _skipped_under_ddp(analysis)
     yield from _frozen(analysis)
@@ -96,10 +100,14 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     names = analysis.names
     is_layer = isinstance(owner, Module)
     who = names.module(owner) if isinstance(owner, Module) else f"`{names.leaf(owner.index)}`"
-    defined, installed = definition(owner)
-    if isinstance(owner, Module) and not owner.defined:
-        made = analysis.leaves(mask)[0].defined
-        defined, installed = (made.plain, made.installed) if made else (defined, installed)
+    defined = definition(owner)[0]
+    if (
+        isinstance(owner, Module)
+        and not owner.defined
+        and (made := analysis.leaves(mask)[0].defined)
+    ):
+        defined = made.plain
+    is_optional = False
     site, label, spans = defined, "defined here", []
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
     if fate is Unreached.DROPPED:
@@ -107,25 +115,29 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
-        installed &= bool(last and (last.installed or last.torch_frame))  # or by generated code
+        is_optional = _is_offered(end)
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
     elif fate is Unreached.ESTIMATOR:
         message = f"{who} gets no gradient: a straight-through estimator passes it by"
         fix = "give it a loss term of its own, as a codebook needs; or freeze it"
+        if again := _detached_again(analysis, mask):
+            site, label, spans = again.site, "this has no path to it", [(defined, "defined here")]
     elif fate is Unreached.IDLE:
         message = f"{who} was never called, though its siblings were"
         fix = "nothing, if it is an expert or a head that these batches do not need"
     else:
         message = f"{who} is never {'called' if is_layer else 'used'}, so it gets no gradient"
+        if is_optional := _is_on_a_branch(analysis, owner):
+            message = f"{who} is only used on a branch that was not taken, so it gets no gradient"
     if mask & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
     site = site or analysis.facts.grads.last_backward
     return Claim(
         KIND,
-        _severity(analysis, case, installed),
+        _severity(analysis, case),
         message,
         site=site and site.plain,
         label=label,
@@ -133,7 +145,56 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         spans=spans,
         parameters=analysis.parameter_names(mask),
         marks=[(end, "never reaches the loss")],
+        harmless=Harmless.IF_OTHERS_LEARN if is_optional else None,
     )
+
+
+def _detached_again(analysis: Analysis, mask: LeafSet) -> Op | None:
+    """The estimator's own result, detached for a loss that may have been meant for these leaves."""
+    for graph in analysis.graphs:
+        for op in graph.upstream:
+            behind = (lost for cut, lost in op.detached_leaves.items() if cut.added_back)
+            if (
+                op.cut
+                and op.cut.kind is CutKind.EXPLICIT
+                and not op.cut.added_back
+                and union(behind) & mask
+            ):
+                return op
+    return None
+
+
+def _only_decays(analysis: Analysis) -> Iterator[Claim]:
+    """A penalty on all parameters gives a gradient to a layer that is never called, too."""
+    unused = only_penalised(analysis) & ~analysis.facts.flow.used_in_forward
+    for owner, mask in chain.whole_modules(analysis, unused).items():
+        if isinstance(owner, Module) and not (owner.classes or analysis.facts.has_untraced_ops):
+            claim = _unreachable(analysis, Unreachable(Unreached.NEVER_CALLED, owner, mask, None))
+            claim.message += " from the data, only that of a weight penalty"
+            is_idle = chain.is_idle_member(analysis, mask, unused)
+            claim.severity = Severity.NOTE if is_idle else Severity.WARNING
+            yield claim
+
+
+def _is_on_a_branch(analysis: Analysis, owner: Module | Leaf) -> bool:
+    holder = owner.parent if isinstance(owner, Module) else owner.module
+    name = owner.name
+    while holder and not holder.classes:  # a container of torch's, which its own holder reads
+        name, holder = holder.name, holder.parent
+    classes = [cls for module in (holder.lineage() if holder else ()) for cls in module.classes]
+    return branches.is_optional(classes, name.partition("[")[0], _functions_run(analysis))
+
+
+@once
+def _functions_run(analysis: Analysis) -> set[str]:
+    ops = [op for graph in analysis.graphs for op in graph.upstream]
+    sites = {op.site for op in ops} | {op.call.site for op in ops if op.call}
+    return {site.place.function.rpartition(".")[2] for site in sites if site} - {"__init__"}
+
+
+def _is_offered(end: Op | None) -> bool:
+    """Whether a model returns the value as a named field, such as a pooler's, to take or leave."""
+    return any(liveness.is_returned_by_name(site.place) for site in (end.sites if end else ()))
 
 
 def _last_call(owner: Module | Leaf, end: Op | None) -> Site | None:
@@ -145,11 +206,10 @@ def _last_call(owner: Module | Leaf, end: Op | None) -> Site | None:
     return end.site if end else None
 
 
-def _severity(analysis: Analysis, case: Unreachable, installed: bool) -> Severity:
+def _severity(analysis: Analysis, case: Unreachable) -> Severity:
     if case.leaves & analysis.none_grad_crashed:
         return Severity.ERROR
-    others_learn = analysis.reached & analysis.parameters
-    if case.fate is Unreached.IDLE or (installed and others_learn) or analysis.allows_unused:
+    if case.fate is Unreached.IDLE or analysis.allows_unused:
         return Severity.NOTE
     return (
         Severity.ERROR
@@ -166,17 +226,14 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
     )
     for owner, mask in chain.whole_modules(analysis, stopped).items():
         first = analysis.leaves(mask)[0]
-        streak, (defined, installed) = (
-            chain.gradient_of(analysis, first).missing_grad,
-            definition(owner),
-        )
+        streak, defined = chain.gradient_of(analysis, first).missing_grad, definition(owner)[0]
         # A branch that is taken at random has been skipped before, or soon ends a short run.
         by_chance = streak.length < 2 * chain.MANY * max(streak.longest, 1) and (
             streak.longest or streak.length < chain.MANY + 1
         )
         dropped = any(end.id > streak.last_whole for end in dead_ends(analysis, mask))
         is_expert = not dropped and chain.is_idle_member(analysis, mask, missing)
-        idle = installed or analysis.allows_unused or is_expert
+        idle = analysis.allows_unused or is_expert
         called = first.module.called if first.module else None
         site = called or defined or analysis.facts.grads.last_backward
         yield Claim(

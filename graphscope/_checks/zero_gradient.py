@@ -7,9 +7,12 @@ gradient is then measured at every operation, and the finding points at the one 
 and zeros came out: `round` or `sign`, a dead ReLU, a bound that always bites, a mask of zeros, a
 softmax over one element, a value that cancels against itself. Also weights that start at zero and
 keep one another there, and a sampler such as `torch.normal(mean, std)` on the loss's path.
+Also outputs of a last layer that lie between the slices which the loss takes.
 
 Zeros that are about to change are quiet: LoRA's A has them until B moves. These are notes: a bias
-that cancels, an idle expert, a hinge that is satisfied, and a branch that is multiplied by 0.
+that cancels, an idle expert, a hinge that is satisfied, and a branch that is multiplied by 0. So,
+in a small part of a model that learns, are an input that is built as zeros, and a part of a `cat`
+that nothing picks.
 
 ## Why it matters
 
@@ -60,10 +63,11 @@ from graphscope._analysis.profiles import (
 from graphscope._checks import _cuts
 from graphscope._facts import operations
 from graphscope._facts.chain import GradientFacts, ProfileFacts
-from graphscope._facts.flow import CutKind, LeafSet, Module, union
+from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
+from graphscope._facts.losses import ColumnFacts
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim
+from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
 
@@ -89,12 +93,17 @@ _WORDS = (
         f"{_CHECK_INPUT}, or use an activation that keeps a slope",
     ),
     (operations.HINGES, "is satisfied by every sample", "nothing, or pick harder samples"),
+    (
+        operations.ATTENDS,
+        "has no key to choose: its mask hides them all, or all but one",
+        "check whether the mask is inverted: here True or 1 means attend, and 0 means padding",
+    ),
     (operations.MASKS, "masks every element", "check the mask or the factor: it keeps nothing"),
 )
-_GATES = operations.SATURATES | operations.BOUNDS | operations.RECTIFIES
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _unscored_columns(analysis)
     facts, starving = analysis.facts, chain.starving(analysis)
     zero = all_zero = (starving.always_zero | starving.now_zero) & ~facts.flow.got_empty
     for claim, mask in (*_samplers(analysis, zero), *_made_afterwards(analysis, zero)):
@@ -102,30 +111,30 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield claim
 
     stuck, non_finite = 0, analysis.section(NonFiniteFacts)
-    spoilt = non_finite.kept or non_finite.left or non_finite.discarded
-    for death in list(zero_grad_origins(analysis, zero, profiles(analysis))):
-        zero &= ~death.leaves
-        # The weights on the operation's other side that began at zero, and shut it.
-        shut = started_at_zero(analysis) & death.beside
+    nan = non_finite.kept or non_finite.left or non_finite.discarded
+    for origin in list(zero_grad_origins(analysis, zero, profiles(analysis))):
+        zero &= ~origin.leaves
+        # Zero-initialised parameters in the other operand (LoRA's B) make this gradient zero.
+        shut = started_at_zero(analysis) & origin.beside
         if any(
             chain.movement_of(analysis, leaf).still.whole < 2
             for leaf in analysis.leaves(shut & ~all_zero)
         ):
             continue  # they have a gradient, and it will open as they move
-        if death.operand is None and spoilt and spoilt.leaves & death.beside:
+        if origin.operand is None and nan and nan.leaves & origin.beside:
             continue  # its input is the zero whose derivative is the NaN
         if chain.matrices(analysis, shut & all_zero):
-            stuck |= death.leaves
+            stuck |= origin.leaves
         else:
-            yield _dies(analysis, death, all_zero)
+            yield _at_origin(analysis, origin, all_zero)
     faint = _only_round_off(analysis) & ~all_zero
-    for death in zero_grad_origins(analysis, faint, analysis.section(ProfileFacts).first):
+    for origin in zero_grad_origins(analysis, faint, analysis.section(ProfileFacts).first):
         if (
-            death.operand
-            and death.op.name in operations.NORMALISES
-            and not _is_gated(analysis, death)
+            origin.operand
+            and origin.op.name in operations.NORMALISES
+            and not _is_gated(analysis, origin)
         ):
-            yield _dies(analysis, death, all_zero | faint)
+            yield _at_origin(analysis, origin, all_zero | faint)
     if stuck:
         yield _stuck(analysis, stuck)
     if zero:
@@ -143,9 +152,9 @@ def _only_round_off(analysis: Analysis) -> LeafSet:
     return union(leaf.bit for leaf in faint if gradients[leaf].history.points[0][1] == 0)
 
 
-def _is_gated(analysis: Analysis, death: ZeroGradOrigin) -> bool:
+def _is_gated(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
     """By a norm's gain that starts at zero, as at the end of a residual branch."""
-    beside = [leaf for leaf in analysis.leaves(death.beside) if leaf.bit & analysis.parameters]
+    beside = [leaf for leaf in analysis.leaves(origin.beside) if leaf.bit & analysis.parameters]
     return all(leaf.bit & started_at_zero(analysis) for leaf in beside) and bool(beside)
 
 
@@ -175,8 +184,8 @@ def _matters(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> bool:
     return bool(chain.matrices(analysis, mask) or any(layers) or not others_learn)
 
 
-def _dies(analysis: Analysis, death: ZeroGradOrigin, all_zero: LeafSet) -> Claim:
-    op, mask, profile, operand, cancels = death
+def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) -> Claim:
+    op, mask, profile, operand, cancels, is_part = origin
     name, actor = op.name.rstrip("_"), analysis.names.actor(op)
     state, fix = next(
         ((state, fix) for names, state, fix in _WORDS if name in names),
@@ -185,44 +194,69 @@ def _dies(analysis: Analysis, death: ZeroGradOrigin, all_zero: LeafSet) -> Claim
     if hook := operand is None and analysis.facts.grads.hooks.get(analysis.leaves(mask)[0].index):
         message = "this hook leaves only zeros of the gradient"
         return _claim(analysis, mask, _matters(analysis, mask, all_zero), message, hook, _FREEZE)
+    if is_part:
+        who = chain.who(analysis, mask)[0]
+        message = f"{who} fills part of a joined tensor, and no gradient gets to that part"
+        claim = _claim(analysis, mask, True, message, op.site, "check which part this takes")
+        claim.spans, claim.harmless = (
+            [(operand.site if operand else None, "that part")],
+            Harmless.IF_FEW,
+        )
+        return claim
     if cancels:
         state, fix = "cancels a value against itself", "check that it has more than one element"
-    elif operand is None and name not in operations.FLAT | _GATES:
+    elif operand is None and name not in operations.FLAT | operations.GATES:
         state, fix = (
-            "gives this weight no say in its result",
+            "gives a result that does not depend on this weight",
             "check its input: it may be all zeros",
         )
-    far = left_its_range(profile, operand) if operand and name in _GATES else None
+    far = left_its_range(profile, operand) if operand and name in operations.GATES else None
     alarming = name in operations.FLAT or (
         _matters(analysis, mask, all_zero)
-        and not _looks_meant(analysis, death, all_zero, bool(far))
+        and not _looks_meant(analysis, origin, all_zero, bool(far))
     )
     claim = _claim(
         analysis, mask, alarming, f"{actor} {state}, so only zeros get past it", op.site, fix
     )
-    if operand and name in _GATES and (ends := profile.ranges.get(operand.id)):
+    if operand and name in operations.GATES and (ends := profile.ranges.get(operand.id)):
         claim.label += f": its input lies between {ends[0]:.3g} and {ends[1]:.3g}"
     if far:
         claim.spans.append((far.site, "the value leaves its range here"))
     if op.module and not op.module.classes:
         claim.spans.append((definition(op.module)[0], "defined here"))
+    if operand is None and (zeros := _zeros_given_to(analysis, op)):
+        claim.spans.append((zeros.site, "its input is made of zeros here"))
+        claim.harmless = Harmless.IF_FEW
     claim.marks = [(op, "passes only zeros")]
     return claim
 
 
+def _zeros_given_to(analysis: Analysis, layer: Op) -> Op | None:
+    """The `torch.zeros` that is this layer's input, as a decoder's first queries may be."""
+    for graph in analysis.graphs:
+        alike = (
+            op for op in graph.by_id.values() if (op.site, op.module) == (layer.site, layer.module)
+        )
+        for given in graph.inputs(next(alike, layer))[:1]:
+            made = graph.origins(given, operations.SELECTS)
+            if all(each.name in ("zeros", "zeros_like", "new_zeros") for each in made):
+                return made[0]
+    return None
+
+
 def _looks_meant(
-    analysis: Analysis, death: ZeroGradOrigin, all_zero: LeafSet, is_far_out: bool
+    analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet, is_far_out: bool
 ) -> bool:
-    op, mask, profile, operand, _ = death
+    op, mask, profile, operand, *_ = origin
     name, first = op.name.rstrip("_"), analysis.leaves(mask)[0]
     learnt = chain.gradient_of(analysis, first).missing_grad.whole
     if name in operations.HINGES:
         return True
-    if analysis.section(GradientFacts).last_loss == 0 and (learnt or name in _GATES):
+    if analysis.section(GradientFacts).last_loss == 0 and (learnt or name in operations.GATES):
         return True  # there is nothing left to learn
     if name in operations.BOUNDS and learnt and not is_far_out and is_in_loss(profile, op):
         return True  # a trust region, as PPO's clip is
-    if name in _GATES:
+    if name in operations.GATES:
         return first.backwards * math.prod(op.shape or ()) < _ENOUGH and not is_far_out
     if (
         operand is None
@@ -235,7 +269,7 @@ def _looks_meant(
     others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
     is_routing = name in operations.MASKS and chain.is_idle_member(analysis, mask, all_zero)
     return bool(is_weighting and others_learn) or (
-        is_routing and not feeds_sibling(analysis, death)
+        is_routing and not feeds_sibling(analysis, origin)
     )
 
 
@@ -298,3 +332,31 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
     )
     claim.label = "differentiated from here"
     return claim
+
+
+def _unscored_columns(analysis: Analysis) -> Iterator[Claim]:
+    """Spare columns at the end are padding. A gap between two fields is a slip."""
+    taken = analysis.section(ColumnFacts).taken
+    uses = defaultdict(list)
+    for graph in analysis.graphs if taken else ():
+        for op in graph.tail:
+            if op.name == "linear" and (op.site, op.module) in taken:
+                uses[op.site, op.module].append((op, [u for u in graph.users(op) if u.leaves]))
+    for key, turns in uses.items():
+        (layer, picks), scored = turns[0], set[int]().union(*taken[key])
+        idle = [at for at in range((layer.shape or (0,))[-1]) if at not in scored]
+        if not (idle and scored) or any(u.name != "getitem" for _, users in turns for u in users):
+            continue
+        is_gap = len(picks) > 1 and any(min(scored) < at < max(scored) for at in idle)
+        yield Claim(
+            KIND,
+            Severity.WARNING if is_gap else Severity.NOTE,
+            f"no term of the loss takes {len(idle):,} of the {len(idle) + len(scored):,} outputs "
+            "of "
+            f"{analysis.names.actor(layer)}, from column {idle[0]}, so they get only zeros",
+            site=picks[0].site,
+            label="its columns are picked here",
+            fix="score each field with all its columns; spare ones that pad the layer do no harm",
+            spans=[*((each.site, "and here") for each in picks[1:]), (layer.site, "made here")],
+            marks=[(layer, "some outputs are never scored")],
+        )

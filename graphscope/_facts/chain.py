@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from graphscope._facts.flow import LeafSet, Op
+from graphscope._facts.graph import Dag
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Optimizer
 
@@ -175,6 +176,7 @@ class Movement:
     half: bool = False  # float16 or bfloat16
     elements_due: float = 0  # of a half-precision leaf: those that had a gradient, in all updates
     elements_moved: float = 0
+    leaps: int = 0  # updates that were far larger than the learning rate accounts for
     rate: float | None = None
     earlier_rate: float | None = None
     peak_rate: float = 0.0
@@ -211,12 +213,12 @@ class WeightFacts:
 
 
 @dataclass
-class Profile:
+class Profile(Dag[Op]):
     """The gradient on its way back through one graph, by the ids of operations."""
 
     step: int
     root: Op
-    ops: dict[int, Op] = field(default_factory=dict)
+    by_id: dict[int, Op] = field(default_factory=dict)
     gradient: dict[int, float] = field(default_factory=dict)  # its norm, at each one's result
     ranges: dict[int, tuple[float, float]] = field(default_factory=dict)  # of that result
     weights: dict[int, float] = field(default_factory=dict)  # each leaf's RMS, by its index

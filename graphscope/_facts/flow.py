@@ -177,7 +177,7 @@ class Op:
     generations: int = 0  # how many steps its graph spans
     dtype: str = ""
     grad_fn: str | None = None
-    terms: tuple[Term, ...] = ()
+    sees_data: bool = False  # it depends on a batch, and not on weights and numbers alone
     cut: Cut | None = None  # set on the operation that leaves the graph
     gradless: bool = False  # ran with grad mode off
     leaf: int | None = None  # set on the stand-in for a leaf
@@ -187,6 +187,16 @@ class Op:
     @property
     def module(self) -> Module | None:
         return self.call.module if self.call else None
+
+    @property
+    def sites(self) -> Iterator[Site]:
+        """Its own line, and then the calls of modules that led there."""
+        if self.site:
+            yield self.site
+        call = self.call
+        while call:
+            yield call.site
+            call = call.parent
 
     @property
     def is_data(self) -> bool:

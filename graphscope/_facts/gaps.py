@@ -74,9 +74,6 @@ MANY_STRUCTURES = Gap(
     "The graph changed in more steps than the record holds (64, or 200,000 operations). In the "
     "later ones the gradients were checked, but not how the loss is put together."
 )
-MANY_ADDENDS = Gap(
-    "A sum has 32 or more addends that may be constants. Only the last were checked."
-)
 UNREADABLE_SLOTS = Gap(
     "This torch does not say which saved tensors have hooks, and this graph may have some. "
     "So they were not examined: only the conflict that torch raises is explained, and "

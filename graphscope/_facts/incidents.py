@@ -137,6 +137,11 @@ class PileUsed(Incident):
 
 
 @dataclass(frozen=True)
+class BoundedPile(Incident):
+    """The number of graphs that are kept from `site` has stopped growing."""
+
+
+@dataclass(frozen=True)
 class NoneRead(Incident):
     """`.grad` was None at `site`."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from graphscope._facts.flow import Op, Shape
+from graphscope._facts.flow import Module, Op, Shape
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 
@@ -29,6 +29,26 @@ class LossCall:
     log_target: bool = False
 
 
+@dataclass(slots=True)
+class IgnoredTargets:
+    """How often one line's class indices were all `ignore_index`, before any was not."""
+
+    op: Op
+    index: int
+    times: int = 0
+    ended: bool = False
+
+
+class TargetRows(NamedTuple):
+    """The shares of a soft target's rows that sum to 1, to 0, and to something between."""
+
+    op: Op
+    made: Op | None
+    whole: float
+    empty: float
+    short: float
+
+
 @dataclass
 class LossFacts:
     """The detector `LossInputs` writes it."""
@@ -37,6 +57,21 @@ class LossFacts:
     calls: dict[tuple[Site | None, Site | None], LossCall] = field(default_factory=dict)
     # Shapes that were crossed off the graph, or by a distribution's `broadcast_tensors`.
     crossed: dict[Site, tuple[Shape, Shape]] = field(default_factory=dict)
+
+
+@dataclass
+class TargetFacts:
+    """By the loss's line. The detector `Targets` writes it."""
+
+    ignored: dict[Site | None, IgnoredTargets] = field(default_factory=dict)
+    rows: dict[Site | None, TargetRows] = field(default_factory=dict)  # where some do not sum to 1
+
+
+@dataclass
+class ColumnFacts:
+    """By a linear layer's line and module. The detector `Columns` writes it."""
+
+    taken: dict[tuple[Site | None, Module | None], set[range]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,16 @@ class DroppedInEval(Incident):
     op: Op | None = field(compare=False)
 
 
+@dataclass(frozen=True)
+class DropoutLost(Incident):
+    """An evaluation set the rate to 0, and training went on without it."""
+
+    rate: float
+    owner: Module = field(compare=False)
+    op: Op = field(compare=False)
+    step: int = field(compare=False)
+
+
 @dataclass
 class ModeFacts:
     """The detector `Modes` writes it."""

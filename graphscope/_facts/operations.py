@@ -31,10 +31,6 @@ ESCAPES = _names("item tolist numpy array float int complex dlpack")
 CONSTRUCTORS = _names("tensor as_tensor asarray new_tensor full full_like new_full scalar_tensor")
 SAMPLERS = _names("normal bernoulli poisson")
 SUMS = _names("add add_ sub sub_ rsub subtract stack")
-LINEAR = SUMS | _names("""
-    mul mul_ multiply div div_ truediv true_divide divide neg negative sum mean
-    to float double type type_as view reshape squeeze unsqueeze clone contiguous cpu cuda
-""")
 # How a sample meets its own distribution in a log-probability or a straight-through estimator.
 SCORES = _names("""
     sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits
@@ -83,6 +79,7 @@ HINGES = _names("""
     hinge_embedding_loss cosine_embedding_loss
 """)
 RECTIFIES = _names("relu threshold hardshrink softshrink gelu silu elu hardswish")
+GATES = SATURATES | BOUNDS | RECTIFIES
 MASKS = _names("mul multiply where masked_fill getitem gather index_select dropout")
 
 
@@ -124,6 +121,8 @@ KEEPS_TERM = _names("""
     cpu cuda
 """)
 
+
+LINEAR = KEEPS_TERM | STACKS | MULTIPLIES | DIVIDES | NEGATES | SIGNS.keys()
 
 # What goes into a loss
 

@@ -55,6 +55,14 @@ class FutureLeak(Incident):
     masked_at: Site | None = field(compare=False)
 
 
+@dataclass(frozen=True)
+class SkippedToken(Incident):
+    """The loss at `site` scores an output against the input two past the last that it has seen."""
+
+    loss: Op = field(compare=False)
+    position: int = field(compare=False)
+
+
 class Collapse(NamedTuple):
     """In one step, all samples had the same output, and had become equal at `op`."""
 

@@ -58,3 +58,7 @@ class TermFacts:
     latest: list[LossTerm] = field(default_factory=list)  # of the last loss
     # The last that each line made for each loss, in the order in which they were first met.
     by_line: dict[object, list[LossTerm]] = field(default_factory=dict)
+    # By the same keys: the passes in which it was 0 before any weight, or -1 once it was not.
+    zeros: dict[object, int] = field(default_factory=dict)
+    learn_from_data: LeafSet = 0  # reached by a term that depends on a batch
+    penalised: LeafSet = 0  # reached by one that does not

@@ -68,6 +68,7 @@ class Optimizer:
     last_step: int = -1  # its time
     name: str = ""  # of its variable
     named_in: Place | None = None
+    is_torchs: bool = True  # its class is
     twice: LeafSet = 0  # listed more than once
 
 

@@ -35,7 +35,8 @@ class Clues:
         self.swaps: deque[tuple[int, Shape, Swap]] = deque(maxlen=_FEW)
 
     def loading(self, loader: Any) -> None:
-        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        batching = getattr(loader, "batch_sampler", None) or loader  # fastai's has neither
+        size = getattr(batching, "batch_size", None)
         if isinstance(size, int) and size > 1:
             self.batch_sizes.add(size)
 

@@ -53,6 +53,9 @@ class CollapseProbe:
         )
         if (first := next(firsts, None)) is None:
             return None
+        picked_from = step.graph.ancestors(first, lambda op: op.name in operations.SELECTS)
+        if any(op.name in operations.STACKS and self._takes_data(op) for op in picked_from):
+            return None  # a constant that was packed beside the output, and is taken out again
         op = self._pooling(first) or first
         by_zeros = self._notes[op].by_zeros
         return Collapse(op, self._samples, updates, by_zeros is not None and bool(by_zeros))

@@ -33,6 +33,7 @@ class FutureProbe:
         self, step: Step, output: Output, shifts: list[Shift], masks: Sequence[Site]
     ) -> None:
         self.in_doubt = False
+        self.lags: list[tuple[int, int]] = []  # of each try: the last input seen, and the target
         self._step = step
         self._output = output
         self._shifts = shifts
@@ -64,6 +65,7 @@ class FutureProbe:
                 continue
             if indices := Support(arrived).indices[each.axis]:
                 if indices[-1] < position + each.offset:
+                    self.lags.append((indices[-1], position + each.offset))
                     return None  # this is the decoder's input, and any other an encoder's
                 seen = _Seen(dependence, each, position + each.offset, indices[-1])
         return seen

@@ -95,7 +95,10 @@ def spread_of(tensor: Tensor) -> Tensor | None:
     if not tensor.dim() or not tensor.numel() or tensor.is_complex() or tensor.dtype.itemsize < 2:
         return None
     ranges = [torch.aminmax(tensor, dim=axis) for axis in (0, min(1, tensor.dim() - 1))]
-    largest = torch.maximum(ranges[0].max.max(), -ranges[0].min.min())
+    low, high = ranges[0]
+    sizes = torch.maximum(high, -low)
+    # Elements that are masked with a huge constant would make all the others look equal.
+    largest = torch.maximum((sizes * (high > low)).nan_to_num(0).max(), sizes.max().clamp(max=1))
     return torch.stack([*((high - low).max() for low, high in ranges), largest])
 
 

@@ -8,7 +8,7 @@ import os
 
 from graphscope._facts import operations, probing
 from graphscope._facts.flow import Op
-from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing
+from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing, SkippedToken
 from graphscope._probe import compat, notes
 from graphscope._probe.clues import Clues, watch_loaders
 from graphscope._probe.collapse import CollapseProbe
@@ -31,7 +31,7 @@ class Structure(Detector):
     """Notes the forward passes of a few steps, and runs the probes before their backward."""
 
     doing = "probing the model's structure"
-    writes = (Mixing, BatchSizes, FutureLeak, Collapses)
+    writes = (Mixing, BatchSizes, FutureLeak, SkippedToken, Collapses)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
@@ -105,6 +105,13 @@ class Structure(Detector):
             if leak := probe.run():
                 self.report(leak, leak.op)
             self._schedule.in_doubt |= probe.in_doubt and not leak
+            # With several losses, one may be meant to look further ahead; so may a forecast.
+            is_sole = sum(op.name in operations.LOSSES for op in step.graph.notes) == 1
+            is_text = output.target is not None and not output.target.is_floating_point()
+            if is_sole and is_text and {target - seen for seen, target in probe.lags} == {2}:
+                self.report(
+                    SkippedToken(output.loss.site, output.loss, probe.lags[0][0]), output.loss
+                )
 
     def _probe_mixing(
         self, step: Step, output: Output, shifts: list[Shift], backward: Backward

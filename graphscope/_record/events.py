@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Excursion, Loss
-from graphscope._facts.flow import LeafSet, Module, Op
+from graphscope._facts.flow import LeafSet, Module, Op, Term
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -205,6 +205,7 @@ class Backward:
     creates_graph: bool
     frees: bool
     loss: Loss
+    detached_terms: set[Term] = field(default_factory=set)  # `Terms` fills it in beforehand
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import fnmatch
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -11,10 +12,18 @@ from graphscope._facts.flow import Cut, Op
 from graphscope._facts.places import Place, Site
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.kinds import Kind
-from graphscope._report.leads import Lead
+from graphscope._report.leads import FixHint
 from graphscope._source import files, lookup
 
 _MAX_SPANS = 8
+
+
+class Harmless(enum.Enum):
+    """The outcome that would show a claim to be no fault. `_checks/_outcome.py` measures it."""
+
+    IF_OTHERS_LEARN = enum.auto()  # the code shows that its parameters may be meant to be idle
+    IF_FEW = enum.auto()  # the same, for as long as they are a small part of the model
+    IF_THEY_MOVE = enum.auto()  # as fast as the others, whatever their gradient
 
 
 @dataclass
@@ -33,9 +42,11 @@ class Claim:
     count: int = 1
     certain: bool = False  # torch raised: true even if the record has holes
     marks: list[tuple[Op | Cut | Site | None, str]] = field(default_factory=list)  # for the picture
-    lead: Lead | None = None
+    lead: FixHint | None = None
     inferred: bool = False  # its link from cause to symptom was not observed
     onset: int | None = None  # the step in which it begins
+    harmless: Harmless | None = None
+    explains: tuple[str, ...] = ()  # the kinds that fold under it, if it names all their parameters
 
     @property
     def line(self) -> tuple[str, int] | None:
@@ -59,11 +70,15 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     alarms = [claim for claim in merged.values() if claim.severity is not Severity.NOTE]
     lines = {(claim.kind.name, claim.line) for claim in alarms if claim.line}
     named = {(claim.kind.name, name) for claim in alarms for name in claim.parameters}
+    covered = {(k, name) for claim in alarms for k in claim.explains for name in claim.parameters}
+
+    def has_cause(kind: Kind, name: str) -> bool:
+        return (kind.name, name) in covered or any((c, name) in named for c in kind.follows)
 
     def is_explained(claim: Claim) -> bool:
         kind, names = claim.kind, claim.parameters
         return any((cause, claim.line) in lines for cause in kind.symptom_of) or (
-            bool(names) and all(any((c, name) in named for c in kind.follows) for name in names)
+            bool(names) and all(has_cause(kind, name) for name in names)
         )
 
     return [claim for claim in merged.values() if not is_explained(claim)]

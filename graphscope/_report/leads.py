@@ -8,7 +8,7 @@ from graphscope._facts.places import Place
 
 
 @dataclass(frozen=True)
-class Lead:
+class FixHint:
     """Where an edit would start. A cut that may be meant, such as `no_grad`, gets none."""
 
     place: Place
@@ -16,61 +16,61 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class ExplicitCut(Lead):
+class ExplicitCut(FixHint):
     """`.detach()`, `.item()` or their like, and the new leaf that was made of it."""
 
     rewrap: Place | None = None
 
 
-class PlainSample(Lead):
+class PlainSample(FixHint):
     """`.sample()` of a distribution that has `.rsample()`."""
 
 
-class FirstOrderGradient(Lead):
+class FirstOrderGradient(FixHint):
     """`autograd.grad` without `create_graph=True`."""
 
 
-class FunctionCall(Lead):
+class FunctionCall(FixHint):
     """A custom Function, such as a reentrant checkpoint, that hides what its forward uses."""
 
 
 @dataclass(frozen=True)
-class CarriedState(Lead):
+class CarriedState(FixHint):
     """The backward at `place` entered an earlier step's graph, through a state."""
 
     made: Place | None = None
     used: Place | None = None
 
 
-class SummedWithGraph(Lead):
+class SummedWithGraph(FixHint):
     """An addition to a running total."""
 
 
-class StoredWithGraph(Lead):
+class StoredWithGraph(FixHint):
     """A call that stores each step's value."""
 
 
-class NeverCleared(Lead):
+class NeverCleared(FixHint):
     """The optimizer's step, whose gradients no `zero_grad` clears."""
 
 
 @dataclass(frozen=True)
-class ClippedWhileScaled(Lead):
+class ClippedWhileScaled(FixHint):
     """A clip ahead of `unscale_`, and the step that follows it."""
 
     step: Place
 
 
-class NonLeaf(Lead):
+class NonLeaf(FixHint):
     """An expression that was computed from a parameter, and is kept in its place."""
 
 
-class Unregistered(Lead):
+class Unregistered(FixHint):
     """A plain list or dict of modules."""
 
 
 @dataclass(frozen=True)
-class InPlaceWrite(Lead):
+class InPlaceWrite(FixHint):
     """A write to a saved tensor, the operation that saved it, and torch's line if torch wrote."""
 
     save: Place | None = None

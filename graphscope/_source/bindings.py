@@ -61,8 +61,6 @@ class Bindings:
     def __init__(self, source: Source) -> None:
         self.stores: defaultdict[str, list[Store]] = defaultdict(list)  # by attribute
         self.calls: defaultdict[str, list[Value]] = defaultdict(list)
-        self.hooked: defaultdict[str, list[Value]] = defaultdict(list)  # what a hook is put on
-        self.variables: set[str] = set()
         self._source = source
         self._local: defaultdict[tuple[ast.AST, str], list[_Binding]] = defaultdict(list)
         self._shared: defaultdict[str, list[tuple[ast.AST, Value]]] = defaultdict(list)
@@ -73,7 +71,6 @@ class Bindings:
         for key, bindings in self._local.items():
             scope, name = key
             bindings.sort(key=_position)
-            self.variables.add(name)
             if key in self._declared or key not in self._assigned:
                 self._shared[name] += [(scope, binding.value) for binding in bindings]
 
@@ -101,11 +98,6 @@ class Bindings:
             case ast.Call(func=ast.Attribute(attr=name, value=container)) if name in _FILLERS:
                 for argument in call.args:
                     self._bind(container, argument, replaces=False)
-            case ast.Call(
-                func=ast.Attribute(attr=name, value=owner),
-                args=[ast.Name(id=hook) | ast.Attribute(attr=hook), *_],
-            ) if name.endswith("_hook"):
-                self.hooked[hook].append(Value(self._source, owner))
 
     def _bind(self, target: ast.expr, to: ast.AST, replaces: bool, item: int | None = None) -> None:
         source = self._source

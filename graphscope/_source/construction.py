@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from graphscope._facts.places import ClassSource, Place
@@ -16,7 +16,7 @@ _SETTERS = {"add_module", "register_module", "setattr"}
 _REPEATERS = {"repeat", "fromkeys"}  # of itertools and of dict
 
 
-class Loss(enum.Enum):
+class DiscardReason(enum.Enum):
     """The ways in which a layer is built and thrown away."""
 
     BARE = enum.auto()
@@ -29,7 +29,7 @@ class Loss(enum.Enum):
 class LostLayer(NamedTuple):
     """What the source does with a layer that it does not keep."""
 
-    how: Loss
+    how: DiscardReason
     name: str = ""  # the variable, the attribute or the parameter
     where: Place | None = None  # the next assignment, or the constructor
 
@@ -49,11 +49,15 @@ def lost_layer(built: Place, classes: Iterable[ClassSource]) -> LostLayer | None
     if fate is None:
         return _ignored(source, node, classes)
     if not fate.name:
-        return LostLayer(Loss.BARE)
+        return LostLayer(DiscardReason.BARE)
     if fate.overwritten is None or not fate.name.startswith("self."):
-        return LostLayer(Loss.UNREAD, fate.name)
+        return LostLayer(DiscardReason.UNREAD, fate.name)
     is_copy = ast.dump(fate.overwritten) == ast.dump(source.statement(node))
-    how = Loss.REPEATED if is_copy and _uses(source, node, fate.name) < 2 else Loss.OVERWRITTEN
+    how = (
+        DiscardReason.REPEATED
+        if is_copy and _uses(source, node, fate.name) < 2
+        else DiscardReason.OVERWRITTEN
+    )
     return LostLayer(how, fate.name, source.place(fate.overwritten))
 
 
@@ -70,7 +74,7 @@ def replaced_at_once(built: Place, replaced: Place) -> LostLayer | None:
     old, new = (home.statement(node) for home, node in (first, second))
     is_alike = old is new or files.called_name(getattr(old, "value", None)) in _SETTERS
     if second[0] is source and is_alike and source.parent[old] is source.parent[new]:
-        return LostLayer(Loss.OVERWRITTEN, "", source.place(new))
+        return LostLayer(DiscardReason.OVERWRITTEN, "", source.place(new))
     return None
 
 
@@ -84,14 +88,14 @@ def _ignored(source: Source, value: ast.AST, classes: Iterable[ClassSource]) -> 
     for argument in _uses_of(source, value):
         call = next(n for n in source.ancestors(argument) if not isinstance(n, ast.keyword))
         name = files.called_name(call)
-        for home, constructor in _methods((c for c in classes if c.name == name), {"__init__"}):
-            for each in bindings.parameters(constructor):
+        for home, constructor in methods(c for c in classes if c.name == name):
+            for each in bindings.parameters(constructor) if constructor.name == "__init__" else ():
                 passed = bindings.Parameter(home, constructor, each)
                 given = [v.node for v in passed.arguments(bindings.Value(source, call))]
                 if argument in given and liveness.ignores(constructor, each):
                     declared = (n for n in ast.walk(constructor.args) if isinstance(n, ast.arg))
                     at = next(n for n in declared if n.arg == each)
-                    return LostLayer(Loss.IGNORED, each, home.place(at))  # type: ignore[arg-type]
+                    return LostLayer(DiscardReason.IGNORED, each, home.place(at))  # type: ignore[arg-type]
     return None
 
 
@@ -105,41 +109,11 @@ def _uses_of(source: Source, value: ast.AST) -> Sequence[ast.AST]:
     return others if len(others) == 1 else []
 
 
-def _methods(
-    classes: Iterable[ClassSource], names: Container[str]
-) -> Iterator[tuple[Source, Function]]:
+def methods(classes: Iterable[ClassSource]) -> Iterator[tuple[Source, Function]]:
     for cls in classes:
         if source := files.read(cls.file):
             for node in source.definitions.get(cls.name, ())[-1:]:
-                members = (each for each in node.body if isinstance(each, Function))
-                yield from ((source, each) for each in members if each.name in names)
-
-
-def spelt_layers(classes: Sequence[ClassSource], callers: Iterable[str]) -> Iterator[Place]:
-    """What reads like a new layer, and is certain to have run if these classes have.
-
-    That is in their own methods, and among the arguments that these files build them with.
-    """
-    for source, method in _methods(classes, {"__init__", "forward"}):
-        for statement in method.body:
-            if isinstance(statement, ast.Assign | ast.Expr):
-                calls = (n for n in ast.walk(statement) if _builds_layer(source, n))
-                yield from map(source.place, calls)  # type: ignore[arg-type]
-    for source in filter(None, map(files.read, callers)):
-        for cls in classes:
-            for _, call, _ in bindings.of(source).calls.get(cls.name, ()):
-                assert isinstance(call, ast.Call)
-                given = (*call.args, *(keyword.value for keyword in call.keywords))
-                yield from (source.place(each) for each in given if _builds_layer(source, each))
-
-
-def _builds_layer(source: Source, node: ast.AST) -> bool:
-    if not isinstance(node, ast.Call) or not (name := files.called_name(node))[:1].isupper():
-        return False
-    if ast.unparse(node.func) in (f"nn.{name}", f"torch.nn.{name}"):
-        return not name.startswith("Parameter")
-    defined = (each for each in source.definitions.get(name, ()) if isinstance(each, ast.ClassDef))
-    return any(ast.unparse(base).endswith("Module") for each in defined for base in each.bases)
+                yield from ((source, each) for each in node.body if isinstance(each, Function))
 
 
 def built_name(built: Place) -> str:

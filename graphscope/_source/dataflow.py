@@ -14,7 +14,6 @@ from typing import TypeAlias
 
 from graphscope._facts.places import Place
 from graphscope._source import bindings, files
-from graphscope._source.aliases import Aliases
 from graphscope._source.bindings import Parameter, Value
 from graphscope._source.files import Function, Positioned, Source
 
@@ -35,7 +34,6 @@ class Exits:
         self.files = {place.file for place in self._places.values()}
         self._forwards: dict[Function, Source] = {}
         self._unread = list(self._places.values())
-        self._aliases: dict[frozenset[Source], Aliases] = {}
 
     def __len__(self) -> int:
         return len(self._places)
@@ -55,8 +53,7 @@ class Exits:
         if start is None:
             return []
         sources = frozenset(filter(None, map(files.read, {use.file, *self.files})))
-        aliases = self._aliases.setdefault(sources, Aliases(sources))
-        tracer = _Tracer(sources, aliases, callers, self._find_forwards())
+        tracer = _Tracer(sources, callers, self._find_forwards())
         source, node = start
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             node = source.statement(node)
@@ -96,12 +93,10 @@ class _Tracer:
     def __init__(
         self,
         sources: frozenset[Source],
-        aliases: Aliases,
         callers: Iterable[Place],
         forwards: Iterator[tuple[Function, Source]],
     ) -> None:
         self._sources = sources
-        self._aliases = aliases
         self._callers = (Value(*at) for at in map(files.find, callers) if at)
         self._unread_forwards = forwards
         self._asked: set[Hashable] = set()
@@ -127,7 +122,7 @@ class _Tracer:
                 for each in bindings.of(source).reaching(node):
                     yield from self._arguments(each) if isinstance(each, Parameter) else [each]
             case ast.Attribute(attr=name, value=owner) if name not in _METADATA:
-                yield from self._aliases.stored(Value(source, owner), name)
+                yield from self._stored(Value(source, owner), name)
                 yield Value(source, owner)
             case ast.Call() if files.called_name(node) not in _METADATA:
                 yield from self._results(source, node, item)
@@ -144,6 +139,14 @@ class _Tracer:
                 pass
             case _:
                 yield from (Value(source, child) for child in ast.iter_child_nodes(node))
+
+    def _stored(self, owner: Value, attribute: str) -> Iterator[Value]:
+        """What is put into this attribute, of an object that may be the same one."""
+        if self._is_new(_holder(owner), attribute, "stored"):
+            for source in self._sources:
+                for store in bindings.of(source).stores.get(attribute, ()):
+                    if _may_be_one(owner, store.owner):
+                        yield store.value
 
     def _results(self, source: Source, call: ast.Call, item: int | None) -> Iterator[Value]:
         name = files.called_name(call)
@@ -164,3 +167,21 @@ class _Tracer:
             # Modules are called under another name than `forward`: only the stack knows by whom.
             for call in calls or self._caller:
                 yield from parameter.arguments(call)
+
+
+def _holder(owner: Value) -> ast.ClassDef | str:
+    """The class, for `self`; and else the expression's text."""
+    source, node, _ = owner
+    name = ast.unparse(node)
+    classes = (each for each in source.ancestors(node) if isinstance(each, ast.ClassDef))
+    return next(classes, name) if name == "self" else name
+
+
+def _may_be_one(read: Value, stored: Value) -> bool:
+    """The same spelling, the same class, or a layer that leaves a value for others to collect."""
+    one, other = _holder(read), _holder(stored)
+    if isinstance(one, ast.ClassDef) and isinstance(other, ast.ClassDef):
+        families = ({each.name, *map(ast.unparse, each.bases)} for each in (one, other))
+        return bool(set.intersection(*families) & {one.name, other.name})
+    method = getattr(stored.source.scope(stored.node), "name", "")
+    return one == other or (isinstance(other, ast.ClassDef) and method == "forward")

@@ -134,6 +134,28 @@ def returned_as(source: Source, value: ast.AST) -> Iterator[int | None]:
                     yield position if is_tuple else None
 
 
+def is_returned_by_name(place: Place) -> bool:
+    """Whether the value made here is returned as a field, as in `Output(pooled=value)`."""
+    found = files.find(place)
+    if found is None:
+        return False
+    source, node = found
+    statement = source.statement(node)
+    names = {ast.unparse(each) for each in getattr(statement, "targets", ())}
+    returns = (each for each in ast.walk(source.scope(node)) if isinstance(each, ast.Return))
+    return any(
+        ast.unparse(each.value) in names
+        for returned in returns
+        for each in ast.walk(returned)
+        if isinstance(each, ast.keyword)
+    )
+
+
+def keeps_state(function: ast.AST) -> bool:
+    stores = (n for n in ast.walk(function) if isinstance(n, ast.Attribute))
+    return any(isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self" for n in stores)
+
+
 def has_effects(function: ast.AST) -> bool:
     """Whether a function stores something, or has a call that stands as a statement."""
     return any(

@@ -169,7 +169,6 @@ def test_what_torch_leaves_unused_inside_a_derivative_is_quiet(run, product):
 
 LOST_LAYERS = [
     "self.mid = nn.Linear(4, 8)\nself.mid = nn.Linear(4, 4)  # <-",
-    "self.mid = nn.Tanh()\nself.mid = nn.Dropout()  # <-",
     "norm = nn.LayerNorm(4)  # <-\nself.mid = nn.Tanh()",
     "nn.LayerNorm(4).to('cpu')  # <-\nself.mid = nn.Tanh()",
     "self.mid = Gate(nn.Linear(4, 4))  # <-",
@@ -197,15 +196,6 @@ GATE = """
 )
 def test_a_layer_that_is_built_and_lost(run, build):
     run(GATE, net("h = self.mid(h)", build), train()).assert_blames(KIND)
-
-
-@pytest.mark.parametrize("build", LOST_LAYERS)
-def test_a_layer_that_was_lost_before_the_block_is_inferred(run, build):
-    before = textwrap.dedent(GATE) + net("h = self.mid(h)", build)
-    (finding,) = run(train(), before=before).alarms
-    assert finding.kind == KIND
-    assert "probably" in finding.message
-    assert finding.location.source.endswith("# <-")
 
 
 def test_a_line_that_is_written_twice_matters_if_the_layer_is_called_twice(run):

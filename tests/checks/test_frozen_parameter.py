@@ -57,7 +57,7 @@ ON_ALIASES = [
 def test_a_flag_that_torch_does_not_read(run, flag):
     result = run(MODEL, flag, SGD, loop())
     assert "body.0.weight" in result.assert_blames(KIND).parameters
-    assert f"* {KIND}" in result.trace.to_dot().source
+    assert KIND in result.trace.to_dot().source
 
 
 @pytest.mark.parametrize("flag", FLAGS)

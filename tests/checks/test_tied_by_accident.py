@@ -45,7 +45,7 @@ def stack(build):
 def test_a_layer_that_is_built_once_and_repeated(run, build):
     result = run(stack(build), TRAIN)
     result.assert_blames(KIND)
-    assert f"= {KIND}" in result.trace.to_dot().source
+    assert KIND in result.trace.to_dot().source
 
 
 @pytest.mark.parametrize("build", REPEATS)

@@ -10,13 +10,13 @@ from graphscope._fix.edits import cuts, definitions, loops, states, writes
 from graphscope._fix.edits.editor import Editor, Patch, apply, changed_lines, comments
 from graphscope._fix.measurements import Effect
 from graphscope._report import leads
-from graphscope._report.leads import Lead
+from graphscope._report.leads import FixHint
 from graphscope._source import files
 from graphscope._source.files import Positioned
 
 Rewrite = Callable[[Editor, Positioned], Iterator[Patch]]
 
-_REWRITES: dict[type[Lead], Rewrite] = {
+_REWRITES: dict[type[FixHint], Rewrite] = {
     leads.PlainSample: cuts.rsample,
     leads.FirstOrderGradient: cuts.create_graph,
     leads.FunctionCall: cuts.non_reentrant,
@@ -26,7 +26,7 @@ _REWRITES: dict[type[Lead], Rewrite] = {
     leads.NonLeaf: definitions.parameter_last,
     leads.Unregistered: definitions.registered,
 }
-_EFFECTS: dict[type[Lead], Effect] = {
+_EFFECTS: dict[type[FixHint], Effect] = {
     leads.ExplicitCut: Effect.OPENS_PATH,
     leads.FirstOrderGradient: Effect.OPENS_PATH,
     leads.FunctionCall: Effect.OPENS_PATH,
@@ -37,11 +37,11 @@ _EFFECTS: dict[type[Lead], Effect] = {
 }
 
 
-def effect_of(lead: Lead) -> Effect:
+def effect_of(lead: FixHint) -> Effect:
     return _EFFECTS.get(type(lead), Effect.NONE)
 
 
-def patches(lead: Lead) -> Iterator[Patch]:
+def patches(lead: FixHint) -> Iterator[Patch]:
     seen = []
     for patch in _candidates(lead):
         if patch not in seen and _is_sound(patch):
@@ -49,7 +49,7 @@ def patches(lead: Lead) -> Iterator[Patch]:
             yield patch
 
 
-def previews(by_finding: Mapping[int, Lead]) -> dict[int, str]:
+def previews(by_finding: Mapping[int, FixHint]) -> dict[int, str]:
     """Each finding's first patch as a short diff. A cut and its re-wrap share one, shown once."""
     shown: dict[int, str] = {}
     for number, lead in by_finding.items():
@@ -65,7 +65,7 @@ def _preview(blamed: Place, file: str, before: str, after: str) -> str:
     return changed_lines(before, after, name, blamed.line if file == blamed.file else None)
 
 
-def _candidates(lead: Lead) -> Iterator[Patch]:
+def _candidates(lead: FixHint) -> Iterator[Patch]:
     match lead:
         case leads.ExplicitCut(place, rewrap):
             for cut in _at(place, cuts.unwrap):

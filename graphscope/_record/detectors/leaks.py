@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphscope._facts import operations
 from graphscope._facts.flow import NO_GRAPH, Op
-from graphscope._facts.incidents import Leak, LeakKind, PileUsed
+from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -17,6 +17,7 @@ from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.shared import State
 
 _IN_A_ROW = 3  # steps whose graphs are alive together
+_REMEMBERED = 64  # steps
 _TOKEN = "graphscope.token"
 
 
@@ -38,7 +39,7 @@ class Leaks(Detector):
     """Counts the steps that a graph spans, and asks a few nodes of each step whether they live."""
 
     doing = "looking for graphs that pile up"
-    writes = (Leak, PileUsed)
+    writes = (Leak, PileUsed, BoundedPile)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
@@ -46,10 +47,11 @@ class Leaks(Detector):
         self._growth: dict[Site | None, tuple[int, int]] = {}
         self._sums: dict[Site | None, int] = {}
         self._samples: defaultdict[CallSite, deque[_Sample]] = defaultdict(
-            lambda: deque(maxlen=_IN_A_ROW + 1)
+            lambda: deque(maxlen=_REMEMBERED)
         )
         self._suspected: dict[Site | None, Op] = {}
         self._outlived_collection: dict[Site | None, bool] = {}
+        self._piles: dict[CallSite, tuple[int, int]] = {}  # how many live, and for how many steps
         self._checked = -1  # the step
 
     @on(events.OpInspected)
@@ -126,6 +128,7 @@ class Leaks(Detector):
             self._check_stored(before=self.facts.clock.iterations + 1)
 
     def _check_stored(self, before: int) -> None:
+        self._count_piles(before)
         stored = self._stored(before)
         if stored is None:
             return
@@ -135,6 +138,16 @@ class Leaks(Detector):
         if self._outlived_collection[stored.op.site]:
             pile = LeakKind.KEPT if stored.differentiated else LeakKind.KEPT_UNUSED
             self._report(Leak(stored.op.site, pile, stored.op))
+
+    def _count_piles(self, before: int) -> None:
+        """A dict of each task's latest loss, or a cache, stops growing."""
+        for call, samples in self._samples.items() if self._suspected else ():
+            if call.site in self._suspected:
+                alive = sum(each.step < before and bool(each.token()) for each in samples)
+                earlier, steps = self._piles.get(call, (0, 0))
+                self._piles[call] = alive, steps + 1 if alive == earlier else 0
+                if steps + 1 == _IN_A_ROW and earlier == alive and 0 < alive < _REMEMBERED - 1:
+                    self.report(BoundedPile(call.site))
 
     def _stored(self, before: int) -> _Sample | None:
         """The last value in a step of which several steps' versions are alive."""

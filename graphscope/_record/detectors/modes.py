@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -12,7 +11,13 @@ from torch import nn
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
-from graphscope._facts.modes import DroppedInEval, ModeFacts, TrainedInEval, UntrainedPass
+from graphscope._facts.modes import (
+    DropoutLost,
+    DroppedInEval,
+    ModeFacts,
+    TrainedInEval,
+    UntrainedPass,
+)
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -43,7 +48,7 @@ class Modes(Detector):
     """Follows each layer with dropout or running statistics from one mode to the other."""
 
     doing = "following train() and eval()"
-    writes = (TrainedInEval, UntrainedPass, DroppedInEval, ModeFacts)
+    writes = (TrainedInEval, UntrainedPass, DroppedInEval, DropoutLost, ModeFacts)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
@@ -53,6 +58,8 @@ class Modes(Detector):
         self._ran: dict[Module, tuple[Op, bool]] = {}  # on the graph, since the last backward
         self._differentiated: list[tuple[_Switch, Module, Op, LeafSet]] = []  # last, in eval()
         self._cuts: set[Cut] = set()
+        self._rates: dict[tuple[Site, Module], float] = {}  # of dropout, when it was last on
+        self._overwritten: set[tuple[Site, Module]] = set()  # with 0, during an evaluation
         self._room = _ROOM
 
     def start(self, hooks: ExitStack) -> None:
@@ -105,12 +112,33 @@ class Modes(Detector):
         elif op and is_on and op.gradless and self._trained_in.get(layer):
             self._note_pass(invocation, layer, op)
 
+    @on(events.Computed, {operations.FUSED_ATTENTION, *operations.DROPOUTS})
+    def follow_rate(self, event: events.Computed) -> None:
+        """A schedule changes a rate between passes, and `self.p = 0` in `forward` inside one."""
+        invocation, rate = event.invocation, _rate(event.invocation)
+        layer = self.state.modules.running(invocation.frame) if rate or self._rates else None
+        if layer is None or not (layer.parent or layer.classes):
+            return
+        key, op = (invocation.call.site, layer), event.op or event.sources[0]
+        if rate:
+            self._rates[key] = rate
+            self._overwritten.discard(key)
+        elif key in self._rates and (module := _owner(invocation.frame)) is not None:
+            numbers = [v for _, v in compat.plain_attributes(module) if type(v) is float]
+            if not module.training and 0 in numbers and self._rates[key] not in numbers:
+                self._overwritten.add(key)
+            elif module.training:
+                if key in self._overwritten and op:
+                    step = self.state.clock.step_under_way
+                    self.report(DropoutLost(key[0], self._rates[key], layer, op, step), op)
+                del self._rates[key]
+
     def _note_dropout(self, invocation: Invocation, layer: Module | None, op: Op | None) -> None:
         site, name = invocation.call.site, invocation.operator.name
         by_layer = site.torch_frame is not None
         if by_layer and (layer is None or name not in operations.DROPOUTS or _is_registered(layer)):
             return
-        owner = _owner(invocation.frame, skip=by_layer)
+        owner = _owner(invocation.frame)
         if owner is not None and not owner.training:
             self.report(DroppedInEval(site, name, by_layer, self.state.modules.fact(owner), op), op)
 
@@ -181,7 +209,7 @@ def _is_on(invocation: Invocation) -> bool | None:
     if name in operations.FAST_PATHS:
         return False
     if name == operations.FUSED_ATTENTION:
-        return True if (args[4] if len(args) > 4 else kwargs.get("dropout_p")) else None
+        return True if _rate(invocation) else None
     if name in operations.DROPS_INSIDE:
         at = next((at for at, value in enumerate(args) if type(value) is float and value), None)
         return None if at is None else bool(kwargs.get("training", args[at + 1] is True))
@@ -189,6 +217,13 @@ def _is_on(invocation: Invocation) -> bool | None:
         matters = len(args) > 1 and args[1] is not None and kwargs.get("momentum") != 0
         return kwargs.get("training") if matters or not kwargs.get("training") else None
     return kwargs.get("training") if kwargs.get("p") else None
+
+
+def _rate(dropout: Invocation) -> float:
+    args, kwargs = dropout.args, dropout.kwargs
+    is_attention = dropout.operator.name == operations.FUSED_ATTENTION
+    rate = args[4] if is_attention and len(args) > 4 else kwargs.get("dropout_p", kwargs.get("p"))
+    return rate if type(rate) is float else 0.0
 
 
 def _is_registered(layer: Module) -> bool:
@@ -212,18 +247,10 @@ def _caller(start: FrameType, module: nn.Module) -> FrameType:
     return start
 
 
-def _owner(frame: FrameType, *, skip: bool) -> nn.Module | None:
-    """The module whose own code asked for dropout."""
-    own = None if skip else _self_of(frame)
-    if own is not None:
-        return own
-    return next(
-        (module for module in _running(frame) if type(module).__module__[:6] != "torch."), None
-    )
-
-
-def _running(start: FrameType) -> Iterator[nn.Module]:
-    return (frame.f_locals["self"] for frame in stack(start) if frame.f_code is compat.MODULE_CALL)
+def _owner(start: FrameType) -> nn.Module | None:
+    """The module whose own code asked for dropout, however that was called."""
+    modules = (each for each in map(_self_of, stack(start)) if each is not None)
+    return next((each for each in modules if not type(each).__module__.startswith("torch.")), None)
 
 
 def _self_of(frame: FrameType) -> nn.Module | None:

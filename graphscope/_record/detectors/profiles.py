@@ -104,7 +104,7 @@ class Profiles(Detector):
         rest = iter(numbers)
         for (op, extremes, weights, times_zero), gradients in passed:
             sizes, ends = [next(rest) for _ in gradients], [next(rest) for _ in extremes]
-            profile.ops[op.id] = op
+            profile.by_id[op.id] = op
             if None not in sizes:
                 profile.gradient[op.id] = math.hypot(*filter(None, sizes))
             if ends and ends[0] is not None and ends[1] is not None:

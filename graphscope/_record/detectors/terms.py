@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from graphscope._facts import operations
+from graphscope._facts.flow import Op, Term
 from graphscope._facts.places import Site
 from graphscope._facts.terms import TOO_MANY_TERMS, Addend, LossTerm, Stage, TermFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.detectors._detached_terms import detached_term
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.scalars import Numbers
@@ -23,14 +25,6 @@ from graphscope._record.state.sums import Combination, Part, combination
 
 COMBINATION = "graphscope.combination"
 
-_LINEAR = {
-    *operations.SIGNS,
-    *operations.STACKS,
-    *operations.MULTIPLIES,
-    *operations.DIVIDES,
-    *operations.NEGATES,
-}
-_LINEAR |= operations.KEEPS_TERM
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
@@ -64,7 +58,11 @@ class Terms(Detector):
     @on(events.OpInspected)
     def computed(self, event: events.OpInspected) -> None:
         op, call = event.op, event.invocation.call
-        if op.name not in _LINEAR or call in self._idle or self._turns[call] >= _MAX_STEPS:
+        if (
+            op.name not in operations.LINEAR
+            or call in self._idle
+            or self._turns[call] >= _MAX_STEPS
+        ):
             return
         made = combination(event, self._made)
         if made is None:
@@ -93,7 +91,7 @@ class Terms(Detector):
             self._own.latest = []
             for output, end in zip(this.outputs, this.ends, strict=True):
                 if end:
-                    found = self._take_apart(Part(end, norms.number(output)))
+                    found = self._take_apart(Part(end, norms.number(output)), this.detached_terms)
                     self._keep(found, (this.site, end.leaves & -end.leaves))
             for call, turns in self._turns.items():
                 if turns > _IDLE * (1 + self._in_loss[call.site]):
@@ -106,7 +104,7 @@ class Terms(Detector):
         if len(self._keys) > _MAX_STEPS:
             self._keys.clear()
 
-    def _take_apart(self, loss: Part) -> list[Addend]:
+    def _take_apart(self, loss: Part, detached: set[Term]) -> list[Addend]:
         tree = self._tree(loss)
         self._in_loss.update(part.op.site for part, *_ in tree if part.op)
         sums = Counter(step.made.op.site for step in tree if step.made and step.made.adds)
@@ -126,6 +124,10 @@ class Terms(Detector):
                 addend.added_by, addend.is_alone = adder.op, sums[line] == 1
                 addend.position = places[chain[0]]
                 addend.beside_number = adder.parts[0].op if adder.took_number else None
+                if addend.op and (term := detached_term(addend.op, adder)):
+                    detached.add(term)
+            if addend.op:
+                self._note_reach(addend.op)
             found.append((addend, chain))
         readings = [
             reading
@@ -134,6 +136,13 @@ class Terms(Detector):
         ]
         self.later(readings, lambda numbers: _fill_in(found, list(_stages(tree, numbers))))
         return [addend for addend, _ in found]
+
+    def _note_reach(self, addend: Op) -> None:
+        # A leaf that no optimizer holds may be an input.
+        if addend.sees_data or addend.leaves & ~(self.facts.grads.held or -1):
+            self._own.learn_from_data |= addend.leaves
+        else:
+            self._own.penalised |= addend.leaves
 
     def _tree(self, loss: Part) -> list[_Step]:
         """Depth first, so that the addends come in the order in which they were written."""
@@ -161,9 +170,18 @@ class Terms(Detector):
             together = len(group) > _MAX_APART or (is_penalty and _are_distinct(group))
             known[line] = [LossTerm(group)] if together else [LossTerm([each]) for each in group]
             self._own.latest += known[line]
+        self.later([], lambda _: self._count_zeros(lines))
         while len(known) > _MAX_LINES:
-            del known[next(iter(known))]
+            self._own.zeros.pop(oldest := next(iter(known)), None)
+            del known[oldest]
             self.facts.gap(TOO_MANY_TERMS)
+
+    def _count_zeros(self, lines: Mapping[object, list[Addend]]) -> None:
+        zeros = self._own.zeros
+        for line, group in lines.items():
+            if (count := zeros.get(line, 0)) >= 0 and line in self._own.by_line:
+                is_zero = all(each.stages and each.stages[-1].value == 0 for each in group)
+                zeros[line] = count + 1 if is_zero else -1
 
 
 def _are_distinct(group: list[Addend]) -> bool:

@@ -22,6 +22,8 @@ from graphscope._record.intercept import compat, norms, samples
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
+_LEAP = 3  # times the step of Adam or SGD: rounding to the nearest at most doubles one
+
 
 @dataclass(slots=True)
 class _Sample:
@@ -200,6 +202,9 @@ class Weights(Detector):
             movement.at, movement.gradient = step, self._norms.get(leaf)
             movement.is_of_one_row = whole and scale > 1
             _note_rate(movement, rate)
+            if movement.half and rate:
+                asked = rate * max(math.sqrt(math.prod(leaf.shape)), movement.gradient or 0)
+                movement.leaps += movement.step > _LEAP * asked and not movement.is_of_one_row
             if math.isfinite(size) and not math.isfinite(change):
                 non_finite |= leaf.bit
             if change != 0:

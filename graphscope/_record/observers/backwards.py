@@ -116,7 +116,7 @@ class Backwards:
             if this.inputs:
                 paths.left_out[this.site] = paths.left_out.get(this.site, 0) | root.leaves & ~filled
             lines = (root.site, root.leaves)
-            accumulation = Accumulation(this.site, filled, frozenset(root.terms), lines)
+            accumulation = Accumulation(this.site, filled, frozenset(this.detached_terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphscope._facts import gaps, operations
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Bypass
 from graphscope._record import events
@@ -18,11 +19,10 @@ from graphscope._record.intercept.frames import NEVER, Context
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.operators import Operands
 from graphscope._record.observers.writes import InPlaceWrites
-from graphscope._record.state.cuts import mark, note_value, sever
+from graphscope._record.state.cuts import mark, note_added_back, note_value, sever
 from graphscope._record.state.pack_hooks import SAVES, Scope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
-from graphscope._record.state.terms import MAX_TERMS, terms_of
 
 # An enum's attributes are slow to read.
 _ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
@@ -273,11 +273,9 @@ class Operations:
             self._log.is_novel = True
         if 0 in shape:
             facts.flow.got_empty |= op.leaves
-        if op.detached_leaves and name in operations.LINEAR:
-            op.terms = terms_of(op, [source for source in sources if source])
-            if len(op.terms) == MAX_TERMS:
-                facts.gap(gaps.MANY_ADDENDS)
-        if name in operations.SAMPLERS:
+        if op.detached_leaves and name in operations.SUMS:
+            note_added_back([source for source in sources if source])
+        if name in operations.SAMPLERS and not _takes_only_the_shape(invocation):
             mark(op, self._cuts.sampler(invocation))
         bus, clock, leaves = self._bus, self._clock, op.leaves
         is_new = call.leaves != leaves and (
@@ -317,7 +315,14 @@ class Operations:
             live = (source for source in sources if source and source.leaves)
             note_value(cut, min(live, key=lambda source: source.leaf is not None))
             sever(op, cut)
+        elif op.is_data:
+            op.sees_data |= math.prod(shape) > 1
         return op
+
+
+def _takes_only_the_shape(sampler: Invocation) -> bool:
+    """As `torch.bernoulli(x, p=0.5)` does."""
+    return sampler.operator.name == "bernoulli" and (len(sampler.args) > 1 or "p" in sampler.kwargs)
 
 
 def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:

@@ -154,7 +154,7 @@ class Cuts:
 def sever(op: Op, cut: Cut) -> Op:
     """Put all that an operation reaches behind a cut."""
     mark(op, cut)
-    op.leaves, op.terms = 0, ()
+    op.leaves = 0
     return op
 
 
@@ -162,6 +162,14 @@ def note_value(cut: Cut, value: Op) -> None:
     """`value`, which is on the graph, is what the cut has just taken off it."""
     cut.around = (value.id, *(value.parents if value.name in operations.SUMS else ()))
     cut.of_computed |= value.leaf is None
+
+
+def note_added_back(addends: list[Op]) -> None:
+    """`x + (y - x).detach()` and its kin: the constant is there to set the value, and is meant."""
+    live = {each.id for each in addends if each.leaves}
+    for constant in (each for each in addends if not each.leaves):
+        for cut in constant.detached_leaves:
+            cut.added_back |= cut.kind is CutKind.EXPLICIT and not live.isdisjoint(cut.around)
 
 
 def mark(op: Op, cut: Cut) -> None:

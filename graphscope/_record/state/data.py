@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ class DataValues:
             0,
             NOTHING_DETACHED,
         )
-        op.dtype = tensors.dtype_name(tensor.dtype)
+        op.dtype, op.sees_data = tensors.dtype_name(tensor.dtype), math.prod(op.shape or ()) > 1
         self._log.append(op)
         self.hold(tensor, op, written=written)
         return op

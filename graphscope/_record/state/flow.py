@@ -121,9 +121,10 @@ class Flow:
         shape: Shape | None = None,
         operands: Sequence[Tensor] = (),
     ) -> Op:
-        """Record an operation, with the sum of its operands' pasts. Only data has no source."""
+        """Create an `Op` whose leaf sets are the union of its inputs'. Only data has no source."""
         leaves, detached, parents, inputs = 0, NOTHING_DETACHED, [], []
         oldest, generations, start, picks = NO_GRAPH, 0, self._log.graph.start, False
+        sees_data = False
         for position, source in enumerate(sources):
             if source is None:
                 if position >= len(operands):
@@ -133,6 +134,7 @@ class Flow:
             inputs.append(source)
             if source.id < start:
                 self._log.include(source)
+            sees_data = sees_data or source.sees_data
             if source.results:
                 picks = True
             if call and source.leaf is not None:
@@ -148,6 +150,7 @@ class Flow:
         now = self._clock.tick()
         oldest = min(oldest, now)
         op = Op(now, name, site, call, tuple(parents), shape, leaves, detached, oldest, generations)
+        op.sees_data = sees_data
         if picks:
             op.operands = tuple(map(_result_id, inputs, [*operands, *[None] * len(inputs)]))
         self._log.append(op)
@@ -219,7 +222,7 @@ class Flow:
         function = compat.function_of(node)
         applied = self._cuts.applied.pop(number, None) if function else None
         op = self.derive(name, applied[0] if applied else site, None, sources)
-        op.grad_fn = node.name()
+        op.grad_fn, op.sees_data = node.name(), True  # its other operands are unknown
         self._facts.flow.used |= op.leaves
         self.attach(node, op)
         if applied:

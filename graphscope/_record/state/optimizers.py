@@ -76,6 +76,7 @@ class Optimizers:
             record.fact = new = Optimizer(
                 type(optimizer).__name__, held, record.created, record.made
             )
+            new.is_torchs = type(optimizer).__module__.startswith("torch.")
             if record.created:
                 record.fact = self._by_origin.setdefault((record.created, held), new)
             if record.fact is new:

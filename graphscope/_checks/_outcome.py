@@ -1,0 +1,60 @@
+"""Severity follows the outcome: the one place where an alarm becomes a note because training works.
+
+A check says which outcome would make its finding harmless. Whether it came about is measured here.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+
+from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import gradient_of, matrices, movement_of
+from graphscope._facts.flow import LeafSet, union
+from graphscope._report.claims import Claim, Harmless
+from graphscope._report.finding import Severity
+
+_FEW = 0.25  # of the trained elements
+_SLOWER = 100  # times the other weights' pace, from which a weight counts as left behind
+
+
+def settle(analysis: Analysis, claim: Claim) -> None:
+    if claim.harmless is None or claim.severity is Severity.NOTE:
+        return
+    own = analysis.named(claim.parameters)
+    if own & analysis.none_grad_crashed or not (others := _learning(analysis) & ~own):
+        return
+    match claim.harmless:
+        case Harmless.IF_FEW if _size(analysis, own) > _FEW * _size(analysis, own | others):
+            return
+        case Harmless.IF_THEY_MOVE if not _keep_pace(analysis, own, others):
+            return
+        case Harmless.IF_THEY_MOVE:
+            claim.message += "; its optimizer moves these weights all the same"
+        case _:
+            claim.message += "; the rest of the model learns"
+    claim.severity, claim.fix = Severity.NOTE, f"nothing, if that is meant; otherwise {claim.fix}"
+
+
+def _learning(analysis: Analysis) -> LeafSet:
+    reached = analysis.leaves(analysis.reached & analysis.parameters)
+    return union(leaf.bit for leaf in reached if gradient_of(analysis, leaf).norm != 0)
+
+
+def _size(analysis: Analysis, mask: LeafSet) -> int:
+    return sum(math.prod(leaf.shape) for leaf in analysis.leaves(mask))
+
+
+def _keep_pace(analysis: Analysis, own: LeafSet, others: LeafSet) -> bool:
+    ours, theirs = _paces(analysis, own), _paces(analysis, others)
+    return bool(ours and theirs) and _SLOWER * statistics.median(ours) > max(theirs)
+
+
+def _paces(analysis: Analysis, mask: LeafSet) -> list[float]:
+    """The typical step of each matrix's elements, over its learning rate: a warm-up drops out."""
+    weights = analysis.leaves(matrices(analysis, mask))
+    return [
+        each.step / math.sqrt(math.prod(leaf.shape)) / (each.rate or 1)
+        for leaf in weights
+        if (each := movement_of(analysis, leaf)).step is not None and not each.is_of_one_row
+    ]

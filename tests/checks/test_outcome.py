@@ -1,0 +1,152 @@
+"""The same measurement is an alarm or a note, by what came of it."""
+
+import pytest
+
+TRAIN = """
+    optimizer = torch.optim.{optimizer}(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / {warm_up}))
+    for x in torch.randn(6, 16, 8):
+        optimizer.zero_grad()
+        (model(x) - x[:, :1]).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+"""
+
+
+def train(optimizer="Adam", warm_up=1):
+    return TRAIN.format(optimizer=optimizer, warm_up=warm_up)
+
+
+def net(forward, more="pass"):
+    return f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.wide, self.narrow = nn.Linear(8, 64), nn.Linear(8, 2)
+                {more}
+            def forward(self, x, extra=None):
+                {forward}
+        model = Net()
+    """
+
+
+def assert_noted(result, kind):
+    result.assert_quiet()
+    assert kind in [note.kind for note in result.notes]
+
+
+@pytest.mark.parametrize("warm_up", [1, 1000])
+def test_a_small_gradient_is_a_fault_only_if_the_weights_lag(run, warm_up):
+    model = "model = nn.Sequential(*(m for _ in range(7) for m in (nn.Linear(8, 8), nn.Sigmoid())), nn.Linear(8, 1))"
+    assert [each.kind for each in run(model, train("SGD", warm_up)).alarms] == ["gradient-scale"]
+    assert_noted(run(model, train("Adam", warm_up)), "gradient-scale")
+
+
+def test_an_input_that_is_built_as_zeros(run):
+    forward = "return self.wide(x)[:, :2] + self.narrow({})  # <-"
+    assert_noted(run(net(forward.format("torch.zeros_like(x)")), train()), "zero-gradient")
+    run(net(forward.format("x // 255 * (x > 0)")), train()).assert_blames("zero-gradient")
+
+
+def test_a_part_of_a_cat_that_nothing_takes_may_only_be_small(run):
+    forward = "return torch.cat([self.wide(x), self.narrow(x)], 1).tanh()[:, {}]  # <-"
+    assert_noted(run(net(forward.format(":64")), train()), "zero-gradient")
+    assert (
+        "cat" not in run(net(forward.format("64:")), train()).assert_blames("zero-gradient").message
+    )
+
+
+def test_zeros_are_followed_through_a_cat_to_where_they_begin(run):
+    forward = """raw = torch.cat([self.wide(x), self.narrow(x) - 9], 1)
+                gate = raw[:, 64:65].relu()  # <-
+                return gate * raw[:, :64].sigmoid()"""
+    assert "`relu`" in run(net(forward), train()).assert_blames("zero-gradient").message
+
+
+@pytest.mark.parametrize("folder", ["", "site-packages"])
+def test_an_optional_branch_is_a_note_wherever_its_file_lies(run, tmp_path, folder):
+    def library(forward):
+        path = tmp_path / folder / f"lib{len(forward)}.py"
+        path.parent.mkdir(exist_ok=True)
+        lines = net(forward).replace("\n        ", "\n")
+        path.write_text(f"from torch import nn\n{lines}")
+        return f"import runpy; model = runpy.run_path({str(path)!r})['model']"
+
+    optional = library("return self.wide(x) if extra is None else self.narrow(extra)")
+    assert_noted(run(optional, train()), "unreachable-parameter")
+    assert [f.kind for f in run(library("return self.wide(x)"), train()).alarms] == [
+        "unreachable-parameter"
+    ]
+
+
+def test_a_teacher_gives_only_the_target(run):
+    forward = """with torch.no_grad():  # <-
+                    given = self.wide(x)
+                return {}"""
+    assert_noted(run(net(forward.format("self.narrow(x) - given[:, :2]")), train()), "graph-cut")
+    run(net(forward.format("self.narrow(given[:, :8])")), train()).assert_blames("graph-cut")
+
+
+def test_bernoulli_that_takes_only_a_shape(run):
+    forward = "h = self.wide(x) + self.narrow(x)[:, :1]; return h * (torch.bernoulli(h{}) == 1)"
+    run(net(forward.format(", p=0.8")), train()).assert_quiet()
+
+
+def test_a_store_that_stops_growing_is_no_leak(run):
+    program = """
+        model, latest = nn.Linear(4, 1), {{}}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(12):
+            loss = model(torch.randn(8, 4)).square().mean()  # <-
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            latest[{}] = loss
+    """
+    run(program.format("step % 4")).assert_quiet()
+    run(program.format("step")).assert_blames("graph-leak")
+
+
+def test_a_result_that_its_module_keeps_is_not_lost(run):
+    cell = """
+        class Cell(nn.Module):
+            def forward(self, h):
+                {} = fired = h.sigmoid()
+                return fired
+    """
+    forward = """h = self.wide(x) + self.narrow(x)[:, :1]
+                out = self.cell(h)  # <-
+                return h"""
+    model = net(forward, "self.cell = Cell()")
+    run(cell.format("self.state"), model, train()).assert_quiet()
+
+
+STILL = """
+    class Own(torch.optim.Optimizer):
+        steps = 0
+        @torch.no_grad()
+        def step(self):
+            self.steps += 1
+            for p in self.param_groups[0]["params"]:
+                {}
+    model = nn.Linear(64, 64).to(torch.{})
+    nn.init.uniform_(model.weight, 0.5, 1)
+    optimizer = Own(model.parameters(), dict(lr=1e-4))
+    for x in torch.randn({}, 8, 64).to(model.weight.dtype):
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_an_optimizer_that_waits(run):
+    waits = "p -= 1e-4 * p.grad.sign() * (self.steps > {})"
+    early = run(STILL.format(waits.format(4), "float32", 3))
+    assert (early.alarms, early.trace.verdict) == ([], "inconclusive")
+    assert run(STILL.format(waits.format(99), "float32", 8)).alarms
+
+
+def test_an_optimizer_that_rounds_at_random(run):
+    at_random = "p -= p.grad.sign() * 2**-8 * (torch.rand(p.shape) < 1e-4 * 2**8)"
+    run(STILL.format(at_random, "bfloat16", 8)).assert_quiet()
+    assert run(STILL.format("p -= 1e-4 * p.grad.sign()", "bfloat16", 8)).alarms
