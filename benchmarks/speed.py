@@ -24,12 +24,15 @@ import workloads
 
 import graphscope
 
-ROWS = {
-    "tiny_operations": ("1,000 operations on 4-element tensors", 61),
-    "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", 41),
-    "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", 15),
-    "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", 41),
-    "distilgpt2": ("distilgpt2, 2 x 64 tokens", 5),
+SGD, ADAM = torch.optim.SGD, torch.optim.Adam
+ROWS = {  # the title, the optimizer, the steps and the rounds
+    "mlp": ("3-layer MLP, width 64, batch 32", ADAM, 100, 21),
+    "gpt2": ("GPT-2, 4 layers of width 32, 4 x 16 tokens", ADAM, 12, 21),
+    "tiny_operations": ("1,000 operations on 4-element tensors", SGD, 3, 41),
+    "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", SGD, 3, 31),
+    "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", SGD, 3, 15),
+    "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", SGD, 3, 31),
+    "distilgpt2": ("distilgpt2, 2 x 64 tokens", SGD, 3, 5),
 }
 LONG_ROWS = {
     "mlp": ("3-layer MLP, width 64, batch 32", 2000, 9),
@@ -100,23 +103,29 @@ def row(title, train, contenders, rounds):
     print(f"| {title} | {bare * 1000:,.0f} ms |", *(f"{r:.2f}x |" for r in ratios), flush=True)
 
 
-def main(names, beside, folder):
+def main(names, beside, values, folder):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     random.seed(0)
     contenders = {"Anomaly mode": anomaly, "graphscope": traced}
+    contenders |= {"`values=True`": functools.partial(traced, values=True)} if values else {}
     contenders |= {beside: as_of(beside, folder)} if beside else {}
-    print("| Three steps of SGD | Bare |", *(f"{name} |" for name in contenders))
+    print("| Workload | Bare |", *(f"{name} |" for name in contenders))
     print("|---" * (2 + len(contenders)) + "|")
-    for name, (title, rounds) in ROWS.items():
+    for name, (title, optimizer, steps, rounds) in ROWS.items():
         if not names or name in names:
-            train = functools.partial(workloads.train, getattr(workloads, name)(), 3)
-            row(title, train, contenders.values(), rounds)
+            train = functools.partial(workloads.train, getattr(workloads, name)(), steps, optimizer)
+            row(
+                f"{title}, {steps} steps of {optimizer.__name__}",
+                train,
+                contenders.values(),
+                rounds,
+            )
     print("\n| A long run of Adam | Bare | `every=100` |\n|---|---|---|")
     for name, (title, steps, rounds) in LONG_ROWS.items():
         if not names or f"long-{name}" in names:
             workload = getattr(workloads, name)()
-            train = functools.partial(workloads.train, workload, steps, torch.optim.Adam)
+            train = functools.partial(workloads.train, workload, steps, ADAM)
             row(f"{title}, {steps:,} steps", train, [functools.partial(traced, every=100)], rounds)
 
 
@@ -124,5 +133,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of workloads, such as gru or long-mlp")
     parser.add_argument("--beside", metavar="COMMIT")
+    parser.add_argument("--values", action="store_true", help="add a column for values=True")
     with tempfile.TemporaryDirectory() as folder:
         main(**vars(parser.parse_args()), folder=folder)

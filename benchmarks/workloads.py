@@ -70,6 +70,15 @@ def resnet():
     return list(model.parameters()), lambda: nn.functional.cross_entropy(model(images), labels)
 
 
+def gpt2(layers=4, width=32, tokens=(4, 16)):
+    import transformers
+
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": 4, "vocab_size": 256}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model, ids = transformers.GPT2LMHeadModel(config).train(), torch.randint(256, tokens)
+    return list(model.parameters()), lambda: model(ids, labels=ids).loss
+
+
 def distilgpt2():
     import transformers
 

@@ -15,9 +15,7 @@ def sentences(finding):
     """With N for each number, as those differ between versions of torch."""
     places = [("here", finding.location), *(("also", span) for span in finding.spans)]
     parts = [(finding.severity, finding.message), ("fix", finding.fix)]
-    parts += [
-        (part, place.label) for part, place in places if place and "done here" not in place.label
-    ]
+    parts += [(part, place.label) for part, place in places if place]
     return {f"{part}: {NUMBER.sub('N', text)}".rstrip() for part, text in parts}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 
 from graphscope._facts import operations
@@ -209,3 +210,8 @@ def numbered_apart(names: list[str]) -> list[str]:
         seen[name] += 1
         numbered.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return numbered
+
+
+def words_in(identifier: str) -> list[str]:
+    """`fake`, `quant` and `ste`, of `FakeQuantSTE` or `fake_quant_ste`."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", identifier)]

@@ -59,8 +59,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if rewrap is None or rewrap.site is None:
             continue
         cut = graph_cut.claim_for(analysis, blame)
+        if cut.line != rewrap.site.place[:2]:
+            continue  # the cut is the cause, and its finding points to this line too
         name = lookup.result_name(rewrap.site.place)
-        same_line = cut.line == rewrap.site.place[:2]
         yield replace(
             cut,
             kind=KIND,
@@ -68,11 +69,6 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             "and passes none to what it was computed from",
             site=rewrap.site,
             label="backward ends here",
-            fix=cut.fix if same_line else "mend the cut, and then use the value as it is",
-            spans=cut.spans if same_line else [(cut.site, "left the graph here")],
             count=rewrap.count,
-            marks=[
-                *(cut.marks if same_line else []),
-                (rewrap.site, "a new leaf takes the gradient"),
-            ],
+            marks=[*cut.marks, (rewrap.site, "a new leaf takes the gradient")],
         )

@@ -52,6 +52,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, is_matrix, movement_of
 from graphscope._analysis.naming import definition
 from graphscope._analysis.profiles import profiles, way_back
+from graphscope._facts import operations
 from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
@@ -119,6 +120,8 @@ class _Search:
         start = max(uses, key=lambda op: size[op.id])
         factors = way_back(self._profile, start)
         steps = [(op, sign * math.log10(f)) for op, f in factors if 0 < f < math.inf]
+        # A `cat` shrinks nothing: it hands each part its own share.
+        steps = [step for step in steps if step[0].name not in operations.STACKS]
         # What comes after the last weight scales every gradient alike.
         heads = [(n, w) for n, (op, _) in enumerate(steps) for w in self._weights(op) if w in norms]
         if heads:
@@ -136,8 +139,7 @@ class _Search:
 
     def _explains(self, steps: list[tuple[Op, float]]) -> bool:
         """One small weight is a layer scale, or a head that starts near zero."""
-        steps = [step for step in steps if not any(map(self._is_growing, self._weights(step[0])))]
-        if not steps:
+        if any(self._is_growing(weight) for op, _ in steps for weight in self._weights(op)):
             return False
         worst, most = max(steps, key=lambda step: step[1])
         own = self._weights(worst)[:1]

@@ -45,7 +45,7 @@ A backbone that is meant to stay fixed, and is still in the optimizer, looks the
 or take it out. A teacher, which gives only the target of a loss, is a note. With no optimizer in
 sight every trainable parameter counts, so the finding is a warning, or a note for a whole model
 under `no_grad`. When only the source shows how a number came back into torch, the finding says
-"probably", and is a warning.
+"probably".
 """
 
 from __future__ import annotations

@@ -163,7 +163,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         )
     hooks = analysis.facts.grads.hooks
     suspects = (hooks.get(leaf.index) for leaf in analysis.leaves(0 if stage else found.leaves))
-    spans = [(hook, "this hook has a hand in them") for hook in dict.fromkeys(suspects)]
+    spans = [(hook, "this hook changes them") for hook in dict.fromkeys(suspects)]
     if origin and origin.source and origin.source.site != site:
         spans.append((origin.source.site, "the data is made here"))
     return Claim(

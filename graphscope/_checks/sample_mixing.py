@@ -54,7 +54,7 @@ import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import definition
+from graphscope._analysis.naming import definition, words_in
 from graphscope._checks._layers import built_layer
 from graphscope._facts import operations
 from graphscope._facts.probing import BatchSizes, Mixing
@@ -70,7 +70,6 @@ _OF_THE_BATCH = frozenset({"batch", "minibatch", "batchnorm", "bn", "sinkhorn", 
 _OF_A_LOSS = frozenset({"loss", "criterion"})
 _OF_A_SET = re.compile(r"(deep)?sets?|bag|mil|graph|nodes?|points?|pair|gnn|gcn|gat|equivariant")
 _OF_ONE_SAMPLE = frozenset({"layer", "layernorm", "rms", "instance", "group"})
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _DECIDES = (
     ". That is fine if the rows are one set, graph or sequence, and a fault if they are a batch"
 )
@@ -97,9 +96,7 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
         is_batched = len(mixing.operand) == 3 and min(mixing.operand[:2]) > 1
         return Severity.WARNING if mixing.is_batch or is_batched else Severity.NOTE
     words = _words(mixing)
-    if name not in operations.NORMALISES_ROWS and (
-        words & _OF_THE_BATCH or _is_in_loss(analysis, mixing)
-    ):
+    if name not in operations.NORMALISES_ROWS and _is_in_loss(analysis, mixing):
         return None
     if name not in operations.NORMALISES_ROWS | operations.POOLS or words & _OF_THE_BATCH:
         return Severity.NOTE
@@ -114,7 +111,7 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
 def _words(mixing: Mixing) -> set[str]:
     function = mixing.site.place.function if mixing.site else ""
     names = f"{function} {mixing.op.module.class_name if mixing.op.module else ''}"
-    return {word.lower() for word in _WORD.findall(names)}
+    return {word.lower() for word in words_in(names)}
 
 
 def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
@@ -133,7 +130,7 @@ def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
     if mixing.is_context and mixing.name in operations.POOLS:
         return True  # as a neural process pools the points that it is given
     lineage = mixing.op.module.lineage() if mixing.op.module else ()
-    words = _words(mixing).union(*(_WORD.findall(module.class_name) for module in lineage))
+    words = _words(mixing).union(*(words_in(module.class_name) for module in lineage))
     sizes = analysis.section(BatchSizes).at[mixing.site]
     varies = len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
     return varies or any(_OF_A_SET.fullmatch(word.lower()) for word in words)
@@ -148,7 +145,7 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
         how = f"takes {samples} for the steps of one sequence"
         fix = _sequence_fix(mixing)
     elif name in operations.REGROUPS:
-        how = f"deals the elements of {samples} in {shape} out to other rows"
+        how = f"moves elements of {samples} in {shape} into each other's rows"
         fix = f"move the dimensions with permute or transpose: {name} keeps the elements' order"
     elif name in operations.NORMALISES_ROWS | operations.REDUCTIONS:
         how = f"runs across {samples} in {shape}"

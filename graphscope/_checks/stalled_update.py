@@ -77,6 +77,7 @@ KIND = Kind(
 )
 _FEW_ELEMENTS = 0.15  # of those that had a gradient
 _PATIENCE = 5  # steps: RAdam, in its schedule-free form, waits for four
+_ROUND_OFF = 1e-6  # of a weight
 _CONVERGED = 0.01  # of its largest gradient
 
 
@@ -190,7 +191,10 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
 
 
 def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
-    rate = movement_of(analysis, analysis.leaves(mask)[0]).rate
+    movement = movement_of(analysis, analysis.leaves(mask)[0])
+    rate, is_torchs = movement.rate, optimizer and optimizer.is_torchs
+    expected = (rate or 0) * (movement.gradient or 0)  # of plain gradient descent
+    is_small = bool(rate and (is_torchs or expected < _ROUND_OFF * (movement.size or 0)))
     everything = matrices(
         analysis, optimizer.held & analysis.reached if optimizer else analysis.parameters
     )
@@ -213,14 +217,13 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         KIND,
         Severity.WARNING if alarming else Severity.NOTE,
         "gradients arrive and the weights do not move"
-        + (
-            f": at a learning rate of {rate:.3g} the step is too small to change them"
-            if rate
-            else ""
-        ),
-        site=_rate_site(analysis, mask, optimizer),
-        label="the learning rate comes from here" if rate else "this changes nothing",
-        fix="raise the learning rate, or check what scales the loss or the gradients down",
+        + f": at a learning rate of {rate or 0:.3g} the step is too small to change them"
+        * is_small,
+        site=_rate_site(analysis, mask, optimizer) if is_small else movement.updated_at,
+        label="the learning rate comes from here" if is_small else "this changes nothing",
+        fix="raise the learning rate, or check what scales the loss or the gradients down"
+        if is_small
+        else "check that the update writes to each parameter, in place",
     )
 
 

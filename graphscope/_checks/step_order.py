@@ -59,6 +59,7 @@ from collections.abc import Iterable, Iterator
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.loss_names import loss_name
+from graphscope._analysis.mismatch import MismatchKind, mismatches
 from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._checks import _lost_updates
 from graphscope._facts.chain import GradientFacts
@@ -106,7 +107,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 f"{optimizer.class_name} is rebuilt for the same parameters, and loses its state",
                 site=optimizer.created,
                 label=f"built {steps.fresh_starts[optimizer] + 1} times",
-                fix="build it once, before the loop; to change the rate, use a scheduler",
+                fix="build it once, before the loop; to change the learning rate, use a scheduler",
                 parameters=analysis.parameter_names(optimizer.held),
                 count=steps.fresh_starts[optimizer] + 1,
             )
@@ -127,10 +128,13 @@ def _by_line(tallies: Iterable[tuple[Use, Tally]]) -> list[tuple[Use, Tally]]:
 def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
     """The lines that cleared what a backward had filled, before anything used any of it."""
     applied = analysis.facts.grads.ever_stepped  # else a hook that looks is no excuse
+    # A backward for parameters that their optimizer lacks is lost for that reason.
+    unheld = union(m.unheld for m in mismatches(analysis) if m.why is not MismatchKind.LEFT_OUT)
     return _by_line(
         (Use(each.cleared_at, each.backward), Tally(count, each.filled & each.gone & each.held))
         for each, count in analysis.facts.grads.outcomes().items()
         if each.cleared_at and not each.used and not (each.hooked and each.filled & applied)
+        if not each.filled & unheld
     )
 
 

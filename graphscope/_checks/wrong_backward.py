@@ -70,6 +70,7 @@ import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import words_in
 from graphscope._facts.incidents import HiddenWrite, OtherRecompute
 from graphscope._facts.places import Site
 from graphscope._facts.probing import Forward, Slope, TestedFunction, WeightedLoss
@@ -82,9 +83,10 @@ KIND = Kind("wrong-backward", rank=85)
 PROBED = True
 
 _TOLERANCE = 0.05
+# Words in a class's name by which its backward is meant to be no derivative.
 _ON_PURPOSE = re.compile(
-    r"STE|(?i:straight|surrogate|revers(?!ible)|approx|fake|pseudo|guided|quant|spik|trunc|implicit"
-    r"|grad\w*(scal|mult|clip)|(scal|mult|clip)\w*grad)"
+    r"ste|straight|surrogate|revers(e|al)|approx(imat\w+)?|fake|pseudo|guided|quant(i[sz]\w+)?"
+    r"|spik(e|ing)|trunc(ated)?|implicit|grad(ient)?"
 )
 _DECIDES = ". That is fine if it is meant as a surrogate"
 
@@ -147,7 +149,8 @@ def _severity(tested: TestedFunction, slope: Slope, *, is_weighted: bool) -> Sev
     is_filter = not slope.is_linear and not slope.ignores_upstream
     if is_filter or Forward.ITERATES in forward:
         return Severity.NOTE
-    return Severity.NOTE if _ON_PURPOSE.search(tested.name) else Severity.WARNING
+    is_named_so = any(map(_ON_PURPOSE.fullmatch, words_in(tested.name)))
+    return Severity.NOTE if is_named_so else Severity.WARNING
 
 
 def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: Severity) -> Claim:

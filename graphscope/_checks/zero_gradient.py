@@ -317,7 +317,8 @@ def _stuck(analysis: Analysis, mask: LeafSet) -> Claim:
 def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
     """Unseen, a branch that starts at zero looks the same until its last weight has moved."""
     others = analysis.leaves(analysis.reached & analysis.expected_to_train & ~all_zero)
-    settled = not others or any(
+    may_open = analysis.facts.has_untraced_ops or started_at_zero(analysis)
+    settled = not (others and may_open) or any(
         chain.movement_of(analysis, leaf).still.whole > chain.MANY for leaf in others
     )
     claim = _claim(

@@ -172,6 +172,7 @@ PROBABILITIES = _names("softmax log_softmax sigmoid")
 
 # Where an output meets its target: in one of torch's losses, or in one that is written out.
 LOSSES = _names("""
+    linear_cross_entropy
     cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits kl_div poisson_nll_loss gaussian_nll_loss soft_margin_loss
     multi_margin_loss multilabel_soft_margin_loss hinge_embedding_loss ctc_loss

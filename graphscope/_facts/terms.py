@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.gaps import Gap
+from graphscope._facts.places import Site
 
 TOO_MANY_TERMS = Gap("The losses have too many terms to list: the table has the latest of them.")
+
+
+class LossKey(NamedTuple):
+    """What tells one loss from another, over the steps."""
+
+    backward: Site
+    root: Site | None
+    leaves: LeafSet  # when it was first seen
+
+
+TermKey: TypeAlias = tuple[LossKey, Site | None, str]  # with the term's line, and its key in a dict
 
 
 class Stage(NamedTuple):
@@ -57,8 +69,8 @@ class TermFacts:
 
     latest: list[LossTerm] = field(default_factory=list)  # of the last loss
     # The last that each line made for each loss, in the order in which they were first met.
-    by_line: dict[object, list[LossTerm]] = field(default_factory=dict)
+    by_line: dict[TermKey, list[LossTerm]] = field(default_factory=dict)
     # By the same keys: the passes in which it was 0 before any weight, or -1 once it was not.
-    zeros: dict[object, int] = field(default_factory=dict)
+    zeros: dict[TermKey, int] = field(default_factory=dict)
     learn_from_data: LeafSet = 0  # reached by a term that depends on a batch
     penalised: LeafSet = 0  # reached by one that does not

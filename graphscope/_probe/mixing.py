@@ -143,7 +143,8 @@ class MixingProbe:
         readings = []
         for samples, entries in mixed.items():
             if apart <= {samples}:
-                # Of two ways to read a flattened output, the right one holds further back.
+                # A flattened output is `[B*T]` or `[T*B]`. Keep the layout in which samples stay
+                # separate nearest to the input.
                 ways = [
                     (dependence.sources(entries, r.holds), r) for r in self._rows(samples, element)
                 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -32,9 +33,10 @@ def escape(text: str, width: int = 90) -> str:
 
 
 def tooltip(*lines: str) -> str:
-    """Graphviz reads the escapes and the entities in a tooltip twice."""
+    """Some versions of Graphviz read its entities twice, so the user's own `&` must start none."""
     shown = (printable(line)[:300].replace("\n", " ") for line in lines if line)
-    return "&#10;".join(html.escape(html.escape(line)).replace("\\", "\\" * 4) for line in shown)
+    escaped = (html.escape(re.sub(r"&(?=#?\w+;)", "&\u200b", line)) for line in shown)
+    return "&#10;".join(escaped).replace("\\", "\\" * 4)
 
 
 def row(

@@ -57,7 +57,7 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     """One claim for each cause, the likeliest root first."""
     merged: dict[object, Claim] = {}
     further: defaultdict[object, list[str]] = defaultdict(list)
-    for claim in sorted(map(_capped, claims), key=_rank):
+    for claim in sorted(map(_hedged, claims), key=_rank):
         key = (claim.kind, claim.line or claim.message, claim.severity is Severity.NOTE)
         first = merged.setdefault(key, claim)
         if first is not claim:
@@ -84,13 +84,12 @@ def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     return [claim for claim in merged.values() if not is_explained(claim)]
 
 
-def _capped(claim: Claim) -> Claim:
-    """What was only inferred is never an error, says so, and is patched only after a trial."""
+def _hedged(claim: Claim) -> Claim:
+    """An inferred cause says so, and is patched only after a trial. Its effect was measured."""
     if not claim.inferred:
         return claim
     return replace(
         claim,
-        severity=Severity.WARNING if claim.severity is Severity.ERROR else claim.severity,
         message=claim.message if "probably" in claim.message else f"probably, {claim.message}",
         lead=claim.lead and replace(claim.lead, inferred=True),
     )
@@ -143,8 +142,6 @@ def publish(claim: Claim) -> Finding:
         for place in (other.place, other.caller)
         if place
     ]
-    if site and site.torch_frame:
-        spans.append((site.torch_frame, f"done here, by {site.torch_frame.function}"))
     location = locate(site.place, claim.label) if site else None
     if site and site.caller:  # the user's call comes first, and the library's line next
         location = locate(site.caller, f"leads into {site.place.function}")

@@ -33,17 +33,20 @@ def headline(report: Report) -> str:
 
 
 def coverage(report: Report) -> str:
-    """`all 12 trainable parameters were updated in 3 steps (76 more are frozen)`."""
+    """`12 of 12 trainable parameters were updated in 3 steps (76 more are frozen)`."""
     counts = report.counts
     done = counts.nonzero if counts.moved is None or not counts.nonzero else counts.moved
     verb = "was updated" if done == 1 else "were updated"
-    text = f"{_of(done, counts.trained)} {verb if counts.moved is not None else 'got a gradient'}"
+    # With notes to account for the rest, "46 of 76" would read as a failure.
+    is_explained = 0 < done < counts.trained <= done + counts.noted
+    subject = counted(done, "trainable parameter") if is_explained else _of(done, counts.trained)
+    text = f"{subject} {verb if counts.moved is not None else 'got a gradient'}"
     if report.steps:
         text += f" in {counted(report.steps, report.unit)}"
     asides = {
-        "{:,} got only zeros": counts.reached - counts.nonzero,
-        "{:,} got a gradient but did not move": counts.nonzero - done,
-        "a note explains {:,}": counts.noted,
+        "{:,} got only zeros": 0 if is_explained else counts.reached - counts.nonzero,
+        "{:,} got a gradient but did not move": 0 if is_explained else counts.nonzero - done,
+        "{:,} more idle, as a note explains": counts.noted,
         "{:,} more frozen": counts.frozen,
         "{:,} more not trained": counts.apart,
     }
@@ -52,8 +55,7 @@ def coverage(report: Report) -> str:
 
 
 def _of(part: int, whole: int) -> str:
-    some = f"all {whole:,}" if part == whole > 1 else f"{part:,} of {whole:,}"
-    return f"{some} trainable parameter{'s' * (whole != 1)}"
+    return f"{part:,} of {whole:,} trainable parameter{'s' * (whole != 1)}"
 
 
 def _harm(report: Report) -> str:

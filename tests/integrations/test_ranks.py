@@ -77,7 +77,7 @@ def test_correct_runs_are_quiet_unchanged_and_add_no_collective(torchrun, cli):
     for name in ("ddp", "fsdp"):
         shown = cli("show", f"{name}.rank0.json", f"{name}.rank1.json")
         assert shown.stdout.startswith(
-            "graphscope: gradients flow: all 6 trainable parameters were updated in 3 steps"
+            "graphscope: gradients flow: 6 of 6 trainable parameters were updated in 3 steps"
         )
 
 

@@ -164,7 +164,7 @@ def test_the_trainer_with_lora(run, by_callback, ending, kinds):
     else:
         result.assert_quiet()
         assert (
-            f"all 4 trainable parameters were updated in {3 if by_callback else 4} steps"
+            f"4 of 4 trainable parameters were updated in {3 if by_callback else 4} steps"
             in repr(result.trace)
         )
     torch.ones(1)

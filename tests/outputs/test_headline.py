@@ -19,7 +19,7 @@ def said(summary=HEALTHY, losses=FLAT, **fields):
 def test_a_clean_run_in_warm_up():
     summary = Summary(12, 12, 12, 12, frozen=76, peak_lr=5.5e-6, set_lr=1e-3, warming_up=True)
     assert said(summary).startswith(
-        "graphscope: gradients flow: all 12 trainable parameters were updated in 6 steps (76 more "
+        "graphscope: gradients flow: 12 of 12 trainable parameters were updated in 6 steps (76 more "
         "frozen) The loss did not fall (7.59 -> 7.77). The learning rate peaked at 5.5e-06, 0.55% "
         "of the 0.001 you set: the run ended during warm-up. next: "
     )

@@ -94,7 +94,7 @@ class Failures(Detector):
     def _was_freed(self, this: Backward) -> None:
         inspector, clock = SavedTensorInspector(self.state, this), self.state.clock
         shared = this.notes.get(self) or [(inspector.carried(), None)]
-        # Of several, the one that the first loss had least business with.
+        # Prefer a shared tensor whose parameters were not just stepped.
         carried, reused = min(
             shared, key=lambda pair: bool(pair[0] and pair[0].leaves & self.state.grads.applied)
         )

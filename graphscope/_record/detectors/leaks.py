@@ -7,6 +7,8 @@ import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from torch import UntypedStorage
+
 from graphscope._facts import operations
 from graphscope._facts.flow import NO_GRAPH, Op
 from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
@@ -15,6 +17,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.shared import State
+from graphscope._record.state.storages import storage_of
 
 _IN_A_ROW = 3  # steps whose graphs are alive together
 _REMEMBERED = 64  # steps
@@ -32,7 +35,13 @@ class _Sample:
     op: Op
     step: int
     token: weakref.ref[_Token]
+    storage: weakref.ref[UntypedStorage] | None
     differentiated: bool = False
+
+    @property
+    def is_stored(self) -> bool:
+        """With its value. A hook of torch's own may hold on to a node alone."""
+        return self.token() is not None and (self.storage is None or self.storage() is not None)
 
 
 class Leaks(Detector):
@@ -59,7 +68,9 @@ class Leaks(Detector):
         samples, step = self._samples[event.invocation.call], self.facts.clock.iterations
         if not samples or samples[-1].step != step:
             event.node.metadata[_TOKEN] = token = _Token()
-            samples.append(_Sample(event.op, step, weakref.ref(token)))
+            storage = storage_of(event.output)
+            memory = None if storage is None else weakref.ref(storage)
+            samples.append(_Sample(event.op, step, weakref.ref(token), memory))
 
     @on(events.Carried)
     def carried(self, event: events.Carried) -> None:
@@ -134,7 +145,7 @@ class Leaks(Detector):
             return
         if stored.op.site not in self._outlived_collection:
             gc.collect()  # graphs that only wait for the collector are no leak
-            self._outlived_collection[stored.op.site] = stored.token() is not None
+            self._outlived_collection[stored.op.site] = stored.is_stored
         if self._outlived_collection[stored.op.site]:
             pile = LeakKind.KEPT if stored.differentiated else LeakKind.KEPT_UNUSED
             self._report(Leak(stored.op.site, pile, stored.op))
@@ -143,7 +154,7 @@ class Leaks(Detector):
         """A dict of each task's latest loss, or a cache, stops growing."""
         for call, samples in self._samples.items() if self._suspected else ():
             if call.site in self._suspected:
-                alive = sum(each.step < before and bool(each.token()) for each in samples)
+                alive = sum(each.step < before and each.is_stored for each in samples)
                 earlier, steps = self._piles.get(call, (0, 0))
                 self._piles[call] = alive, steps + 1 if alive == earlier else 0
                 if steps + 1 == _IN_A_ROW and earlier == alive and 0 < alive < _REMEMBERED - 1:
@@ -153,9 +164,9 @@ class Leaks(Detector):
         """The last value in a step of which several steps' versions are alive."""
         found = None
         for samples in self._samples.values():
-            if len(samples) >= _IN_A_ROW and samples[-_IN_A_ROW].token():
+            if len(samples) >= _IN_A_ROW and samples[-_IN_A_ROW].is_stored:
                 earlier = [each for each in samples if each.step < before][-_IN_A_ROW:]
-                piled = len(earlier) == _IN_A_ROW and all(each.token() for each in earlier)
+                piled = len(earlier) == _IN_A_ROW and all(each.is_stored for each in earlier)
                 if piled and (found is None or earlier[0].op.id > found.op.id):
                     found = earlier[0]
         return found

@@ -13,7 +13,15 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Term
 from graphscope._facts.places import Site
-from graphscope._facts.terms import TOO_MANY_TERMS, Addend, LossTerm, Stage, TermFacts
+from graphscope._facts.terms import (
+    TOO_MANY_TERMS,
+    Addend,
+    LossKey,
+    LossTerm,
+    Stage,
+    TermFacts,
+    TermKey,
+)
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.detectors._detached_terms import detached_term
@@ -53,6 +61,7 @@ class Terms(Detector):
         self._turns: Counter[CallSite] = Counter()  # of each line, since the last backward
         self._in_loss: Counter[Site | None] = Counter()  # of those turns
         self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
+        self._last_seen: dict[LossKey, int] = {}  # the step
         self._keys: dict[int, str] = {}  # by the operation's id
 
     @on(events.OpInspected)
@@ -92,12 +101,24 @@ class Terms(Detector):
             for output, end in zip(this.outputs, this.ends, strict=True):
                 if end:
                     found = self._take_apart(Part(end, norms.number(output)), this.detached_terms)
-                    self._keep(found, (this.site, end.leaves & -end.leaves))
+                    self._keep(found, self._identify(this.site, end))
             for call, turns in self._turns.items():
                 if turns > _IDLE * (1 + self._in_loss[call.site]):
                     self._idle.add(call)
         self._turns.clear()
         self._in_loss.clear()
+
+    def _identify(self, backward: Site, root: Op) -> LossKey:
+        """A loss stays the same one when part of its model is cut off or frozen."""
+        step, known = self.state.clock.step_or_pass, self._last_seen
+        key = LossKey(backward, root.site, root.leaves)
+        if key not in known:
+            earlier = (k for k, seen in known.items() if k[:2] == key[:2] and seen < step)
+            key = next((k for k in earlier if not root.leaves & ~k.leaves), key)
+        known[key] = step
+        if len(known) > _MAX_LINES:
+            del known[next(iter(known))]
+        return key
 
     @on(events.AfterUpdate)
     def updated(self, event: events.AfterUpdate) -> None:
@@ -158,11 +179,11 @@ class Terms(Detector):
                 todo += reversed([(p, len(tree) - 1, n) for n, p in enumerate(made.parts)])
         return tree
 
-    def _keep(self, addends: list[Addend], loss: object) -> None:
-        lines: defaultdict[object, list[Addend]] = defaultdict(list)
+    def _keep(self, addends: list[Addend], loss: LossKey) -> None:
+        lines: defaultdict[TermKey, list[Addend]] = defaultdict(list)
         for addend in addends:
             maker = addend.origin if addend.origin and addend.origin.site else addend.added_by
-            lines[loss, maker and maker.site, addend.key].append(addend)
+            lines[loss, maker.site if maker else None, addend.key].append(addend)
         known = self._own.by_line
         for line, group in lines.items():
             reaches = [addend.op.leaves.bit_count() if addend.op else 0 for addend in group]
@@ -176,7 +197,7 @@ class Terms(Detector):
             del known[oldest]
             self.facts.gap(TOO_MANY_TERMS)
 
-    def _count_zeros(self, lines: Mapping[object, list[Addend]]) -> None:
+    def _count_zeros(self, lines: Mapping[TermKey, list[Addend]]) -> None:
         zeros = self._own.zeros
         for line, group in lines.items():
             if (count := zeros.get(line, 0)) >= 0 and line in self._own.by_line:

@@ -145,7 +145,12 @@ class Weights(Detector):
 
     @on(events.UnrecordedUpdate)
     def unrecorded(self, event: events.UnrecordedUpdate) -> None:
-        self._unrecorded = event.update.site
+        """One weight in turn: the model may be gone by the end, when all are looked at."""
+        self._unrecorded, held = event.update.site, event.update.held
+        with compat.no_dispatch():
+            self._check_finite(
+                held[self.state.clock.step % max(len(held), 1) :][:1], event.update.site
+            )
 
     @on(events.Finishing)
     def finishing(self, event: events.Finishing) -> None:

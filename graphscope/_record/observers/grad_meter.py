@@ -76,7 +76,7 @@ class GradMeter:
             self._read.pop(leaf, None)
 
     def is_skipped(self, update: Update) -> bool:
-        """A scaler leaves that to a fused optimizer. Asking is this step's wait for the device."""
+        """Whether a fused optimizer will skip this step. Reading `found_inf` is its one sync."""
         found = getattr(update.optimizer, "found_inf", None)
         self.may_wait = not isinstance(found, Tensor)
         if not isinstance(found, Tensor):

@@ -85,7 +85,7 @@ class Leaves:
     ) -> None:
         self.entries: dict[int, Entry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
-        self.paused = False  # to them, between two samples
+        self.paused = False  # while `every=` leaves steps out
         self._facts = facts
         self._clock = clock
         self._log = log
@@ -113,12 +113,12 @@ class Leaves:
         return taken
 
     def measure_on_arrival(self, mask: LeafSet) -> None:
-        """Their updates have stopped coming, so their gradients cannot be measured there."""
+        """Take these leaves' norms in the tensor hook: `optimizer.step` no longer runs for them."""
         for index in bits(mask):
             self._facts.leaves.all[index].is_applied = False
 
     def hooked_by_program(self, tensor: Tensor) -> None:
-        """Go last again, to see the gradient as the program's hooks leave it."""
+        """Move our hook behind the user's, so that it sees the gradient that they return."""
         hooks = self.entry(tensor).hooks()
         if hooks is not None and self in hooks:
             hooks[self] = hooks.pop(self)

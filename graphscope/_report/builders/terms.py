@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.flow import Op
+from graphscope._facts.chain import GradientFacts
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.probing import TermGradient, TermGradients
-from graphscope._facts.terms import Addend, LossTerm, Stage, TermFacts
+from graphscope._facts.terms import Addend, LossKey, LossTerm, Stage, TermFacts
 from graphscope._report.claims import locate
 from graphscope._report.rows import TermRow
 from graphscope._source import files, lookup
@@ -33,9 +34,15 @@ def rows(analysis: Analysis) -> Iterator[TermRow]:
                 name if seen[name] == 1 else f"{name}#{seen[name]}",
                 site and locate(site.place),
                 value,
-                analysis.parameter_names(term.leaves),
+                analysis.parameter_names(term.leaves & _applied(analysis, line[0])),
                 _norm(analysis, gradients.get((line, index))),
             )
+
+
+def _applied(analysis: Analysis, loss: LossKey) -> LeafSet:
+    """An actor's loss reaches its critic too, and trains it only if that gradient is applied."""
+    losses = analysis.section(GradientFacts).losses
+    return union(each.trains for (lines, _), each in losses.items() if lines == loss[:2]) or -1
 
 
 def _value(term: LossTerm) -> float | None:
