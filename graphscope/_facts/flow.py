@@ -158,7 +158,6 @@ class Result(NamedTuple):
     id: int
     shape: Shape
     dtype: str
-    address: int  # the tensor's `id`, by which a later operation is known to take this one
 
 
 @dataclass(eq=False, slots=True)
@@ -182,6 +181,7 @@ class Op:
     gradless: bool = False  # ran with grad mode off
     leaf: int | None = None  # set on the stand-in for a leaf
     results: tuple[Result, ...] = ()  # all of them, if there are several; the first has its id
+    result_ids: Mapping[int, int] | None = None  # by each of those tensors' `id`
     operands: tuple[int, ...] = ()  # `parents` by the ids of `results`, if a parent has those
 
     @property

@@ -44,9 +44,10 @@ class Leaf:
     last_step: int = 0
     is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
 
-    @property
-    def bit(self) -> LeafSet:
-        return 1 << self.index
+    bit: LeafSet = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bit = 1 << self.index
 
     def got_gradient_in(self, step: int) -> None:
         self.steps += self.last_step != step

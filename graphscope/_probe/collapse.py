@@ -65,7 +65,7 @@ class CollapseProbe:
         picks = (op for op in behind if op.name in operations.PICKS and self._drops_time(op))
         if (op := next(picks, None)) is None or not self._output.edge.gradient.any():
             return None
-        dependence = Dependence(self._step, self._output, self._output.edge.gradient)
+        dependence = Dependence(self._step, self._output, self._output.edge.gradient.clone())
         for entry in filter(self._differs, self._entries.values()):
             data, gradient = entry.data, dependence.at(entry)
             if data is None or gradient is None or gradient.dim() != 3 or data.dim() < 2:

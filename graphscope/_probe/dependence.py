@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -57,7 +58,9 @@ class Dependence:
         self._at_data: dict[Op, Tensor] = {}
         graph = step.graph
         entries = {entry.op: entry for entry in step.entries}
-        first = output.edge._replace(consumer=None, gradient=seed / seed.abs().max())
+        # In place: with a language model's logits, each copy is a third of the step's peak.
+        seed /= torch.linalg.vector_norm(seed, math.inf)
+        first = output.edge._replace(consumer=None, gradient=seed)
         arrivals: defaultdict[Op, dict[tuple[object, int], Tensor]] = defaultdict(dict)
         inner = {op for op in step.fed if step.fed_parents(op)}
         for edge in itertools.chain([first], graph.replay([first], inner.__contains__)):
@@ -70,7 +73,8 @@ class Dependence:
                 self._into[op].append((consumer, Support(edge.gradient)))
             if op in entries:
                 key = edge.node, edge.slot
-                arrivals[op][key] = arrivals[op].get(key, 0) + edge.gradient
+                known = arrivals[op].get(key)
+                arrivals[op][key] = edge.gradient if known is None else known + edge.gradient
         for op, gradients in arrivals.items():
             if (gradient := _at_data(entries[op], list(gradients.values()))) is not None:
                 self._at_data[op] = gradient

@@ -34,12 +34,12 @@ class Sample(NamedTuple):
 
 
 def in_double(tensor: Tensor) -> Tensor:
-    """On the CPU, which has float64 whatever the device has."""
+    """On the CPU, which has float64 whatever the device has. MPS cannot move and cast at once."""
     if not is_plain(tensor) or tensor.is_complex():
         raise Unsafe("it takes a sparse, nested or complex tensor")
     if tensor.numel() > _MAX_ELEMENTS:
         raise Unsafe(f"it takes a tensor of over {_MAX_ELEMENTS:,} elements")
-    return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else None, copy=True)
+    return tensor.cpu().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 class Comparison:

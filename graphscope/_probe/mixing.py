@@ -70,6 +70,7 @@ class MixingProbe:
             self.in_doubt |= dependence.has_idle_branch
             if found := self._explain(dependence, element):
                 return found
+            del seed, dependence
         return []
 
     def _has_one_sample(self) -> bool:

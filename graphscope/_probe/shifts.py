@@ -46,7 +46,7 @@ def find_shifts(step: Step, output: Output) -> list[Shift]:
 
 def _scored(output: Output) -> Tensor | None:
     """Which targets count: not padding, nor a prompt, however they were left out."""
-    target, counts = output.target, output.edge.gradient.abs() > 0
+    target, counts = output.target, output.edge.gradient != 0
     if target is None or not 1 < target.numel() <= _MAX_ELEMENTS:
         return None
     if (axis := class_axis(output)) is not None:

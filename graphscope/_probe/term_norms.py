@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -52,12 +53,12 @@ class TermNorms(Detector):
         graph = Graph(event.backward.nodes, self.state.flow.key)
         for key in () if graph.is_sharded else chosen:
             with compat.unobserved():
-                found = self._norms(graph, new[key])
+                found = self._norms(graph, new[key], event.backward.loss.scale)
             if found is not None:
                 self.facts.section(TermGradients).of[key] = TermGradient(new[key], found)
 
-    def _norms(self, graph: Graph, term: LossTerm) -> dict[int, float] | None:
-        """By leaf. None if any part of the gradient is unknown."""
+    def _norms(self, graph: Graph, term: LossTerm, scale: float) -> dict[int, float] | None:
+        """By leaf; None if any part is unknown. Without a scaler's `scale`, float16 underflows."""
         totals: dict[int, Tensor] = {}
         seeds: list[Edge] = []
         for addend in term.addends:
@@ -67,8 +68,8 @@ class TermNorms(Detector):
             if op is None or not op.leaves:
                 continue
             if weight is not None and op.leaf is not None:
-                totals[op.leaf] = torch.tensor(weight)
-            elif weight is not None and (own := list(self._seeds(graph, op.id, weight))):
+                totals[op.leaf] = torch.tensor(weight * scale)
+            elif weight is not None and (own := list(self._seeds(graph, op.id, weight * scale))):
                 seeds += own
             else:
                 return None
@@ -81,7 +82,8 @@ class TermNorms(Detector):
         if graph.obstacles:
             return None
         sizes = (norms.values_of(g.coalesce() if g.is_sparse else g) for g in totals.values())
-        return {leaf: _norm(each) for leaf, each in zip(totals, sizes, strict=True)}
+        found = {leaf: _norm(each) / scale for leaf, each in zip(totals, sizes, strict=True)}
+        return found if scale == 1 or math.isfinite(sum(found.values())) else None
 
     def _seeds(self, graph: Graph, op: int, weight: float) -> Iterator[Edge]:
         """Only where it is beyond doubt which of the operation's results the term is."""

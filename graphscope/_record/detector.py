@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -49,6 +50,7 @@ class Detector:
         self.state = state
         self.facts = state.facts
         self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
+        self._call = self.guarded(lambda then, numbers: then(numbers))
 
     def subscribe(self) -> None:
         for name, method in sorted(vars(type(self)).items()):
@@ -62,7 +64,7 @@ class Detector:
 
     def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """Have `then` called with these as numbers, once that needs no extra wait for a device."""
-        self.state.scalars.later(readings, self.guarded(then))
+        self.state.scalars.later(readings, functools.partial(self._call, then))
 
     def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
         """Call `hook(grad_inputs, grad_outputs)` each time that the node has run."""

@@ -102,9 +102,11 @@ class Recorder:
             detector.subscribe()
         self._meter = meter = GradMeter(state)
         self._backwards = Backwards(state, meter, self._backward_failed)
-        self._updates = updates = Updates(state, self._backwards, meter, self._updated)
+        observers: dict[CallType, Observer] = {}
+        self._mode = mode = Mode(state.facts, state.frames, state.guard, observers)
+        self._updates = updates = Updates(state, self._backwards, meter, mode, self._updated)
         self._attributes = attributes = Attributes(state, updates, meter)
-        observers: dict[CallType, Observer] = {
+        observers |= {
             CallType.OPERATION: Operations(state, InPlaceWrites(state, updates)).observe,
             CallType.ESCAPE: functools.partial(observe_escape, state),
             CallType.BACKWARD: self._observe_backward,
@@ -116,7 +118,6 @@ class Recorder:
             CallType.HOOK: attributes.observe_hook,
             CallType.IS_LEAF: updates.observe_is_leaf,
         }
-        self._mode = Mode(state.facts, state.frames, state.guard, observers)
         if every:
             updates.sampler = StepSampler(state, meter, self.monitor, self._mode, every)
         self._hooks = contextlib.ExitStack()
@@ -151,6 +152,9 @@ class Recorder:
         wrapped = guarded("noting a new leaf", attributes.wrapped)
         hooks.enter_context(patches.watch_constructor(nn.Parameter, wrapped))
         hooks.enter_context(patches.watch_constructor(torch.autograd.Variable, wrapped))
+        zeroing = guarded("recording zero_grad", self._updates.zeroing)
+        resume = guarded("resuming after an optimizer's call", self._mode.resume)
+        hooks.enter_context(patches.watch_optimizer_calls(zeroing, resume))
         hooks.enter_context(patches.keep_fast_paths())
         hooks.enter_context(patches.watch_processes(self._process_started))
         if self._threads:

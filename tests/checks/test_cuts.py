@@ -36,7 +36,7 @@ def test_each_way_off_the_graph_is_blamed(run, cut):
     result = run(MODEL, "h = encoder(x)", f"h = {cut}  # <-", "loss = head(h).mean()", STEP)
     finding = result.assert_blames("graph-cut")
     only_the_source_shows_it = "numpy() * 2" in cut or "torch.Tensor(" in cut
-    assert finding.severity == ("warning" if only_the_source_shows_it else "error")
+    assert finding.severity == "error"
     assert ("probably" in finding.message) == only_the_source_shows_it
     assert finding.parameters == ("encoder.weight", "encoder.bias")
 
@@ -63,10 +63,10 @@ def test_the_cut_is_found_among_logging(run):
         shown = loss.item()
         value = loss.item()  # <-
         also_shown = loss.item()
-        loss = torch.tensor(value * 2, requires_grad=True)  # <-
+        loss = torch.tensor(value * 2, requires_grad=True)
         """,
         STEP,
-    ).assert_blames("graph-cut", "detached-leaf")
+    ).assert_blames("graph-cut")
 
 
 def test_a_number_is_followed_through_functions_and_attributes(run):
@@ -91,7 +91,7 @@ def test_a_number_is_followed_through_functions_and_attributes(run):
     ).assert_blames("graph-cut")
 
 
-def test_a_link_that_cannot_be_followed_is_a_warning(run):
+def test_a_link_that_cannot_be_followed_is_only_probable(run):
     result = run(
         MODEL,
         """
@@ -102,7 +102,7 @@ def test_a_link_that_cannot_be_followed_is_a_warning(run):
         """,
         STEP,
     )
-    assert result.assert_blames("graph-cut").severity == "warning"
+    assert "probably" in result.assert_blames("graph-cut").message
 
 
 def test_one_cut_over_many_steps_is_one_finding(run):

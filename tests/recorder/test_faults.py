@@ -18,6 +18,7 @@ PROGRAM = """
     optimizer = torch.optim.Adam(model.parameters())
     for _ in range(3):
         optimizer.zero_grad()
+        model[0].bias.grad = model[0].weight.grad
         with torch.autograd.graph.save_on_cpu():
             y = Twice.apply(model(torch.randn(2, 3)))
         y[0].mul_(y[1].clone())
@@ -38,7 +39,8 @@ HOOKS = """
     observers.attributes:Attributes.observe_get_grad observers.attributes:Attributes.observe_set_grad
     observers.attributes:Attributes.observe_set_data observers.updates:Updates.before_step
     observers.attributes:Attributes.observe_requires_grad observers.updates:Updates.after_step
-    observers.updates:Updates.observe_is_leaf observers.backwards:Backwards._begin
+    observers.updates:Updates.zeroing observers.updates:Updates.observe_is_leaf
+    observers.backwards:Backwards._begin
     observers.backwards:Backwards._succeed recorder:scan_variables recorder:Recorder._catch_up
     detector:Detector.hook
 """

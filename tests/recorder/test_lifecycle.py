@@ -131,7 +131,7 @@ def test_a_graph_built_before_the_block_is_a_gap():
     loss = model(torch.ones(2)).exp().sum()
     with graphscope.trace(show=False) as trace:
         loss.backward()
-    assert "gradients flow in what could be seen: all 2" in str(trace)
+    assert "gradients flow in what could be seen: 2 of 2" in str(trace)
     assert "before the block" in trace.gaps[0]
 
 
@@ -336,3 +336,19 @@ def test_a_torch_that_is_newer_than_those_tested_is_a_gap(monkeypatch, version, 
     with graphscope.trace(show=False) as trace:
         nn.Linear(2, 1)(torch.ones(2)).backward()
     assert (trace.verdict, sum(version in gap for gap in trace.gaps)) == ("clean", gaps)
+
+
+def test_recording_goes_on_after_a_step_that_raised(run):
+    run("""
+        first, last = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], lr=0.1)
+        last(torch.ones(2)).backward()
+        optimizer.param_groups[0]["lr"] = None
+        try:
+            optimizer.step()
+        except TypeError:
+            optimizer.param_groups[0]["lr"] = 0.1
+        optimizer.zero_grad()
+        last(first(torch.ones(2)).detach()).backward()  # <-
+        optimizer.step()
+    """).assert_blames("graph-cut")

@@ -67,7 +67,7 @@ def test_data_loader_workers_are_left_alone(python, method):
                     assert not x.any()
                     model(x + 1).sum().backward()
     """)
-    assert "gradients flow: all 2" in done.stdout
+    assert "gradients flow: 2 of 2" in done.stdout
 
 
 def test_the_first_compile_may_happen_inside_the_block(python):

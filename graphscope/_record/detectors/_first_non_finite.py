@@ -27,14 +27,20 @@ class _Value(NamedTuple):
     norm: norms.DeferredScalar
 
 
-def saved_results(state: State, roots: Sequence[Node]) -> list[tuple[Op, norms.DeferredScalar]]:
-    """The norm of each operation's result that the graph has saved, in the order of the forward."""
-    saved = _saved(state, _makers(state, roots))
-    return [(op, norm) for op, role, norm in saved if role == _RESULT]
-
-
-def _makers(state: State, roots: Sequence[Node]) -> dict[Node, Op]:
-    return {node: op for node, op, _ in nodes.walk(roots, state.flow.key) if op}
+def saved_results(
+    state: State, graph: dict[Op, list[Node]]
+) -> list[tuple[Op, norms.DeferredScalar]]:
+    """The norms of the modules' results that the graph has saved, for one turn of each loop."""
+    turns = {(op.site, op.module): own for op, own in graph.items()}
+    saved = (
+        (state.flow.op_of(node), tensor)
+        for own in (turns.values() if state.saves.may_read_slots() else ())
+        for user in own
+        for tensor in compat.unpacked_tensors(user)
+        if tensor.requires_grad and (node := nodes.node_of(tensor)) is not None
+    )
+    results = [(op, norms.norm(tensor)) for op, tensor in saved if op and op.call]
+    return sorted(results, key=lambda pair: pair[0].id)
 
 
 def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFiniteOrigin | None:
@@ -44,13 +50,15 @@ def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFinit
     read, as under checkpointing.
     """
     last = {node: end for end in ends if (node := nodes.node_of(end)) is not None}
-    maker, key = _makers(state, list(last)), state.flow.key
+    key = state.flow.key
+    maker = {node: op for node, op, _ in nodes.walk(last, key) if op}
     singular = {
         op.id
         for node, op in maker.items()
         if key in node.metadata and nodes.name_of(node) in operations.SINGULAR
     }
-    saved = _saved(state, maker)
+    found = _read_slots(maker, key) if state.saves.may_read_slots() else ()
+    saved = sorted(found, key=lambda each: (each.op.id, each.role))
     if not saved:
         return None
     saved += [
@@ -78,11 +86,6 @@ def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFinit
     unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
     first = max(unknown, key=lambda op: op.id, default=first)
     return NonFiniteOrigin(Stage.FORWARD, first.site, first, levels.get(first.id, _FINITE))
-
-
-def _saved(state: State, maker: dict[Node, Op]) -> list[_Value]:
-    found = _read_slots(maker, state.flow.key) if state.saves.may_read_slots() else ()
-    return sorted(found, key=lambda each: (each.op.id, each.role))
 
 
 def _read_slots(maker: dict[Node, Op], key: object) -> Iterator[_Value]:

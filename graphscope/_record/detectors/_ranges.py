@@ -71,7 +71,7 @@ class Ranges:
         if not (is_due and backward.is_loss) or root.id - root.oldest_op_id > _MAX_OPERATIONS:
             return
         usual = self._results.setdefault(loss.lines, {})
-        results = [each for each in saved_results(self._state, backward.nodes) if each[0].call]
+        results = saved_results(self._state, backward.graph(self._state.flow.key))
         ops = [op for op, _ in results]
 
         def came(sizes: Numbers) -> None:

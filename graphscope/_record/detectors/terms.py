@@ -36,6 +36,7 @@ COMBINATION = "graphscope.combination"
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
+_MISSES = 8  # vectors from one line that no loss was a sum of, after which it is not followed
 _IDLE = 32  # turns of a line for each that a loss took, from which on it is no longer followed
 
 
@@ -60,6 +61,7 @@ class Terms(Detector):
         self._made: weakref.WeakValueDictionary[int, Combination] = weakref.WeakValueDictionary()
         self._turns: Counter[CallSite] = Counter()  # of each line, since the last backward
         self._in_loss: Counter[Site | None] = Counter()  # of those turns
+        self._misses: Counter[CallSite] = Counter()
         self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
         self._last_seen: dict[LossKey, int] = {}  # the step
         self._keys: dict[int, str] = {}  # by the operation's id
@@ -73,11 +75,14 @@ class Terms(Detector):
             or self._turns[call] >= _MAX_STEPS
         ):
             return
+        if self._misses[call] > _MISSES and not event.is_new:
+            return
         made = combination(event, self._made)
         if made is None:
             return
         self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
         if made.is_per_sample:
+            self._misses[call] += 1
             return  # a line's first vector is enough: a model may add thousands
         self.state.requests.inspect_next_turn(self, call)
         self._turns[call] += 1
@@ -105,6 +110,8 @@ class Terms(Detector):
             for call, turns in self._turns.items():
                 if turns > _IDLE * (1 + self._in_loss[call.site]):
                     self._idle.add(call)
+            for call in [call for call in self._misses if self._in_loss[call.site]]:
+                del self._misses[call]
         self._turns.clear()
         self._in_loss.clear()
 

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.chain import Movement, NonFiniteUpdate, Scheduler, WeightFacts
@@ -33,11 +33,13 @@ class _Sample:
     leaf: Leaf
     before: Tensor
     row: Tensor | None  # the index of the row that it is, if it is aimed at the gradient
+    view: Tensor | None  # of the same elements, unless they had to be copied
 
     def take(self) -> Tensor | None:
-        if self.row is None:
-            return samples.spread(self.parameter)
-        return samples.row(self.parameter, self.row)
+        if self.row is not None:
+            return samples.row(self.parameter, self.row)
+        is_in_place = self.view is not None and self.view.data_ptr() == self.parameter.data_ptr()
+        return self.view if is_in_place else samples.spread(self.parameter)
 
 
 class Weights(Detector):
@@ -81,7 +83,16 @@ class Weights(Detector):
                 row = samples.busiest(parameter.grad) if self._aims_at(parameter, leaf) else None
                 view = samples.spread(parameter) if row is None else samples.row(parameter, row)
                 if view is not None and view.numel():
-                    taken.append(_Sample(parameter, leaf, view, row))
+                    flat = view.view(-1) if view.is_contiguous() else view
+                    taken.append(
+                        _Sample(
+                            parameter,
+                            leaf,
+                            flat,
+                            row,
+                            flat if type(parameter) is nn.Parameter else None,
+                        )
+                    )
             for each, copy in zip(taken, samples.copies([s.before for s in taken]), strict=True):
                 each.before = copy
             self._compare_with_earlier(taken)

@@ -267,6 +267,14 @@ def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
+def has_others_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Beside the one pair of global hooks that a recorder has."""
+    everyones = sys.modules["torch.optim.optimizer"]
+    count = len(everyones._global_optimizer_pre_hooks) + len(everyones._global_optimizer_post_hooks)
+    own = getattr(optimizer, "_optimizer_step_post_hooks", None)
+    return count > 2 or bool(own) or has_step_pre_hooks(optimizer)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_buffers", {})  # type: ignore[no-any-return]
 

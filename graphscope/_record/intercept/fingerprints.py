@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -89,5 +90,7 @@ def checksum(tensor: Tensor) -> DeferredScalar:
     with compat.no_dispatch():
         flat = values.resolve_conj().contiguous().view(-1)
         words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-        total = words.sum(dtype=torch.int32)
+        # The CPU widens all the narrow words before it adds any.
+        parts = words.split(2**20) if words.is_cpu and words.itemsize < 4 else [words]
+        total = functools.reduce(torch.add, (part.sum(dtype=torch.int32) for part in parts))
         return float(total) if total.is_cpu else (total % _PRIME).float()

@@ -130,9 +130,7 @@ class CallSite:
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
     inspected: int = NEVER  # the clock's phase when its result was last `OpInspected`
-    routine: int = (
-        NEVER  # the phase in which it was seen to do no more than put a value on the graph
-    )
+    is_routine: bool = False  # it ran out of place and made a `grad_fn`, so takes the fast path
     shape: tuple[int, ...] = ()  # of its last result
     leaves: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for

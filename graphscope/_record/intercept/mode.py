@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -48,6 +49,7 @@ class Mode(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.is_idle = False  # between two samples, on the threads that it is still on
+        self._suspended: set[int] = set()  # the threads
         self._facts = facts
         self._frames = frames
         self._guard = guard
@@ -140,6 +142,19 @@ class Mode(TorchFunctionMode):
         modes = pop_all_modes()
         push_all_modes([mode for mode in modes if mode is not self])
         return any(mode is self for mode in modes)
+
+    def suspend(self) -> bool:
+        """Leave this thread's stack until `resume`. Return whether it did."""
+        if compat.mode_count() != 1 or compat.mode_at(0) is not self:
+            return False
+        compat.pop_mode()
+        self._suspended.add(threading.get_ident())
+        return True
+
+    def resume(self) -> None:
+        if (thread := threading.get_ident()) in self._suspended:
+            self._suspended.remove(thread)
+            self.install()
 
     def _leave_soon(self) -> None:
         """Leave a thread that outlived the block. torch has us off its stack until we return."""

@@ -87,5 +87,6 @@ def operator_for(function: Any) -> Operator:
     elif name in operations.FIRST_OPERAND or name in operations.LATER_OPERANDS:
         operands = Operands.FIRST if name in operations.FIRST_OPERAND else Operands.REST
     in_place = name.endswith("_") or name == "setitem"
-    is_plain = operands is Operands.ALL and not in_place and name not in operations.SAVES_OPERANDS
+    may_write = in_place or name in operations.KEEPS_STATISTICS | operations.RENORMALISES
+    is_plain = operands is Operands.ALL and not (may_write or name in operations.SAVES_OPERANDS)
     return Operator(name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place, is_plain)

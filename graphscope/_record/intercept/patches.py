@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -152,3 +153,31 @@ def watch_schedulers(stepped: Callable[[object], None]) -> contextlib.AbstractCo
         original(scheduler, *args, **kwargs)
 
     return patched(LRScheduler, "step", step)
+
+
+def watch_optimizer_calls(
+    zeroing: Callable[[FrameType], None], ended: Callable[[], None]
+) -> contextlib.AbstractContextManager[object]:
+    """torch runs `zero_grad` and `step` in a profiler's range, which is closed even on an error.
+
+    `zeroing` is given the frame of `Optimizer.zero_grad`, and `ended` is called after either.
+    """
+    ranges = torch.autograd.profiler.record_function
+    enter, leave = ranges.__enter__, ranges.__exit__
+
+    def entered(self: Any) -> Any:
+        if not is_compiling() and self.name.startswith("Optimizer.zero_grad#"):
+            zeroing(sys._getframe(1))
+        return enter(self)  # type: ignore[no-untyped-call]
+
+    def left(self: Any, *error: Any) -> None:
+        leave(self, *error)
+        if not is_compiling() and self.name.startswith("Optimizer."):
+            ended()
+
+    compat.hide_from_dynamo(entered)
+    compat.hide_from_dynamo(left)
+    both = contextlib.ExitStack()
+    both.enter_context(patched(ranges, "__enter__", entered))
+    both.enter_context(patched(ranges, "__exit__", left))
+    return both

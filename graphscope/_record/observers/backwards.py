@@ -16,7 +16,7 @@ from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detectors._version_checks import SavedTensorInspector
 from graphscope._record.events import Backward
-from graphscope._record.intercept import nodes, tensors
+from graphscope._record.intercept import nodes, samples, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.norms import DeferredScalar
@@ -24,6 +24,8 @@ from graphscope._record.observers.grad_meter import GradMeter
 from graphscope._record.observers.variables import scan_variables
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.shared import State
+
+_ALWAYS_SCANNED = 16
 
 
 class Backwards:
@@ -35,6 +37,7 @@ class Backwards:
         self._paths = state.facts.paths
         self._meter = meter
         self._failed = failed
+        self._structures = 0  # of losses, so far
 
     def observe(
         self, invocation: Invocation, ready: Callable[[FrameType], None] | None = None
@@ -100,7 +103,10 @@ class Backwards:
         state.flow.differentiated(root)
         state.optimizers.settle()
         if state.log.backward_begins([end for end in this.ends if end], is_loss=this.accumulates):
-            scan_variables(state, stack(invocation.frame))
+            self._structures += 1
+            # Each search is of all the variables, and a sweep may train hundreds of models.
+            if self._structures <= _ALWAYS_SCANNED or samples.is_due(self._structures):
+                scan_variables(state, stack(invocation.frame))
             state.log.graph.saved |= SavedTensorInspector(state, this).saved()
         state.leaves.note_trainable()
         self._meter.loss(this)

@@ -66,19 +66,19 @@ class Operations:
         self._writes = state.writes
 
     def observe(self, invocation: Invocation) -> Observation:
-        call = invocation.call
+        call, options = invocation.call, invocation.kwargs
         is_routine = (
-            call.routine == self._clock.phase
+            call.is_routine
             and call.operator is invocation.operator
-            and call.context is _PLAIN
-            and not (invocation.kwargs or self._escapes.pending or self._flat_views.pending)
+            and not (options and (options.get("inplace") or tensors.gather(options.values())))
+            and not (self._escapes.pending or self._flat_views.pending or self._cuts.samples)
             and torch.is_grad_enabled()
             and not compat.foreign_hooks()
         )
         return self._observe_again(invocation) if is_routine else self._observe_in_full(invocation)
 
     def _observe_again(self, invocation: Invocation) -> Observation:
-        """A line in a loop, which has been seen in full in this very pass, and wrote nothing."""
+        """A line that has run before, out of place, and did no more than make a `grad_fn`."""
         flow, call, name = self._flow, invocation.call, invocation.operator.name
         operands, sources, site = tensors.gather(invocation.args), [], call.site
         for operand in operands:
@@ -164,8 +164,8 @@ class Operations:
             self._bus.emit(
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )
-        if op and op.leaves and operator.is_plain and not (written or self._cuts.samples):
-            invocation.call.routine = self._clock.phase
+        if op and op.leaves and operator.is_plain and invocation.call.context is _PLAIN:
+            invocation.call.is_routine = not written
         if not invocation.call.met:
             invocation.call.met = True
             self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))

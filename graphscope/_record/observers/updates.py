@@ -21,6 +21,7 @@ from graphscope._record.events import Update
 from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation
+from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.backwards import Backwards
 from graphscope._record.observers.grad_meter import GradMeter
@@ -37,13 +38,19 @@ class Updates:
     """torch's optimizer hooks call it, and so do the observers of writes and of `zero_grad`."""
 
     def __init__(
-        self, state: State, backwards: Backwards, meter: GradMeter, counted: Callable[[], None]
+        self,
+        state: State,
+        backwards: Backwards,
+        meter: GradMeter,
+        mode: Mode,
+        counted: Callable[[], None],
     ) -> None:
         """`counted` is called after each whole update, and after each that was skipped."""
         self.sampler: StepSampler | None = None
         self._state = state
         self._backwards = backwards
         self._meter = meter
+        self._mode = mode
         self._counted = counted
         self._by_hand: dict[Leaf, Update] = {}  # whose write is under way
         self._open: LeafSet = 0  # written by an update by hand, which may have more leaves to write
@@ -73,6 +80,26 @@ class Updates:
             fact.cleared = True
             self._cleared |= fact.held
 
+    def zeroing(self, frame: FrameType) -> None:
+        """torch's `zero_grad` is about to set each `.grad` to None, which is one event."""
+        variables, state = local_variables(frame), self._state
+        if not (variables.get("set_to_none") and self._mode.suspend()):
+            return
+        optimizer, site, grads = variables["self"], state.frames.site(frame), state.grads
+        held, mask = state.optimizers.held(optimizer), 0
+        for parameter, leaf in held:
+            if leaf.bit & grads.unapplied & ~grads.stepping:
+                self.notice_unseen(parameter, site)
+            if parameter.grad is not None:
+                mask |= leaf.bit
+        fact = state.optimizers.fact(optimizer)
+        if fact is None or not fact.cleared:
+            state.optimizers.register(optimizer, active=True).cleared = True
+        if mask:
+            unused = mask & grads.unapplied
+            grads.clear(mask, site, to_none=True)
+            self.gradient_changed(site, mask, unused)
+
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if self.sampler and self.sampler.is_on:
             return
@@ -100,6 +127,10 @@ class Updates:
         if fresh and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
             self._measure(update)
         state.bus.emit(events.BeforeUpdate(update))
+        # What torch's own step does is known, and it makes many calls for each parameter.
+        is_plain = not (_has_closure(args, kwargs) or compat.has_others_step_hooks(optimizer))
+        if is_plain and type(optimizer).__module__.startswith("torch.optim."):
+            self._mode.suspend()
 
     def optimizer_reads(self) -> None:
         """The gradients are now as it will use them. Afterwards, its momentum may be in them."""
@@ -115,6 +146,7 @@ class Updates:
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Judged afterwards: a closure runs its backward inside the step."""
+        self._mode.resume()
         frame = sys._getframe(1)
         enclosing = list(_enclosing_steps(frame))
         if any(outer is optimizer for outer in enclosing):

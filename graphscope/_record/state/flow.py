@@ -160,9 +160,10 @@ class Flow:
         """It has several. The checks go by the operation, and only the report tells them apart."""
         ids = [op.id, *(self._clock.tick() for _ in outputs[1:])]
         op.results = tuple(
-            Result(number, tensors.shape_of(each), tensors.dtype_name(each.dtype), id(each))
+            Result(number, tensors.shape_of(each), tensors.dtype_name(each.dtype))
             for number, each in zip(ids, outputs, strict=True)
         )
+        op.result_ids = dict(zip(map(id, outputs), ids, strict=True))
 
     def attach(self, node: Node, op: Op) -> None:
         metadata = node.metadata
@@ -274,7 +275,7 @@ class Flow:
 
 
 def _result_id(source: Op, operand: Tensor | None) -> int:
-    return next((each.id for each in source.results if each.address == id(operand)), source.id)
+    return source.result_ids.get(id(operand), source.id) if source.result_ids else source.id
 
 
 def _is_parameter(tensor: Tensor) -> bool:

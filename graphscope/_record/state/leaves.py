@@ -50,7 +50,11 @@ class _Hook:
         self._leaf = leaf
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is not None and not self._leaves.paused:
+        if gradient is None or self._leaves.paused or not self._leaves.guard.active:
+            return
+        if self._leaf.is_applied:  # its update measures it
+            self._leaves.arrivals.append((self._leaf, None))
+        else:
             self._leaves.arrived(self._leaf, gradient)
 
 
@@ -86,6 +90,7 @@ class Leaves:
         self.entries: dict[int, Entry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
         self.paused = False  # while `every=` leaves steps out
+        self.guard = guard
         self._facts = facts
         self._clock = clock
         self._log = log

@@ -92,11 +92,13 @@ class StorageRecord:
 
     def log(self, write: Write, tensor: Tensor, time: int) -> None:
         self.written = time
-        if self.writes and self.writes[-1].write[:2] == write[:2]:
-            last = self.writes.pop().write
-            write = last._replace(times=last.times + 1)
-        entry = Versioned(write, tensors.shape_of(tensor), tensor.dtype, compat.version_of(tensor))
-        self.writes[:] = [*self.writes[1 - _MAX_WRITES :], entry]
+        writes = self.writes
+        if writes and writes[-1].write[:2] == write[:2]:
+            site, name, times, *rest = writes.pop().write
+            write = Write(site, name, times + 1, *rest)  # type: ignore[arg-type]
+        version = compat.version_of(tensor)
+        writes.append(Versioned(write, tensors.shape_of(tensor), tensor.dtype, version))
+        del writes[:-_MAX_WRITES]
 
     def log_unchecked(self, write: Unchecked) -> None:
         if len(self.unchecked) >= _MAX_UNCHECKED:
