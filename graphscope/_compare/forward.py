@@ -75,7 +75,7 @@ def search(pair: StepPair, earlier: Container[object], *, by_loss: bool) -> Part
     first = first or (ends[-1] if by_loss and ends else None)
     if first is None:
         return None
-    first = next((n for n in upstream if n.id < first.id and _was_diluted(pair, n)), first)
+    first = next((n for n in upstream if n.id < first.id and _was_diluted(pair, n, first)), first)
     weights = (n for n in (suspects if pair.number == 1 else first.inputs) if n in suspects)
     if parting := _other_weights(pair, [n for n in weights if n.role is Role.PARAMETER]):
         return parting
@@ -87,12 +87,14 @@ def search(pair: StepPair, earlier: Container[object], *, by_loss: bool) -> Part
     return _other_operation(pair, first, suspects)
 
 
-def _was_diluted(pair: StepPair, node: Node) -> bool:
+def _was_diluted(pair: StepPair, node: Node, blamed: Node) -> bool:
     """The same operation, on inputs that agree, gives nearly the same. It is a cause by itself."""
     apart = pair.apart(node)
     if not (node.role is Role.OPERATION and node.shape and 5 * pair.tolerance < apart < SAME):
         return False
-    is_twin = any(n.name == node.name and n not in pair.shared for n in pair.match(node).things)
+    # The reference may spell out an operation that differs here just as it does where it is blamed.
+    twins = (n for n in pair.match(node).things if n not in pair.shared)
+    is_twin = any(node.name in (twin.name, blamed.name) for twin in twins)
     return is_twin and all(pair.apart(each) < apart / 100 for each in node.inputs)
 
 

@@ -43,6 +43,11 @@ class LeafFacts:
     retired: LeafSet = 0  # taken out of its module
     flat: dict[int, LeafSet] = field(default_factory=dict)  # those that are views of each flat one
     inherited: LeafSet = 0  # had a `.grad` already when first seen
+    parameters: LeafSet = 0  # each an `nn.Parameter`
+
+    def lasting(self, reach: LeafSet) -> LeafSet:
+        """What tells a loss from another of its line. Inputs that require grad come and go."""
+        return reach & self.parameters or reach
 
 
 @dataclass

@@ -61,7 +61,7 @@ def parameters(report: Report, *, fold: bool = True) -> Sheet:
             _name(report, run),
             Cell(shape_text(first.shape), math.prod(first.shape)),
             Cell(f"{first.steps:,}", first.steps),
-            norm if norm.text else Cell("got one"),
+            norm if norm.text else Cell("none now", -2) if first.history else Cell("got one"),
             _spread(row.update for row in run),
             Cell() if fold and len(rates) == 1 else _spread(row.lr for row in run),
             Cell(f"{first.step:,}", first.step) if is_old else Cell(),

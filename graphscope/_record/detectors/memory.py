@@ -54,7 +54,8 @@ class Memory(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this, root = event.backward, event.backward.root
-        loss, length = (this.site, root.site, root.leaves), root.id - root.oldest_op_id
+        loss = this.site, root.site, self.facts.leaves.lasting(root.leaves)
+        length = root.id - root.oldest_op_id
         is_new = loss not in self._losses and len(self._losses) < _MAX_LOSSES
         if is_new or length > 2 * self._longest:
             self._losses.add(loss)
@@ -100,7 +101,18 @@ class Memory(Detector):
             line.total += size
         for line in lines.values():
             kept[line.keeper] += line.total
-        self._own.kept |= kept
+        # A line keeps its largest reading. Each may have had another input that requires grad.
+        before, now = _by_line(self._own.kept), _by_line(kept)
+        earlier = {k: size for k, size in self._own.kept.items() if before[k[:2]] >= now[k[:2]]}
+        later = {k: size for k, size in kept.items() if before[k[:2]] < now[k[:2]]}
+        self._own.kept = Counter(earlier | later)
+
+
+def _by_line(kept: Counter[Keeper]) -> Counter[object]:
+    sizes: Counter[object] = Counter()
+    for keeper, size in kept.items():
+        sizes[keeper[:2]] += size
+    return sizes
 
 
 def _line_of(op: Op, lines: dict[object, _Line]) -> _Line:

@@ -63,7 +63,7 @@ class Terms(Detector):
         self._in_loss: Counter[Site | None] = Counter()  # of those turns
         self._misses: Counter[CallSite] = Counter()
         self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
-        self._last_seen: dict[LossKey, int] = {}  # the step
+        self._last_seen: dict[LossKey, tuple[LossKey, int]] = {}  # as which loss, in which step
         self._keys: dict[int, str] = {}  # by the operation's id
 
     @on(events.OpInspected)
@@ -117,15 +117,17 @@ class Terms(Detector):
 
     def _identify(self, backward: Site, root: Op) -> LossKey:
         """A loss stays the same one when part of its model is cut off or frozen."""
-        step, known = self.state.clock.step_or_pass, self._last_seen
-        key = LossKey(backward, root.site, root.leaves)
-        if key not in known:
-            earlier = (k for k, seen in known.items() if k[:2] == key[:2] and seen < step)
-            key = next((k for k in earlier if not root.leaves & ~k.leaves), key)
-        known[key] = step
+        step, known = self.state.clock.step, self._last_seen
+        key = LossKey(backward, root.site, self.facts.leaves.lasting(root.leaves))
+        if key in known:
+            first, _ = known[key]
+        else:
+            earlier = (k for k, seen in known.values() if k[:2] == key[:2] and seen < step)
+            first = next((k for k in earlier if not key.leaves & ~k.leaves), key)
+        known[key] = first, step
         if len(known) > _MAX_LINES:
             del known[next(iter(known))]
-        return key
+        return first
 
     @on(events.AfterUpdate)
     def updated(self, event: events.AfterUpdate) -> None:

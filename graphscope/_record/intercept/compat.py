@@ -329,4 +329,4 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def random_state() -> int:
     """A number that changes with each draw from the CPU's global generator."""
-    return int(torch.default_generator.get_state().view(torch.int64).sum())
+    return hash(tuple(torch.default_generator.get_state().view(torch.int64).tolist()))

@@ -121,7 +121,7 @@ class Backwards:
             paths.last_filled = filled
             if this.inputs:
                 paths.left_out[this.site] = paths.left_out.get(this.site, 0) | root.leaves & ~filled
-            lines = (root.site, root.leaves)
+            lines = (root.site, state.facts.leaves.lasting(root.leaves))
             accumulation = Accumulation(this.site, filled, frozenset(this.detached_terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()

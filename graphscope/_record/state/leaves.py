@@ -184,6 +184,7 @@ class Leaves:
             self._new_op(leaves.all[-1], shape)
         leaf = leaves.all[module.slots[name]]
         leaves.trainable_now |= leaf.bit
+        leaves.parameters |= leaf.bit
         leaves.flat[flat.index] = leaves.flat.get(flat.index, 0) | leaf.bit
         return leaves.ops[leaf.index], leaf
 
@@ -256,6 +257,7 @@ class Leaves:
         else:
             leaf = Leaf(len(facts.leaves.all), shape, is_parameter)
             facts.leaves.all.append(leaf)
+            facts.leaves.parameters |= leaf.bit if is_parameter else 0
         op = self._new_op(leaf, shape)
         self.refresh(tensor, leaf)
         self.moved(tensor, leaf)
