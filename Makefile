@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OTHER := .venvs/torch$(TORCH)-$(notdir $(PYTHON))
 
-.PHONY: demo test lint test-on bench docs messages notebooks
+.PHONY: demo test test-all lint test-on bench docs messages notebooks
 
 # torch goes in first and pinned, or a dependency would pull the newest build.
 .venv/.demo: setup.cfg
@@ -14,7 +14,11 @@ OTHER := .venvs/torch$(TORCH)-$(notdir $(PYTHON))
 	$(BIN)/pip install --quiet numpy --editable .
 	touch $@
 
-.venv/.dev: .venv/.demo
+.venv/.test: .venv/.demo
+	$(BIN)/pip install --quiet --editable ".[test]"
+	touch $@
+
+.venv/.dev: .venv/.test
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
 
@@ -22,8 +26,12 @@ demo: .venv/.demo
 	$(BIN)/python examples/frozen_encoder.py
 	@echo "The picture is in graph.svg"
 
-test: .venv/.dev
-	$(BIN)/python -m pytest -n 2
+# All that runs in one process, with no download, browser or compiler.
+test: .venv/.test
+	$(BIN)/python -m pytest -n auto --all-messages -m "not slow"
+
+test-all: .venv/.dev
+	$(BIN)/python -m pytest -n auto --all-messages
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -32,7 +40,7 @@ lint: .venv/.dev
 
 test-on: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --seed --python $(PYTHON) $(OTHER)
-	$(BIN)/uv pip install --quiet --python $(OTHER) torch==$(TORCH) --editable ".[test]"
+	$(BIN)/uv pip install --quiet --python $(OTHER) torch==$(TORCH) --editable ".[test-all]"
 	$(OTHER)/bin/python -m pytest -n 2
 
 bench: .venv/.dev
@@ -46,9 +54,8 @@ docs: .venv/.demo
 	done
 	cd docs && ../$(BIN)/python ../examples/frozen_encoder.py
 
-messages: .venv/.dev
-	rm -f tests/checks/messages/*.txt
-	$(BIN)/python -m pytest --quiet --update-messages tests/checks tests/test_docs.py
+messages: .venv/.test
+	$(BIN)/python -m pytest -n auto --quiet --update-messages tests/checks tests/test_docs.py
 
 # Keeps local paths (in tqdm's warning) and timestamps out of the committed outputs.
 notebooks: .venv/.dev

@@ -55,7 +55,19 @@ class Run:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--update-messages", action="store_true", help="add to the snapshots")
+    parser.addoption("--all-messages", action="store_true", help="fail on a stale snapshot")
+    parser.addoption("--update-messages", action="store_true", help="write the snapshots afresh")
+
+
+def pytest_configure(config):
+    is_whole = config.getoption("all_messages") or config.getoption("update_messages")
+    if is_whole and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(messages.Tally())
+
+
+def pytest_itemcollected(item):
+    if "cli" in item.fixturenames:
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +115,7 @@ def run(script, monkeypatch, request):
         is_of_a_check = request.path.parent.name == "checks" or request.path.name == "test_docs.py"
         if is_of_a_check and compat.CAN_PACK:  # an older torch shows less, and the words differ
             for finding in trace.findings:
-                messages.compare(finding, update=request.config.getoption("update_messages"))
+                messages.compare(finding, request)
         return Run(trace, error, vars(module), path)
 
     return run_

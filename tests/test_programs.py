@@ -1,10 +1,15 @@
 """Whole programs that were written without sight of the rules. See programs/README.md."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
 import torch
+
+import graphscope
+from graphscope import _checks
+from graphscope._record.intercept import samples
 
 PROGRAMS = Path(__file__).parent / "programs"
 FIX = re.compile(r"^(\s*).*?\s+# FIX: (.*)$")
@@ -13,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def programs(folder):
-    paths = sorted((PROGRAMS / folder).glob("*.py"))
+    paths = sorted(PROGRAMS.glob(f"{folder}/*.py"))
     return pytest.mark.parametrize("path", paths, ids=[path.stem for path in paths])
 
 
@@ -70,3 +75,56 @@ def test_a_broken_program_is_pinpointed_and_its_twin_is_quiet(run, path):
 @programs("correct")
 def test_a_correct_program_is_quiet(run, path):
     run_unchanged(run, path.read_text(encoding="utf-8"), "none").assert_quiet()
+
+
+WARM_UP = (
+    "warm = nn.Linear(2, 1); warming = torch.optim.SGD(warm.parameters(), lr=0.1); "
+    "warm(torch.ones(2)).square().sum().backward(); warming.step(); del warm, warming; "
+    "torch.manual_seed(0)"
+)
+
+
+def renamed(source):
+    """Its classes and variables, but for those that a keyword, an attribute or a string names."""
+    own, spoken = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store()) | ast.ClassDef(name=name):
+                own.add(name)
+            case ast.keyword(arg=name) | ast.Attribute(attr=name) | ast.alias(name=name):
+                spoken.add(name)
+            case ast.Constant(value=str(text)):
+                spoken.update(re.findall(r"\w+", text))
+    names = {name: f"v{number}" for number, name in enumerate(sorted(own - spoken - {"f", "r"}))}
+    return re.sub(r"(?<![\w.])\w+", lambda word: names.get(word[0], word[0]), source)
+
+
+def blamed(trace):
+    probed = [kind for kind, check in _checks.modules().items() if getattr(check, "PROBED", False)]
+    alarms = (f for f in trace.findings if f.severity != "note" and f.kind not in probed)
+    return [(f.kind, f.severity, f.location and f.location.line) for f in alarms]
+
+
+@pytest.mark.slow
+@programs("*")
+def test_the_findings_do_not_depend_on_what_is_beside_the_point(run, path, monkeypatch):
+    text = path.read_text(encoding="utf-8").replace('__name__ == "__main__"', "True")
+    source = text.partition("# --- proof")[0]
+
+    def findings(source, first="pass", **options):
+        torch.set_grad_enabled(True)
+        return blamed(run(first, source, **options).trace)
+
+    expected = findings(source)
+    found = {
+        "renamed": findings(renamed(source)),
+        "after a warm-up step": findings(source, WARM_UP),
+        "probed": findings(source, probe=True),
+        "with values": findings(source, values=True),
+    }
+    with graphscope.trace(show=False) as outer:
+        found["inside a trace"] = findings(source)
+    found["around a trace"] = blamed(outer)
+    monkeypatch.setattr(samples, "SIZE", 32)  # so that these small layers are too large for it
+    found["with layers that are only sampled"] = findings(source)
+    assert found == dict.fromkeys(found, expected)

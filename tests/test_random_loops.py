@@ -162,7 +162,9 @@ def check_parameters_and_layers(trace, truth, named, plan):
         own = [name for name in named if name.startswith(row.name) and step in truth.norms[name]]
         total = math.hypot(*(truth.norms[name][step] for name in own))
         assert row.norm == (near(total) if own else None)
-        assert (row.update or 0) == (near(update([truth.moves[n][step] for n in own])) if own else 0)
+        assert (row.update or 0) == (
+            near(update([truth.moves[n][step] for n in own])) if own else 0
+        )
 
 
 def check_terms_and_memory(trace, truth, named, plan):
@@ -186,7 +188,9 @@ def check_plots(trace, truth, plan):
             names = [r.name for r in trace.parameters if title.endswith((r.optimizer, "by step"))]
             ranks = {"largest": max, "median": statistics.median_low, "smallest": min}
             for label, x, y in points:
-                assert y == near(ranks[label](truth.norms[n][x] for n in names if x in truth.norms[n]))
+                assert y == near(
+                    ranks[label](truth.norms[n][x] for n in names if x in truth.norms[n])
+                )
         else:
             field = "norm" if title.startswith("Gradient") else "update"
             assert [y for *_, y in points] == [

@@ -30,7 +30,7 @@ from graphscope._api.diagnosis import read_report
 from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._api.trace import Trace
-from graphscope._cli.descendants import release_semaphores
+from graphscope._cli.descendants import release_semaphores, suspend_children
 from graphscope._cli.exits import HALT, ExitHandler
 from graphscope._cli.show import merged
 from graphscope._fix.trial.measure import seed
@@ -222,6 +222,8 @@ class _TracedRun:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 self.plan.limit_mark.touch()
                 sys.stdout.flush()
+            # One that is still starting would fail aloud on a semaphore that has been released.
+            suspend_children(but=lambda pid: any(self.plan.folder.glob(f"*-{pid}.*")))
             release_semaphores()
             exits.conclude(None)
             if parent := multiprocessing.parent_process():

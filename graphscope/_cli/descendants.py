@@ -8,6 +8,7 @@ import multiprocessing.util
 import os
 import signal
 import sys
+from collections.abc import Callable
 
 import psutil
 
@@ -24,6 +25,7 @@ class Descendants:
 
     def kill(self) -> None:
         """SIGKILL, as a handler of SIGTERM may save a checkpoint. The caller must exit at once."""
+        suspend_children(but={child.pid for child in self._earlier}.__contains__)
         release_semaphores()
         doomed = []
         for child in set(psutil.Process().children()) - self._earlier:
@@ -35,6 +37,13 @@ class Descendants:
         for pid in pids:
             with contextlib.suppress(OSError):
                 os.kill(pid, _KILL)
+
+
+def suspend_children(but: Callable[[int], bool]) -> None:
+    for child in psutil.Process().children():
+        if not (but(child.pid) or _is_janitor(child)):
+            with contextlib.suppress(psutil.Error):
+                child.suspend()
 
 
 def _is_janitor(process: psutil.Process) -> bool:

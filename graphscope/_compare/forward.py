@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Collection, Container
 
+from graphscope._compare.pairing import factor
 from graphscope._compare.parting import (
     Parting,
     difference,
@@ -66,15 +67,18 @@ def search(pair: StepPair, earlier: Container[object], *, by_loss: bool) -> Part
         ends = ends if by_loss and pair.apart(last) < tolerance else [*ends[: -1 + by_loss], last]
     elif not by_loss:
         return None
-    suspects = _suspects(pair, upstream, ends, tolerance)
-    # Round-off creeps over a tolerance. A fault gets there in one operation.
-    gross = (
-        node for node in suspects if pair.apart(node) > min(10 * tolerance, 2 * pair.tolerance)
+    suspects = _suspects(pair, ends, tolerance)
+    first = _first_gross(pair, suspects, tolerance, earlier) or (
+        ends[-1] if by_loss and ends else None
     )
-    first = next((n for n in gross if n.role is not Role.PARAMETER and n.id not in earlier), None)
-    first = first or (ends[-1] if by_loss and ends else None)
     if first is None:
         return None
+    while source := _passed_on(pair, first, noise):
+        tolerance = max(noise, pair.apart(source) / 30)
+        finer = _suspects(pair, [source], tolerance)
+        if (cause := _first_gross(pair, finer, tolerance, earlier)) is None:
+            break
+        first, suspects = cause, finer | suspects
     first = next((n for n in upstream if n.id < first.id and _was_diluted(pair, n, first)), first)
     weights = (n for n in (suspects if pair.number == 1 else first.inputs) if n in suspects)
     if parting := _other_weights(pair, [n for n in weights if n.role is Role.PARAMETER]):
@@ -85,6 +89,21 @@ def search(pair: StepPair, earlier: Container[object], *, by_loss: bool) -> Part
         if first.role is Role.DATA:
             return _other_data(pair, first, suspects)
     return _other_operation(pair, first, suspects)
+
+
+def _first_gross(
+    pair: StepPair, suspects: Collection[Node], tolerance: float, earlier: Container[object]
+) -> Node | None:
+    """Round-off creeps over a tolerance. A fault gets there in one operation."""
+    gross = (n for n in suspects if pair.apart(n) > min(10 * tolerance, 2 * pair.tolerance))
+    return next((n for n in gross if n.role is not Role.PARAMETER and n.id not in earlier), None)
+
+
+def _passed_on(pair: StepPair, node: Node, noise: float) -> Node | None:
+    """Its input, if that is nearly as far from the reference as it is, and further than noise."""
+    least = max(10 * noise, pair.apart(node) / 100)
+    inputs = (n for n in node.inputs if n.role is Role.OPERATION and least < pair.apart(n) < SAME)
+    return max(inputs, key=pair.apart, default=None) if pair.apart(node) < SAME else None
 
 
 def _was_diluted(pair: StepPair, node: Node, blamed: Node) -> bool:
@@ -98,20 +117,12 @@ def _was_diluted(pair: StepPair, node: Node, blamed: Node) -> bool:
     return is_twin and all(pair.apart(each) < apart / 100 for each in node.inputs)
 
 
-def _suspects(
-    pair: StepPair, upstream: list[Node], ends: list[Node], tolerance: float
-) -> dict[Node, None]:
-    """In their order, the nodes behind these ends of which nothing was made that agrees."""
-    cleared: set[Node] = set()
-    for node in reversed(upstream):
-        # A single number, a comparison or a constant can agree by chance, whatever it was made of.
-        is_telling = node.value and node.value.std and node.dtype.startswith(("float", "bfloat"))
-        if node in cleared or (is_telling and pair.apart(node) <= tolerance):
-            cleared.update([node, *node.inputs])
+def _suspects(pair: StepPair, ends: list[Node], tolerance: float) -> dict[Node, None]:
+    """In their order, the nodes that lead to these ends by a way on which nothing agrees."""
 
     def differs(node: Node) -> bool:
         is_sum = node.shape == () and node.live  # of which the loss is made
-        return node in ends or (node not in cleared and (is_sum or pair.apart(node) > tolerance))
+        return node in ends or is_sum or pair.apart(node) > tolerance
 
     found = filter(differs, pair.graph.ancestors(ends, differs))
     return dict.fromkeys(sorted(found, key=lambda node: node.id))
@@ -204,10 +215,16 @@ def _other_operation(pair: StepPair, first: Node, suspects: Collection[Node]) ->
         return parting
     given = [n for n in first.inputs if n.role is not Role.PARAMETER and pair.agrees(n)]
     named = [name_of(node) for node in given if node.variable]
+    if not (twin and (twin.name == first.name or _is_multiple(first, twin))):
+        # This run alone may scale a value that both have.
+        unscaled = (each for node in given for each in pair.match(node).things[-1:])
+        twin = next((each for each in unscaled if _is_multiple(first, each)), twin)
     inputs = f"{listed(named)} agree{'s' * (len(set(named)) == 1)}" if named else "Its inputs agree"
     result = f"{name_of(first)} {difference(first.value, twin and twin.value)}"
     how = f"{inputs}; {result}." if given else f"{result[0].upper()}{result[1:]}."
-    if twin is None and first.live:
+    if first.shape == () and (times := _whole_ratio(pair.other.loss, pair.reference.loss)):
+        how += f" Summed over the step, the loss is {times:.4g} times the reference's."
+    elif twin is None and first.live:
         how += " The reference may lack this operation."
     place, *calls = lines_of(graph, first) or [None]  # type: ignore[list-item]
     # Until a value has a counterpart again, it may be a harmless step on the way to the fault.
@@ -228,6 +245,18 @@ def _other_operation(pair: StepPair, first: Node, suspects: Collection[Node]) ->
         ],
         first,
     )
+
+
+def _is_multiple(node: Node, twin: Node) -> bool:
+    return bool(node.value and twin.value and factor(node.value, twin.value))
+
+
+def _whole_ratio(one: float | None, other: float | None) -> float | None:
+    """Their ratio, if one is a whole multiple of the other, as a sum is of a mean."""
+    if not (one and other and 0 < (ratio := one / other) < math.inf):
+        return None
+    times = max(ratio, 1 / ratio)
+    return ratio if times > 1.5 and abs(times - round(times)) < 1e-3 else None
 
 
 def _other_route(pair: StepPair, first: Node, twin: Node) -> Parting | None:

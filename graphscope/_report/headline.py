@@ -61,7 +61,9 @@ def _of(part: int, whole: int) -> str:
 def _harm(report: Report) -> str:
     """The first link of the training step that is broken."""
     counts, accused = report.counts, {name for each in report.alarms for name in each.parameters}
-    stopped = sum(bool(r.history) and r.norm is None for r in report.parameters if r.name in accused)
+    stopped = sum(
+        bool(r.history) and r.norm is None for r in report.parameters if r.name in accused
+    )
     if not report.steps or not counts.trained:
         return report.doubt or "no trainable parameter was seen"
     if not counts.nonzero:

@@ -91,7 +91,7 @@ def test_an_unfinished_reduction_gets_the_name_and_the_reason(torchrun, cli):
     shown = " ".join(cli("show", "0.json", "1.json").stdout.split())
     assert "graphscope: 1 error:" in shown
     assert (
-        "`extra` (Linear) is never called, so it gets no gradient, and DistributedDataParallel"
+        "`extra` (Linear) is only used on a branch that was not taken, so it gets no gradient, and Distr"
         in shown
     )
 
@@ -116,4 +116,4 @@ def test_ranks_that_disagree_without_it(torchrun, cli):
     shown = cli("show", "0.json", "1.json", "--svg", "both.svg")
     assert shown.returncode == 1
     assert "error[rank-mismatch]" in shown.stdout
-    assert "(rank 1 only)" in " ".join(shown.stdout.split())
+    assert "on rank 1, backward" in " ".join(shown.stdout.split())

@@ -85,7 +85,9 @@ def test_it_goes_into_pandas(graph):
 
 def test_it_is_of_the_step_of_the_first_finding(run):
     cut = "h = self.body(x).tanh(); h = h.detach() if step >= 5 else h"
-    trace = run(MODEL.replace("h = self.body(x).tanh()", cut).replace("range(4)", "range(12)")).trace
+    trace = run(
+        MODEL.replace("h = self.body(x).tanh()", cut).replace("range(4)", "range(12)")
+    ).trace
     assert trace.graph.step == 6
     assert trace.graph.path("body.weight", "loss") == []
     assert run(MODEL).trace.graph.step == 4
@@ -94,13 +96,13 @@ def test_it_is_of_the_step_of_the_first_finding(run):
 def test_past_the_cap_it_says_what_it_left_out(run):
     trace = run("""
         h = nn.Parameter(torch.ones(2))
-        for _ in range(30_000):
+        for _ in range(60_000):
             h = h + 1
         h.sum().backward()
     """).trace
-    assert 0 < len(trace.graph) < 30_000
+    assert 0 < len(trace.graph) < 60_000
     assert f"{trace.graph.left_out:,}" in str(trace.graph)
-    assert trace.graph.left_out + len(trace.graph) == pytest.approx(30_000, abs=5)
+    assert trace.graph.left_out + len(trace.graph) == pytest.approx(60_000, abs=5)
 
 
 @pytest.mark.slow

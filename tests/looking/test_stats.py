@@ -80,7 +80,11 @@ def test_each_result_and_its_gradient_in_a_random_graph(plan, dtype):
 def test_each_module_of_a_transformers_model():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=40, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=40,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     model, ids, outputs = transformers.LlamaForCausalLM(config), torch.randint(40, (2, 7)), {}
     with graphscope.trace(show=False, values=True) as trace:

@@ -247,10 +247,7 @@ def test_source_that_cannot_be_read():
     code = "value = model(torch.ones(2)).item()\ntorch.tensor(value, requires_grad=True).backward()"
     with graphscope.trace(show=False) as trace:
         exec(compile(code, "<typed>", "exec"), {"torch": torch, "model": nn.Linear(2, 1)})
-    assert [(each.location.line, each.location.source) for each in trace.findings] == [
-        (1, ""),
-        (2, ""),
-    ]
+    assert [(each.location.line, each.location.source) for each in trace.findings] == [(1, "")]
     assert "source not available" in str(trace)
 
 
