@@ -44,9 +44,10 @@ test-on: .venv/.dev
 	$(OTHER)/bin/python -m pytest -n 2
 
 bench: .venv/.dev
-	$(BIN)/python benchmarks/speed.py $(if $(BESIDE),--beside $(BESIDE))
+	$(BIN)/python benchmarks/speed.py --values $(if $(BESIDE),--beside $(BESIDE))
 	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/page.py
 
 docs: .venv/.demo
 	for kind in $$($(BIN)/graphscope explain | cut -d " " -f 1); do \

@@ -61,17 +61,17 @@ def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def peak(traced):
-    with graphscope.trace(show=False) if traced else contextlib.nullcontext():
-        workloads.train(workloads.transformer(), 3)
+def peak(workload, options=None):
+    with contextlib.nullcontext() if options is None else graphscope.trace(show=False, **options):
+        workloads.train(workload(), 3)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def long_run(fault):
+def long_run(fault, values=False):
     """Growth from step 500 to step 5,000, and what was found."""
     encoder, head = nn.Linear(8, 8), nn.Linear(8, 1)
     optimizer = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
-    with graphscope.trace(show=False) as trace:
+    with graphscope.trace(show=False, values=values) as trace:
         for step in range(1, 5001):
             hidden = encoder(torch.randn(4, 8, requires_grad=True)).tanh()
             if fault == "from the start":
@@ -128,6 +128,24 @@ def traced_seconds(noun, size):
         return time.process_time() - start
 
 
+def diff_seconds(operations):
+    """Two chains whose results are all different, and which part at their end."""
+
+    def traced(factor):
+        torch.manual_seed(0)
+        weight, data = nn.Parameter(torch.rand(32)), torch.randn(operations // 4, 32)
+        with graphscope.trace(show=False, values=True) as trace:
+            x = weight
+            for row in data:
+                x = torch.tanh(x * weight + row)
+            (x * factor).square().sum().backward()
+        return trace
+
+    runs, start = (traced(1), traced(2)), time.process_time()
+    assert graphscope.diff(*runs).verdict == "problems"
+    return time.process_time() - start
+
+
 def refusal_seconds(megabytes):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
@@ -149,14 +167,21 @@ def main():
     # Without this, glibc's moving threshold makes peaks differ by a tenth from run to run.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
     print("| Measure | Result |\n|---|---|")
-    print(
-        f"| Peak memory on the transformer | {apart(peak, True) / apart(peak, False):.3f}x bare |"
-    )
+    for title, workload, options in (
+        ("on the transformer", workloads.transformer, {}),
+        ("on the transformer, `values=True`", workloads.transformer, {"values": True}),
+        ("with 400 MB of logits, `probe=True`", workloads.large_logits, {"probe": True}),
+    ):
+        ratio = apart(peak, workload, options) / apart(peak, workload)
+        print(f"| Peak memory {title} | {ratio:.2f}x bare |")
     for fault in (None, "from the start", "at step 4,000"):
         growth, kinds = apart(long_run, fault)
         state = f"broken {fault}" if fault else "healthy"
         found = ", ".join(kinds) or "nothing"
         print(f"| Growth from step 500 to 5,000, {state} | {growth:.1f} MiB; found {found} |")
+    print(
+        f"| Growth from step 500 to 5,000, `values=True` | {apart(long_run, None, True)[0]:.1f} MiB |"
+    )
     print(f"| Growth from batch 10,000 to 100,000, no backward | {apart(evaluation):.1f} MiB |")
     for what in ("`eval`", "input shapes"):
         print(
@@ -167,6 +192,10 @@ def main():
         print(
             f"| {10 * size:,} {noun} | {large:.1f} s, {large / small:.0f}x the time of {size:,} |"
         )
+    small, large = (apart(diff_seconds, n) for n in (2_000, 20_000))
+    print(
+        f"| `diff` of 20,000 operations | {large:.1f} s, {large / small:.0f}x the time of 2,000 |"
+    )
     small, large = (apart(refusal_seconds, n) for n in (6, 60))
     print(
         f"| Refusing a malformed 60 MB report | {large:.1f} s, {large / small:.0f}x that of 6 MB |"

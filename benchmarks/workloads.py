@@ -87,6 +87,15 @@ def distilgpt2():
     return list(model.parameters()), lambda: model(tokens, labels=tokens).loss
 
 
+def large_logits():
+    model = nn.Sequential(nn.Embedding(50_000, 32), nn.Linear(32, 50_000))
+    ids = torch.randint(50_000, (8, 257))
+    targets = ids[:, 1:].flatten()
+    return list(model.parameters()), lambda: nn.functional.cross_entropy(
+        model(ids[:, :-1]).flatten(0, 1), targets
+    )
+
+
 def many_parameters(count):
     layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(count // 2))
     data = torch.rand(2)

@@ -229,7 +229,10 @@ def _other_operation(pair: StepPair, first: Node, suspects: Collection[Node]) ->
     place, *calls = lines_of(graph, first) or [None]  # type: ignore[list-item]
     # Until a value has a counterpart again, it may be a harmless step on the way to the fault.
     onward = (n for n in graph.descendants([first], suspects.__contains__) if n in suspects)
-    is_sure = twin is not None and (twin.name == first.name or pair.reordered(first))
+    is_named_alike = twin and (
+        twin.name == first.name or (first.variable and twin.variable == first.variable)
+    )
+    is_sure = is_named_alike or pair.reordered(first)
     later = {n.location.line: n.location for n in itertools.islice(onward, 12) if n.location}
     more = [] if is_sure else [each for each in later.values() if place and each.line != place.line]
     return Parting(

@@ -55,7 +55,7 @@ class Graph:
         self.order = [node for node in self.op_of if not waiting[node]]
         for node in self.order:
             op = self.op_of[node]
-            if note := node.metadata.get(NOTE):
+            if note := node.metadata.get((NOTE, key)):
                 self.notes[note.op] = note
             for each in nodes.inputs(node):
                 parent = self.op_of[each]

@@ -62,7 +62,7 @@ class Structure(Detector):
             with compat.unobserved():
                 note = notes.take(event)
             for node in nodes.own_nodes(event.node, self.state.flow.key):
-                node.metadata[notes.NOTE] = note
+                node.metadata[notes.NOTE, self.state.flow.key] = note
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:

@@ -67,7 +67,7 @@ class Leaks(Detector):
     def sample(self, event: events.OpInspected) -> None:
         samples, step = self._samples[event.invocation.call], self.facts.clock.iterations
         if not samples or samples[-1].step != step:
-            event.node.metadata[_TOKEN] = token = _Token()
+            token = event.node.metadata.setdefault(_TOKEN, _Token())  # an outer trace may have one
             storage = storage_of(event.output)
             memory = None if storage is None else weakref.ref(storage)
             samples.append(_Sample(event.op, step, weakref.ref(token), memory))

@@ -31,8 +31,6 @@ from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 from graphscope._record.state.sums import Combination, Part, combination
 
-COMBINATION = "graphscope.combination"
-
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
@@ -59,6 +57,7 @@ class Terms(Detector):
         super().__init__(state)
         self._own = self.facts.section(TermFacts)
         self._made: weakref.WeakValueDictionary[int, Combination] = weakref.WeakValueDictionary()
+        self._key = object()  # its own, as a trace inside another sees the same nodes
         self._turns: Counter[CallSite] = Counter()  # of each line, since the last backward
         self._in_loss: Counter[Site | None] = Counter()  # of those turns
         self._misses: Counter[CallSite] = Counter()
@@ -80,7 +79,7 @@ class Terms(Detector):
         made = combination(event, self._made)
         if made is None:
             return
-        self._made[op.id] = event.node.metadata[COMBINATION] = made  # it dies with the node
+        self._made[op.id] = event.node.metadata[self._key] = made  # it dies with the node
         if made.is_per_sample:
             self._misses[call] += 1
             return  # a line's first vector is enough: a model may add thousands
