@@ -54,6 +54,9 @@ docs: .venv/.demo
 		$(BIN)/graphscope explain $$kind > docs/kinds/$$kind.md; \
 	done
 	cd docs && ../$(BIN)/python ../examples/frozen_encoder.py
+	cd docs && ../$(BIN)/python ../examples/three_faults.py && \
+		chromium --headless --no-sandbox --hide-scrollbars --window-size=1280,720 \
+			--screenshot=page.png page.html && rm page.html
 
 messages: .venv/.test
 	$(BIN)/python -m pytest -n auto --quiet --update-messages tests/checks tests/test_docs.py

@@ -179,9 +179,8 @@ def main():
         state = f"broken {fault}" if fault else "healthy"
         found = ", ".join(kinds) or "nothing"
         print(f"| Growth from step 500 to 5,000, {state} | {growth:.1f} MiB; found {found} |")
-    print(
-        f"| Growth from step 500 to 5,000, `values=True` | {apart(long_run, None, True)[0]:.1f} MiB |"
-    )
+    growth, _ = apart(long_run, None, True)
+    print(f"| Growth from step 500 to 5,000, `values=True` | {growth:.1f} MiB |")
     print(f"| Growth from batch 10,000 to 100,000, no backward | {apart(evaluation):.1f} MiB |")
     for what in ("`eval`", "input shapes"):
         print(

@@ -110,3 +110,10 @@ class ChecksumFacts:
 
     first: dict[Module, dict[str, float | None]] = field(default_factory=dict)
     last: dict[Module, dict[str, float | None]] = field(default_factory=dict)  # of those alive
+
+
+@dataclass
+class BufferFacts:
+    """The detector `Buffers` writes it."""
+
+    owners: dict[int, tuple[Module, str]] = field(default_factory=dict)  # by the operation's id

@@ -80,9 +80,11 @@ class Items(dict[str, dict[str, Any]]):
         missing = [row for row in rows if row.reason not in (None, FROZEN)]
         norms = [row.norm for row in rows if row.norm is not None and not row.reason]
         norm = math.hypot(*norms) if norms else None
-        update = max(
-            (r.update for r in rows if r.update is not None and not r.reason), default=None
-        )
+        # Not the largest update: that of a bias which starts at zero would swamp the weights'.
+        call = self._levels.calls.get(item)
+        largest = max(rows, key=lambda row: math.prod(row.shape), default=None)
+        whole = self._layers.get(call.module) if call else largest
+        update = whole and whole.update
         shape = "" if output.shape is None else shape_text(output.shape)
         flows = any(node.id in self._graph.on_gradient_path for node in nodes)
         marks = sorted({mark.finding for node in nodes for mark in node.marks})

@@ -146,10 +146,12 @@ def _is_held(node: Node) -> bool:
 
     Data that was made unseen counts as an input if it has a variable, or a layer takes it first.
     """
+    if node.role is Role.DATA and node.module and node.call is None:
+        return True
     if node.role is Role.DATA and not (node.location or node.parents or node.call is not None):
         takers = (user for user in node.users if user.parents[0] == node.id)
         is_input = (node.variable or "").isidentifier() or any(u.role != Role.DATA for u in takers)
-        return bool(node.module) or not is_input
+        return not is_input
     return node.role is Role.PARAMETER
 
 

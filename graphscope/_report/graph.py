@@ -210,6 +210,7 @@ class Graph(Dag[Node], Sequence[Node]):
         named = {node.module: node for node in self.nodes if node.role is Role.OPERATION}
         named |= {self.calls[call].module: node for call, node in self.outputs.items()}
         named |= {n.name: n for n in self.nodes if n.role in (Role.PARAMETER, Role.LEAF)}
+        named |= {n.name: n for n in self.nodes if n.where is None and n.name != "data"}  # buffers
         if self.variable:
             named |= {f"{self.variable}.{name}".rstrip("."): node for name, node in named.items()}
         for node in self.nodes:

@@ -115,3 +115,12 @@ print(graphscope.load("report.json").graph["h"].value.size)
 print(graphscope.diff("report.json", "report.json").verdict)
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"40\nclean\n"
+
+
+def test_a_buffer_has_its_name_and_is_no_input_of_the_model(run):
+    graph = run("""
+        model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+        model(torch.randn(4, 3)).square().sum().backward()
+    """).trace.graph
+    assert graph["1.running_mean"].users == [graph["1"]]
+    assert (graph["1.running_mean"].inputs, graph["1.running_mean"].module) == ([], "1")

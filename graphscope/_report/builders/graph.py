@@ -13,6 +13,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_site
 from graphscope._facts.flow import Cut, CutKind, ModuleCall, Op
 from graphscope._facts.graph import OpGraph, Saved
+from graphscope._facts.models import BufferFacts
 from graphscope._facts.places import Place, Site
 from graphscope._facts.stats import Measured
 from graphscope._report.claims import Claim, locate
@@ -172,6 +173,9 @@ class _Builder:
             role = Role.PARAMETER if analysis.parameters >> op.leaf & 1 else Role.LEAF
             name, module = self._names.leaf(op.leaf), analysis.facts.leaves.all[op.leaf].module
             site, live = site if role is Role.LEAF else None, self._requires_grad(op)
+        elif owner := analysis.section(BufferFacts).owners.get(op.id):
+            name, module, call = self._names.member(*owner), owner[0], None
+            site = site if self._sketches else None  # a `diff` may have to blame its line
         for each in module.lineage() if module else ():
             self._modules[self._names.path(each)] = each.class_name
         parents = dict.fromkeys(op.operands or op.parents) if _is_fed(analysis, op) else {}
@@ -183,7 +187,7 @@ class _Builder:
             None if op.shape is None else tuple(op.shape),
             self._names.path(module),
             self._where(site),
-            self._variable(op),
+            self._variable(op) if name == op.name else None,
             live=live,
             cut=cut_name(cut) if cut and cut.kind.cuts else None,
             is_loss=op in self._losses,
@@ -300,8 +304,10 @@ def _last_of_each(roots: list[Op]) -> list[Op]:
 
 
 def _is_fed(analysis: Analysis, op: Op) -> bool:
-    """A leaf has inputs only if it was made from a computed value, which loses its gradient."""
-    return op.leaf is None or analysis.facts.leaves.all[op.leaf].rewraps
+    """A buffer has no inputs. A leaf has if it was made from a value that loses its gradient."""
+    if op.leaf is None:
+        return op.id not in analysis.section(BufferFacts).owners
+    return analysis.facts.leaves.all[op.leaf].rewraps
 
 
 def _is_same_expression(earlier: Op, later: Op) -> bool:
