@@ -8,8 +8,8 @@ points at its definition, and a dropped result at the call. Also one that got gr
 none for many steps up to the end.
 
 These are only notes: an idle member of a `ModuleList` or `ModuleDict` whose siblings ran; a part
-that `forward` reads on a branch which was not taken; an output that the model returns as a named
-field, such as a pooler's; a frozen parameter in an optimizer; and an optimizer whose turn never
+that `forward` reads on a branch which was not taken; one of several outputs, such as a pooler's,
+that the caller does not pick; a frozen parameter in an optimizer; and an optimizer whose turn never
 came.
 
 ## Why it matters
@@ -72,7 +72,7 @@ from graphscope._analysis.missing_grads import (
 )
 from graphscope._analysis.naming import definition
 from graphscope._checks import _cuts
-from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
+from graphscope._facts.flow import CutKind, LeafSet, Module, ModuleCall, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -115,7 +115,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix = "use this result on the way to the loss, or remove the layer"
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
-        is_optional = _is_offered(end)
+        is_optional = _is_offered(analysis, end or _last_inside(analysis, owner))
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
@@ -192,9 +192,36 @@ def _functions_run(analysis: Analysis) -> set[str]:
     return {site.place.function.rpartition(".")[2] for site in sites if site} - {"__init__"}
 
 
-def _is_offered(end: Op | None) -> bool:
-    """Whether a model returns the value as a named field, such as a pooler's, to take or leave."""
-    return any(liveness.is_returned_by_name(site.place) for site in (end.sites if end else ()))
+def _is_offered(analysis: Analysis, end: Op | None) -> bool:
+    """Whether a model returns the value among others, such as a pooler's, to take or leave."""
+    if end is None or end.site is None:
+        return False
+    if any(liveness.is_returned_by_name(site.place) for site in end.sites):
+        return True
+    useful = [op for graph in analysis.graphs if end.id in graph.by_id for op in graph.upstream]
+    lines = {site.place for op in useful for site in op.sites}
+    place, call = end.site.place, end.call
+    while call:
+        # A line whose other turns lead to the loss has had this one overwritten.
+        if place != call.site.place and (place in lines or not liveness.is_returned(place)):
+            return False
+        if any(call in _calls_around(op) for op in useful):
+            return not liveness.is_unpacked(call.site.place)
+        place, call = call.site.place, call.parent
+    return False
+
+
+def _calls_around(op: Op) -> Iterator[ModuleCall]:
+    call = op.call
+    while call:
+        yield call
+        call = call.parent
+
+
+def _last_inside(analysis: Analysis, owner: Module | Leaf) -> Op | None:
+    """For a layer that was only seen to run under `no_grad`."""
+    inside = (op for op in analysis.ops.values() if op.module and owner in op.module.lineage())
+    return max(inside, key=lambda op: op.id, default=None)
 
 
 def _last_call(owner: Module | Leaf, end: Op | None) -> Site | None:

@@ -134,6 +134,17 @@ def returned_as(source: Source, value: ast.AST) -> Iterator[int | None]:
                     yield position if is_tuple else None
 
 
+def is_returned(place: Place) -> bool:
+    found = files.find(place)
+    return bool(found and not unread(*found) and list(returned_as(*found)))
+
+
+def is_unpacked(place: Place) -> bool:
+    """Whether each element of the value made here gets a name, as in `y, aux = model(x)`."""
+    found = files.find(place)
+    return bool(found and isinstance(target_of(*found), ast.Tuple))
+
+
 def is_returned_by_name(place: Place) -> bool:
     """Whether the value made here is returned as a field, as in `Output(pooled=value)`."""
     found = files.find(place)

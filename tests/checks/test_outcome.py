@@ -150,3 +150,36 @@ def test_an_optimizer_that_rounds_at_random(run):
     at_random = "p -= p.grad.sign() * 2**-8 * (torch.rand(p.shape) < 1e-4 * 2**8)"
     run(STILL.format(at_random, "bfloat16", 8)).assert_quiet()
     assert run(STILL.format("p -= 1e-4 * p.grad.sign()", "bfloat16", 8)).alarms
+
+
+TWO_OUTPUTS = """
+    import collections
+    Outputs = collections.namedtuple("Outputs", "logits aux")
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.side = nn.Linear(4, 8), nn.Linear(8, 1), nn.Linear(8, 1)
+        def both(self, x):
+            h = self.body(x).tanh()
+            aux = self.side(h)  # <-
+            return self.head(h), aux
+        def forward(self, x):
+            return Outputs(*self.both(x))
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(3, 8, 4):
+        {}
+        optimizer.zero_grad()
+        y.square().mean().backward()
+        optimizer.step()
+"""
+
+
+def test_an_output_that_the_caller_does_not_pick_is_a_note(run):
+    result = run(TWO_OUTPUTS.format("y = model(x).logits"))
+    result.assert_quiet()
+    assert [note.parameters for note in result.notes] == [("side.weight", "side.bias")]
+
+
+def test_one_that_it_names_and_forgets_is_an_alarm(run):
+    run(TWO_OUTPUTS.format("y, aux = model(x)")).assert_blames("unreachable-parameter")

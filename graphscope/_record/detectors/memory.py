@@ -105,7 +105,7 @@ class Memory(Detector):
         before, now = _by_line(self._own.kept), _by_line(kept)
         earlier = {k: size for k, size in self._own.kept.items() if before[k[:2]] >= now[k[:2]]}
         later = {k: size for k, size in kept.items() if before[k[:2]] < now[k[:2]]}
-        self._own.kept = Counter(earlier | later)
+        self._own.kept = +Counter(earlier | later)  # without the zeros
 
 
 def _by_line(kept: Counter[Keeper]) -> Counter[object]:
