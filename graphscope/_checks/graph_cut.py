@@ -53,6 +53,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import movement_of
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _cuts
@@ -131,9 +132,11 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
 
 
 def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
-    """Whether the value is only ever what a trained network's output is compared with."""
+    """Whether the network only gives what a trained one's output is compared with."""
     if blame.failed_at or blame.since or blame.cut.escapes or blame.cut.kind not in _FOR_TARGETS:
         return False
+    if all(movement_of(analysis, leaf).written_at for leaf in analysis.leaves(blame.leaves)):
+        return True  # the program moves these weights itself, as it does those of an average
     meetings = [
         (graph, op)
         for graph in analysis.graphs

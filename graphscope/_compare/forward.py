@@ -214,7 +214,7 @@ def _other_operation(pair: StepPair, first: Node, suspects: Collection[Node]) ->
     if twin and not pair.reordered(first) and (parting := _other_route(pair, first, twin)):
         return parting
     given = [n for n in first.inputs if n.role is not Role.PARAMETER and pair.agrees(n)]
-    named = [name_of(node) for node in given if node.variable]
+    named = [name_of(node) for node in given if node.variable not in (None, first.variable)]
     if not (twin and (twin.name == first.name or _is_multiple(first, twin))):
         # This run alone may scale a value that both have.
         unscaled = (each for node in given for each in pair.match(node).things[-1:])
@@ -278,7 +278,7 @@ def _other_route(pair: StepPair, first: Node, twin: Node) -> Parting | None:
     # The reference's line is so many calls of modules deep, and so is the one that lacks it.
     lines, depth = lines_of(pair.graph, given), len(reference.enclosing_calls(missing))
     skipped = len(pair.graph.enclosing_calls(given)) - depth
-    place = lines[min(max(skipped, 0), len(lines) - 1)] if lines else first.location
+    place = lines[min(skipped, len(lines) - 1)] if lines and skipped >= 0 else first.location
     return Parting(
         f"the forward pass{inside(missing)}",
         f"This value agrees, but the reference puts it through `{missing.name}` before it goes on.",

@@ -183,3 +183,20 @@ def test_an_output_that_the_caller_does_not_pick_is_a_note(run):
 
 def test_one_that_it_names_and_forgets_is_an_alarm(run):
     run(TWO_OUTPUTS.format("y, aux = model(x)")).assert_blames("unreachable-parameter")
+
+
+@pytest.mark.parametrize("update", ["old.data = 0.9 * old.data + 0.1 * new.data", "pass"])
+def test_a_held_network_under_no_grad_is_a_teacher_if_the_program_moves_it(run, update):
+    result = run(f"""
+        online, target = nn.Linear(4, 4), nn.Linear(4, 4)
+        optimizer = torch.optim.Adam([*online.parameters(), *target.parameters()])
+        for x in torch.randn(4, 8, 4):
+            with torch.no_grad():  # <-
+                wanted = F.normalize(target(x))
+            optimizer.zero_grad()
+            (2 - 2 * (F.normalize(online(x)) * wanted).sum(1)).mean().backward()
+            optimizer.step()
+            for old, new in zip(target.parameters(), online.parameters()):
+                {update}
+    """)
+    result.assert_blames("graph-cut") if update == "pass" else result.assert_quiet()
