@@ -222,3 +222,16 @@ def test_a_softmax_that_meets_no_target(run, dim):
         probe=True,
     )
     result.assert_quiet() if dim == -1 else result.assert_blames("sample-mixing")
+
+
+@pytest.mark.parametrize("length", [5, 6])
+def test_a_loss_that_is_taken_for_each_sample_in_turn(run, length):
+    run(
+        f"""
+        rnn, head = nn.RNN(3, 8), nn.Linear(8, 4)
+        x, targets = torch.randn(6, {length}, 3), torch.randint(4, (6, {length}))
+        logits = head(rnn(x.transpose(0, 1))[0]).transpose(0, 1)
+        sum(F.cross_entropy(logits[i], targets[i]) for i in range(6)).backward()
+        """,
+        probe=True,
+    ).assert_quiet()
