@@ -22,6 +22,7 @@ from graphscope._source.files import Function, Source
 from graphscope._source.liveness import Unread
 
 _MAX_CALLS = 3  # through which a result is followed as it is returned
+_RESTRICTS = operations.named("masked_fill tril triu clamp")
 
 
 class Dropped(NamedTuple):
@@ -120,7 +121,7 @@ class _DeadEnds:
                 takers = [op for op in self._graph.users(given) if op in self._useful]
                 if taker := next((op for op in takers if op.id > end.id), None):
                     yield given, taker
-                elif takers and end.name in operations.RESTRICTS and end.shape == given.shape:
+                elif takers and end.name in _RESTRICTS and end.shape == given.shape:
                     yield given, takers[-1]  # a mask that comes too late
 
     def _calls(self, end: Op) -> Iterator[_Call]:

@@ -27,6 +27,8 @@ _CALLS = {
     "CheckpointFunction": "checkpoint(...)",
     "grad": "autograd.grad(...)",
 }
+_COMPARISONS = operations.named("gt ge lt le eq ne")
+_CASTS = operations.named("to type type_as long int short byte bool char")
 
 
 def root_of(module: Module) -> Module:
@@ -154,9 +156,9 @@ def cut_name(cut: Cut) -> str:
             return f"{cut.name}.backward"
         case CutKind.SAMPLER:
             return f"torch.{cut.name}(...)"
-        case CutKind.DISCRETE if cut.name in operations.COMPARISONS:
+        case CutKind.DISCRETE if cut.name in _COMPARISONS:
             return "comparison"
-        case CutKind.DISCRETE if cut.name in operations.CASTS:
+        case CutKind.DISCRETE if cut.name in _CASTS:
             return "integer cast"
     return _CALLS.get(cut.name, f".{cut.name}()")
 

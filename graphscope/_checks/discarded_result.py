@@ -64,6 +64,12 @@ from graphscope._source import construction, liveness
 from graphscope._source.construction import DiscardReason, LostLayer
 
 KIND = Kind("discarded-result", rank=55)
+_CHANGES_SHAPE = operations.KEEPS_ORDER | operations.named("permute pad interpolate cat")
+# As statements, these wait for a device, test an argument, or change no value.
+_HARMLESS_ALONE = operations.KEEPS_STATISTICS | operations.named("""
+    cpu clone contiguous pin_memory data getitem matmul mm bmm linear conv1d conv2d conv3d
+    linalg_cholesky cholesky linalg_inv rand_like randn_like coalesce
+""")
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -80,7 +86,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     """An operation that reads as if it changed its operand, which the program goes on with."""
     reads_so = (
         call.has_twin
-        or call.name in operations.CONVERSIONS | operations.CHANGES_SHAPE
+        or call.name in operations.CONVERSIONS | _CHANGES_SHAPE
         or _is_functional(call)
     )
     if call.site is None or not reads_so:
@@ -108,7 +114,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
 
 def _is_functional(call: BareCall) -> bool:
     """Such as `F.dropout(x)` or `x.softmax(-1)`, whose result could take its operand's place."""
-    return call.same_shape and call.name not in operations.HARMLESS_ALONE
+    return call.same_shape and call.name not in _HARMLESS_ALONE
 
 
 def _dropped(analysis: Analysis, case: Dropped) -> Claim:
@@ -145,7 +151,7 @@ def _takes_its_place(case: Dropped) -> bool:
     is_left_over = (
         case.is_last and case.end.name in operations.PROBABILITIES
     )  # the loss takes the logits
-    if is_left_over or case.end.name in operations.HARMLESS_ALONE:
+    if is_left_over or case.end.name in _HARMLESS_ALONE:
         return False
     if case.layer or (case.end.shape and not case.fate.name):
         return True

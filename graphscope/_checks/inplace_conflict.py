@@ -53,6 +53,7 @@ from graphscope._report.names import shape_text
 from graphscope._source import lookup
 
 KIND = Kind("inplace-conflict", rank=60, symptom_of=("non-leaf-parameter",))
+_AUGMENTED = {"add_": "+", "sub_": "-", "mul_": "*", "div_": "/", "pow_": "**"}
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -142,8 +143,8 @@ def _advice(write: Write | None) -> str:
         return "max_norm rescales the weight in place: use weight.clone() where it is used directly"
     if write.by_flag or (write.module and not write.module.classes):
         return "set inplace=False"
-    if write.name in operations.AUGMENTED:
-        sign = operations.AUGMENTED[write.name]
+    if write.name in _AUGMENTED:
+        sign = _AUGMENTED[write.name]
         return f"make a new tensor, as in x = x {sign} y, or give the saving operation a .clone()"
     return "write to a .clone(), or give the saving operation one"
 

@@ -61,15 +61,18 @@ from graphscope._source import files
 
 KIND = Kind("loss-broadcast", rank=64)
 
-_JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"subtract", "multiply", "kl_div"}) - {
+_JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"kl_div"}) - {
     "sum",
     "mean",
 }
 _VIEWS = operations.SAME_NUMBERS | {"getitem"}
+_ELEMENTWISE = operations.named("""
+    add add_ sub sub_ rsub mul mul_ div div_ rdiv neg abs pow pow_
+    square sqrt exp log log1p cosh tanh softplus log_sigmoid relu clamp clamp_min where min max
+    minimum maximum lt le gt ge sign
+""")
 _ON_EACH = (
-    operations.ELEMENTWISE
-    | operations.DISTANCES
-    | operations.SAME_NUMBERS - {"t", "T", "mT", "transpose"}
+    _ELEMENTWISE | operations.DISTANCES | operations.SAME_NUMBERS - {"t", "T", "mT", "transpose"}
 )
 _LINEAR = operations.SAME_NUMBERS | {"add", "sub", "rsub", "neg", "mean"}
 _AVERAGES = {"sum", "mean", "nanmean", "norm", "vector_norm"}

@@ -77,11 +77,19 @@ _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient
 _FREEZE = "check the mask or the limit; to hold a parameter fixed, freeze it"
 _CHECK_INPUT = "find out what takes its input there"
+_FLAT = operations.named("round floor ceil trunc sign sgn floordiv floor_divide")
+_NORMALISES = operations.named(
+    "softmax log_softmax layer_norm group_norm instance_norm batch_norm normalize"
+)
+_HINGES = operations.named("""
+    margin_ranking_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss
+    hinge_embedding_loss cosine_embedding_loss
+""")
 # The names only choose the words. That the gradient dies there has been measured.
 _WORDS = (
-    (operations.FLAT, "is flat", "pass the gradient straight through: x + (f(x) - x).detach()"),
+    (_FLAT, "is flat", "pass the gradient straight through: x + (f(x) - x).detach()"),
     (
-        operations.NORMALISES,
+        _NORMALISES,
         "gives a constant here",
         "check its dim and its input's range: over a single element the result never changes",
     ),
@@ -92,7 +100,7 @@ _WORDS = (
         "is inactive for every element",
         f"{_CHECK_INPUT}, or use an activation that keeps a slope",
     ),
-    (operations.HINGES, "is satisfied by every sample", "nothing, or pick harder samples"),
+    (_HINGES, "is satisfied by every sample", "nothing, or pick harder samples"),
     (
         operations.ATTENDS,
         "has no key to choose: its mask hides them all, or all but one",
@@ -129,11 +137,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             yield _at_origin(analysis, origin, all_zero)
     faint = _only_round_off(analysis) & ~all_zero
     for origin in zero_grad_origins(analysis, faint, analysis.section(ProfileFacts).first):
-        if (
-            origin.operand
-            and origin.op.name in operations.NORMALISES
-            and not _is_gated(analysis, origin)
-        ):
+        if origin.operand and origin.op.name in _NORMALISES and not _is_gated(analysis, origin):
             yield _at_origin(analysis, origin, all_zero | faint)
     if stuck:
         yield _stuck(analysis, stuck)
@@ -205,13 +209,13 @@ def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) ->
         return claim
     if cancels:
         state, fix = "cancels a value against itself", "check that it has more than one element"
-    elif operand is None and name not in operations.FLAT | operations.GATES:
+    elif operand is None and name not in _FLAT | operations.GATES:
         state, fix = (
             "gives a result that does not depend on this weight",
             "check its input: it may be all zeros",
         )
     far = left_its_range(profile, operand) if operand and name in operations.GATES else None
-    alarming = name in operations.FLAT or (
+    alarming = name in _FLAT or (
         _matters(analysis, mask, all_zero)
         and not _looks_meant(analysis, origin, all_zero, bool(far))
     )
@@ -250,7 +254,7 @@ def _looks_meant(
     op, mask, profile, operand, *_ = origin
     name, first = op.name.rstrip("_"), analysis.leaves(mask)[0]
     learnt = chain.gradient_of(analysis, first).missing_grad.whole
-    if name in operations.HINGES:
+    if name in _HINGES:
         return True
     if analysis.section(GradientFacts).last_loss == 0 and (learnt or name in operations.GATES):
         return True  # there is nothing left to learn

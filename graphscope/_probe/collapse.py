@@ -12,6 +12,7 @@ from graphscope._probe.step import Output, Step
 # Of a tensor's largest value. Equal rows may differ by round-off, as kernels treat them in blocks.
 _EQUAL = 1e-6
 _DISTINCT = 1e-3  # rows that fade together over many layers become equal at no one operation
+_MAY_DROP = operations.DROPOUTS | operations.ATTENDS | operations.RECURRENT
 
 
 class CollapseProbe:
@@ -44,7 +45,7 @@ class CollapseProbe:
                 if op in noisy or spread is None:
                     equal.add(op)
         if self._output.op not in equal:
-            has_dropout = any(op.name in operations.MAY_DROP for op in behind)
+            has_dropout = any(op.name in _MAY_DROP for op in behind)
             return self._by_dependence(behind, updates) if has_dropout else None
         firsts = (
             op

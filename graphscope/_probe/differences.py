@@ -23,6 +23,9 @@ _STEPS = {torch.float64: 1e-4, torch.float32: 1e-2}
 _AGREE = 0.02  # two estimates that are this close are the same
 
 Tensors = list[Tensor]
+_ROUNDS = operations.named(
+    "round floor ceil trunc sign sgn argmax argmin heaviside bucketize one_hot"
+)
 
 
 class Sample(NamedTuple):
@@ -169,7 +172,7 @@ class Comparison:
             Forward.IDENTITY: any(
                 torch.equal(self._outputs[0], self._cast(each).double()) for each in tensors
             ),
-            Forward.DISCRETE: not operations.ROUNDS.isdisjoint(
+            Forward.DISCRETE: not _ROUNDS.isdisjoint(
                 n.strip("_") for n in _names_behind(self._function.forward)
             ),
             Forward.ITERATES: uses(code, "JUMP_BACKWARD"),

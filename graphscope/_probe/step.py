@@ -16,6 +16,7 @@ from graphscope._probe.replay import Edge, Graph
 from graphscope._record.events import Backward
 
 _MAX_OUTPUTS = 2
+_MEETS_TARGET = operations.named("sub rsub mul gather")
 
 
 class Output(NamedTuple):
@@ -127,4 +128,4 @@ class Step:
 
 def _compares(graph: Graph, op: Op) -> bool:
     note = graph.notes.get(op)
-    return op.name in operations.MEETS_TARGET and note is not None and note.data is not None
+    return op.name in _MEETS_TARGET and note is not None and note.data is not None

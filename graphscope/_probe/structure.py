@@ -25,6 +25,7 @@ from graphscope._record.intercept import nodes
 from graphscope._record.state.shared import State
 
 _MAX_OPERATIONS = 50_000  # between two backward passes
+_TRIANGLES = operations.named("tril tril_ triu triu_")
 
 
 class Structure(Detector):
@@ -44,7 +45,7 @@ class Structure(Detector):
         self._schedule.before_forward()
         hooks.enter_context(watch_loaders(self.guarded(self._clues.loading)))
 
-    @on(events.Computed, operations.TRIANGLES)
+    @on(events.Computed, _TRIANGLES)
     def masked(self, event: events.Computed) -> None:
         self._clues.masked(event.invocation.call.site)
 

@@ -133,3 +133,17 @@ def test_a_scaler_may_overflow_but_not_for_ever(run):
     """
     run(scaled.format(5)).assert_quiet()
     run(scaled.format(25)).assert_blames("non-finite-gradient")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    ["h.clamp(2, 3)", "h.clip(2, 3)", "h.clone().clip_(2, 3)", "h.fix()", "torch.special.round(h)"],
+)
+def test_each_spelling_of_an_operation_is_that_operation(run, spelling):
+    finding = run(f"""
+        first, last = nn.Linear(4, 4), nn.Linear(4, 1)
+        h = first(torch.randn(8, 4)).tanh()
+        h = {spelling}  # <-
+        (last(h + 1) - 1).square().mean().backward()
+    """).assert_blames("zero-gradient")
+    assert any(f"`{name}" in finding.message for name in ("clamp", "trunc", "round"))

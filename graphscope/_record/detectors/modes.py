@@ -29,6 +29,16 @@ from graphscope._record.state.shared import State
 _TRAIN = nn.Module.train.__code__
 _ROOM = 1024  # modules, before the dead ones are looked for
 _GRAD_OFF = (CutKind.NO_GRAD, CutKind.INFERENCE)
+_DROPS_INSIDE = operations.named("multi_head_attention_forward lstm gru rnn_tanh rnn_relu")
+_FAST_PATHS = operations.named(
+    "transformer_encoder_layer_fwd native_multi_head_attention"
+)  # only in eval()
+_COMMON_LOSSES = (
+    operations.TAKES_LOGITS
+    | operations.TAKES_LOGS
+    | operations.DISTANCES
+    | {"binary_cross_entropy"}
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +97,8 @@ class Modes(Detector):
             "batch_norm",
             operations.FUSED_ATTENTION,
             *operations.DROPOUTS,
-            *operations.DROPS_INSIDE,
-            *operations.FAST_PATHS,
+            *_DROPS_INSIDE,
+            *_FAST_PATHS,
         },
     )
     def computed(self, event: events.Computed) -> None:
@@ -151,7 +161,7 @@ class Modes(Detector):
             self._cuts.add(cut)
             self.report(UntrainedPass(cut.site, cut, keeps, layer, op), op)
 
-    @on(events.Computed, {"eq", "mean", "sum", *operations.COMMON_LOSSES})
+    @on(events.Computed, {"eq", "mean", "sum", *_COMMON_LOSSES})
     def scored(self, event: events.Computed) -> None:
         op = event.op
         if not self._cuts or op is None or op.leaves:
@@ -206,11 +216,11 @@ class Modes(Detector):
 def _is_on(invocation: Invocation) -> bool | None:
     """Whether the call behaves as in training. None if the two modes are alike for it."""
     name, args, kwargs = invocation.operator.name, invocation.args, invocation.kwargs
-    if name in operations.FAST_PATHS:
+    if name in _FAST_PATHS:
         return False
     if name == operations.FUSED_ATTENTION:
         return True if _rate(invocation) else None
-    if name in operations.DROPS_INSIDE:
+    if name in _DROPS_INSIDE:
         at = next((at for at, value in enumerate(args) if type(value) is float and value), None)
         return None if at is None else bool(kwargs.get("training", args[at + 1] is True))
     if name == "batch_norm":

@@ -9,6 +9,22 @@ from typing import Any
 from graphscope._facts import operations
 from graphscope._record.intercept import compat
 
+# Properties that compute something. Every other one is metadata, as are these methods.
+_COMPUTED = operations.named("T mT H mH real imag data grad is_leaf")
+_METADATA = operations.named("""
+    size dim ndimension numel nelement stride storage_offset element_size __len__ __hash__
+    is_contiguous is_floating_point is_complex is_inference is_conj get_device data_ptr
+    untyped_storage type_name _is_view _has_compatible_shallow_copy_type
+""")
+_ESCAPES = operations.named("item tolist numpy array float int complex dlpack")
+# Whose values shape the result: the first tensor's, all but its, or each operand its own result's.
+_FIRST_OPERAND = operations.named("to type_as expand_as view_as reshape_as")
+_LATER_OPERANDS = operations.named("""
+    zeros_like ones_like empty_like full_like rand_like randn_like randint_like
+    new new_zeros new_ones new_empty new_full new_tensor
+""")
+_PAIRED = operations.named("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+
 
 class Operands(enum.Enum):
     """Which tensor arguments shape the result's values."""
@@ -71,21 +87,19 @@ def operator_for(function: Any) -> Operator:
         getters = {"grad": CallType.GET_GRAD, "is_leaf": CallType.IS_LEAF}
         return Operator(
             name,
-            getters.get(name, CallType.OPERATION)
-            if name in operations.COMPUTED
-            else CallType.METADATA,
+            getters.get(name, CallType.OPERATION) if name in _COMPUTED else CallType.METADATA,
         )
     is_special = raw.startswith("__") and raw.endswith("__")
-    name = raw[2:-2] if is_special else operations.ALIASES.get(raw, raw.lstrip("_"))
-    if raw in operations.METADATA:
+    name = raw[2:-2] if is_special else operations.canonical(raw.lstrip("_"))
+    if raw in _METADATA:
         return Operator(name, CallType.METADATA)
-    if name in operations.ESCAPES and (is_special or name not in ("float", "int", "complex")):
+    if name in _ESCAPES and (is_special or name not in ("float", "int", "complex")):
         return Operator(name, CallType.ESCAPE)
     operands = Operands.ALL
-    if name in operations.PAIRED or raw.startswith(compat.FOREACH):
+    if name in _PAIRED or raw.startswith(compat.FOREACH):
         operands = Operands.PAIRED
-    elif name in operations.FIRST_OPERAND or name in operations.LATER_OPERANDS:
-        operands = Operands.FIRST if name in operations.FIRST_OPERAND else Operands.REST
+    elif name in _FIRST_OPERAND or name in _LATER_OPERANDS:
+        operands = Operands.FIRST if name in _FIRST_OPERAND else Operands.REST
     in_place = name.endswith("_") or name == "setitem"
     may_write = in_place or name in operations.KEEPS_STATISTICS | operations.RENORMALISES
     is_plain = operands is Operands.ALL and not (may_write or name in operations.SAVES_OPERANDS)

@@ -27,6 +27,7 @@ from graphscope._record.state.storages import storage_of
 # An enum's attributes are slow to read.
 _ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
 _MAX_VARIANTS = 256  # of one line, such as that of a sum over whichever experts were chosen
+_SAMPLERS = operations.named("normal bernoulli poisson")
 
 
 @dataclass(slots=True)
@@ -275,7 +276,7 @@ class Operations:
             facts.flow.got_empty |= op.leaves
         if op.detached_leaves and name in operations.SUMS:
             note_added_back([source for source in sources if source])
-        if name in operations.SAMPLERS and not _takes_only_the_shape(invocation):
+        if name in _SAMPLERS and not _takes_only_the_shape(invocation):
             mark(op, self._cuts.sampler(invocation))
         bus, clock, leaves = self._bus, self._clock, op.leaves
         is_new = call.leaves != leaves and (

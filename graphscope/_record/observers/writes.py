@@ -15,6 +15,13 @@ from graphscope._record.intercept.invocation import Invocation
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.shared import State
 
+_INITIALISES = operations.REPLACES_VALUE | operations.named(
+    "zero_ fill_ constant_ normal_ uniform_ kaiming_uniform_"
+)
+_FILLS = operations.REPLACES_VALUE | operations.named("add_ foreach_add_")
+_CLEARS = operations.named("zero_ foreach_zero_")
+_CLEARS_BY_ZERO = operations.named("fill_ mul_ constant_")
+
 
 class InPlaceWrites:
     """`Operations` calls it for each operand whose version has changed."""
@@ -51,7 +58,7 @@ class InPlaceWrites:
         for leaf in record.leaves_in(tensor) if record else ():
             if _clears(invocation):
                 leaf.zeroed_at = site.plain
-            if name in operations.INITIALISES:
+            if name in _INITIALISES:
                 leaf.initialised = self._state.clock.tick()
             self._updates.wrote_leaf(
                 leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
@@ -66,7 +73,7 @@ class InPlaceWrites:
             grads.clear(mask, call.site, to_none=False)
         elif call.context is not Context.NONE:
             return
-        elif invocation.operator.name in operations.FILLS:
+        elif invocation.operator.name in _FILLS:
             grads.assign(mask)
         else:
             grads.edit(mask)
@@ -77,4 +84,4 @@ def _clears(invocation: Invocation) -> bool:
     name, args = invocation.operator.name, invocation.args
     value = invocation.kwargs.get("val", args[-1] if args else None)
     by_zero = isinstance(value, int | float) and value == 0
-    return name in operations.CLEARS or (by_zero and name in operations.CLEARS_BY_ZERO)
+    return name in _CLEARS or (by_zero and name in _CLEARS_BY_ZERO)

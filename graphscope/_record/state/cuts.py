@@ -20,6 +20,15 @@ from graphscope._record.intercept.variables import local_variables
 
 _MAX_OPEN_FUNCTIONS = 256
 _NO_RSAMPLE = ("Bernoulli", "Binomial", "Poisson", "Geometric", "VonMises", "MixtureSameFamily")
+_EXPLICIT_CUTS = operations.named(
+    "detach detach_ data tensor as_tensor asarray new_tensor deepcopy"
+)
+# How a sample meets its own distribution in a log-probability or a straight-through estimator.
+_SCORES = operations.named("""
+    sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits
+    gaussian_nll_loss poisson_nll_loss mse_loss l1_loss
+""")
+_KEEPS_SAMPLE = operations.named("detach data clamp stack cat getitem")
 
 
 class _ThreadState(threading.local):
@@ -104,7 +113,7 @@ class Cuts:
             site, name, _ = self.function_call(invocation, now)
             kind = CutKind.COMPILED if name == compat.COMPILED else CutKind.FUNCTION
             return self._cut(kind, name, site, invocation)
-        if name in operations.EXPLICIT_CUTS or invocation.operator.call_type is CallType.ESCAPE:
+        if name in _EXPLICIT_CUTS or invocation.operator.call_type is CallType.ESCAPE:
             return self._cut(CutKind.EXPLICIT, name, site, invocation)
         if torch.is_inference_mode_enabled():
             return self._cut(CutKind.INFERENCE, "inference_mode", site, invocation)
@@ -139,16 +148,14 @@ class Cuts:
         """A sample that meets its own distribution again needs no gradient through it."""
         site = invocation.call.site
         scoring = (site.via or site.place.function).endswith("log_prob")
-        if not scoring and invocation.operator.name not in operations.SCORES:
+        if not scoring and invocation.operator.name not in _SCORES:
             return
         operands = [op for op in sources if op]
         for sample in operands:
             for cut in self.samples.intersection(sample.detached_leaves):
                 direct = sample.site and cut.site and sample.site.place[:2] == cut.site.place[:2]
                 met = any(op is not sample and op.leaves & cut.leaves for op in operands)
-                cut.scored |= scoring or (
-                    met and bool(direct or sample.name in operations.KEEPS_SAMPLE)
-                )
+                cut.scored |= scoring or (met and bool(direct or sample.name in _KEEPS_SAMPLE))
 
 
 def sever(op: Op, cut: Cut) -> Op:

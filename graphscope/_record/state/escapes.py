@@ -25,6 +25,9 @@ from graphscope._source import dataflow
 
 _MAX_VALUES = 1024
 _MAX_EQUAL = 4
+_CONSTRUCTORS = operations.named(
+    "tensor as_tensor asarray new_tensor full full_like new_full scalar_tensor"
+)
 
 
 class Escapes:
@@ -83,7 +86,7 @@ class Escapes:
         self, invocation: Invocation, operands: list[Tensor], known: list[Op | None]
     ) -> list[Op]:
         """The escaped values that this call brings back in."""
-        constructs = invocation.operator.name in operations.CONSTRUCTORS
+        constructs = invocation.operator.name in _CONSTRUCTORS
         values = invocation.args if constructs else [a for a in invocation.args if _is_foreign(a)]
         strangers = [t for t, op in zip(operands, known, strict=False) if op is None]
         if not values and not strangers:

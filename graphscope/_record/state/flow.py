@@ -38,6 +38,12 @@ from graphscope._record.state.storages import Storages
 
 _ORIGINALS = "graphscope.originals"
 STARTED = "graphscope.started"  # when a custom Function's forward began
+# torch makes these nodes by itself: after a write to the base of a view, or in gradcheck.
+_REBUILT = operations.named("""
+    AsStrided View UnsafeView Select Slice Alias T Transpose Permute Expand Squeeze Unsqueeze
+    ReshapeAlias Unbind Split SplitWithSizes Diagonal Unfold ViewAsReal ViewAsComplex CopySlices
+    UndefinedGrad
+""")
 
 
 class Flow:
@@ -236,7 +242,7 @@ class Flow:
         elif function and (backward := _own_backward(function)):
             self._facts.flow.custom_backwards[op.grad_fn] = backward
             self._bus.emit(events.FunctionApplied(op, node, function, Site(backward), sources))
-        elif not (function or site or name in operations.REBUILT):
+        elif not (function or site or name in _REBUILT):
             self._unseen(op, number)
 
     def edge_source(self, edge: Node | None) -> Op | None:
