@@ -78,7 +78,8 @@ class FutureProbe:
 
         def is_past(support: Support) -> bool:
             for size, indices in zip(support.shape, support.indices, strict=True):
-                if size >= shortest and indices[-1] < seen.own_target:
+                start = shift.start if size >= shift.start + shortest else 0
+                if size >= shortest and indices[-1] < start + seen.own_target:
                     return True
                 if width > 1 and size >= shortest * width and not size % width:  # with the batch
                     ways = ([i % (size // width) for i in indices], [i // width for i in indices])
@@ -93,10 +94,11 @@ class FutureProbe:
         behind = step.graph.ancestors(operand, step.fed.__contains__) if operand else []
         is_summary = operand is not None and self._is_summary(op, operand, shortest)
         encodes = any(each.name in operations.ATTENDS | operations.RECURRENT for each in behind)
+        squares = [(n, n) for n in (length, shift.start + length, shift.start + length - 1)]
         op = seen.dependence.pooling(op, operand, length) or op
         if operand and operand.name == "pad" and op.name.startswith("conv"):
             op = operand
-        elif op.name in operations.PRODUCTS and (op.shape or ())[-2:] == (length, length):
+        elif op.name in operations.PRODUCTS and (op.shape or ())[-2:] in squares:
             op = self._softmax_of(op) or op
         attends = op.name in operations.ATTENDS | operations.PRODUCTS
         return FutureLeak(
@@ -104,8 +106,8 @@ class FutureProbe:
             op.name,
             op,
             self._output.loss,
-            seen.own_target - 1,
-            seen.furthest,
+            shift.start + seen.own_target - 1,
+            shift.start + seen.furthest,
             everywhere,
             encoded=is_summary and encodes,
             masks=tuple(self._masks) if attends else (),

@@ -25,6 +25,7 @@ class Shift(NamedTuple):
     offset: int
     # By position and then by the other axes: each scored target's flat index, and -1 for the rest.
     places: Tensor
+    start: int = 0  # the entry's own position, in a sequence that is joined from several
 
 
 def find_shifts(step: Step, output: Output) -> list[Shift]:
@@ -41,7 +42,26 @@ def find_shifts(step: Step, output: Output) -> list[Shift]:
                 ways = (_match(data, axis, target, each) for each in _layouts(data, axis, places))
                 if match := next(filter(None, ways), None):
                     found.append(Shift(entry, axis, *match))
-    return found
+    return found or list(_joined(step.entries_of(output), target, places))
+
+
+def _joined(entries: list[Note], target: Tensor, places: Tensor) -> Iterator[Shift]:
+    """Rows of tokens that follow one another, such as a caption's and then a picture's.
+
+    The targets may number each part's tokens from a base of its own. The last part is probed.
+    """
+    parts = [(each, _comparable(each, target)) for each in entries if each.op.name == "embedding"]
+    ids = [data for _, data in parts if data is not None and data.dim() == 2]
+    if len(ids) != len(parts) or len(ids) < 2 or len({len(each) for each in ids}) > 1:
+        return
+    start, last = sum(each.size(1) for each in ids[:-1]) - 1, ids[-1].t()
+    if len(places) % last.size(1):
+        return
+    own = places.view(last.size(1), -1).t()[start:][: len(last) - 1]  # the last is no input
+    tokens = last[: len(own)][own >= 0]
+    is_telling = len(own) > 1 and len(tokens) * math.log2(len(tokens.unique()) or 1) >= _BITS
+    if is_telling and len((target[own[own >= 0]] - tokens).unique()) == 1:
+        yield Shift(parts[-1][0], 1, 0, own, start + 1)
 
 
 def _scored(output: Output) -> Tensor | None:

@@ -133,3 +133,18 @@ def test_a_summary_or_a_scored_prefix_gets_a_note(train, body, doubt):
     (note,) = leaks(train("nn.GRU(8, 8, batch_first=True)", body))
     assert note.severity == "note"
     assert doubt in note.message
+
+
+JOINED = """
+    prompts, answers, head = nn.Embedding(9, 8), nn.Embedding(30, 8), nn.Linear(8, 39)
+    prompt, answer = torch.randint(9, (4, 3)), torch.randint(30, (4, 10))
+    x = torch.cat([prompts(prompt), answers(answer)], 1)[:, :-1]
+    y = F.scaled_dot_product_attention(x, x, x, is_causal={})  # <-
+    F.cross_entropy(head(y).mT, torch.cat([prompt, answer + 9], 1)[:, {}]).backward()
+"""
+
+
+def test_a_sequence_that_is_joined_from_two_embeddings(run):
+    run(JOINED.format(False, "1:"), probe=True).assert_blames("future-leak")
+    run(JOINED.format(True, "1:"), probe=True).assert_quiet()
+    run(JOINED.format(False, ":-1"), probe=True).assert_quiet()  # it returns what it is given
