@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="the stand-in device is built with g++")
 def test_on_a_device_that_is_not_the_cpu():

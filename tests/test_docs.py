@@ -62,6 +62,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_real_output(tmp_path):
     demo = [sys.executable, ROOT / "examples" / "frozen_encoder.py"]
     output = subprocess.run(demo, cwd=tmp_path, capture_output=True, encoding="utf-8", check=True)

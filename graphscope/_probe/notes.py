@@ -104,7 +104,8 @@ def spread_of(tensor: Tensor) -> Tensor | None:
 
 def _data_of(op: Op, operands: list[Tensor], live: list[Tensor], output: Tensor) -> Tensor | None:
     if op.name in operations.LOSSES:
-        return operands[1].detach() if len(operands) > 1 else None
+        target = 2 if op.name == "linear_cross_entropy" else 1  # that one takes a weight first
+        return operands[target].detach() if len(operands) > target else None
     if any(each.grad_fn is None and each.shape == output.shape for each in live):
         return None  # a mask or noise on a weight
     plain = (each for each in operands if not each.requires_grad and each.dim())

@@ -1,4 +1,5 @@
 import pytest
+import torch.nn.functional as F
 
 # Each case is the middle of a language model, from `x` [4, 12, 8] to `x`.
 PROGRAM = """
@@ -148,3 +149,16 @@ def test_a_sequence_that_is_joined_from_two_embeddings(run):
     run(JOINED.format(False, "1:"), probe=True).assert_blames("future-leak")
     run(JOINED.format(True, "1:"), probe=True).assert_quiet()
     run(JOINED.format(False, ":-1"), probe=True).assert_quiet()  # it returns what it is given
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="an older torch")
+def test_a_loss_that_includes_the_last_layer(run):
+    run(
+        """
+        embed, head = nn.Embedding(50, 8), nn.Linear(8, 50, bias=False)
+        rnn, ids = nn.GRU(8, 4, batch_first=True, bidirectional=True), torch.randint(50, (4, 17))
+        hidden = rnn(embed(ids[:, :-1]))[0].flatten(0, 1)  # <-
+        F.linear_cross_entropy(hidden, head.weight, ids[:, 1:].flatten()).backward()
+        """,
+        probe=True,
+    ).assert_blames("future-leak")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 pytest.importorskip("lightning")
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 FIT = """
     import lightning

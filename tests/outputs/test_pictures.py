@@ -173,6 +173,7 @@ def test_the_bundled_graphviz_comes_first_and_the_systems_second(tmp_path, monke
         ("while True: pass", "did not finish"),
     ],
 )
+@pytest.mark.slow
 def test_with_no_layout_the_source_is_written(run, tmp_path, monkeypatch, capsys, program, advice):
     monkeypatch.setattr(layout, "_commands", lambda form: [[sys.executable, "-c", program]])
     monkeypatch.setattr(layout, "SECONDS", 3)

@@ -201,6 +201,7 @@ def test_with_no_stdout_the_diagnosis_goes_to_stderr(capsys, is_none):
     assert "error[graph-cut]" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_importing_and_showing_draw_no_random_number(tmp_path):
     program = """
 import random, torch, graphscope
