@@ -58,4 +58,12 @@ def test_an_installed_copy_works(route, tmp_path):
     done = call(site / "bin" / "graphscope", *words, status=1, **options)
     assert "frozen_encoder.py:19 in Classifier.forward" in done.stdout
     assert "cut by .detach()" in (tmp_path / "graph.svg").read_text(encoding="utf-8")
+    looking = (ROOT / "README.md").read_text(encoding="utf-8").split("```python\n")[2]
+    setup = "from frozen_encoder import *; criterion = nn.CrossEntropyLoss()\n"
+    done = call(sys.executable, "-c", setup + looking.partition("```")[0], **options)
+    assert "features = features.detach()" in done.stdout
+    programs = ["frozen_encoder.py"] * 2
+    assert (
+        "the runs agree" in call(site / "bin" / "graphscope", "diff", *programs, **options).stdout
+    )
     assert "function drawBox" in (tmp_path / "page.html").read_text(encoding="utf-8")

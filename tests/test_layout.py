@@ -71,6 +71,15 @@ def test_a_detector_sees_neither_the_recorder_nor_another_detector():
         assert hidden.isdisjoint(imports(module)), module
 
 
+def test_a_detector_assigns_to_nothing_in_the_shared_state():
+    for module in (*inside("_record.detectors"), *inside("_record.values"), *inside("_probe")):
+        nodes = ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))
+        targets = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store | ast.Del)]
+        written = [t for t in map(ast.unparse, targets) if re.match(r"(self\.)?state\.", t)]
+        # The values that `values=True` puts on the graph are that detector's own.
+        assert [each for each in written if ".graph.values[" not in each] == [], module
+
+
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():
     users = {m for m in MODULES if any(name.split(".")[0] == "torch" for name in imports(m))}
     beside = {*inside("_record"), *inside("_probe"), *inside("_fix.trial")}

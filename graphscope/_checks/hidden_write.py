@@ -33,7 +33,7 @@ noise.square().sum().backward()
 ## When it can be wrong
 
 Some methods change weights between forward and backward on purpose. Writes through numpy are
-found by comparing memory, on the CPU only, and past 64 KiB only a sample of it; the finding then
+found by comparing memory, on the CPU only, and of a large data set only a sample; the finding then
 points at the save, as there is no call to see.
 """
 

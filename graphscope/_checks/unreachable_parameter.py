@@ -220,7 +220,7 @@ def _calls_around(op: Op) -> Iterator[ModuleCall]:
 
 def _last_inside(analysis: Analysis, owner: Module | Leaf) -> Op | None:
     """For a layer that was only seen to run under `no_grad`."""
-    inside = (op for op in analysis.ops.values() if op.module and owner in op.module.lineage())
+    inside = (op for op in analysis.ops.values() if op.module and owner in [*op.module.lineage()])
     return max(inside, key=lambda op: op.id, default=None)
 
 

@@ -84,7 +84,7 @@ class Items(dict[str, dict[str, Any]]):
         call = self._levels.calls.get(item)
         largest = max(rows, key=lambda row: math.prod(row.shape), default=None)
         whole = self._layers.get(call.module) if call else largest
-        update = whole and whole.update
+        update = whole.update if whole else None
         shape = "" if output.shape is None else shape_text(output.shape)
         flows = any(node.id in self._graph.on_gradient_path for node in nodes)
         marks = sorted({mark.finding for node in nodes for mark in node.marks})

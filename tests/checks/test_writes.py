@@ -184,3 +184,13 @@ def test_a_write_under_offloading_counts_unless_the_hook_copies(run):
     run(MODEL, program.format("torch.autograd.graph.save_on_cpu()")).assert_blames("hidden-write")
     copying = "torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t)"
     run(MODEL, program.format(copying)).assert_quiet()
+
+
+def test_a_write_through_numpy_to_one_element_of_a_large_tensor(run):
+    (finding,) = run("""
+        x = torch.from_numpy(array := np.ones((512, 256), "float32"))
+        loss = nn.Linear(256, 1)(x).square().mean()
+        array[77, 201] = 9
+        loss.backward()
+    """).alarms
+    assert finding.kind == "hidden-write"

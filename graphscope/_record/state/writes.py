@@ -11,6 +11,8 @@ from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.storages import StorageRecord, Storages, Unchecked, storage_of
 
+_DATA_SET = 16  # times the bytes that an operation reads of it: such memory is only sampled
+
 
 class Writes:
     """Logs the writes to each storage, for `SavedTensorInspector` to read."""
@@ -70,10 +72,10 @@ class Writes:
     def expose(self, tensor: Tensor) -> None:
         record = self._storages.of(tensor)
         if record is not None:
-            self.compare(record)
+            self.compare(record, reading=tensor.numel() * tensor.element_size())
             self.last_exposed = self._clock.tick()
 
-    def compare(self, record: StorageRecord) -> None:
+    def compare(self, record: StorageRecord, reading: int | None = None) -> None:
         """Only for memory that torch is about to read too: any other may have been unmapped."""
         before, known_good = record.fingerprint, record.fingerprinted
         self._refresh(record)
@@ -82,8 +84,14 @@ class Writes:
             write = Write(None, "numpy")
             record.log_unchecked(Unchecked(known_good, write, Bypass.OUTSIDE, before))
             self.last_unchecked = max(self.last_unchecked, known_good)
+        if reading is not None and (now := record.fingerprint) and now.size > fingerprints.WHOLE:
+            sampled = now.size > _DATA_SET * reading
+            if sampled != now.is_sampled and (storage := record.storage()) is not None:
+                record.fingerprint = fingerprints.take(storage, sampled=sampled)
 
     def _refresh(self, record: StorageRecord) -> None:
-        storage = record.storage()
-        record.fingerprint = None if storage is None else fingerprints.take(storage, sampled=True)
+        storage, sampled = record.storage(), not record.fingerprint or record.fingerprint.is_sampled
+        record.fingerprint = (
+            None if storage is None else fingerprints.take(storage, sampled=sampled)
+        )
         record.fingerprinted = self._clock.tick()
