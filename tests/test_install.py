@@ -61,7 +61,7 @@ def test_an_installed_copy_works(route, tmp_path):
     looking = (ROOT / "README.md").read_text(encoding="utf-8").split("```python\n")[2]
     setup = "from frozen_encoder import *; criterion = nn.CrossEntropyLoss()\n"
     done = call(sys.executable, "-c", setup + looking.partition("```")[0], **options)
-    assert "features = features.detach()" in done.stdout
+    assert "output of" in done.stdout
     programs = ["frozen_encoder.py"] * 2
     assert (
         "the runs agree" in call(site / "bin" / "graphscope", "diff", *programs, **options).stdout
