@@ -40,7 +40,7 @@ lint: .venv/.dev
 
 test-on: .venv/.dev
 	$(BIN)/uv venv --quiet --allow-existing --seed --python $(PYTHON) $(OTHER)
-	$(BIN)/uv pip install --quiet --python $(OTHER) torch==$(TORCH) --editable ".[test-all]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(OTHER) torch==$(TORCH) --editable ".[test-all]"
 	$(OTHER)/bin/python -m pytest -n 2
 
 bench: .venv/.dev

@@ -58,7 +58,7 @@ from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _cuts
 from graphscope._facts import operations
-from graphscope._facts.flow import CutKind, Op
+from graphscope._facts.flow import CutKind, Op, union
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, Refused
 from graphscope._facts.places import Site
@@ -138,13 +138,17 @@ def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
     if all(movement_of(analysis, leaf).written_at for leaf in analysis.leaves(blame.leaves)):
         return True  # the program moves these weights itself, as it does those of an average
     meetings = [
-        (graph, op)
+        (graph, op, target)
         for graph in analysis.graphs
         for op in graph.upstream
-        if op.leaves
-        and any(blame.cut in e.detached_leaves and not e.leaves for e in graph.inputs(op))
+        for target in graph.inputs(op)
+        if op.leaves and blame.cut in target.detached_leaves and not target.leaves
     ]
-    return bool(meetings) and all(_compares(graph, op) for graph, op in meetings)
+    # A value that the learner has shaped, as it picks a codebook's row, is part of the learner.
+    return bool(meetings) and all(
+        _compares(graph, op) and not union(target.detached_leaves.values()) & analysis.reached
+        for graph, op, target in meetings
+    )
 
 
 def _compares(graph: OpGraph, op: Op) -> bool:

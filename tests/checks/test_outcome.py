@@ -200,3 +200,16 @@ def test_a_held_network_under_no_grad_is_a_teacher_if_the_program_moves_it(run, 
                 {update}
     """)
     result.assert_blames("graph-cut") if update == "pass" else result.assert_quiet()
+
+
+def test_a_table_whose_row_the_learner_picks_is_no_teacher(run):
+    run("""
+        encoder, levels = nn.Linear(4, 8), nn.Parameter(torch.linspace(-1, 1, 4))
+        optimizer = torch.optim.Adam([*encoder.parameters(), levels])
+        for x in torch.randn(3, 8, 4):
+            h = encoder(x)
+            nearest = levels[(h.detach().unsqueeze(-1) - levels.detach()).abs().argmin(-1)]
+            optimizer.zero_grad()
+            F.mse_loss(h, nearest.detach()).backward()  # <-
+            optimizer.step()
+    """).assert_blames("graph-cut")
