@@ -14,6 +14,7 @@ from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
+from graphscope._facts.gaps import CompiledRegion
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
 from graphscope._facts.terms import TermFacts
@@ -96,6 +97,13 @@ def blames(analysis: Analysis) -> list[Blame]:
     for blame in (each for each in found.values() if each.cut.escapes):
         blame.leaves |= blame.cut.leaves & missing
         missing &= ~blame.leaves
+
+    # A value that is off the graph cannot always be followed into compiled code.
+    if any(isinstance(gap, CompiledRegion) for gap in facts.gaps):
+        explicit = {cut: cut.leaves for cut in analysis.cuts if cut.kind is CutKind.EXPLICIT}
+        for blame in cover(explicit, missing):
+            found.setdefault(blame.cut, replace(blame, inferred=True)).leaves |= blame.leaves
+            missing &= ~blame.leaves
 
     for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, only_penalised(analysis)):
         found.setdefault(blame.cut, replace(blame, is_penalised=True)).leaves |= blame.leaves

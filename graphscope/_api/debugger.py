@@ -161,6 +161,7 @@ class Debugger:
         debugger.botframe = [None, *stack(frame)][-1]
         debugger.skip = {*(debugger.skip or ()), "graphscope.*"}
         debugger.nosigint = True  # or after `continue`, Ctrl-C would no longer end the program
+        debugger.mode = None  # from Python 3.14, an "inline" pdb answers `quit` with `sys.exit`
         # Wrapped, not just called: stepping leads to further prompts.
         debugger.interaction = at_prompt()(debugger.interaction)
         if not (sys.stdin and sys.stdin.isatty()):

@@ -211,7 +211,8 @@ class Graph(Dag[Node], Sequence[Node]):
         named |= {self.calls[call].module: node for call, node in self.outputs.items()}
         named |= {n.name: n for n in self.nodes if n.role in (Role.PARAMETER, Role.LEAF)}
         named |= {n.name: n for n in self.nodes if n.where is None and n.name != "data"}  # buffers
-        named = {"loss": node for node in self.nodes if node.is_loss} | named  # whatever its name
+        if losses := [node for node in self.nodes if node.is_loss]:
+            named.setdefault("loss", losses[-1])
         if self.variable:
             named |= {f"{self.variable}.{name}".rstrip("."): node for name, node in named.items()}
         for node in self.nodes:
