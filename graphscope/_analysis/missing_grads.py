@@ -14,7 +14,6 @@ from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
-from graphscope._facts.gaps import CompiledRegion
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.places import Site
 from graphscope._facts.terms import TermFacts
@@ -99,9 +98,11 @@ def blames(analysis: Analysis) -> list[Blame]:
         missing &= ~blame.leaves
 
     # A value that is off the graph cannot always be followed into compiled code.
-    if any(isinstance(gap, CompiledRegion) for gap in facts.gaps):
-        explicit = {cut: cut.leaves for cut in analysis.cuts if cut.kind is CutKind.EXPLICIT}
-        for blame in cover(explicit, missing):
+    if facts.has_untraced_ops:
+        ends = {end.id for end in dead_ends(analysis, missing)}
+        cuts = (op.cut for op in analysis.ops.values() if not ends.isdisjoint(op.parents))
+        last = {cut: cut.leaves for cut in cuts if cut and cut.kind is CutKind.EXPLICIT}
+        for blame in cover(last, missing):
             found.setdefault(blame.cut, replace(blame, inferred=True)).leaves |= blame.leaves
             missing &= ~blame.leaves
 
