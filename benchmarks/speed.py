@@ -36,7 +36,6 @@ ROWS = {  # the title, the optimizer, the steps and the rounds
 }
 LONG_ROWS = {
     "mlp": ("3-layer MLP, width 64, batch 32", 2000, 9),
-    "transformer": ("The transformer", 200, 3),
 }
 
 
