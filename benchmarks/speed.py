@@ -32,7 +32,6 @@ ROWS = {  # the title, the optimizer, the steps and the rounds
     "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", SGD, 3, 31),
     "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", SGD, 3, 15),
     "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", SGD, 3, 31),
-    "distilgpt2": ("distilgpt2, 2 x 64 tokens", SGD, 3, 5),
 }
 LONG_ROWS = {
     "mlp": ("3-layer MLP, width 64, batch 32", 2000, 9),

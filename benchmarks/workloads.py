@@ -79,14 +79,6 @@ def gpt2(layers=4, width=32, tokens=(4, 16)):
     return list(model.parameters()), lambda: model(ids, labels=ids).loss
 
 
-def distilgpt2():
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    tokens = torch.randint(50_000, (2, 64))
-    return list(model.parameters()), lambda: model(tokens, labels=tokens).loss
-
-
 def large_logits():
     model = nn.Sequential(nn.Embedding(50_000, 32), nn.Linear(32, 50_000))
     ids = torch.randint(50_000, (8, 257))
