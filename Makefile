@@ -26,7 +26,7 @@ demo: .venv/.demo
 	$(BIN)/python examples/frozen_encoder.py
 	@echo "The picture is in graph.svg"
 
-# All that runs in one process, with no download, browser or compiler.
+# The quick tests, which run in one process, with no download, browser or compiler.
 test: .venv/.test
 	$(BIN)/python -m pytest -n auto --all-messages -m "not slow"
 

@@ -212,6 +212,7 @@ def check_arrows(trace, truth, plan):
     assert drawn == (truth.norms.keys() if passes_through else fed)
 
 
+@pytest.mark.slow
 @settings(max_examples=120, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(plans)
 def test_all_that_is_shown_is_what_plain_torch_measures(plan):

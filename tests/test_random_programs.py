@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,6 +77,7 @@ def train(plan, fault, keeps_all, context):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=250, derandomize=True, deadline=None, database=None)
 @given(steps, faults, st.booleans())
 def test_a_trace_changes_nothing_and_knows_who_got_no_gradient(plan, fault, keeps_all):

@@ -160,6 +160,7 @@ def train(depth, optimizer_class, fault, place, start):
     return is_still or not all(p.isfinite().all() for p in layers.parameters())
 
 
+@pytest.mark.slow
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     st.integers(2, 4),

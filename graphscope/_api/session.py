@@ -169,7 +169,7 @@ class Session:
         return self._has_no_block or self._token in _enclosing.get()
 
     def _diagnose(self, recorder: Recorder) -> Report:
-        with recorder.state.clock.lock:
+        with recorder.state.guard.lock:
             try:
                 return diagnose(recorder.facts, self.options, recorder.state.guard.note)
             except Exception as error:

@@ -1,5 +1,6 @@
 """Entering, leaving and misusing a trace."""
 
+import functools
 import gc
 import sys
 import threading
@@ -307,11 +308,14 @@ def test_a_thread_from_before_the_block_is_a_gap_and_no_alarm():
     assert any("out of sight" in gap for gap in trace.gaps)
 
 
-def test_threads_that_train_side_by_side_are_quiet():
-    with graphscope.trace(show=False) as trace, ThreadPoolExecutor(4) as pool:
-        list(pool.map(train, [nn.Linear(2, 1) for _ in range(4)], [50] * 4))
-    trace.assert_clean()
-    assert len(trace.parameters) == 8
+def test_threads_that_train_side_by_side_are_quiet(request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(2e-5)  # so that they interrupt each other everywhere
+    for _ in range(10):
+        with graphscope.trace(show=False) as trace, ThreadPoolExecutor(4) as pool:
+            list(pool.map(train, [nn.Linear(2, 1) for _ in range(4)], [12] * 4))
+        trace.assert_clean()
+        assert len(trace.parameters) == 8
 
 
 def test_ignoring_by_kind_by_name_and_by_comment(run):

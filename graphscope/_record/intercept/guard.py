@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bdb
 import os
+import threading
 from collections.abc import Callable
 from typing import ParamSpec
 
@@ -22,6 +23,9 @@ class ErrorGuard:
 
     def __init__(self, facts: Facts) -> None:
         self.active = True  # once False, whatever is still hooked in does nothing
+        # Threads may train side by side. It is held in each hook, while a backward is entered or
+        # left, and while a report is made; never while torch works, as a device's thread needs it.
+        self.lock = threading.RLock()
         self._facts = facts
         self._strict = os.environ.get("GRAPHSCOPE_STRICT") == "1"
         self._stated: set[str] = set()
@@ -55,7 +59,7 @@ class ErrorGuard:
             if is_compiling() or not self.active:
                 return
             try:
-                with compat.no_torch_function():
+                with self.lock, compat.no_torch_function():
                     hook(*args, **kwargs)
             except Exception as error:
                 self.note(doing, error, invalidates)

@@ -44,21 +44,21 @@ class Backwards:
     ) -> Observation:
         """`ready` may open a debugger, so the loss is read first, even from a device."""
         state, clock = self._state, self._state.clock
-        with clock.lock:
+        with state.guard.lock:
             self.collect_strays()
             this = self._describe(invocation)
         try:
-            with clock.lock:
+            with state.guard.lock:
                 self._begin(this, invocation)
             if ready:
                 state.scalars.flush()
                 ready(invocation.frame)
             result = yield
         finally:
-            with clock.lock:
+            with state.guard.lock:
                 clock.backward_returns()
                 state.requests.backward_returned(this.root.leaves)
-        with clock.lock:
+        with state.guard.lock:
             if isinstance(result, Raised):
                 self._fail(this, result.error)
             else:
@@ -169,7 +169,7 @@ class Backwards:
     def collect_strays(self) -> None:
         """Gradients that arrived outside any backward we saw."""
         state = self._state
-        with state.clock.lock:
+        with state.guard.lock:
             if state.leaves.arrivals and not state.clock.running:
                 filled, arrivals = self._arrivals(-1)
                 state.grads.fill(Accumulation(None, filled))

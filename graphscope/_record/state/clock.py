@@ -23,7 +23,6 @@ class Clock:
     def __init__(self, facts: ClockFacts, optimizers: list[Optimizer]) -> None:
         self.step = 1  # that the latest backward or update belongs to
         self.tick = itertools.count().__next__
-        self.lock = threading.RLock()  # held while a backward is entered or left, or a report made
         self.last_graph_op = BEFORE_THE_TRACE
         self.last_backward = BEFORE_THE_TRACE
         self.last_free = BEFORE_THE_TRACE  # a backward without retain_graph
