@@ -61,10 +61,14 @@ from graphscope._source import files
 
 KIND = Kind("loss-broadcast", rank=64)
 
-_JOINS = (operations.ARITHMETIC | operations.DISTANCES | {"kl_div"}) - {
-    "sum",
-    "mean",
-}
+_JOINS = (
+    (operations.ARITHMETIC - {"sum", "mean"})
+    | operations.DISTANCES
+    | operations.named("""
+    kl_div dist xlogy gaussian_nll_loss poisson_nll_loss multilabel_soft_margin_loss
+    hinge_embedding_loss
+""")
+)
 _VIEWS = operations.SAME_NUMBERS | {"getitem"}
 _ELEMENTWISE = operations.named("""
     add add_ sub sub_ rsub mul mul_ div div_ rdiv neg abs pow pow_
@@ -75,7 +79,7 @@ _ON_EACH = (
     _ELEMENTWISE | operations.DISTANCES | operations.SAME_NUMBERS - {"t", "T", "mT", "transpose"}
 )
 _LINEAR = operations.SAME_NUMBERS | {"add", "sub", "rsub", "neg", "mean"}
-_AVERAGES = {"sum", "mean", "nanmean", "norm", "vector_norm"}
+_AVERAGES = {"sum", "mean", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"}
 
 
 class _Crossing(NamedTuple):
@@ -114,6 +118,7 @@ def _crossing(analysis: Analysis, graph: OpGraph, op: Op) -> _Crossing | None:
         shapes = list(analysis.section(LossFacts).crossed.get(op.site, ()))
     elif op.name in _JOINS and not graph.is_layer(op):
         shapes = [parent.shape for parent in graph.inputs(op) if parent.shape is not None]
+        shapes = shapes[:2] if op.name in operations.LOSSES else shapes  # the input and the target
     if len(shapes) == 2 and losses.are_crossed(*shapes):
         return _Crossing(*sorted(shapes, key=len))
     return None

@@ -68,7 +68,7 @@ from graphscope._source import files
 
 KIND = Kind("loss-input", rank=62)
 
-_PROBABILITIES = {"softmax", "sigmoid", "sigmoid_"}
+_PROBABILITIES = {"softmax", "softmin", "sigmoid", "sigmoid_"}
 _LOGS = {"log_softmax", "log_sigmoid"}
 _SLACK = 1e-3  # above zero, as the logarithm of `p + eps` may be
 _OFF_ONE = 0.05  # in a sum of probabilities, which half precision blurs
@@ -174,7 +174,7 @@ def _only_picks(graph: OpGraph, op: Op) -> bool:
 def _not_logs(analysis: Analysis, graph: OpGraph, op: Op, call: LossCall) -> Iterator[Claim]:
     source, values, takes = graph.inputs(op)[0], call.input, "log-probabilities"
     if made := _made_by(graph, op, _PROBABILITIES) or _mixture(graph, op, call):
-        better = "log_softmax" if made.name == "softmax" else "logsigmoid"
+        better = "log_softmax" if made.name.startswith("softm") else "logsigmoid"
         fix = f"use {better} in place of {_plain(made)}"
         yield _claim(analysis, op, takes, "probabilities", fix, made)
     elif values and values.high > _SLACK:

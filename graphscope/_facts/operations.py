@@ -104,7 +104,7 @@ DISTANCES = named("mse_loss l1_loss smooth_l1_loss huber_loss")  # element by el
 # The same numbers, in another shape or type.
 SAME_NUMBERS = named("""
     view view_as reshape reshape_as flatten unflatten squeeze squeeze_ unsqueeze unsqueeze_ permute
-    transpose t T mT movedim contiguous clone to float double half bfloat16 type type_as
+    ravel transpose t T mT movedim contiguous clone to float double half bfloat16 type type_as
     cpu cuda detach data
 """)
 # Some of the same numbers, or averages of them: probabilities stay probabilities.
@@ -112,7 +112,7 @@ SELECTS = SAME_NUMBERS | named("""
     getitem index_select masked_select narrow select chunk split unbind cat stack vstack
     expand repeat clamp clamp_ clamp_min dropout dropout1d dropout2d dropout3d mean
     interpolate avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d pack_padded_sequence
-    setitem copy_ gather masked_fill pad
+    setitem copy_ gather masked_fill pad hstack expand_as avg_pool3d adaptive_avg_pool3d
 """)
 ARITHMETIC = named("add add_ sub sub_ rsub mul mul_ div div_ rdiv neg sum mean nanmean")
 LOGARITHMS = named("log log_ log1p log_softmax log_sigmoid logsumexp logaddexp logcumsumexp")

@@ -74,3 +74,20 @@ def test_two_outputs_that_the_loss_itself_pairs_are_quiet(run):
     run(
         SETUP, "wins = model(x + 1)[:, 0].unsqueeze(1)\n(wins - flat).square().mean().backward()"
     ).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "torch.linalg.vector_norm(p - y)",
+        "torch.dist(p, y)",
+        "F.gaussian_nll_loss(p, y, torch.ones_like(p))",
+        "F.poisson_nll_loss(p, y)",
+        "-torch.xlogy(y, p.sigmoid()).mean()",
+        "(p - y).absolute().ravel().mean()",
+    ],
+)
+def test_each_spelling_of_a_distance(run, loss):
+    program = "y, p = torch.rand(8), nn.Linear(4, 1)(torch.randn(8, 4)){}\n({}).backward()  # <-"
+    run(program.format("", loss)).assert_blames("loss-broadcast")
+    run(program.format(".squeeze(1)", loss)).assert_quiet()
