@@ -28,7 +28,5 @@ def _variable(op: Op) -> str | None:
     """A criterion's last operation is named where the criterion was called."""
     if op.site is None or op.site.via.startswith("GradScaler."):
         return None
-    calls = walk([op.call], lambda call: [call.parent] if call and call.parent else [])
-    sites = [*reversed([call.site for call in calls if call]), op.site]
-    names = (lookup.result_name(site.own) for site in sites)
+    names = (lookup.result_name(site.own) for site in reversed([*op.sites]))
     return next((name for name in names if name and ", " not in name), None)

@@ -72,7 +72,7 @@ from graphscope._analysis.missing_grads import (
 )
 from graphscope._analysis.naming import definition
 from graphscope._checks import _cuts
-from graphscope._facts.flow import CutKind, LeafSet, Module, ModuleCall, Op, union
+from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -200,22 +200,16 @@ def _is_offered(analysis: Analysis, end: Op | None) -> bool:
         return True
     useful = [op for graph in analysis.graphs if end.id in graph.by_id for op in graph.upstream]
     lines = {site.place for op in useful for site in op.sites}
-    place, call = end.site.place, end.call
-    while call:
+    useful_calls = {call for op in useful for call in op.calls}
+    place = end.site.place
+    for call in end.calls:
         # A line whose other turns lead to the loss has had this one overwritten.
         if place != call.site.place and (place in lines or not liveness.is_returned(place)):
             return False
-        if any(call in _calls_around(op) for op in useful):
+        if call in useful_calls:
             return not liveness.is_unpacked(call.site.place)
-        place, call = call.site.place, call.parent
+        place = call.site.place
     return False
-
-
-def _calls_around(op: Op) -> Iterator[ModuleCall]:
-    call = op.call
-    while call:
-        yield call
-        call = call.parent
 
 
 def _last_inside(analysis: Analysis, owner: Module | Leaf) -> Op | None:

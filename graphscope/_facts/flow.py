@@ -189,14 +189,19 @@ class Op:
         return self.call.module if self.call else None
 
     @property
+    def calls(self) -> Iterator[ModuleCall]:
+        """The calls of modules that it ran in, the innermost first."""
+        call = self.call
+        while call:
+            yield call
+            call = call.parent
+
+    @property
     def sites(self) -> Iterator[Site]:
         """Its own line, and then the calls of modules that led there."""
         if self.site:
             yield self.site
-        call = self.call
-        while call:
-            yield call.site
-            call = call.parent
+        yield from (call.site for call in self.calls)
 
     @property
     def is_data(self) -> bool:

@@ -55,6 +55,10 @@ class MixingProbe:
         self._clues = clues
         self._shape: Shape = tuple(output.edge.gradient.shape)
         self._entries = step.entries_of(output)
+        loss = output.loss
+        self._loss_calls = sum(
+            (op.site, op.name) == (loss.site, loss.name) for op in step.graph.notes
+        )
 
     def run(self) -> list[Mixing]:
         gradient = self._output.edge.gradient
@@ -121,12 +125,10 @@ class MixingProbe:
         axes, found = self._axes(entry), set()
         # Rows that were flattened or picked out may be in any order, so there any one will do.
         is_rearranged = self._shape[0] not in axes.values()
-        # A loss that is taken for each sample in turn has no axis of samples left.
-        loss = self._output.loss
-        turns = sum((op.site, op.name) == (loss.site, loss.name) for op in self._step.graph.notes)
         for axis, size in axes.items():
             own = [i for i, length in zip(element, self._shape, strict=True) if length == size]
-            own = list(range(size)) if size == turns else own
+            # A loss that is taken for each sample in turn has no axis of samples left.
+            own = list(range(size)) if size == self._loss_calls else own
             rows = support.indices[axis]
             if len(rows) == 1 and (rows[0] in own if own else is_rearranged or size == 1):
                 found.add(size)

@@ -36,13 +36,14 @@ def find_shifts(step: Step, output: Output) -> list[Shift]:
     target = output.target.cpu().flatten()
     places = torch.arange(len(target)).masked_fill(~scored.cpu().flatten(), -1)
     found: list[Shift] = []
-    for entry in step.entries_of(output):
+    entries = step.entries_of(output)
+    for entry in entries:
         if (data := _comparable(entry, target)) is not None:
             for axis in range(data.dim()):
                 ways = (_match(data, axis, target, each) for each in _layouts(data, axis, places))
                 if match := next(filter(None, ways), None):
                     found.append(Shift(entry, axis, *match))
-    return found or list(_joined(step.entries_of(output), target, places))
+    return found or list(_joined(entries, target, places))
 
 
 def _joined(entries: list[Note], target: Tensor, places: Tensor) -> Iterator[Shift]:

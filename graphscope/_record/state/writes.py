@@ -71,11 +71,16 @@ class Writes:
 
     def expose(self, tensor: Tensor) -> None:
         record = self._storages.of(tensor)
-        if record is not None:
-            self.compare(record, reading=tensor.numel() * tensor.element_size())
-            self.last_exposed = self._clock.tick()
+        if record is None:
+            return
+        self.compare(record)
+        if (now := record.fingerprint) and now.size > fingerprints.WHOLE:
+            sampled = now.size > _DATA_SET * tensor.numel() * tensor.element_size()
+            if sampled != now.is_sampled and (storage := record.storage()) is not None:
+                record.fingerprint = fingerprints.take(storage, sampled=sampled)
+        self.last_exposed = self._clock.tick()
 
-    def compare(self, record: StorageRecord, reading: int | None = None) -> None:
+    def compare(self, record: StorageRecord) -> None:
         """Only for memory that torch is about to read too: any other may have been unmapped."""
         before, known_good = record.fingerprint, record.fingerprinted
         self._refresh(record)
@@ -84,10 +89,6 @@ class Writes:
             write = Write(None, "numpy")
             record.log_unchecked(Unchecked(known_good, write, Bypass.OUTSIDE, before))
             self.last_unchecked = max(self.last_unchecked, known_good)
-        if reading is not None and (now := record.fingerprint) and now.size > fingerprints.WHOLE:
-            sampled = now.size > _DATA_SET * reading
-            if sampled != now.is_sampled and (storage := record.storage()) is not None:
-                record.fingerprint = fingerprints.take(storage, sampled=sampled)
 
     def _refresh(self, record: StorageRecord) -> None:
         storage, sampled = record.storage(), not record.fingerprint or record.fingerprint.is_sampled
