@@ -28,7 +28,6 @@ _CALLS = {
     "grad": "autograd.grad(...)",
 }
 _COMPARISONS = operations.named("gt ge lt le eq ne")
-_CASTS = operations.named("to type type_as long int short byte bool char")
 
 
 def root_of(module: Module) -> Module:
@@ -158,7 +157,7 @@ def cut_name(cut: Cut) -> str:
             return f"torch.{cut.name}(...)"
         case CutKind.DISCRETE if cut.name in _COMPARISONS:
             return "comparison"
-        case CutKind.DISCRETE if cut.name in _CASTS:
+        case CutKind.DISCRETE if cut.name in operations.CONVERTS:
             return "integer cast"
     return _CALLS.get(cut.name, f".{cut.name}()")
 

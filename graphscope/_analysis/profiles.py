@@ -110,7 +110,7 @@ def _origin_at(profile: Profile, dead: Op) -> ZeroGradOrigin:
             return _origin_at(profile, part)._replace(leaves=dead.leaves)
     taker = next((op for op in parts if op.name not in operations.SELECTS), last)
     pick = next((op for op in profile.descendants([last]) if op.name in operations.PICKS), None)
-    is_gated = taker.name.rstrip("_") in operations.GATES and pick is None
+    is_gated = taker.name in operations.GATES and pick is None
     return ZeroGradOrigin(
         taker if is_gated else pick or taker, dead.leaves, profile, dead, is_part=not is_gated
     )

@@ -13,8 +13,8 @@ from graphscope._facts.graph import OpGraph
 from graphscope._facts.places import Site
 from graphscope._source import files
 
-_MIXES = {"add", "add_", "lerp", "lerp_", "foreach_add_", "foreach_lerp_"}
-_SCALES = operations.SAME_NUMBERS | {"mul", "mul_", "foreach_mul", "foreach_mul_"}
+_MIXES = operations.named("add lerp foreach_add foreach_lerp")
+_SCALES = operations.SAME_NUMBERS | operations.named("mul foreach_mul")
 
 
 def self_averages(analysis: Analysis) -> Iterator[tuple[Op, LeafSet]]:

@@ -15,8 +15,8 @@ from graphscope._report.kinds import Kind
 
 _UNLABELLED_FOR = 8  # batches: a side task may have labels in only a few
 _MOST = 0.3  # of the rows: so many that sum to 1 show that all were meant to
-_MASKS = operations.MASKS | {"masked_fill_", "mul_", "setitem", "index_fill_"}
-_SHARES_OUT = {"scatter_add", "scatter_add_", "index_add", "index_add_"}
+_MASKS = operations.MASKS | operations.named("setitem index_fill")
+_SHARES_OUT = operations.named("scatter_add index_add")
 
 
 def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:

@@ -101,6 +101,6 @@ def _fix(collapse: Collapse, by_zeros: bool) -> str:
         )
     if name in operations.PICKS:
         return "read a position that has seen the input: in a causal model, the last real token"
-    if name in operations.NORMALISES_ROWS | operations.REDUCTIONS:
+    if name in operations.NORMALISES_ROWS | operations.REDUCES:
         return "check its dim: it must hold several values, all of one sample"
     return "check the range of its input, and any mask or factor that it applies"

@@ -64,7 +64,8 @@ from graphscope._source import construction, liveness
 from graphscope._source.construction import DiscardReason, LostLayer
 
 KIND = Kind("discarded-result", rank=55)
-_CHANGES_SHAPE = operations.KEEPS_ORDER | operations.named("permute pad interpolate cat")
+_KEEPS_ORDER = operations.REGROUPS | operations.named("expand repeat squeeze")
+_CHANGES_SHAPE = _KEEPS_ORDER | operations.named("permute pad interpolate cat")
 # As statements, these wait for a device, test an argument, or change no value.
 _HARMLESS_ALONE = operations.KEEPS_STATISTICS | operations.named("""
     cpu clone contiguous pin_memory data getitem matmul mm bmm linear conv1d conv2d conv3d
@@ -85,9 +86,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     """An operation that reads as if it changed its operand, which the program goes on with."""
     reads_so = (
-        call.has_twin
-        or call.name in operations.CONVERSIONS | _CHANGES_SHAPE
-        or _is_functional(call)
+        call.has_twin or call.name in operations.CONVERTS | _CHANGES_SHAPE or _is_functional(call)
     )
     if call.site is None or not reads_so:
         return None
@@ -98,7 +97,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
     if call.has_twin:
         fix += f", or use `{call.name}_`, which works in place"
     message = f"the result of `{call.name}` is thrown away, and `{subject}` stays as it was"
-    is_idle = not call.changed or (call.same_shape and call.name in operations.KEEPS_ORDER)
+    is_idle = not call.changed or (call.same_shape and call.name in _KEEPS_ORDER)
     if is_idle:
         message = f"the result of `{call.name}` is thrown away, though here it changes nothing"
     return Claim(
@@ -148,9 +147,8 @@ def _taken_at(case: Dropped) -> Site | None:
 
 def _takes_its_place(case: Dropped) -> bool:
     """Whether the input stands where the result was meant to, or the line is only left over."""
-    is_left_over = (
-        case.is_last and case.end.name in operations.PROBABILITIES
-    )  # the loss takes the logits
+    squashes = operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
+    is_left_over = case.is_last and case.end.name in squashes  # the loss takes the logits
     if is_left_over or case.end.name in _HARMLESS_ALONE:
         return False
     if case.layer or (case.end.shape and not case.fate.name):

@@ -62,7 +62,7 @@ from graphscope._source import files
 KIND = Kind("loss-broadcast", rank=64)
 
 _JOINS = (
-    (operations.ARITHMETIC - {"sum", "mean"})
+    (operations.ARITHMETIC - operations.POOLS)
     | operations.DISTANCES
     | operations.named("""
     kl_div dist xlogy gaussian_nll_loss poisson_nll_loss multilabel_soft_margin_loss
@@ -70,15 +70,13 @@ _JOINS = (
 """)
 )
 _VIEWS = operations.SAME_NUMBERS | {"getitem"}
-_ELEMENTWISE = operations.named("""
-    add add_ sub sub_ rsub mul mul_ div div_ rdiv neg abs pow pow_
-    square sqrt exp log log1p cosh tanh softplus log_sigmoid relu clamp clamp_min where min max
-    minimum maximum lt le gt ge sign
-""")
+# Beside those that torch tags as pointwise.
 _ON_EACH = (
-    _ELEMENTWISE | operations.DISTANCES | operations.SAME_NUMBERS - {"t", "T", "mT", "transpose"}
+    operations.DISTANCES
+    | operations.named("rdiv log_sigmoid")
+    | operations.SAME_NUMBERS - operations.named("t T mT transpose")
 )
-_LINEAR = operations.SAME_NUMBERS | {"add", "sub", "rsub", "neg", "mean"}
+_LINEAR = operations.SAME_NUMBERS | operations.ADDS | operations.NEGATES | {"mean"}
 _AVERAGES = {"sum", "mean", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"}
 
 
@@ -102,13 +100,13 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             for op in graph.tail
             if (crossing := _crossing(analysis, graph, op)) and not _is_meant(graph, op)
         }
-        spread = _spread(graph, suspects)
+        spread = set(graph.descendants(suspects))  # the values that owe their shape to a suspect
         lines = set()
         for op, crossing in suspects.items():
             line = op.site and op.site.place
             if line not in lines:  # a loop's turns are alike, and the first speaks for them
                 lines.add(line)
-                if _is_only_averaged(graph, op, spread) and not _is_harmless(graph, op):
+                if _is_only_averaged(analysis, graph, op, spread) and not _is_harmless(graph, op):
                     yield _claim(analysis, graph, op, crossing)
 
 
@@ -172,11 +170,6 @@ def _in_distribution(op: Op) -> bool:
     return bool(op.site and op.site.torch_frame and "distributions" in op.site.torch_frame.file)
 
 
-def _spread(graph: OpGraph, suspects: dict[Op, _Crossing]) -> set[Op]:
-    """The values that owe their shape to a suspect."""
-    return set(graph.descendants(suspects))
-
-
 def _uses_of_pairs(graph: OpGraph, start: Op) -> Iterator[tuple[Op, Op]]:
     """Each value on the way to the loss that is more than a number, with each of its users."""
     tail = set(graph.tail)
@@ -185,8 +178,9 @@ def _uses_of_pairs(graph: OpGraph, start: Op) -> Iterator[tuple[Op, Op]]:
             yield from ((op, user) for user in graph.users(op) if user in tail)
 
 
-def _is_only_averaged(graph: OpGraph, start: Op, spread: set[Op]) -> bool:
+def _is_only_averaged(analysis: Analysis, graph: OpGraph, start: Op, spread: set[Op]) -> bool:
     """Whether nothing on its way to the loss shows that the pairs are wanted."""
+    on_each = _ON_EACH | analysis.facts.flow.pointwise
     for op, user in _uses_of_pairs(graph, start):
         size = _size(op.shape)
         others = [each.shape for each in graph.inputs(user) if each not in spread]
@@ -195,7 +189,7 @@ def _is_only_averaged(graph: OpGraph, start: Op, spread: set[Op]) -> bool:
         if size < _size(start.shape) and not _in_distribution(start):
             if user.name not in operations.ARITHMETIC | operations.SELECTS:
                 return False  # as the logarithm of a sum over the pairs
-        elif user.name not in _ON_EACH or any(_size(shape) >= size for shape in others):
+        elif user.name not in on_each or any(_size(shape) >= size for shape in others):
             return False
         elif _size(user.shape) < size and user.name not in operations.DISTANCES:
             return False  # as the nearest of them

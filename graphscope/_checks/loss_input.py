@@ -50,7 +50,7 @@ entry for a further formula.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
@@ -68,22 +68,23 @@ from graphscope._source import files
 
 KIND = Kind("loss-input", rank=62)
 
-_PROBABILITIES = {"softmax", "softmin", "sigmoid", "sigmoid_"}
-_LOGS = {"log_softmax", "log_sigmoid"}
+_PROBABILITIES, _LOGS = operations.GIVES_PROBABILITIES, operations.GIVES_LOG_PROBABILITIES
+_SIGMOID = operations.named("sigmoid")
 _SLACK = 1e-3  # above zero, as the logarithm of `p + eps` may be
 _OFF_ONE = 0.05  # in a sum of probabilities, which half precision blurs
 
 # By the function, the activations that it must not be given.
-_APPLIES_ITSELF = {
+_APPLIES_ITSELF: dict[str, Set[str]] = {
     "cross_entropy": _PROBABILITIES,
     "log_softmax": _PROBABILITIES,
     "Categorical(logits=...)": _PROBABILITIES,
     "binary_cross_entropy_with_logits": _PROBABILITIES | _LOGS,
     "multilabel_soft_margin_loss": _PROBABILITIES | _LOGS,
     "softmax": {"softmax"},
-    "sigmoid": {"sigmoid", "sigmoid_"},
-    "log_sigmoid": {"sigmoid", "sigmoid_"},
+    "sigmoid": _SIGMOID,
+    "log_sigmoid": _SIGMOID,
 }
+_WITH_LOGARITHM = {"softmax": "log_softmax", "softmin": "log_softmax(-x)", "sigmoid": "logsigmoid"}
 _IN_CATEGORICAL = {"logsumexp": "Categorical(logits=...)", "sum": "Categorical(probs=...)"}
 
 
@@ -100,7 +101,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 continue  # only its target is trained
             if name in _APPLIES_ITSELF:
                 yield from _squashed_twice(analysis, graph, op, call)
-            elif name in operations.TAKES_LOGS and call and not _only_picks(graph, op):
+            elif name in operations.TAKES_LOG_PROBABILITIES and call and not _only_picks(graph, op):
                 yield from _not_logs(analysis, graph, op, call)
             elif name == "Categorical(probs=...)" and (made := _made_by(graph, op, _LOGS)):
                 fix = "pass them as `logits=`"
@@ -134,7 +135,7 @@ def _function(op: Op) -> str:
 
 
 def _made_by(
-    graph: OpGraph, op: Op, names: set[str], through: frozenset[str] = operations.SELECTS
+    graph: OpGraph, op: Op, names: Set[str], through: Set[str] = operations.SELECTS
 ) -> Op | None:
     """The activation behind an operation's input, if all of that input comes from such a one."""
     origins = [each for each in graph.origins(graph.inputs(op)[0], through) if each.leaves]
@@ -147,9 +148,9 @@ def _squashed_twice(
     made = _made_by(graph, op, _APPLIES_ITSELF[_function(op)]) or _mixture(graph, op, call)
     if made:
         given = "log-probabilities" if made.name in _LOGS else "probabilities"
-        fix = (
-            f"give it the scores from before the {_plain(made)}, which is then only for predicting"
-        )
+        scores = "negated scores" if made.name == "softmin" else "scores"
+        fix = f"give it the {scores} from before the {_plain(made)}"
+        fix += ", which is then only for predicting"
         yield _claim(analysis, op, "logits", given, fix, made)
 
 
@@ -174,8 +175,7 @@ def _only_picks(graph: OpGraph, op: Op) -> bool:
 def _not_logs(analysis: Analysis, graph: OpGraph, op: Op, call: LossCall) -> Iterator[Claim]:
     source, values, takes = graph.inputs(op)[0], call.input, "log-probabilities"
     if made := _made_by(graph, op, _PROBABILITIES) or _mixture(graph, op, call):
-        better = "log_softmax" if made.name.startswith("softm") else "logsigmoid"
-        fix = f"use {better} in place of {_plain(made)}"
+        fix = f"use {_WITH_LOGARITHM[_plain(made)]} in place of {_plain(made)}"
         yield _claim(analysis, op, takes, "probabilities", fix, made)
     elif values and values.high > _SLACK:
         if not any(

@@ -72,7 +72,7 @@ KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
 _IN_A_ROW = 10  # steps that are skipped for what is no overflow
 _HOPELESS = 20  # for any reason
 _GAP = 2  # steps between the last finite value of a spike and the NaN that it led to
-_RISKY = {name.lower() for name in operations.SINGULAR}
+_RISKY = {name.lower() for name in operations.SINGULAR_NODES}
 _DIVERGES = "lower the learning rate, clip the gradients, or normalise the inputs and targets"
 _WORDS = {
     Stage.BACKWARD: (

@@ -147,7 +147,7 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
     elif name in operations.REGROUPS:
         how = f"moves elements of {samples} in {shape} into each other's rows"
         fix = f"move the dimensions with permute or transpose: {name} keeps the elements' order"
-    elif name in operations.NORMALISES_ROWS | operations.REDUCTIONS:
+    elif name in operations.NORMALISES_ROWS | operations.REDUCES:
         how = f"runs across {samples} in {shape}"
         fix = "give it a dim that lies within one sample, such as dim=-1"
     else:

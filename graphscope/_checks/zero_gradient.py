@@ -77,10 +77,8 @@ _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient
 _FREEZE = "check the mask or the limit; to hold a parameter fixed, freeze it"
 _CHECK_INPUT = "find out what takes its input there"
-_FLAT = operations.named("round floor ceil trunc sign sgn floordiv floor_divide")
-_NORMALISES = operations.named(
-    "softmax log_softmax layer_norm group_norm instance_norm batch_norm normalize"
-)
+_FLAT = operations.named("round floor ceil trunc sign sgn floor_divide")
+_NORMALISES = operations.NORMALISES_ROWS | operations.named("group_norm instance_norm batch_norm")
 _HINGES = operations.named("""
     margin_ranking_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss
     hinge_embedding_loss cosine_embedding_loss
@@ -190,7 +188,7 @@ def _matters(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> bool:
 
 def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) -> Claim:
     op, mask, profile, operand, cancels, is_part = origin
-    name, actor = op.name.rstrip("_"), analysis.names.actor(op)
+    name, actor = op.name, analysis.names.actor(op)
     state, fix = next(
         ((state, fix) for names, state, fix in _WORDS if name in names),
         ("has a derivative of zero here", "check what it is given: its result ignores this input"),
@@ -252,7 +250,7 @@ def _looks_meant(
     analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet, is_far_out: bool
 ) -> bool:
     op, mask, profile, operand, *_ = origin
-    name, first = op.name.rstrip("_"), analysis.leaves(mask)[0]
+    name, first = op.name, analysis.leaves(mask)[0]
     learnt = chain.gradient_of(analysis, first).missing_grad.whole
     if name in _HINGES:
         return True

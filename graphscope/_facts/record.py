@@ -59,6 +59,7 @@ class FlowFacts:
     used_in_forward: LeafSet = 0  # an operand of any operation inside a module's call
     replicated: LeafSet = 0  # by DataParallel, whose backward fills in zeros for those with no path
     got_empty: LeafSet = 0  # met an operand with no elements, which sends zeros back
+    pointwise: set[str] = field(default_factory=set)  # the names of such operations, of those seen
     variables: dict[int, str] = field(default_factory=dict)  # that held data, by its operation's id
     custom_backwards: dict[str | None, Place] = field(default_factory=dict)  # by their nodes' name
 

@@ -114,11 +114,7 @@ class Dependence:
         notes = self._step.graph.notes
         while operand is not None:
             note, after = notes.get(operand), (operand.shape or ()).count(length)
-            if (
-                note
-                and operand.name in operations.REDUCTIONS
-                and note.operand.count(length) > after
-            ):
+            if note and operand.name in operations.REDUCES and note.operand.count(length) > after:
                 return operand
             parents = self._step.fed_parents(operand)
             operand = parents[-1] if parents and not after else None

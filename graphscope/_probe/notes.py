@@ -81,7 +81,7 @@ def take(event: events.OpInspected) -> Note:
     weights = [each for each in live if each.grad_fn is None and each.numel()]
     if weights:
         note.by_zeros = ~weights[0].any()
-    if op.name in operations.REDUCTIONS:
+    if op.name in operations.REDUCES:
         note.keeps_statistics = _keeps_statistics(event)
     if op.name in operations.SEQUENCE_LAYERS or op.name == "conv1d":
         _note_sequence(note, event)

@@ -70,10 +70,11 @@ class Step:
         """A model's softmax that meets no target itself, as a mixture's weights do not."""
         graph = self.graph
         covered = {op for output in self.outputs for op in graph.ancestors(output.op)}
-        apart = [
-            op for op in self.fed - covered if op.name in operations.PROBABILITIES and op.module
-        ]
-        last = max((op for op in apart if op.name != "sigmoid"), key=lambda op: op.id, default=None)
+        over_rows = operations.NORMALISES_ROWS & (
+            operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
+        )
+        apart = (op for op in self.fed - covered if op.name in over_rows and op.module)
+        last = max(apart, key=lambda op: op.id, default=None)
         if (
             last is None
             or not self.outputs

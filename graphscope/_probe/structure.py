@@ -25,7 +25,7 @@ from graphscope._record.intercept import nodes
 from graphscope._record.state.shared import State
 
 _MAX_OPERATIONS = 50_000  # between two backward passes
-_TRIANGLES = operations.named("tril tril_ triu triu_")
+_TRIANGLES = operations.named("tril triu")
 
 
 class Structure(Detector):

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
+from graphscope._facts import operations
 from graphscope._facts.graph import walk
 from graphscope._render.picture import Box, Picture, Sort
 from graphscope._report.graph import Graph, Node, Role
 
 T = TypeVar("T")
 
-_PLUMBING = re.compile(
-    "(add|chunk|clone|contiguous|dropout|expand|flatten|getitem|permute|reshape|split|squeeze|t"
-    "|transpose|unbind|unflatten|unsqueeze|view)(_|_as)?"
-)
+_PLUMBING = operations.SAME_NUMBERS | operations.SLICES | operations.DROPOUTS | {"add", "add_"}
 
 
 class _Neighbours:
@@ -116,6 +113,6 @@ def without_plumbing(picture: Picture, graph: Graph) -> Picture:
 
 def _is_plumbing(box: Box) -> bool:
     return box.sort in (Sort.CODE, Sort.MODULE) and all(
-        node.role is Role.OPERATION and _PLUMBING.fullmatch(node.name) and not node.cut
+        node.role is Role.OPERATION and node.name in _PLUMBING and not node.cut
         for node in box.nodes
     )

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from graphscope._facts import operations
 from graphscope._report import spellings
 from graphscope._report.familiar import familiar, group, variable
 from graphscope._report.finding import Finding, Location
@@ -18,7 +19,6 @@ from graphscope._report.names import counted, printable
 from graphscope._report.report import Report, Verdict
 
 _MAX_STOPS = 5
-_SUMS = ("add", "sub", "rsub", "stack")
 _MAX_CONSTANTS = 3
 
 
@@ -206,7 +206,7 @@ def _is_harmless(report: Report, constant: Node) -> bool:
     graph = report.graph
     if report.verdict is not Verdict.CLEAN or report.findings or report.gaps or graph.truncated:
         return False
-    if any(n.name.rstrip("_") in _SUMS for n in constant.users):
+    if any(n.name in operations.SUMS for n in constant.users):
         return False  # it may be a term of the loss, which then trains nothing
     fed = {row.name for row in report.parameters if row.norm}
     behind = graph.ancestors([constant])

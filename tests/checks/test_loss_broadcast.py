@@ -21,6 +21,7 @@ assert flat.isfinite().all()
         ("nn.L1Loss()(flat.unsqueeze(1), y)", "z"),
         ("F.smooth_l1_loss(out, y, reduction='none')", "(z * y).mean()"),
         ("out - y", "z.pow(2).mean()"),
+        ("out - y", "(1 - z.cos() + F.silu(z) + z.sinh().reciprocal()).mean()"),
         ("column - out.squeeze()", "z.abs().sum(1).mean()"),
         ("(flat - y) ** 2 * column", "z.mean()"),
         ("out - y", "-torch.min(z.exp() * y, z.exp().clamp(0.8, 1.2) * y).mean()"),

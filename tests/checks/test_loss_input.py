@@ -108,3 +108,17 @@ def test_an_activation_under_another_name(run):
         scores = torch.special.expit(nn.Linear(4, 1)(torch.randn(8, 4)))  # <-
         F.binary_cross_entropy_with_logits(scores, torch.ones(8, 1)).backward()
     """).assert_blames("loss-input")
+
+
+@pytest.mark.parametrize(
+    ("loss", "advice", "followed"),
+    [
+        ("F.nll_loss(out, y)", "log_softmax(-x)", "F.nll_loss(F.log_softmax(-scores, 1), y)"),
+        ("F.cross_entropy(out, y)", "negated scores", "F.cross_entropy(-scores, y)"),
+    ],
+)
+def test_the_advice_for_a_softmin_keeps_its_sign(run, loss, advice, followed):
+    result = run(SETUP, f"out = F.softmin(scores, 1)  # <-\n({loss}).backward()")
+    assert advice in result.assert_blames("loss-input").fix
+    meant = eval("F.nll_loss(out.log(), y)", result.names)
+    assert eval(followed, result.names).item() == pytest.approx(meant.item())

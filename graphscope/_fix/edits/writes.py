@@ -5,25 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from graphscope._facts import operations
 from graphscope._fix.edits.editor import Editor, Patch
 from graphscope._source.files import Function, Positioned, called_name
 
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}
-_VIEWS = {
-    *("view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "t", "permute"),
-    *("expand", "narrow", "select", "chunk", "split", "unbind", "detach", "to", "contiguous"),
-}
-_NO_TWIN = {
-    "copy",
-    "fill",
-    "zero",
-    "set",
-    "normal",
-    "uniform",
-    "random",
-    "bernoulli",
-    "exponential",
-}
+_VIEWS = (operations.SAME_NUMBERS | operations.SLICES) - {"clone"}
+_NO_TWIN = operations.named("copy fill zero set normal uniform random bernoulli exponential")
 
 
 def out_of_place(editor: Editor, node: Positioned) -> Iterator[Patch]:

@@ -55,7 +55,7 @@ def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFinit
     singular = {
         op.id
         for node, op in maker.items()
-        if key in node.metadata and nodes.name_of(node) in operations.SINGULAR
+        if key in node.metadata and nodes.name_of(node) in operations.SINGULAR_NODES
     }
     found = _read_slots(maker, key) if state.saves.may_read_slots() else ()
     saved = sorted(found, key=lambda each: (each.op.id, each.role))
@@ -79,7 +79,7 @@ def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFinit
     non_finite = [
         op
         for op in _back_to_finite(root, ops, levels)
-        if levels.get(op.id, _FINITE) > (op.name in operations.KEEPS_MASK)
+        if levels.get(op.id, _FINITE) > (op.name in operations.GIVES_LOG_PROBABILITIES)
     ]
     first = min(non_finite, key=lambda op: op.id, default=root)
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.

@@ -40,7 +40,7 @@ class BareCalls(Detector):
             return
         first, result = operands[0], event.outputs[0]
         handed_back = any(result is each for each in operands)
-        if handed_back and name not in operations.CONVERSIONS:
+        if handed_back and name not in operations.CONVERTS:
             return  # written in place, or into `out`
         same_shape = tensors.shape_of(result) == tensors.shape_of(first)
         cuts_nothing = name == "detach" and not first.requires_grad

@@ -33,7 +33,7 @@ class LossInputs(Detector):
         super().__init__(state)
         self._own = self.facts.section(LossFacts)
 
-    @on(events.Computed, operations.TAKES_LOGITS | operations.TAKES_LOGS)
+    @on(events.Computed, operations.TAKES_LOGITS | operations.TAKES_LOG_PROBABILITIES)
     def computed(self, event: events.Computed) -> None:
         op, source = event.op, event.sources[0]
         if op is None or source is None or not op.leaves:

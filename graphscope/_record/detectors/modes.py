@@ -29,16 +29,9 @@ from graphscope._record.state.shared import State
 _TRAIN = nn.Module.train.__code__
 _ROOM = 1024  # modules, before the dead ones are looked for
 _GRAD_OFF = (CutKind.NO_GRAD, CutKind.INFERENCE)
-_DROPS_INSIDE = operations.named("multi_head_attention_forward lstm gru rnn_tanh rnn_relu")
-_FAST_PATHS = operations.named(
-    "transformer_encoder_layer_fwd native_multi_head_attention"
-)  # only in eval()
-_COMMON_LOSSES = (
-    operations.TAKES_LOGITS
-    | operations.TAKES_LOGS
-    | operations.DISTANCES
-    | {"binary_cross_entropy"}
-)
+# torch takes these only in eval().
+_FAST_PATHS = {"transformer_encoder_layer_fwd", "native_multi_head_attention"}
+_DROPS = operations.DROPOUTS | {operations.FUSED_ATTENTION}
 
 
 @dataclass(eq=False, slots=True)
@@ -91,16 +84,7 @@ class Modes(Detector):
         elif switch := self._switches.get(fact(caller.f_locals["self"])):
             self._switches[fact(module)] = switch
 
-    @on(
-        events.Computed,
-        {
-            "batch_norm",
-            operations.FUSED_ATTENTION,
-            *operations.DROPOUTS,
-            *_DROPS_INSIDE,
-            *_FAST_PATHS,
-        },
-    )
+    @on(events.Computed, {"batch_norm", *_DROPS, *operations.SEQUENCE_LAYERS, *_FAST_PATHS})
     def computed(self, event: events.Computed) -> None:
         invocation = event.invocation
         is_on = _is_on(invocation)
@@ -122,7 +106,7 @@ class Modes(Detector):
         elif op and is_on and op.gradless and self._trained_in.get(layer):
             self._note_pass(invocation, layer, op)
 
-    @on(events.Computed, {operations.FUSED_ATTENTION, *operations.DROPOUTS})
+    @on(events.Computed, _DROPS)
     def follow_rate(self, event: events.Computed) -> None:
         """A schedule changes a rate between passes, and `self.p = 0` in `forward` inside one."""
         invocation, rate = event.invocation, _rate(event.invocation)
@@ -161,7 +145,7 @@ class Modes(Detector):
             self._cuts.add(cut)
             self.report(UntrainedPass(cut.site, cut, keeps, layer, op), op)
 
-    @on(events.Computed, {"eq", "mean", "sum", *_COMMON_LOSSES})
+    @on(events.Computed, {"eq", "mean", "sum", *operations.LOSSES})
     def scored(self, event: events.Computed) -> None:
         op = event.op
         if not self._cuts or op is None or op.leaves:
@@ -220,7 +204,7 @@ def _is_on(invocation: Invocation) -> bool | None:
         return False
     if name == operations.FUSED_ATTENTION:
         return True if _rate(invocation) else None
-    if name in _DROPS_INSIDE:
+    if name in operations.SEQUENCE_LAYERS:
         at = next((at for at, value in enumerate(args) if type(value) is float and value), None)
         return None if at is None else bool(kwargs.get("training", args[at + 1] is True))
     if name == "batch_norm":

@@ -100,7 +100,7 @@ class NonFiniteValues(Detector):
     def _note_ahead(self, origin: NonFiniteOrigin) -> None:
         self._ahead[_MAX_AHEAD:] = [origin]
 
-    @on(events.NodeMade, operations.SINGULAR)
+    @on(events.NodeMade, operations.SINGULAR_NODES)
     def singular(self, event: events.NodeMade) -> None:
         if _is_harmless(event.name, event.invocation):
             return
@@ -108,7 +108,7 @@ class NonFiniteValues(Detector):
         # A loss that is known in time has its graph searched, but `where` can hide a NaN from it.
         in_time = event.output.is_cpu or self.state.scalars.may_wait
         if not (in_time and "Softmax" in event.name):
-            tolerated = in_time or event.op.name in operations.KEEPS_MASK
+            tolerated = in_time or event.op.name in operations.GIVES_LOG_PROBABILITIES
             self._suspect(Stage.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated)
 
     @on(events.FunctionApplied)

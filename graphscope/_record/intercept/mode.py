@@ -26,7 +26,7 @@ from graphscope._record.intercept.frames import (
 )
 from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.invocation import Invocation, Observer, Raised
-from graphscope._record.intercept.operators import CallType, Operator, operator_for
+from graphscope._record.intercept.operators import CallType, Operator, is_pointwise, operator_for
 
 # Most of what optimizers and clipping do is of no interest, and they do it for every parameter.
 _WANTED_IN = {
@@ -120,6 +120,8 @@ class Mode(TorchFunctionMode):
 
     def _route(self, func: object) -> tuple[Operator, Observer | None]:
         operator = operator_for(func)
+        if operator.call_type is CallType.OPERATION and is_pointwise(operator.name):
+            self._facts.flow.pointwise.add(operator.name)
         return self._routes.setdefault(func, (operator, self._observers.get(operator.call_type)))
 
     @contextlib.contextmanager

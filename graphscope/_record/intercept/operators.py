@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from graphscope._facts import operations
 from graphscope._record.intercept import compat
@@ -24,6 +27,12 @@ _LATER_OPERANDS = operations.named("""
     new new_zeros new_ones new_empty new_full new_tensor
 """)
 _PAIRED = operations.named("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+# Writes through a view, and foreach operations, hide their nodes' slots. These save only operands,
+# which a hook can pack so that torch's own version check still runs.
+_SAVES_OPERANDS = operations.named("""
+    setitem mul_ div_ addcmul_ addcdiv_ addmm_ lerp_ clamp_ masked_fill_ index_put_ index_add_
+    index_copy_ scatter_ scatter_add_
+""") | {"foreach_mul", "foreach_div", "foreach_addcmul", "foreach_addcdiv"}
 
 
 class Operands(enum.Enum):
@@ -74,6 +83,7 @@ class Operator:
     call_type: CallType
     operands: Operands = Operands.ALL
     in_place: bool = False  # by its name; versions have the last word
+    saves_operands: bool = False  # and its node may not show them
     is_plain: bool = False  # it reads all its operands, and needs no hook to show what it saves
 
 
@@ -90,7 +100,7 @@ def operator_for(function: Any) -> Operator:
             getters.get(name, CallType.OPERATION) if name in _COMPUTED else CallType.METADATA,
         )
     is_special = raw.startswith("__") and raw.endswith("__")
-    name = raw[2:-2] if is_special else operations.canonical(raw.lstrip("_"))
+    name = operations.canonical(raw[2:-2] if is_special else raw.lstrip("_"))
     if raw in _METADATA:
         return Operator(name, CallType.METADATA)
     if name in _ESCAPES and (is_special or name not in ("float", "int", "complex")):
@@ -102,5 +112,16 @@ def operator_for(function: Any) -> Operator:
         operands = Operands.FIRST if name in _FIRST_OPERAND else Operands.REST
     in_place = name.endswith("_") or name == "setitem"
     may_write = in_place or name in operations.KEEPS_STATISTICS | operations.RENORMALISES
-    is_plain = operands is Operands.ALL and not (may_write or name in operations.SAVES_OPERANDS)
-    return Operator(name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place, is_plain)
+    saves = name in _SAVES_OPERANDS
+    is_plain = operands is Operands.ALL and not (may_write or saves)
+    return Operator(
+        name, _SPECIAL.get(raw, CallType.OPERATION), operands, in_place, saves, is_plain
+    )
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether torch tags the operation as working on each element by itself."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
+    return any(torch.Tag.pointwise in each.tags for each in overloads)

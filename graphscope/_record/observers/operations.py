@@ -27,7 +27,7 @@ from graphscope._record.state.storages import storage_of
 # An enum's attributes are slow to read.
 _ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
 _MAX_VARIANTS = 256  # of one line, such as that of a sum over whichever experts were chosen
-_SAMPLERS = operations.named("normal bernoulli poisson")
+_SAMPLERS = {"normal", "bernoulli", "poisson"}
 
 
 @dataclass(slots=True)
@@ -118,7 +118,7 @@ class Operations:
         scope = before = None
         in_function = False
         if torch.is_grad_enabled():
-            if operator.name in operations.SAVES_OPERANDS or compat.foreign_hooks():
+            if operator.saves_operands or compat.foreign_hooks():
                 scope = self._saves.scope(operator, operands)
         elif in_function := self._cuts.in_function():
             self._cuts.function_call(invocation, self._clock.tick())

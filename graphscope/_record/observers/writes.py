@@ -6,7 +6,6 @@ import math
 
 from torch import Tensor
 
-from graphscope._facts import operations
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.incidents import Write
 from graphscope._record.intercept.fingerprints import Fingerprint
@@ -15,12 +14,18 @@ from graphscope._record.intercept.invocation import Invocation
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.shared import State
 
-_INITIALISES = operations.REPLACES_VALUE | operations.named(
-    "zero_ fill_ constant_ normal_ uniform_ kaiming_uniform_"
-)
-_FILLS = operations.REPLACES_VALUE | operations.named("add_ foreach_add_")
-_CLEARS = operations.named("zero_ foreach_zero_")
-_CLEARS_BY_ZERO = operations.named("fill_ mul_ constant_")
+_REPLACES = {"copy_", "foreach_copy_"}
+_INITIALISES = _REPLACES | {
+    "zero_",
+    "fill_",
+    "constant_",
+    "normal_",
+    "uniform_",
+    "kaiming_uniform_",
+}
+_FILLS = _REPLACES | {"add_", "foreach_add_"}
+_CLEARS = {"zero_", "foreach_zero_"}
+_CLEARS_BY_ZERO = {"fill_", "mul_", "constant_"}
 
 
 class InPlaceWrites:
@@ -60,9 +65,7 @@ class InPlaceWrites:
                 leaf.zeroed_at = site.plain
             if name in _INITIALISES:
                 leaf.initialised = self._state.clock.tick()
-            self._updates.wrote_leaf(
-                leaf, tensor, site, op, whole=name in operations.REPLACES_VALUE
-            )
+            self._updates.wrote_leaf(leaf, tensor, site, op, whole=name in _REPLACES)
 
     def _wrote_gradient(self, invocation: Invocation, tensor: Tensor, mask: LeafSet) -> None:
         grads, call = self._state.grads, invocation.call

@@ -20,9 +20,7 @@ from graphscope._record.intercept.variables import local_variables
 
 _MAX_OPEN_FUNCTIONS = 256
 _NO_RSAMPLE = ("Bernoulli", "Binomial", "Poisson", "Geometric", "VonMises", "MixtureSameFamily")
-_EXPLICIT_CUTS = operations.named(
-    "detach detach_ data tensor as_tensor asarray new_tensor deepcopy"
-)
+_EXPLICIT_CUTS = operations.named("detach data tensor as_tensor asarray new_tensor deepcopy")
 # How a sample meets its own distribution in a log-probability or a straight-through estimator.
 _SCORES = operations.named("""
     sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from graphscope._facts import gaps, operations
+from graphscope._facts import gaps
 from graphscope._facts.flow import BEFORE_THE_TRACE, Shape
 from graphscope._facts.incidents import Bypass
 from graphscope._facts.record import Facts
@@ -80,9 +80,7 @@ class Saves:
         """The hooks that this operation needs, if any."""
         foreign = compat.foreign_hooks()
         self.met_hooks |= foreign is not None
-        if foreign is None and not (
-            operator.name in operations.SAVES_OPERANDS and _hides(operator, operands)
-        ):
+        if foreign is None and not (operator.saves_operands and _hides(operator, operands)):
             return None
         if not compat.may_push_hooks():
             return None

@@ -41,7 +41,7 @@ class Combination:
 
     @property
     def adds(self) -> bool:
-        return self.op.name in operations.SIGNS or len(self.parts) > 1
+        return self.op.name in operations.ADDS or len(self.parts) > 1
 
 
 def combination(event: events.OpInspected, known: Mapping[int, Combination]) -> Combination | None:
@@ -55,7 +55,7 @@ def combination(event: events.OpInspected, known: Mapping[int, Combination]) -> 
             return Combination(first.op, None, parts) if parts else None  # as its line spells it
         shape = tuple(op.shape or ()) if output.layout is torch.strided else ()
         is_per_sample = shape[:1] > (1,) and shape[1:] in ((), (1,))
-        if not is_per_sample or not (op.name in operations.SIGNS or first):
+        if not is_per_sample or not (op.name in operations.ADDS or first):
             return None
     if not (parts := _parts(event, first)):
         return None
@@ -70,7 +70,7 @@ def _parts(event: events.OpInspected, first: Combination | None) -> list[Part]:
     name = event.op.name
     if name in operations.STACKS:
         return _joined(event)
-    if name in operations.SIGNS:
+    if name in operations.ADDS:
         return _added(event)
     if name in operations.MULTIPLIES or name in operations.DIVIDES:
         return _scaled(event)
@@ -89,7 +89,8 @@ def _added(event: events.OpInspected) -> list[Part]:
     args, kwargs, sources = event.invocation.args, event.invocation.kwargs, event.sources
     if len(args) != 2 or not sources:
         return []
-    left, right = operations.SIGNS[event.op.name]
+    name = event.op.name
+    left, right = -1 if name == "rsub" else 1, -1 if name.startswith("sub") else 1
     ops = [*sources, None][:2]  # a number that came back into torch has its source after the others
     if not isinstance(args[0], Tensor):
         ops.reverse()
