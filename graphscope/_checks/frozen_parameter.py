@@ -43,7 +43,7 @@ optimizer.step()
 
 Setting an attribute calls nothing that can be traced, so the flag's line is found in the source;
 where several could have set it, the finding says "probably". A flag on `p.data` is only seen if it
-is set inside the block. Movement is measured on a sample of at most 16,384 elements, and masked
+is set inside the block. Movement is measured on a sample of about 1,000 elements, and masked
 rows over the first five updates that have the mask, of which it takes two.
 """
 

@@ -10,7 +10,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -278,6 +278,25 @@ class GradChanged:
 
 
 @dataclass(slots=True)
+class WeightSample:
+    """Copies of the same few elements of a leaf, from both sides of its update."""
+
+    parameter: Tensor
+    leaf: Leaf
+    before: Tensor
+    after: Tensor | None = None  # None too if the update changed its shape or its device
+
+
+class WeightChange(NamedTuple):
+    """What an update did to one leaf. The norms are scaled up from its sample."""
+
+    size: float  # before the update
+    step: float
+    is_sure: bool  # a step of 0 is no accident of which elements were sampled
+    is_of_one_row: bool  # so the step says whether it moves, and not how far
+
+
+@dataclass(slots=True)
 class Update:
     """An optimizer's step, a hand-written one, or one that only its traces show."""
 
@@ -288,6 +307,9 @@ class Update:
     fact: Optimizer | None = None
     unapplied: LeafSet = 0  # those with a gradient that no update had applied
     backwards: int = 0  # that ran inside it, in a closure
+    samples: dict[Leaf, WeightSample] = field(default_factory=dict)
+    # Filled in by the time that any `later` from an `AfterUpdate` is called.
+    changes: dict[Leaf, WeightChange] = field(default_factory=dict)
     notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
 
 

@@ -29,7 +29,6 @@ from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _MAX_DATA = 2**27  # elements of an operand that was made unseen, such as a whole data set
-_COLUMNS = 16  # of a weight's sample
 _NOISE = 0.05  # of a gradient's typical element
 _HOW_IT_RUNS = ("foreach", "fused", "capturable", "differentiable", "initial_lr")
 
@@ -158,14 +157,13 @@ class Values(Detector):
     @on(events.BeforeUpdate)
     def before_update(self, event: events.BeforeUpdate) -> None:
         """Adam makes a full step of a gradient that is mere round-off, so those count little."""
-        taken = event.update.notes[self] = []
+        trust = event.update.notes[self] = {}
         with compat.no_dispatch():
-            for parameter, leaf in event.update.held if self._sketches else ():
-                weights, gradient = (_sample(each) for each in (parameter, parameter.grad))
-                if weights is not None and gradient is not None:
-                    squares = gradient.square()
-                    trust = squares / (squares + _NOISE**2 * squares.mean()).clamp(min=1e-36)
-                    taken.append((parameter, leaf, weights, trust))
+            for leaf, sample in event.update.samples.items() if self._sketches else ():
+                gradient = samples.spread_like(sample.parameter.grad, sample.before)
+                if gradient is not None:
+                    squares = gradient.abs().float().square()
+                    trust[leaf] = squares / (squares + _NOISE**2 * squares.mean()).clamp(min=1e-36)
 
     @on(events.AfterUpdate)
     def after_update(self, event: events.AfterUpdate) -> None:
@@ -195,13 +193,12 @@ class Values(Detector):
             step.groups.append(
                 ParamGroup(update.fact, numbers, update.site, self._scheduled.get(update.fact))
             )
-        for parameter, leaf, before, trust in update.notes.get(self, ()):
-            with compat.no_dispatch():
-                after = _sample(parameter)
-                if after is not None and after.shape == before.shape:
-                    change = Measured()
-                    step.updates[leaf.index] = group_of.get(id(parameter), -1), change
-                    self._measure((after - before) * trust, change, "value")
+        for leaf, trust in update.notes.get(self, {}).items():
+            if (sample := update.samples[leaf]).after is not None:
+                change = Measured()
+                step.updates[leaf.index] = group_of.get(id(sample.parameter), -1), change
+                with compat.no_dispatch():
+                    self._measure((sample.after - sample.before) * trust, change, "value")
         for module, fact in self.state.modules if update.optimizer else ():
             for name, buffer in compat.own_buffers(module).items():
                 if fact.called and can_track(buffer) and not fact.sharded:
@@ -225,10 +222,6 @@ class Values(Detector):
         self.facts.section(ValueFacts).unfinished = (
             replace(self._pending, graph=self.state.log.graph) if self._sketches else None
         )
-
-
-def _sample(tensor: Tensor | None) -> Tensor | None:
-    return samples.grid(tensor, samples.SIZE // _COLUMNS, _COLUMNS)
 
 
 def _setting(value: object) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import linecache
 import sys
-from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -17,17 +16,15 @@ from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
-from graphscope._record.intercept import compat, norms, samples
+from graphscope._record.intercept import compat, norms
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 from graphscope._source import files, freezing
 
-_ROWS, _COLUMNS = 4096, 4
-
 
 class Freezes(Detector):
-    """Finds the suspects by their attributes, and samples only those around an update."""
+    """Finds the suspects by their attributes, and notes those that an update moves."""
 
     doing = "checking that frozen parameters stay"
     writes = (FreezeFacts,)
@@ -35,7 +32,6 @@ class Freezes(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(FreezeFacts)
-        self._looks: Counter[int] = Counter()  # by the leaf's index
         self._moved: LeafSet = 0
         self._on_aliases: dict[int, Flag] = {}
         self._settings: dict[CallSite, tuple[Flag, bool] | None] = {}
@@ -56,36 +52,27 @@ class Freezes(Detector):
             else:
                 self._on_aliases[source.leaf] = flag
 
-    @on(events.BeforeUpdate)
-    def before(self, event: events.BeforeUpdate) -> None:
-        suspects = []
-        for tensor, leaf, cause in self._suspects(event.update):
-            self._looks[leaf.index] += 1
-            if samples.is_due(self._looks[leaf.index]):
-                with compat.no_dispatch():
-                    suspects.append((tensor, leaf, cause, samples.grid(tensor, _ROWS, _COLUMNS)))
-        event.update.notes[self] = suspects
-
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
-        update = event.update
-        if update.optimizer is None:  # written by hand, which was seen
-            for _, leaf, cause in self._suspects(update):
-                self._note(leaf, cause, [1.0, None])
-        for tensor, leaf, cause, before in update.notes.get(self, ()):
-            with compat.no_dispatch():
-                after = samples.grid(tensor, _ROWS, _COLUMNS)
-                change = None if before is None or after is None else after - before
-            self.later(
-                norms.norms([change, tensor.grad]), functools.partial(self._note, leaf, cause)
-            )
+        # An update by hand was seen to write, whether or not it was measured.
+        changes = event.update.changes if event.update.optimizer else None
+        for tensor, leaf, cause in self._suspects(event.update):
+            gradient = norms.norm(tensor.grad) if isinstance(cause, StaleGradient) else None
+            self.later([gradient], functools.partial(self._note, changes, leaf, cause))
 
-    def _note(self, leaf: Leaf, cause: Flag | StaleGradient, numbers: Numbers) -> None:
-        change, gradient = numbers
-        if not change:
+    def _note(
+        self,
+        changes: dict[Leaf, events.WeightChange] | None,
+        leaf: Leaf,
+        cause: Flag | StaleGradient,
+        gradient: Numbers,
+    ) -> None:
+        if leaf.bit & self._moved or not (
+            changes is None or (leaf in changes and changes[leaf].step)
+        ):
             return
         if isinstance(cause, StaleGradient):
-            cause = cause._replace(is_zero=gradient == 0)
+            cause = cause._replace(is_zero=gradient == [0])
         elif cause.site is None and not self._own.files:
             self._own.files = set(_users_files())
         self._moved |= leaf.bit

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from graphscope._facts.models import MaskedDrift, MaskFacts
 from graphscope._facts.places import Place, Site
-from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, samples
@@ -20,7 +19,6 @@ from graphscope._record.intercept.frames import Owner, owner_of
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
-_ROWS, _COLUMNS = 2048, 8
 _STEPS = 4  # for which one parameter is watched
 
 
@@ -40,7 +38,7 @@ class _Watch:
 
     def arrive(self, gradient: Tensor | None) -> None:
         with compat.no_dispatch():
-            if (values := _sample(gradient, self.weights)) is not None:
+            if (values := samples.spread_like(gradient, self.weights)) is not None:
                 self.arrived = self.arrived | (values != 0)
 
 
@@ -71,33 +69,28 @@ class MaskedRows(Detector):
 
     @on(events.BeforeUpdate)
     def before(self, event: events.BeforeUpdate) -> None:
-        watched = event.update.notes[self] = []
-        for tensor, leaf in event.update.held:
+        for leaf, sample in event.update.samples.items():
             if leaf.index in self._watches:
                 if watch := self._watches[leaf.index]:
-                    self._compare(event.update, tensor, leaf, watch)
-            elif site := _hook_site(tensor) or (self._edits and self._edits.get(leaf.bit)):
-                self._watches[leaf.index] = self._begin(tensor, site)
-            else:
-                continue
-            if watch := self._watches[leaf.index]:
-                watched.append((tensor, watch))
+                    self._compare(event.update, sample, watch)
+            elif site := _hook_site(sample.parameter) or self._edits.get(leaf.bit):
+                self._watches[leaf.index] = self._begin(sample, site)
 
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
-        for tensor, watch in event.update.notes.get(self, ()):
-            with compat.no_dispatch():
-                if (weights := _sample(tensor, watch.weights)) is not None:
-                    watch.stepped = weights != watch.weights
+        for leaf, sample in event.update.samples.items() if self._watches else ():
+            watch = self._watches.get(leaf.index)
+            if watch and watch.weights is sample.before and sample.after is not None:
+                with compat.no_dispatch():
+                    watch.stepped = sample.after != sample.before
 
-    def _begin(self, tensor: Tensor, site: Site) -> _Watch | None:
+    def _begin(self, sample: events.WeightSample, site: Site) -> _Watch | None:
         with compat.no_dispatch():
-            weights = samples.grid(tensor, _ROWS, _COLUMNS)
-            gradient = None if weights is None else _sample(tensor.grad, weights)
-            if weights is None or gradient is None:
+            weights = sample.before
+            if (gradient := samples.spread_like(sample.parameter.grad, weights)) is None:
                 return None
             none = torch.zeros_like(weights, dtype=torch.bool)
-            hooks = compat.tensor_hooks(tensor)
+            hooks = compat.tensor_hooks(sample.parameter)
             watch = _Watch(site, weakref.ref(hooks), weights, gradient != 0, none, none, none, none)
         hook = self.guarded(watch.arrive)
         vars(hook)["__torch_unserializable__"] = True  # or pickling the leaf would warn
@@ -106,10 +99,11 @@ class MaskedRows(Detector):
         hooks.update({self: hook} | others)  # first, to see the gradient before any mask
         return watch
 
-    def _compare(self, update: events.Update, tensor: Tensor, leaf: Leaf, watch: _Watch) -> None:
+    def _compare(self, update: events.Update, sample: events.WeightSample, watch: _Watch) -> None:
+        tensor, leaf, weights = sample.parameter, sample.leaf, sample.before
         with compat.no_dispatch():
-            weights, gradient = (_sample(each, watch.weights) for each in (tensor, tensor.grad))
-            if weights is None or gradient is None or update.fact is None:
+            gradient = samples.spread_like(tensor.grad, watch.weights)
+            if gradient is None or update.fact is None:
                 return
             watch.let_through = watch.let_through | (gradient != 0)
             watch.masked = watch.masked | (watch.arrived & (gradient == 0))
@@ -138,13 +132,6 @@ class MaskedRows(Detector):
     def release(self) -> None:
         for index in list(self._watches):
             self._end(index)
-
-
-def _sample(tensor: Tensor | None, like: Tensor) -> Tensor | None:
-    """None if the parameter has changed its shape or its device since."""
-    values = samples.grid(tensor, _ROWS, _COLUMNS)
-    fits = values is not None and (values.shape, values.device) == (like.shape, like.device)
-    return values if fits else None
 
 
 def _hook_site(tensor: Tensor) -> Site | None:

@@ -10,48 +10,60 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from graphscope._record.intercept import compat
 from graphscope._record.intercept.norms import values_of
 
 SIZE = 1024  # elements
 
 
-def spread(tensor: Tensor) -> Tensor | None:
-    """A view of evenly spaced elements; of all, if there are few. Call it under `no_dispatch`."""
-    values = values_of(tensor)
+def spread(tensor: Tensor | None) -> Tensor | None:
+    """Evenly spaced elements, or all if there are few. Call it under `no_dispatch`.
+
+    Tensors of one shape give the same elements, whatever their strides. It is a view if it can be.
+    """
+    values = values_of(tensor) if tensor is not None and tensor.layout is torch.strided else None
     if values is None or not values.numel():
         return None
-    if values.numel() <= SIZE:
-        return values
-    if not values.is_contiguous():
-        order = sorted(range(values.dim()), key=values.stride, reverse=True)
-        values = values.permute(order)
-        if not values.is_contiguous():
-            return values[(slice(4),) * (values.dim() - 1)][..., :SIZE]
-    count, stride = _spacing(values.numel())
-    return values.as_strided((count,), (stride,))
+    count, stride = _spacing(values.numel(), SIZE)
+    if values.is_contiguous():
+        return values.as_strided((count,), (stride,))
+    return values[_indices(values.shape, stride, values.device)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _spacing(elements: int) -> tuple[int, int]:
+def _spacing(elements: int, most: int) -> tuple[int, int]:
     """A stride that shares no factor with any axis, or it would stay in a few columns."""
-    stride = -(-elements // SIZE)
+    stride = -(-elements // most)
     while math.gcd(stride, elements) > 1:
         stride += 1
     return (elements - 1) // stride + 1, stride
 
 
+@functools.lru_cache(maxsize=256)
+def _indices(shape: torch.Size, stride: int, device: torch.device) -> tuple[Tensor, ...]:
+    flat = torch.arange(0, shape.numel(), stride, device=device)
+    return tuple(flat // shape[axis + 1 :].numel() % size for axis, size in enumerate(shape))
+
+
+def spread_like(tensor: Tensor | None, sample: Tensor) -> Tensor | None:
+    """The elements that match a sample's. None if the shape or the device is another by now."""
+    values = spread(tensor)
+    fits = values is not None and (values.shape, values.device) == (sample.shape, sample.device)
+    return values if fits else None
+
+
 def copies(views: Sequence[Tensor]) -> list[Tensor]:
-    """Each of these, flattened. Those of one device and type take one launch together."""
+    """A copy of each sample. Those of one device and type take one launch together."""
     groups: defaultdict[object, list[int]] = defaultdict(list)
     for position, view in enumerate(views):
         groups[view.device, view.dtype].append(position)
-    flat = [view if view.dim() == 1 else view.reshape(-1) for view in views]
+    copied = list(views)
     for positions in groups.values():
-        parts = [flat[position] for position in positions]
+        parts = [views[position] for position in positions]
         pieces = torch.cat(parts).split_with_sizes([part.numel() for part in parts])
         for position, piece in zip(positions, pieces, strict=True):
-            flat[position] = piece
-    return flat
+            copied[position] = piece
+    return copied
 
 
 def busiest(gradient: Tensor | None) -> Tensor | None:
@@ -68,9 +80,8 @@ def busiest(gradient: Tensor | None) -> Tensor | None:
     return sizes.argmax().reshape(1)
 
 
-def row(tensor: Tensor, index: Tensor) -> Tensor | None:
-    values = values_of(tensor)
-    return None if values is None or not values.numel() else values.index_select(0, index)
+def row(tensor: Tensor, index: Tensor) -> Tensor:
+    return compat.local_shard(tensor).detach().index_select(0, index)
 
 
 def grid(tensor: Tensor | None, rows: int, columns: int, axis: int = 0) -> Tensor | None:

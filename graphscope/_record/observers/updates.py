@@ -27,6 +27,7 @@ from graphscope._record.observers.backwards import Backwards
 from graphscope._record.observers.grad_meter import GradMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.variables import scan_variables
+from graphscope._record.observers.weight_meter import WeightMeter
 from graphscope._record.state.shared import State
 
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
@@ -50,6 +51,7 @@ class Updates:
         self._state = state
         self._backwards = backwards
         self._meter = meter
+        self._weights = WeightMeter(state.scalars)
         self._mode = mode
         self._counted = counted
         self._by_hand: dict[Leaf, Update] = {}  # whose write is under way
@@ -126,7 +128,7 @@ class Updates:
         # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
         if fresh and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
             self._measure(update)
-        state.bus.emit(events.BeforeUpdate(update))
+        self._begin(update)
         # What torch's own step does is known, and it makes many calls for each parameter.
         is_plain = not (_has_closure(args, kwargs) or compat.has_others_step_hooks(optimizer))
         if is_plain and type(optimizer).__module__.startswith("torch.optim."):
@@ -216,7 +218,7 @@ class Updates:
             self._by_hand[leaf] = update = Update(
                 site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit
             )
-            self._state.bus.emit(events.BeforeUpdate(update))
+            self._begin(update)
 
     def wrote_leaf(
         self, leaf: Leaf, tensor: Tensor, site: Site, source: Op | None, *, whole: bool
@@ -271,7 +273,12 @@ class Updates:
             self._finish(Update(site, entry.leaf.bit, unapplied=entry.leaf.bit))
             state.facts.gap(gaps.UNSEEN_UPDATE)
 
+    def _begin(self, update: Update) -> None:
+        self._weights.before(update)
+        self._state.bus.emit(events.BeforeUpdate(update))
+
     def _finish(self, update: Update) -> None:
+        self._weights.after(update)
         self._state.bus.emit(events.AfterUpdate(update))
         self._state.grads.apply(update.leaves, update.site)
 
