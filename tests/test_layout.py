@@ -71,13 +71,13 @@ def test_a_detector_sees_neither_the_recorder_nor_another_detector():
         assert hidden.isdisjoint(imports(module)), module
 
 
-def test_a_detector_assigns_to_nothing_in_the_shared_state():
+def test_a_detector_hands_the_state_on_and_keeps_only_its_view():
+    """mypy then refuses whatever else it would do to the state."""
     for module in (*inside("_record.detectors"), *inside("_record.values"), *inside("_probe")):
-        nodes = ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))
-        targets = [n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Store | ast.Del)]
-        written = [t for t in map(ast.unparse, targets) if re.match(r"(self\.)?state\.", t)]
-        # The values that `values=True` puts on the graph are that detector's own.
-        assert [each for each in written if ".graph.values[" not in each] == [], module
+        text = MODULES[module].read_text(encoding="utf-8").replace("super().__init__(state)", "")
+        for function in ast.walk(ast.parse(text)):
+            if isinstance(function, ast.FunctionDef) and ": State" in ast.unparse(function.args):
+                assert "state" not in [getattr(n, "id", None) for n in ast.walk(function)], module
 
 
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():

@@ -21,12 +21,11 @@ from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._api.trace import Trace
 from graphscope._facts.flow import Op
 from graphscope._facts.places import Site
-from graphscope._record.detectors import _version_checks
+from graphscope._record.detectors.overwrites import failing_slots
 from graphscope._record.identify import identify
 from graphscope._record.intercept import compat, nodes
 from graphscope._record.intercept.compat import Node
 from graphscope._record.state.shared import State
-from graphscope._record.state.storages import Storages
 from graphscope._render import layout
 from graphscope._report.claims import locate
 from graphscope._report.names import counted, printable
@@ -165,10 +164,8 @@ class _Shadows:
         return "not reached by the loss"
 
     def _conflicts(self, node: Node) -> Iterator[str]:
-        storages = self._state.storages if self._state else Storages()
-        for memory, shape, was, now in _version_checks.failing_slots(
-            storages, node, self._op(node)
-        ):
+        records = self._state.storages.known if self._state else {}
+        for memory, shape, was, now in failing_slots(records, node, self._op(node)):
             text = f"overwritten: {shape}\nsaved at version {was}, now {now}"
             lines = [_where(write.site) for write in memory.writes_since(was)] if memory else []
             yield text + "".join(f"\nwritten at {line}" for line in lines)

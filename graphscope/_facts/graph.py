@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -115,9 +115,9 @@ class OpGraph(Dag[Op]):
         self.left_out += later.left_out
 
     @functools.cached_property
-    def upstream(self) -> frozenset[Op]:
-        """Those whose values went into something that was differentiated."""
-        return frozenset(self.ancestors(self.roots))
+    def upstream(self) -> Set[Op]:
+        """Those whose values went into something that was differentiated, nearest to it first."""
+        return dict.fromkeys(self.ancestors(self.roots)).keys()
 
     @functools.cached_property
     def tail(self) -> list[Op]:

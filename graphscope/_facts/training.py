@@ -43,6 +43,8 @@ class Leaf:
     steps: int = 0  # in which it got one
     last_step: int = 0
     is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
+    waiting: int = 0  # gradients that have arrived since its last update
+    most_waiting: int = 0  # at any update
 
     bit: LeafSet = field(init=False)
 

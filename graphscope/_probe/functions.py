@@ -40,7 +40,7 @@ class Functions(Detector):
 
     @on(events.FirstComputed)
     def computed(self, event: events.FirstComputed) -> None:
-        if not self.state.cuts.in_function() or len(self._arguments) >= _MAX_FUNCTIONS:
+        if not self.state.in_function() or len(self._arguments) >= _MAX_FUNCTIONS:
             return
         forwards = _forwards(torch.autograd.Function)
         frame = next((f for f in stack(event.invocation.frame) if f.f_code in forwards), None)

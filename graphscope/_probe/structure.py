@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 
 from graphscope._facts import operations, probing
@@ -36,7 +35,7 @@ class Structure(Detector):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._schedule = Schedule(functools.partial(state.requests.inspect_all_ops, self))
+        self._schedule = Schedule(self.inspect_all_ops)
         self._clues = Clues()
         self._noted = 0
         self._has_answer = False  # it found an output, or has said what was in the way
@@ -62,8 +61,8 @@ class Structure(Detector):
         if self._noted <= _MAX_OPERATIONS:
             with compat.unobserved():
                 note = notes.take(event)
-            for node in nodes.own_nodes(event.node, self.state.flow.key):
-                node.metadata[notes.NOTE, self.state.flow.key] = note
+            for node in nodes.own_nodes(event.node, self.state.key):
+                node.metadata[notes.NOTE, self.state.key] = note
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:
@@ -73,7 +72,7 @@ class Structure(Detector):
         if noted > _MAX_OPERATIONS:
             self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
             return
-        graph = Graph(backward.nodes, self.state.flow.key)
+        graph = Graph(backward.nodes, self.state.key)
         if graph.is_sharded:
             self._skip(None, SHARDED)
         else:

@@ -49,8 +49,8 @@ class TermNorms(Detector):
         if not chosen:
             return
         self._tried.update(chosen)
-        self.state.scalars.flush()  # the terms' weights
-        graph = Graph(event.backward.nodes, self.state.flow.key)
+        self.read_now()  # the terms' weights
+        graph = Graph(event.backward.nodes, self.state.key)
         for key in () if graph.is_sharded else chosen:
             with compat.unobserved():
                 found = self._norms(graph, new[key], event.backward.loss.scale)
@@ -75,7 +75,7 @@ class TermNorms(Detector):
                 return None
         graph.obstacles.clear()
         for edge in graph.replay(seeds, lambda op: True, exact=True):
-            source = self.state.flow.edge_source(edge.node)
+            source = self.state.op_of_edge(edge.node)
             if type(edge.node) is AccumulateGrad and source and source.leaf is not None:
                 known, new = totals.get(source.leaf), edge.gradient
                 totals[source.leaf] = new if known is None else known.to_dense() + new
@@ -87,7 +87,7 @@ class TermNorms(Detector):
 
     def _seeds(self, graph: Graph, op: int, weight: float) -> Iterator[Edge]:
         """Only where it is beyond doubt which of the operation's results the term is."""
-        made = [n for n in graph.order if (own := self.state.flow.op_of(n)) and own.id == op]
+        made = [n for n in graph.order if (own := self.state.op_of_node(n)) and own.id == op]
         if len(made) == 1 and len(expected := recorder_compat.gradients_expected_by(made[0])) == 1:
             shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
             yield Edge(None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device))

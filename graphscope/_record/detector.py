@@ -10,13 +10,15 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 from torch.utils.hooks import RemovableHandle
 
-from graphscope._facts.flow import Op
+from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.incidents import Incident
 from graphscope._record.bus import Subscriber
 from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.frames import CallSite
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
+from graphscope._record.view import View
 
 P = ParamSpec("P")
 E = TypeVar("E")
@@ -38,7 +40,7 @@ def on(
 
 
 class Detector:
-    """Measures one thing. It reads the shared state, and knows of no other detector.
+    """Measures one thing. It has a `View` of the shared state, and knows of no other detector.
 
     The recorder makes one of each subclass in `detectors/` for each trace.
     """
@@ -47,7 +49,8 @@ class Detector:
     writes: ClassVar[tuple[type, ...]]  # its types of incident, and its sections of the facts
 
     def __init__(self, state: State) -> None:
-        self.state = state
+        self.__state = state
+        self.state = View(state)
         self.facts = state.facts
         self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
         self._call = self.guarded(lambda then, numbers: then(numbers))
@@ -56,15 +59,15 @@ class Detector:
         for name, method in sorted(vars(type(self)).items()):
             if topics := getattr(method, "topics", ()):
                 subscriber = Subscriber(getattr(self, name), self.doing, self.writes, self)
-                self.state.bus.subscribe(topics, subscriber)
+                self.__state.bus.subscribe(topics, subscriber)
 
     def guarded(self, hook: Callable[P, Any]) -> Callable[P, None]:
         """Make a function of this detector's safe for torch to call."""
-        return self.state.guard.guarded(self.doing, hook, self.writes)
+        return self.__state.guard.guarded(self.doing, hook, self.writes)
 
     def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """Have `then` called with these as numbers, once that needs no extra wait for a device."""
-        self.state.scalars.later(readings, functools.partial(self._call, then))
+        self.__state.scalars.later(readings, functools.partial(self._call, then))
 
     def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
         """Call `hook(grad_inputs, grad_outputs)` each time that the node has run."""
@@ -77,7 +80,32 @@ class Detector:
     def report(self, incident: Incident, *accused: Op | None) -> None:
         """Count an incident. The first time, keep the graph of these operations' step."""
         if self.facts.count(incident) and any(accused):
-            self.state.log.keep(accused)
+            self.keep_graph(*accused)
+
+    def keep_graph(self, *accused: Op | None) -> None:
+        """Have the step of these operations, or else this one, kept for the report."""
+        self.__state.log.keep(accused)
+
+    def inspect_all_ops(self, leaves: LeafSet = -1) -> None:
+        """Be sent every operation behind these leaves, in their next forward pass."""
+        self.__state.requests.inspect_all_ops(self, leaves)
+
+    def inspect_next_turn(self, call: CallSite) -> None:
+        """Be sent the next result of this line too."""
+        call.asked_by |= {self}
+
+    @property
+    def inspected_leaves(self) -> LeafSet:
+        """Those of `inspect_all_ops` whose forward pass is still to end."""
+        return self.__state.requests.of(self)
+
+    def read_now(self) -> None:
+        """Have every `later` called, even if that means waiting for a device."""
+        self.__state.scalars.flush()
+
+    def hurry(self) -> None:
+        """Have the next few losses read before their backward, even on a device."""
+        self.__state.scalars.hurry()
 
     def start(self, hooks: ExitStack) -> None:
         """Put in any patch that it needs. `hooks` is closed when the recording ends."""

@@ -7,7 +7,7 @@ frames. A detector keeps none of those: they would keep the program's memory ali
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Context
 from graphscope._record.intercept.invocation import Invocation
-from graphscope._record.intercept.nodes import by_op
+from graphscope._record.intercept.nodes import Visit, by_op, walk
 from graphscope._record.intercept.variables import Variable
 
 # Set-up
@@ -216,6 +216,17 @@ class Backward:
         graph: dict[Op, list[Node]] = self.notes[by_op]
         return graph
 
+    def walk(self, key: object) -> Iterator[Visit]:
+        """The nodes that it runs, nearest first."""
+        return walk(self.nodes, key, self.needs)
+
+    def carried(self, key: object, border: int) -> Op | None:
+        """A value from before the time `border` that a later operation has used."""
+        for _, op, consumer in self.walk(key):
+            if op and consumer and op.site and op.id < border < consumer.id:
+                return op
+        return None
+
     @property
     def is_full(self) -> bool:
         return self.accumulates and not self.inputs
@@ -307,6 +318,7 @@ class Update:
     fact: Optimizer | None = None
     unapplied: LeafSet = 0  # those with a gradient that no update had applied
     backwards: int = 0  # that ran inside it, in a closure
+    is_first: bool = False  # of this optimizer object
     samples: dict[Leaf, WeightSample] = field(default_factory=dict)
     # Filled in by the time that any `later` from an `AfterUpdate` is called.
     changes: dict[Leaf, WeightChange] = field(default_factory=dict)

@@ -45,7 +45,7 @@ class Values(Detector):
         self._max_steps = max(steps or 0, MAX_STEPS)
         self._waiting: list[tuple[PendingStats, Measured, str, Loss | None]] = []  # on a device
         self._loss: Loss | None = None  # whose backward is running
-        self._pending = StepValues(state.log.graph)  # what has come since the last update
+        self._pending = StepValues(self.state.log.graph)  # what has come since the last update
         self._sketches = True
         self._random_state = 0
         self._scheduled: dict[Optimizer | None, Site] = {}
@@ -86,7 +86,7 @@ class Values(Detector):
         numbers = [each.id for each in op.results] or [op.id]
         for number, output, node in zip(numbers, event.outputs, event.nodes, strict=False):
             self._follow(number, output, node)
-        if self._sketches and (compat.foreign_hooks() or self.state.cuts.in_function()):
+        if self._sketches and (compat.foreign_hooks() or self.state.in_function()):
             values[op.id].checkpoint = self.state.frames.checkpoint_call(event.invocation.frame)
         if self._sketches and self._has_drawn() and len(self._pending.draws) < MAX_NODES:
             self._pending.draws.append(op)
@@ -152,7 +152,7 @@ class Values(Detector):
 
     def _scheduler_stepped(self, optimizer: object) -> None:
         site = self.state.frames.site(sys._getframe()).plain
-        self._scheduled[self.state.optimizers.fact(optimizer)] = site
+        self._scheduled[self.state.optimizer_of(optimizer)] = site
 
     @on(events.BeforeUpdate)
     def before_update(self, event: events.BeforeUpdate) -> None:
@@ -199,7 +199,7 @@ class Values(Detector):
                 step.updates[leaf.index] = group_of.get(id(sample.parameter), -1), change
                 with compat.no_dispatch():
                     self._measure((sample.after - sample.before) * trust, change, "value")
-        for module, fact in self.state.modules if update.optimizer else ():
+        for module, fact in self.state.modules() if update.optimizer else ():
             for name, buffer in compat.own_buffers(module).items():
                 if fact.called and can_track(buffer) and not fact.sharded:
                     self._measure(

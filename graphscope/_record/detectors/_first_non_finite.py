@@ -13,7 +13,7 @@ from graphscope._facts.graph import walk
 from graphscope._facts.non_finite import NonFiniteOrigin, Stage
 from graphscope._record.intercept import compat, nodes, norms
 from graphscope._record.intercept.compat import Node
-from graphscope._record.state.shared import State
+from graphscope._record.view import View
 
 _FINITE, _INFINITE, _NAN = range(3)
 _WEIGHT, _INSIDE, _RESULT = range(3)
@@ -28,13 +28,13 @@ class _Value(NamedTuple):
 
 
 def saved_results(
-    state: State, graph: dict[Op, list[Node]]
+    state: View, graph: dict[Op, list[Node]]
 ) -> list[tuple[Op, norms.DeferredScalar]]:
     """The norms of the modules' results that the graph has saved, for one turn of each loop."""
     turns = {(op.site, op.module): own for op, own in graph.items()}
     saved = (
-        (state.flow.op_of(node), tensor)
-        for own in (turns.values() if state.saves.may_read_slots() else ())
+        (state.op_of_node(node), tensor)
+        for own in (turns.values() if state.may_read_slots() else ())
         for user in own
         for tensor in compat.unpacked_tensors(user)
         if tensor.requires_grad and (node := nodes.node_of(tensor)) is not None
@@ -43,21 +43,21 @@ def saved_results(
     return sorted(results, key=lambda pair: pair[0].id)
 
 
-def first_non_finite(state: State, root: Op, ends: Sequence[Tensor]) -> NonFiniteOrigin | None:
+def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFiniteOrigin | None:
     """Go by what the graph has saved, which is most values that matter, and costs nothing before.
 
     `ends` are the tensors that `root` stands for. None if nothing that the graph saved can be
     read, as under checkpointing.
     """
     last = {node: end for end in ends if (node := nodes.node_of(end)) is not None}
-    key = state.flow.key
+    key = state.key
     maker = {node: op for node, op, _ in nodes.walk(last, key) if op}
     singular = {
         op.id
         for node, op in maker.items()
         if key in node.metadata and nodes.name_of(node) in operations.SINGULAR_NODES
     }
-    found = _read_slots(maker, key) if state.saves.may_read_slots() else ()
+    found = _read_slots(maker, key) if state.may_read_slots() else ()
     saved = sorted(found, key=lambda each: (each.op.id, each.role))
     if not saved:
         return None

@@ -12,11 +12,11 @@ from torch import Tensor
 from graphscope._facts.chain import Excursion, Range
 from graphscope._facts.flow import Op
 from graphscope._facts.non_finite import NonFiniteFacts, Outlier, Spike
+from graphscope._record.detector import Detector
 from graphscope._record.detectors._first_non_finite import saved_results
 from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, norms
 from graphscope._record.state.scalars import Numbers
-from graphscope._record.state.shared import State
 
 _MAX_KEPT = 16  # outliers, and spikes
 _MAX_OPERATIONS = 5_000  # of a graph whose saved results are measured
@@ -25,8 +25,9 @@ _MAX_OPERATIONS = 5_000  # of a graph whose saved results are measured
 class Ranges:
     """Keeps the usual range of each, for `NonFiniteValues`."""
 
-    def __init__(self, state: State, facts: NonFiniteFacts) -> None:
-        self._state = state
+    def __init__(self, detector: Detector, facts: NonFiniteFacts) -> None:
+        self._detector = detector
+        self._state = detector.state
         self._facts = facts
         self._inputs: dict[object, _Input] = {}
         self._results: dict[
@@ -71,7 +72,7 @@ class Ranges:
         if not (is_due and backward.is_loss) or root.id - root.oldest_op_id > _MAX_OPERATIONS:
             return
         usual = self._results.setdefault(loss.lines, {})
-        results = saved_results(self._state, backward.graph(self._state.flow.key))
+        results = saved_results(self._state, backward.graph(self._state.key))
         ops = [op for op, _ in results]
 
         def came(sizes: Numbers) -> None:
@@ -82,11 +83,11 @@ class Ranges:
                 elif spike and not spike.grown and 0 < Range.FAR * usual.get(key, 0) < (size or 0):
                     spike.grown = op, (size or 0) / usual[key]
 
-        self._state.scalars.later([norm for _, norm in results], came)
+        self._detector.later([norm for _, norm in results], came)
 
     def _keep(self, kept: list[Any], new: Outlier | Spike, op: Op | None) -> None:
         if op and len(kept) < 2:
-            self._state.log.keep([op])
+            self._detector.keep_graph(op)
         kept[:] = [*kept[1 - _MAX_KEPT :], new]
 
 

@@ -21,6 +21,6 @@ class Buffers(Detector):
     def met(self, event: events.ModuleMet) -> None:
         owners = self.facts.section(BufferFacts).owners
         for name, buffer in compat.own_buffers(event.module).items():
-            op = self.state.data.find(buffer) if can_track(buffer) else None
+            op = self.state.op_of_data(buffer) if can_track(buffer) else None
             if op and len(owners) < _MAX_BUFFERS:
                 owners[op.id] = event.fact, name

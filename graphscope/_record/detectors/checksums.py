@@ -34,14 +34,14 @@ class Checksums(Detector):
             self._measure(event.module, event.fact, self._own.first)
 
     def _is_rebuilt(self, module: nn.Module) -> bool:
-        leaves = list(map(self.state.leaves.find, compat.own_parameters(module).values()))
+        leaves = list(map(self.state.leaf_of, compat.own_parameters(module).values()))
         is_late = self.facts.clock.backwards > _LAST_BUFFERS
         return any(leaf and leaf.reuse_count for leaf in leaves) if leaves else is_late
 
     @on(events.Finishing)
     def finishing(self, event: events.Finishing) -> None:
         self._own.last.clear()
-        for module, fact in self.state.modules:
+        for module, fact in self.state.modules():
             if fact in self._own.first:
                 self._measure(module, fact, self._own.last)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graphscope._facts.flow import Cut
+from graphscope._facts.flow import Cut, CutKind, Op
+from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 
@@ -23,6 +24,15 @@ class CustomBackwards(Detector):
         def check(grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
             for gradient, source in zip(grad_inputs, sources, strict=False):
                 if gradient is None and source and any(each is not None for each in grad_outputs):
-                    self.state.flow.dropped_by_backward(op, source, name, site)
+                    self._dropped(op, source, name, site)
 
         self.hook(event.node, check)
+
+    def _dropped(self, op: Op, source: Op, name: str, backward: Site) -> None:
+        cut = self.facts.flow.cut(CutKind.BACKWARD_NONE, name, backward)
+        cut.effect, cut.latest = op.site, op.id
+        cut.count += 1
+        cut.leaves |= source.leaves
+        cut.in_loss |= source.leaves
+        cut.last_loss = self.state.now()
+        cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss

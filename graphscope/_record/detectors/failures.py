@@ -6,13 +6,17 @@ import functools
 import traceback
 
 from graphscope._facts.flow import BEFORE_THE_TRACE, Op
+from graphscope._facts.graph import walk
 from graphscope._facts.incidents import FreedGraph, NodeRaised, NoGraph, NotInGraph
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.detectors._version_checks import FREED, MODIFIED, SavedTensorInspector
 from graphscope._record.events import Backward
-from graphscope._record.intercept import compat, nodes
+from graphscope._record.intercept import compat, errors, nodes
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.nodes import Visit
+
+_MAX_LOOKS = 8  # at freed nodes: each is a walk
 
 
 class Failures(Detector):
@@ -48,7 +52,7 @@ class Failures(Detector):
             this.root.oldest_op_id < self.state.clock.last_free
             or this.root.oldest_op_id == BEFORE_THE_TRACE
         ):
-            this.notes[self] = SavedTensorInspector(self.state, this).freed()
+            this.notes[self] = self._freed_entries(this)
 
     @on(events.AfterBackward)
     def after(self, event: events.AfterBackward) -> None:
@@ -61,15 +65,15 @@ class Failures(Detector):
         if (
             not isinstance(error, Exception)
             or compat.is_out_of_memory(error)
-            or MODIFIED in message
+            or errors.MODIFIED in message
         ):
             return
-        if FREED in message:
+        if errors.FREED in message:
             self._was_freed(this)
-        elif "does not require grad and does not have a grad_fn" in message:
+        elif errors.NO_GRAD_FN in message:
             end = next((op for op in this.ends if not op or not op.leaves), None)
             self.report(NoGraph(this.site, end), this.root)
-        elif "not have been used in the graph" in message or "does not require grad" in message:
+        elif errors.NOT_IN_GRAPH.search(message):
             subject = self._missing_input(this)
             self.report(NotInGraph(this.site, subject, this.root), subject, this.root)
         else:
@@ -91,9 +95,28 @@ class Failures(Detector):
                 NodeRaised(op.site if op else inside, this.site, inside, what, op), op, this.root
             )
 
+    def _freed_entries(self, this: Backward) -> list[tuple[Op | None, Op | None]]:
+        """The values that lead into a part of the graph that is freed, each with its use."""
+        border, key, looks = self.state.clock.last_free, self.state.key, _MAX_LOOKS
+        entries: list[Visit] = []
+        found: dict[Node, tuple[Op | None, Op | None]] = {}
+        for visit in this.walk(key) if self.state.may_read_slots() else ():
+            node, op, consumer = visit
+            if op and op.id >= border and op.oldest_op_id != BEFORE_THE_TRACE:
+                continue
+            if op and consumer and consumer.id > border:
+                entries.append(visit)
+            if any(errors.FREED in error for error in compat.unpack_errors(node)):
+                leading = (e for e in reversed(entries) if node in walk([e.node], nodes.inputs))
+                entry = next(leading, visit)
+                found.setdefault(entry.node, (entry.op, entry.consumer))
+                if (looks := looks - 1) == 0:
+                    break
+        return list(found.values())
+
     def _was_freed(self, this: Backward) -> None:
-        inspector, clock = SavedTensorInspector(self.state, this), self.state.clock
-        shared = this.notes.get(self) or [(inspector.carried(), None)]
+        clock = self.state.clock
+        shared = this.notes.get(self) or [(this.carried(self.state.key, clock.last_update), None)]
         # Prefer a shared tensor whose parameters were not just stepped.
         carried, reused = min(
             shared, key=lambda pair: bool(pair[0] and pair[0].leaves & self.state.grads.applied)
@@ -115,7 +138,7 @@ class Failures(Detector):
         return min(users, key=lambda op: op.id, default=None)
 
     def _missing_input(self, this: Backward) -> Op | None:
-        reached = {visit.node for visit in nodes.walk(this.nodes, self.state.flow.key)}
+        reached = set(walk(this.nodes, nodes.inputs))
         for tensor, op in this.inputs:
             node = nodes.node_of(tensor)
             if not op or not (op.leaves & this.root.leaves if node is None else node in reached):

@@ -100,7 +100,7 @@ class Freezes(Detector):
         if self._on_modules[0] != self.facts.clock.backwards:
             found = {
                 fact: Flag(name, fact)
-                for module, fact in self.state.modules
+                for module, fact in self.state.modules()
                 for name in self._flags_of(module, fact)
                 if vars(module).get(name) is False
             }

@@ -87,10 +87,7 @@ class Gradients(Detector):
         self._waiting[loss.lines] = self._waiting.get(loss.lines, 0) | event.filled
         self._pending[loss.lines] = self._pending.get(loss.lines, 0) | event.filled
         for index in bits(again) if again else ():
-            streak = self._own.of[index].unapplied
-            streak.note(True, loss.step, loss.root.id)
-            if streak.length > streak.longest + 1:
-                self.state.leaves.measure_on_arrival(1 << index)
+            self._own.of[index].unapplied.note(True, loss.step, loss.root.id)
 
     @on(events.AfterUpdate)
     def applied(self, event: events.AfterUpdate) -> None:

@@ -51,7 +51,7 @@ class Layers(Detector):
     def assigned(self, event: events.ModuleAssigned) -> None:
         if id(event.child) in self._met:
             self._meet(event.parent, event.frame)
-        if event.old is not None and (old := self.state.modules.fact(event.old)) in self._firsts:
+        if event.old is not None and (old := self.state.module_of(event.old)) in self._firsts:
             self._replaced[old] = weakref.ref(event.old), self.state.frames.site(event.frame)
 
     def _meet(self, module: nn.Module, start: FrameType) -> None:
@@ -66,7 +66,7 @@ class Layers(Detector):
                     break
                 caller = frame.f_back
         if caller and not (site := self.state.frames.site(caller)).torch_frame:
-            self._firsts.add(self._own.built.setdefault(site, self.state.modules.fact(module)))
+            self._firsts.add(self._own.built.setdefault(site, self.state.module_of(module)))
 
     @on(events.VariablesScanned)
     def variables_scanned(self, event: events.VariablesScanned) -> None:
@@ -75,7 +75,7 @@ class Layers(Detector):
             each.seen_at.file for each in event.variables
         }
         own.replaced = {old: at for old, (alive, at) in self._replaced.items() if alive() is None}
-        for module, fact in self.state.modules:
+        for module, fact in self.state.modules():
             if compat.has_forward_hooks(module):
                 own.hooked.add(fact)
             if fact.classes and any(each.called for each in fact.lineage()):
@@ -88,8 +88,8 @@ class Layers(Detector):
     def _known(self, member: object) -> Module | Leaf | None:
         if isinstance(member, nn.Module):
             has_parameters = next(nn.Module.parameters(member), None) is not None
-            return self.state.modules.fact(member) if has_parameters else None
-        return self.state.leaves.find(member) if isinstance(member, nn.Parameter) else None
+            return self.state.module_of(member) if has_parameters else None
+        return self.state.leaf_of(member) if isinstance(member, nn.Parameter) else None
 
 
 def _containers(module: nn.Module) -> Iterator[tuple[str, Iterable[object]]]:

@@ -52,7 +52,7 @@ class Leaks(Detector):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._clock = state.clock
+        self._clock = self.state.clock
         self._growth: dict[Site | None, tuple[int, int]] = {}
         self._sums: dict[Site | None, int] = {}
         self._samples: defaultdict[CallSite, deque[_Sample]] = defaultdict(

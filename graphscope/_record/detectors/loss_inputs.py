@@ -11,7 +11,7 @@ from graphscope._facts import losses, operations
 from graphscope._facts.losses import InputRange, LossCall, LossFacts, NotProbabilities
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, norms, tensors
+from graphscope._record.intercept import compat, errors, norms, tensors
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -19,7 +19,6 @@ from graphscope._record.state.shared import State
 _SAMPLES = 2  # a head that starts at zero shows its range at the second step
 _NOT_MEASURED = operations.TAKES_LOGITS - {"cross_entropy"}  # the graph says enough of these
 _CLASSES_LAST = ("kl_div", "ctc_loss")
-_OUT_OF_RANGE = "elements of input should be between 0 and 1"
 
 
 class LossInputs(Detector):
@@ -69,12 +68,12 @@ class LossInputs(Detector):
 
     @on(events.Refused)
     def refused(self, event: events.Refused) -> None:
-        if isinstance(event.error, RuntimeError) and _OUT_OF_RANGE in str(event.error):
+        if isinstance(event.error, RuntimeError) and errors.NOT_PROBABILITIES in str(event.error):
             self._refused = NotProbabilities(event.site, event.sources[0])
 
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
-        if self._refused and _OUT_OF_RANGE in str(event.error):
+        if self._refused and errors.NOT_PROBABILITIES in str(event.error):
             self.report(self._refused, self._refused.source)
             self._refused = None
 

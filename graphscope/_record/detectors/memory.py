@@ -60,7 +60,7 @@ class Memory(Detector):
         if is_new or length > 2 * self._longest:
             self._losses.add(loss)
             self._longest = max(self._longest, length)
-            self._measure(this.graph(self.state.flow.key))
+            self._measure(this.graph(self.state.key))
 
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
@@ -69,16 +69,17 @@ class Memory(Detector):
             frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
             held = (tensor for frame in frames for tensor in variables.tensors_in(frame))
             roots = {node for t in held if (node := nodes.node_of(t)) is not None}
-            self._measure(nodes.by_op(roots, self.state.flow.key))
+            self._measure(nodes.by_op(roots, self.state.key))
 
     def _measure(self, graph: dict[Op, list[Node]]) -> None:
-        if not self.state.saves.may_read_slots():
+        if not self.state.may_read_slots():
             return
         ops = sorted(graph, key=attrgetter("id"))  # a storage goes to the first that saved it
         lines: dict[object, _Line] = {}
         turns = [_line_of(op, lines) for op in ops]
         seen: set[UntypedStorage] = set()
         kept: Counter[Keeper] = Counter()
+        records = self.state.storage_records()
         for op, line in zip(ops, turns, strict=True):
             line.left -= 1
             is_steady = line.repeats >= _STEADY and line.last < _SMALL
@@ -90,7 +91,7 @@ class Memory(Detector):
             seen |= fresh
             size = 0
             for storage in fresh:
-                record = self.state.storages.known.get(id(storage))
+                record = records.get(id(storage))
                 if record and record.leaf:
                     kept[Keeper(op.site, op.module, record.leaf.index)] += storage.nbytes()
                 else:

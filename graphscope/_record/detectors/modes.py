@@ -71,7 +71,7 @@ class Modes(Detector):
     def _switched(self, module: nn.Module, mode: bool) -> None:
         if mode and not self._switches:
             return
-        fact = self.state.modules.fact
+        fact = self.state.module_of
         if mode:
             self._switches.pop(fact(module), None)
             return
@@ -91,7 +91,7 @@ class Modes(Detector):
         if is_on is None:
             return
         op = event.op or event.sources[0]  # in eval(), dropout hands its operand back
-        layer = (event.op and event.op.module) or self.state.modules.running(invocation.frame)
+        layer = (event.op and event.op.module) or self.state.running_module(invocation.frame)
         if is_on and invocation.operator.name != "batch_norm":
             self._note_dropout(invocation, layer, event.op)
         if layer is None:
@@ -110,7 +110,7 @@ class Modes(Detector):
     def follow_rate(self, event: events.Computed) -> None:
         """A schedule changes a rate between passes, and `self.p = 0` in `forward` inside one."""
         invocation, rate = event.invocation, _rate(event.invocation)
-        layer = self.state.modules.running(invocation.frame) if rate or self._rates else None
+        layer = self.state.running_module(invocation.frame) if rate or self._rates else None
         if layer is None or not (layer.parent or layer.classes):
             return
         key, op = (invocation.call.site, layer), event.op or event.sources[0]
@@ -134,7 +134,7 @@ class Modes(Detector):
             return
         owner = _owner(invocation.frame)
         if owner is not None and not owner.training:
-            self.report(DroppedInEval(site, name, by_layer, self.state.modules.fact(owner), op), op)
+            self.report(DroppedInEval(site, name, by_layer, self.state.module_of(owner), op), op)
 
     def _note_pass(self, invocation: Invocation, layer: Module, op: Op) -> None:
         cuts = [cut for cut in op.detached_leaves if cut.kind in _GRAD_OFF]
@@ -191,7 +191,7 @@ class Modes(Detector):
                 reported.add(switch)
                 self.report(TrainedInEval(switch.site, switch.module, layer, op, mask, step), op)
         if len(self._switches) + len(self._trained_in) > self._room:  # models are made and dropped
-            alive = {fact for _, fact in self.state.modules}
+            alive = {fact for _, fact in self.state.modules()}
             self._switches = {m: each for m, each in self._switches.items() if m in alive}
             self._trained_in = {m: each for m, each in self._trained_in.items() if m in alive}
             self._room = _ROOM + 4 * len(alive)

@@ -57,7 +57,7 @@ class NonFiniteValues(Detector):
         self._skipped: list[
             tuple[Loss, NonFiniteOrigin | None]
         ] = []  # not finite, with no backward yet
-        self._ranges = Ranges(state, self._own)
+        self._ranges = Ranges(self, self._own)
         self._wants_graph = False  # that of the next step, as this one's went unseen
 
     # Origins
@@ -70,7 +70,7 @@ class NonFiniteValues(Detector):
         ):
             is_data = source is None or (not source.leaves and source.leaf is None)
             if is_data and operand is not event.output and (ends := norms.extremes(operand)):
-                made = source or self.state.data.find(operand)
+                made = source or self.state.op_of_data(operand)
                 came = functools.partial(
                     self._input_came, event.invocation.call, position, op, made
                 )
@@ -146,7 +146,7 @@ class NonFiniteValues(Detector):
         this = event.backward
         if self._wants_graph:
             self._wants_graph = False
-            self.state.log.keep()
+            self.keep_graph()
         afresh = not self.state.grads.unapplied & this.root.leaves
         self._ranges.before_backward(this)
         is_bad = badness(this.loss.value)
@@ -167,7 +167,7 @@ class NonFiniteValues(Detector):
                 self._origins.setdefault(origin.stage, origin)
         if badness(loss.value):
             self._bad_loss = self._bad_loss or loss
-            self.state.scalars.hurry()
+            self.hurry()
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:
@@ -189,7 +189,7 @@ class NonFiniteValues(Detector):
         loss = Loss(event.invocation.call.site, source, self.state.clock.step_under_way, False)
         self.later([value], functools.partial(self._tested_came, loss, found))
         if badness(value):
-            self.state.scalars.flush()
+            self.read_now()
 
     def _tested_came(self, loss: Loss, found: NonFiniteOrigin | None, numbers: Numbers) -> None:
         (loss.value,) = numbers
@@ -200,7 +200,7 @@ class NonFiniteValues(Detector):
             self._begin(earlier, origin, True, [])
             self._extend_run(self._describe(earlier.step, 0, earlier))
             self._bad_loss = None
-            self.state.requests.inspect_all_ops(self, loss.root.leaves)
+            self.inspect_all_ops(loss.root.leaves)
 
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
@@ -212,7 +212,7 @@ class NonFiniteValues(Detector):
         ):
             for tensor in variables.tensors_in(frame):
                 node = nodes.node_of(tensor)
-                op = None if node is None else self.state.flow.op_of(node)
+                op = None if node is None else self.state.op_of_node(node)
                 if (
                     op
                     and badness(norms.resolve([norms.norm(tensor)])[0]) == 2
@@ -301,7 +301,7 @@ class NonFiniteValues(Detector):
 
     def _draw(self, found: NonFinite) -> None:
         if found.origin and found.origin.op:
-            self.state.log.keep([found.root, found.origin.op])
+            self.keep_graph(found.root, found.origin.op)
 
     @on(events.Reporting)
     def reporting(self, event: events.Reporting) -> None:

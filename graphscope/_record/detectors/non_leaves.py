@@ -21,7 +21,7 @@ class NonLeaves(Detector):
     def variables_scanned(self, event: events.VariablesScanned) -> None:
         held: list[tuple[str, Module | None, object]] = [
             (name, module, value)
-            for holder, module in self.state.modules
+            for holder, module in self.state.modules()
             for name, value in compat.plain_attributes(holder)
         ]
         held.reverse()
@@ -33,7 +33,7 @@ class NonLeaves(Detector):
             assert isinstance(value, Tensor)
             is_view = compat.base_of(value) is not None
             node = nodes.node_of(value) if value.requires_grad and not is_view else None
-            op = self.state.flow.op_of(node) if node is not None else None
+            op = self.state.op_of_node(node) if node is not None else None
             if op is None or op.leaves.bit_count() != 1:
                 continue
             leaf = self.facts.leaves.all[op.leaves.bit_length() - 1]

@@ -25,7 +25,7 @@ class NoneReads(Detector):
     def read(self, event: events.GradRead) -> None:
         own = event.context is Context.NONE and not event.site.via.endswith("._apply")
         if event.gradient is None and own:
-            self._saw(event.site, self.state.flow.source(event.tensor, event.site))
+            self._saw(event.site, self.state.op_of_tensor(event.tensor, event.site))
 
     @on(events.AfterBackward)
     def returned(self, event: events.AfterBackward) -> None:

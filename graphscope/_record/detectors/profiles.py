@@ -55,7 +55,7 @@ class Profiles(Detector):
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
         op = event.op
-        closely = bool(op.leaves & self.state.requests.of(self))
+        closely = bool(op.leaves & self.inspected_leaves)
         if not (
             closely or (op.leaves & ~self.facts.paths.had_any_path and self._hooked < _MAX_FIRST)
         ):
@@ -75,7 +75,7 @@ class Profiles(Detector):
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
-        if event.op.leaves & (self.state.requests.of(self) | ~self.facts.paths.had_any_path):
+        if event.op.leaves & (self.inspected_leaves | ~self.facts.paths.had_any_path):
             self.hook_before(
                 event.node, functools.partial(self._reached, _Point(event.op, (), (), False))
             )
@@ -135,7 +135,7 @@ class Profiles(Detector):
                 looks.pop(leaf.index, None)
             elif looks.setdefault(leaf.index, 0) < _LOOKS:
                 suspects |= leaf.bit
-        if suspects & ~self.state.requests.of(self) and self._budget >= 1:
+        if suspects & ~self.inspected_leaves and self._budget >= 1:
             self._look(suspects)
 
     def _look_at_spread(self, norms: dict[Leaf, float | None]) -> None:
@@ -144,11 +144,10 @@ class Profiles(Detector):
         sizes = [norm for leaf, norm in norms.items() if norm and len(leaf.shape) > 1]
         if sizes and max(sizes) > _WIDE * min(sizes):
             self._early = 0
-            self.state.requests.inspect_all_ops(self, union(leaf.bit for leaf in norms))
+            self.inspect_all_ops(union(leaf.bit for leaf in norms))
 
     def _look(self, suspects: LeafSet) -> None:
         self._budget -= 1
         for index in self._looks:
             self._looks[index] += suspects >> index & 1
-        self.state.requests.inspect_all_ops(self, suspects)
-        self.state.leaves.measure_on_arrival(suspects)  # the zeros may only be made afterwards
+        self.inspect_all_ops(suspects)

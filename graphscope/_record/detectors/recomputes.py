@@ -54,7 +54,7 @@ class Recomputes(Detector):
     ) -> _Original | None:
         self._count += 1
         summary = summaries.summarise(tensor, sketched=True) if checkpoint else None
-        module = self.state.modules.running(frame) if frame else None
+        module = self.state.running_module(frame) if frame else None
         return summary and checkpoint and _Original(summary, checkpoint, module, self._leaf(tensor))
 
     @property
@@ -62,7 +62,7 @@ class Recomputes(Detector):
         return self.facts.clock.backwards < _BACKWARDS and self._count < _MAX_TENSORS
 
     def _leaf(self, tensor: Tensor) -> Leaf | None:
-        record = self.state.storages.find(tensor)
+        record = self.state.storage_record(tensor)
         return record.leaf if record and record.leaf and record.leaf.is_parameter else None
 
     @on(events.CheckpointPacked)

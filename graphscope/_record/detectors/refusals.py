@@ -9,15 +9,7 @@ from graphscope._facts.flow import CutKind, Op
 from graphscope._facts.incidents import Refusal, Refused, UnfinishedReduction
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-
-_MESSAGES = {
-    Refused.LEAF_WRITE: r"leaf Variable that requires grad is being used in an in-place",
-    Refused.VIEW_WRITE: r"(is a view|view was created) .* modified inplace",
-    Refused.NUMPY: r"Can't call numpy\(\) on Tensor that requires grad",
-    Refused.INFERENCE_TENSOR: r"Inference tensors cannot be saved for backward",
-}
-_NON_LEAF = "can't optimize a non-leaf Tensor"
-_UNFINISHED = "Expected to have finished reduction in the prior iteration"
+from graphscope._record.intercept import errors
 
 
 class Refusals(Detector):
@@ -30,15 +22,15 @@ class Refusals(Detector):
     @on(events.Refused)
     def refused(self, event: events.Refused) -> None:
         text = str(event.error) if isinstance(event.error, RuntimeError) else ""
-        for what, pattern in _MESSAGES.items():
+        for what, pattern in errors.REFUSALS.items():
             if re.search(pattern, text, re.DOTALL):
                 self._last = text, Refusal(event.site, what, _subject(event.sources))
 
     @on(events.OptimizerGiven)
     def given(self, event: events.OptimizerGiven) -> None:
         if not event.tensor.is_leaf:
-            subject = self.state.flow.source(event.tensor, event.site)
-            self._last = _NON_LEAF, Refusal(event.site, Refused.NON_LEAF, subject)
+            subject = self.state.op_of_tensor(event.tensor, event.site)
+            self._last = errors.NON_LEAF, Refusal(event.site, Refused.NON_LEAF, subject)
 
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
@@ -46,7 +38,7 @@ class Refusals(Detector):
         if self._last and self._last[0] in text:
             (_, refusal), self._last = self._last, None
             self.report(refusal, refusal.subject)
-        elif _UNFINISHED in text:
+        elif errors.UNFINISHED_REDUCTION in text:
             waiting = facts.leaves.trainable_now & ~facts.paths.last_filled & ~facts.leaves.retired
             self.report(UnfinishedReduction(facts.grads.last_backward, waiting))
 

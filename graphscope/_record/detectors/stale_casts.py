@@ -33,7 +33,7 @@ class StaleCasts(Detector):
         this, stale = event.backward, 0
         if not (self._update and this.root.leaves & self._updated):
             return
-        for node, op, _ in nodes.walk(this.nodes, self.state.flow.key):
+        for node, op, _ in nodes.walk(this.nodes, self.state.key):
             is_old = compat.sequence_number_of(node) < self._first_node
             if (
                 is_old
@@ -41,7 +41,7 @@ class StaleCasts(Detector):
                 and op.id > self.state.clock.last_update
                 and nodes.name_of(node) == "ToCopy"
             ):
-                source = self.state.flow.edge_source(nodes.pin(node)[0][0])
+                source = self.state.op_of_edge(nodes.pin(node)[0][0])
                 stale |= source.leaves if source and source.leaf is not None else 0
         if stale & self._updated:
             self.report(StaleCast(self._update[0], stale & self._updated, self._update[1]))

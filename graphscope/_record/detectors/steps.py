@@ -51,7 +51,7 @@ class Steps(Detector):
 
     def _note_discarded(self, update: Update, fact: Optimizer) -> None:
         """Count updates whose leaves are built again before anything has used their new values."""
-        if update.optimizer is None or self.state.optimizers.record(update.optimizer).steps:
+        if not update.is_first:
             self._own.discarded.pop(fact.created, None)
             self._updated.pop(fact.created, None)
             return
@@ -88,10 +88,10 @@ class Steps(Detector):
         optimizer, leaves = update.optimizer, [leaf for _, leaf in update.held]
         lives = sum(leaf.reuse_count for leaf in leaves)
         last_time, last_lives = self._last_use.get(fact, (None, None))
-        self._last_use[fact] = (self.state.clock.tick(), lives)
+        self._last_use[fact] = (self.state.now(), lives)
         if optimizer is None or last_time is None or last_lives != lives:
             return
-        if self.state.optimizers.record(optimizer).steps or update.notes.get(self):
+        if not update.is_first or update.notes.get(self):
             return
         reloaded = any(max(leaf.overwritten, leaf.initialised) > last_time for leaf in leaves)
         searches = update.backwards > 1  # as LBFGS does, all by itself

@@ -73,8 +73,8 @@ class Targets(Detector):
         values = norms.values_of(target) if self._looks[op.site] <= _LOOKS else None
         if values is None or values.dim() < 2 or not values.numel():
             return
-        made = self.state.flow.source(target, op.site) if op.site else None
-        made = made or self.state.data.find(target)
+        made = self.state.op_of_tensor(target, op.site) if op.site else None
+        made = made or self.state.op_of_data(target)
 
         def came(numbers: Numbers) -> None:
             lowest, whole, empty, short = (number or 0.0 for number in numbers)

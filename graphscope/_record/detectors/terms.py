@@ -83,7 +83,7 @@ class Terms(Detector):
         if made.is_per_sample:
             self._misses[call] += 1
             return  # a line's first vector is enough: a model may add thousands
-        self.state.requests.inspect_next_turn(self, call)
+        self.inspect_next_turn(call)
         self._turns[call] += 1
         if op.name in operations.STACKS or (made.adds and self._turns[call] == 2):
             self._note_keys(variables.local_variables(event.invocation.frame).values())
@@ -94,7 +94,7 @@ class Terms(Detector):
             if issubclass(type(value), dict) and dict.__len__(value) <= _MAX_LINES:
                 for key, item in list(dict.items(value)):
                     node = nodes.node_of(item) if type(item) is Tensor else None
-                    if node and type(key) is str and (op := self.state.flow.op_of(node)):
+                    if node and type(key) is str and (op := self.state.op_of_node(node)):
                         self._keys[op.id] = key
 
     @on(events.BeforeBackward)

@@ -67,7 +67,7 @@ class Weights(Detector):
                         self._count_elements(sample)
         self._own.initial_rate = _initial_rate(update) or self._own.initial_rate
         self._unrecorded = None
-        when = update.site, clock.step, clock.tick()
+        when = update.site, clock.step, self.state.now()
         self.later([], functools.partial(self._came, update.changes, trained, *when))
 
     def _compare_with_earlier(self, sample: events.WeightSample) -> None:
@@ -95,9 +95,10 @@ class Weights(Detector):
     def finishing(self, event: events.Finishing) -> None:
         """No gradient follows the last update, to show what that did to the weights."""
         if self._unrecorded:
-            optimizers = self.state.optimizers
             with compat.no_dispatch():
-                held = [pair for each, _ in optimizers for pair in optimizers.held(each)]
+                held = [
+                    pair for each, _ in self.state.optimizers() for pair in self.state.held_by(each)
+                ]
                 self._check_finite(held, self._unrecorded)
 
     def _check_finite(self, held: list[tuple[Tensor, Leaf]], site: Site) -> None:
@@ -162,7 +163,7 @@ class Weights(Detector):
     def variables_scanned(self, event: events.VariablesScanned) -> None:
         for name, value, seen_at in reversed(event.variables):
             if isinstance(value, LRScheduler) and (
-                fact := self.state.optimizers.fact(value.optimizer)
+                fact := self.state.optimizer_of(value.optimizer)
             ):
                 steps = getattr(value, "last_epoch", 0)
                 self._own.schedulers[fact] = Scheduler(type(value).__name__, name, seen_at, steps)

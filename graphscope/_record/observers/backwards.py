@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -12,20 +13,22 @@ from graphscope._facts import gaps
 from graphscope._facts.chain import Loss
 from graphscope._facts.flow import CutKind, LeafSet, Op, union
 from graphscope._facts.gradients import Accumulation
+from graphscope._facts.graph import Saved
 from graphscope._facts.training import Leaf
 from graphscope._record import events
-from graphscope._record.detectors._version_checks import SavedTensorInspector
 from graphscope._record.events import Backward
-from graphscope._record.intercept import nodes, samples, tensors
+from graphscope._record.intercept import compat, nodes, samples, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.observers.grad_meter import GradMeter
 from graphscope._record.observers.variables import scan_variables
 from graphscope._record.state.cuts import mark, sever
+from graphscope._record.state.pack_hooks import SAVES
 from graphscope._record.state.shared import State
 
 _ALWAYS_SCANNED = 16
+_MAX_TURNS = 8  # of one line in a loop, whose saved tensors the picture lists
 
 
 class Backwards:
@@ -107,10 +110,39 @@ class Backwards:
             # Each search is of all the variables, and a sweep may train hundreds of models.
             if self._structures <= _ALWAYS_SCANNED or samples.is_due(self._structures):
                 scan_variables(state, stack(invocation.frame))
-            state.log.graph.saved |= SavedTensorInspector(state, this).saved()
+            state.log.graph.saved |= self._saved(this)
         state.leaves.note_trainable()
+        if root.oldest_op_id <= state.writes.last_exposed:
+            self._compare_shared(this)
         self._meter.loss(this)
         state.bus.emit(events.BeforeBackward(this))
+
+    def _saved(self, this: Backward) -> dict[int, list[Saved]]:
+        """What each operation keeps for backward, for the full picture."""
+        found: dict[int, list[Saved]] = {}
+        graph = this.graph(self._state.flow.key) if self._state.saves.may_read_slots() else {}
+        turns = Counter[object]()
+        for op in sorted(filter(this.needs, graph), key=lambda each: each.id):
+            turns[op.site, op.module] += 1
+            if turns[op.site, op.module] > _MAX_TURNS:
+                continue
+            for slot, value in (pair for node in graph[op] for pair in compat.saved_values(node)):
+                if isinstance(value, Tensor):
+                    size = value.numel() * value.element_size()
+                    (version,) = tensors.versions([value])
+                    entry = Saved(slot, tensors.shape_of(value), version, size)
+                    found.setdefault(op.id, []).append(entry)
+        return found
+
+    def _compare_shared(self, this: Backward) -> None:
+        """Look for changes through numpy in what was saved, which backward is about to read."""
+        state, is_readable = self._state, self._state.saves.may_read_slots()
+        for node, _, _ in this.walk(state.flow.key):
+            values = tensors.gather(v for _, v in compat.saved_values(node)) if is_readable else []
+            hooked = (save.record for save in node.metadata.get(SAVES, ()))
+            for record in {*map(state.storages.find, values), *hooked}:
+                if record and record.fingerprint:
+                    state.writes.compare(record)
 
     def _succeed(self, this: Backward, result: Any) -> None:
         state, paths, root = self._state, self._paths, this.root

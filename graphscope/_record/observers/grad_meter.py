@@ -32,6 +32,7 @@ class GradMeter:
         self._state = state
         self._read: dict[Leaf, DeferredScalar] = {}  # as the program read them, to update by hand
         self._loss: Loss | None = None
+        self._zero: LeafSet = 0  # when they were last applied
         self._ranges: defaultdict[object, Range] = defaultdict(Range)
         self.may_wait = True  # for the device before a backward: the step itself does not
 
@@ -60,6 +61,9 @@ class GradMeter:
     def arrived(self, arrivals: list[tuple[Leaf, DeferredScalar]], *, accumulates: bool) -> None:
         moment = Moment.ARRIVED if accumulates else Moment.RETURNED
         self._emit(moment, {leaf: norm for leaf, norm in arrivals if not leaf.is_applied})
+        for leaf, _ in arrivals:
+            if leaf.waiting > leaf.most_waiting + 2:  # its updates have stopped
+                leaf.is_applied = False
 
     def read(self, leaf: Leaf, gradient: Tensor) -> None:
         if leaf not in self._read:
@@ -161,4 +165,8 @@ class GradMeter:
             usual = self._ranges[leaves[0]]
             usual.add(event.step, math.hypot(*filter(None, numbers)))
             event.left_range = usual.left
+            if event.zero or self._zero:
+                # New zeros may only have been made after the gradient arrived.
+                self._state.leaves.measure_on_arrival(event.zero & ~self._zero)
+                self._zero = self._zero & ~union(leaf.bit for leaf in leaves) | event.zero
         self._state.bus.emit(event)

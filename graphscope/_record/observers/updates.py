@@ -118,6 +118,7 @@ class Updates:
         update = Update(
             site, mask, held, optimizer, record.fact, fresh, state.facts.clock.backwards
         )
+        update.is_first = not record.steps
         self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
         state.grads.begin_step(mask)
         if len(self._stepping) == 1 and not state.clock.running:
@@ -179,6 +180,7 @@ class Updates:
                 state.writes.stepped(parameter, version, write)
                 state.leaves.entry(parameter).version = compat.version_of(parameter)
                 leaf.is_applied = True
+                leaf.most_waiting, leaf.waiting = max(leaf.most_waiting, leaf.waiting), 0
         state.leaves.note_trainable()
         update.unapplied |= update.leaves & state.grads.unapplied
         update.backwards = state.facts.clock.backwards - update.backwards

@@ -269,16 +269,6 @@ class Flow:
             if mask & root.leaves == mask:
                 cut.bypassed |= mask
 
-    def dropped_by_backward(self, op: Op, source: Op, name: str, backward: Site) -> None:
-        """A custom Function's backward gave None for this input."""
-        cut = self._facts.flow.cut(CutKind.BACKWARD_NONE, name, backward)
-        cut.effect, cut.latest = op.site, op.id
-        cut.count += 1
-        cut.leaves |= source.leaves
-        cut.in_loss |= source.leaves
-        cut.last_loss = self._clock.tick()
-        cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
-
 
 def _result_id(source: Op, operand: Tensor | None) -> int:
     return source.result_ids.get(id(operand), source.id) if source.result_ids else source.id

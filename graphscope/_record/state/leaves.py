@@ -114,11 +114,12 @@ class Leaves:
         queue.extend(each for each in everything if not each[0].bit & mine)
         for leaf in dict(taken):
             leaf.backwards += 1
+            leaf.waiting += 1
             leaf.got_gradient_in(self._clock.step)
         return taken
 
     def measure_on_arrival(self, mask: LeafSet) -> None:
-        """Take these leaves' norms in the tensor hook: `optimizer.step` no longer runs for them."""
+        """Take these leaves' norms in the tensor hook too, until their next update."""
         for index in bits(mask):
             self._facts.leaves.all[index].is_applied = False
 

@@ -20,10 +20,6 @@ class Requests:
         self._asked[asker] = self.of(asker) | leaves, self._clock.tick()
         self.leaves |= leaves
 
-    def inspect_next_turn(self, asker: object, call: CallSite) -> None:
-        """Have the next result of this line `OpInspected` too."""
-        call.asked_by |= {asker}
-
     def of(self, asker: object) -> LeafSet:
         return self._asked.get(asker, (0, 0))[0]
 

@@ -15,7 +15,7 @@ _DATA_SET = 16  # times the bytes that an operation reads of it: such memory is 
 
 
 class Writes:
-    """Logs the writes to each storage, for `SavedTensorInspector` to read."""
+    """Logs the writes to each storage, for the detector `Overwrites` to read."""
 
     def __init__(self, clock: Clock, storages: Storages) -> None:
         self.last_unchecked = BEFORE_THE_TRACE - 1
