@@ -88,5 +88,5 @@ def test_only_the_recorder_and_what_runs_beside_it_import_torch():
 
 def test_torchs_private_names_stand_in_compat():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\b(tensor|node|module|output)\._[a-z]")
-    users = {p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text(encoding="utf-8"))}
-    assert users == {"compat.py"}
+    users = [p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text(encoding="utf-8"))]
+    assert users == ["compat.py"]

@@ -44,13 +44,13 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     claims, remarks = claiming.without_ignored(
         claiming.consolidate(found), options.ignore, qualified, kinds
     )
-    leads = {
-        n: c.lead
+    hints = {
+        n: c.hint
         for n, c in enumerate(claims)
-        if c.lead and c.severity is not Severity.NOTE and not is_installed(c.lead.place.file)
+        if c.hint and c.severity is not Severity.NOTE and not is_installed(c.hint.place.file)
     }
     try:
-        edits = suggest.previews(dict(itertools.islice(leads.items(), _MAX_EDITS)))
+        edits = suggest.previews(dict(itertools.islice(hints.items(), _MAX_EDITS)))
     except Exception as error:
         edits = {}
         fault("suggesting an edit", error, ())
@@ -79,7 +79,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         stepped=stepped,
         draw=functools.partial(graph.graph, analysis, claims),
         edits=edits,
-        leads=leads,
+        hints=hints,
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
         terms=tuple(terms.rows(analysis)),

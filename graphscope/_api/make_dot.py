@@ -6,7 +6,6 @@ that look like the nodes, end before its stack does, and never raise.
 
 from __future__ import annotations
 
-import graphlib
 import inspect
 import sys
 import warnings
@@ -20,6 +19,7 @@ from graphscope._analysis.missing_grads import cover
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._api.trace import Trace
 from graphscope._facts.flow import Op
+from graphscope._facts.graph import in_order
 from graphscope._facts.places import Site
 from graphscope._record.detectors.overwrites import failing_slots
 from graphscope._record.identify import identify
@@ -183,14 +183,8 @@ def _is_leaf(node: Node) -> bool:
 
 def _depths(roots: list[Node]) -> dict[Node, int]:
     """Each node's longest distance from a root, which bounds how deep torchviz goes for it."""
-    edges: dict[Node, list[Node]] = {}
-    todo = list(roots)
-    for node in todo:
-        if node not in edges:
-            edges[node] = [edge for edge, _ in nodes.pin(node) if edge is not None]
-            todo += edges[node]
-    depths = dict.fromkeys(edges, 0)
-    for node in reversed(list(graphlib.TopologicalSorter(edges).static_order())):
-        for edge in edges[node]:
+    depths = dict.fromkeys(in_order(roots, nodes.edges), 0)
+    for node in depths:
+        for edge in nodes.edges(node):
             depths[edge] = max(depths[edge], depths[node] + 1)
     return depths

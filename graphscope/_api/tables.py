@@ -25,7 +25,7 @@ class _Table(tuple[Row, ...]):
     def of(cls, report: Report) -> Self:
         table = cls(getattr(report, cls._name))
         table._report = replace(
-            report, draw=Graph, record=tuple, leads={}
+            report, draw=Graph, record=tuple, hints={}
         )  # so that it holds no trace alive
         return table
 

@@ -7,7 +7,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
 from graphscope._facts.flow import Cut, CutKind, LeafSet
 from graphscope._facts.places import Site
-from graphscope._report import leads
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._source import lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
@@ -38,10 +38,10 @@ _ADVICE_BY_KIND = {
     CutKind.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
     CutKind.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
 }
-_LEADS: dict[CutKind, type[leads.FixHint]] = {
-    CutKind.SAMPLE: leads.PlainSample,
-    CutKind.FIRST_ORDER: leads.FirstOrderGradient,
-    CutKind.FUNCTION: leads.FunctionCall,
+_MISTAKES: dict[CutKind, Mistake] = {
+    CutKind.SAMPLE: Mistake.PLAIN_SAMPLE,
+    CutKind.FIRST_ORDER: Mistake.FIRST_ORDER_GRADIENT,
+    CutKind.FUNCTION: Mistake.FUNCTION_CALL,
 }
 
 
@@ -116,8 +116,9 @@ def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
     return None
 
 
-def lead(cut: Cut, rewrap: Cut | None) -> leads.FixHint | None:
+def hint(cut: Cut, rewrap: Cut | None) -> FixHint | None:
     site = cut_site(cut)
     if site and cut.kind is CutKind.EXPLICIT:
-        return leads.ExplicitCut(site.place, rewrap.site.place if rewrap and rewrap.site else None)
-    return _LEADS[cut.kind](site.place) if site and cut.kind in _LEADS else None
+        new_leaf = rewrap.site.place if rewrap and rewrap.site else None
+        return FixHint(Mistake.EXPLICIT_CUT, site.place, (new_leaf,))
+    return FixHint(_MISTAKES[cut.kind], site.place) if site and cut.kind in _MISTAKES else None

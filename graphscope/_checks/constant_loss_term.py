@@ -133,7 +133,7 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
             count=count,
             inferred=blame.inferred,
             marks=[(cut, "this term has no gradient")],
-            lead=_cuts.lead(cut, _cuts.rewrap_after(analysis, cut, blame.leaves)),
+            hint=_cuts.hint(cut, _cuts.rewrap_after(analysis, cut, blame.leaves)),
         )
 
 

@@ -49,9 +49,9 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts import operations
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 from graphscope._source import stores
 
@@ -107,7 +107,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             count=count,
             certain=True,
             marks=[(carried, "its graph is already freed")],
-            lead=leads.CarriedState(failure.site.own, made and made.place, used and used.place)
+            hint=FixHint(
+                Mistake.CARRIED_STATE, failure.site.own, (made and made.place, used and used.place)
+            )
             if is_state and failure.site
             else None,
         )

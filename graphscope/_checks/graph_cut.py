@@ -126,7 +126,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         inferred=blame.inferred,
         onset=blame.since,
         marks=[(cut, "the gradient stops here")],
-        lead=_cuts.lead(cut, rewrap),
+        hint=_cuts.hint(cut, rewrap),
         harmless=Harmless.IF_OTHERS_LEARN if _is_teacher(analysis, blame) else None,
     )
 
@@ -189,7 +189,7 @@ def _samples(analysis: Analysis) -> Iterator[Claim]:
                 parameters=analysis.parameter_names(mask),
                 count=cut.losses,
                 marks=[(cut, "the gradient stops here")],
-                lead=_cuts.lead(cut, None),
+                hint=_cuts.hint(cut, None),
             )
 
 

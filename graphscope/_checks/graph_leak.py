@@ -50,9 +50,9 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
@@ -99,9 +99,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         else:
             message = f"{name} holds on to the graph of every step so far"
             fix = "add .detach() or .item() of the value, not the tensor with its graph"
-        lead = (leads.StoredWithGraph if leak.kind in _STORED else leads.SummedWithGraph)(
-            site.place
-        )
+        mistake = Mistake.STORED_WITH_GRAPH if leak.kind in _STORED else Mistake.SUMMED_WITH_GRAPH
+        hint = FixHint(mistake, site.place)
         marks = [(leak.value, "keeps old graphs alive")]
         yield Claim(
             KIND,
@@ -114,7 +113,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             parameters=(),
             count=count,
             marks=list(marks),
-            lead=lead,
+            hint=hint,
         )
 
 

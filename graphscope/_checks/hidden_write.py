@@ -45,9 +45,9 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._checks._writes import subject
 from graphscope._facts.incidents import Bypass, HiddenWrite
 from graphscope._facts.places import Site
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 
 KIND = Kind("hidden-write", rank=80, symptom_of=("inplace-conflict",))
@@ -94,5 +94,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             parameters=analysis.parameter_names(write.saver.leaves if write.saver else 0),
             count=count,
             marks=[(write.saver, "what it saved was changed")],
-            lead=leads.InPlaceWrite(seen.place) if seen and write.leaf is None else None,
+            hint=FixHint(Mistake.IN_PLACE_WRITE, seen.place, (None, None))
+            if seen and write.leaf is None
+            else None,
         )

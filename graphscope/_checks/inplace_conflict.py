@@ -45,9 +45,9 @@ from graphscope._checks._writes import subject
 from graphscope._facts import operations
 from graphscope._facts.incidents import Conflict, Refusal, Refused, Write
 from graphscope._facts.places import Site
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 from graphscope._report.names import shape_text
 from graphscope._source import lookup
@@ -82,13 +82,13 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
         label = f"{saved}; a write that was not seen made it version {conflict.version}"
     by_step = bool(writes) and _is_update(conflict, writes[0])
     site = conflict.first_write or conflict.site or conflict.needed
-    lead: leads.FixHint | None = None
+    hint: FixHint | None = None
     if writes and not by_step:
-        lead = leads.InPlaceWrite(
-            site.place, conflict.site and conflict.site.place, site.torch_frame
-        )
+        saved_at = conflict.site and conflict.site.place
+        hint = FixHint(Mistake.IN_PLACE_WRITE, site.place, (saved_at, site.torch_frame))
     elif by_step and carried and analysis.is_remade(carried):
-        lead = leads.CarriedState(conflict.needed.own, carried.site and carried.site.place)
+        made = carried.site and carried.site.place
+        hint = FixHint(Mistake.CARRIED_STATE, conflict.needed.own, (made,))
     return Claim(
         KIND,
         Severity.ERROR,
@@ -106,7 +106,7 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
             (conflict.saver or conflict.site, f"saved at version {conflict.saved_version}"),
             (conflict.first_write, f"overwrites it: now version {conflict.version}"),
         ],
-        lead=lead,
+        hint=hint,
     )
 
 

@@ -57,9 +57,9 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import NoneRead, NonLeafHeld, Refusal, Refused
 from graphscope._facts.places import Site
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
@@ -135,5 +135,5 @@ def _claim(
         parameters=(name,) if name else (),
         certain=bool(spans),
         marks=[(op, "held in place of the leaf")],
-        lead=leads.NonLeaf(site.place) if site else None,
+        hint=FixHint(Mistake.NON_LEAF, site.place) if site else None,
     )

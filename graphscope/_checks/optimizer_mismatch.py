@@ -52,9 +52,9 @@ from graphscope._analysis.mismatch import MismatchKind, built_at, mismatches
 from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.training import Optimizer
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 
 KIND = Kind("optimizer-mismatch", rank=40, symptom_of=("detached-leaf", "non-leaf-parameter"))
@@ -164,7 +164,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             spans=[(other, text) for other, text in others if other != site],
             parameters=analysis.parameter_names(unheld),
             count=max(optimizer.steps, 1),
-            lead=leads.Unregistered(site.place)
+            hint=FixHint(Mistake.UNREGISTERED, site.place)
             if site and why is MismatchKind.UNREGISTERED
             else None,
         )

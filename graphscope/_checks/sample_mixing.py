@@ -85,7 +85,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     name = mixing.name
-    if name in operations.JOINS or mixing.is_pairwise or mixing.keeps_statistics:
+    if name in operations.JOINS or mixing.is_pairwise:
         return None
     if name in operations.REGROUPS:
         # Rows that were a whole batch of sequences, flattened, are rightly split again.
@@ -98,7 +98,10 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     words = _words(mixing)
     if name not in operations.NORMALISES_ROWS and _is_in_loss(analysis, mixing):
         return None
-    if name not in operations.NORMALISES_ROWS | operations.POOLS or words & _OF_THE_BATCH:
+    is_named_so = words & _OF_THE_BATCH or (words & _OF_A_LOSS and not mixing.precedes_layer)
+    if is_named_so or mixing.keeps_statistics:
+        return Severity.NOTE
+    if name not in operations.NORMALISES_ROWS | operations.POOLS:
         return Severity.NOTE
     has_one_axis = sum(size > 1 for size in mixing.operand) == 1
     is_like_batch_norm = mixing.standardises and not words & _OF_ONE_SAMPLE
@@ -111,7 +114,7 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
 def _words(mixing: Mixing) -> set[str]:
     function = mixing.site.place.function if mixing.site else ""
     names = f"{function} {mixing.op.module.class_name if mixing.op.module else ''}"
-    return {word.lower() for word in words_in(names)}
+    return set(words_in(names))
 
 
 def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
@@ -121,7 +124,7 @@ def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
         return False
     lineage = op.module.lineage() if op.module else ()
     is_in_model = any(analysis.leaves_by_module.get(module) for module in lineage)
-    return not is_in_model or op.module is mixing.loss.module or bool(_words(mixing) & _OF_A_LOSS)
+    return not is_in_model or op.module is mixing.loss.module
 
 
 def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
@@ -133,7 +136,7 @@ def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
     words = _words(mixing).union(*(words_in(module.class_name) for module in lineage))
     sizes = analysis.section(BatchSizes).at[mixing.site]
     varies = len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
-    return varies or any(_OF_A_SET.fullmatch(word.lower()) for word in words)
+    return varies or any(map(_OF_A_SET.fullmatch, words))
 
 
 def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:

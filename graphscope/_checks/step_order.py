@@ -67,9 +67,9 @@ from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.gradients import Tally, Use
 from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer, StepFacts
-from graphscope._report import leads
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.kinds import Kind
 
 KIND = Kind("step-order", rank=120, follows=("optimizer-mismatch", "non-finite-gradient"))
@@ -198,7 +198,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         spans=[(use.site, "applied here")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
-        lead=leads.NeverCleared(step.own) if step else None,
+        hint=FixHint(Mistake.NEVER_CLEARED, step.own) if step else None,
     )
 
 
@@ -320,7 +320,9 @@ def _scaled(analysis: Analysis, use: Use, tally: Tally, *, clips: bool) -> Claim
         spans=[(use.backward, "scaled here")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
-        lead=leads.ClippedWhileScaled(use.site.own, step.own) if clips and step else None,
+        hint=FixHint(Mistake.CLIPPED_WHILE_SCALED, use.site.own, (step.own,))
+        if clips and step
+        else None,
     )
 
 

@@ -11,8 +11,8 @@
 
 It is quiet about tied embeddings, and about whatever starts equal and gets different gradients: a
 head or a branch that starts at zero, and equal experts with a router. `[layer] * n` reads as
-deliberate, so it is a note, and nothing if the name says `shared` or `tied`. Equal units that are
-less than a tenth of their layer, or that began at zero beside others that have parted, are a note.
+deliberate, so it is a note. So are equal units that are less than a tenth of their layer, or that
+began at zero beside others that have parted.
 
 ## Why it matters
 
@@ -35,13 +35,12 @@ model(torch.randn(16, 4)).square().mean().backward()
 
 ## When it can be wrong
 
-If you share a layer on purpose, build it on a line of its own and call it `shared`. Equal units
-take two updates to show. They are compared on 16 of their inputs, in up to 16,384 units of a layer.
+If you share a layer on purpose, build it on a line of its own. Equal units take two updates to
+show. They are compared on 16 of their inputs, in up to 16,384 units of a layer.
 """
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -57,12 +56,11 @@ from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.kinds import Kind
-from graphscope._source import construction, files, lookup
+from graphscope._source import construction, lookup
 
 KIND = Kind("tied-by-accident", rank=144)
 
 _MANY = 0.1  # of a layer's units
-_MEANT = re.compile(r"shar(e|ing)|tie(d|_|\b)|recurr", re.IGNORECASE)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -118,9 +116,7 @@ def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Cla
         claim.message += ": this repeats it, and does not build it again"
         claim.label, claim.inferred = "built once", not seen
         claim.fix = f"build each one: [{kind}(...) for _ in range(n)]"
-        yield claim
-    elif not any(_MEANT.search(files.line(*site.place[:2])) for site in (made, defined) if site):
-        yield claim
+    yield claim
 
 
 def _definition(container: Module) -> Site | None:

@@ -50,7 +50,7 @@ def compare(reference: Report, other: Report) -> Report:
         draw=functools.partial(_picture, pair, parting),
         record=tuple,
         edits={},
-        leads={},
+        hints={},
         onsets={0: pair.number} if parting else {},
         doubt=doubt,
         faulty=reference.faulty or other.faulty,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.stats import Measured
@@ -23,6 +24,19 @@ def walk(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterato
             if neighbour not in seen:
                 seen[neighbour] = None
                 todo.append(neighbour)
+
+
+def in_order(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
+    """The same as `walk`, but each comes after all that lead to it, as in a backward pass."""
+    edges = {each: list(neighbours(each)) for each in walk(starts, neighbours)}
+    waiting = Counter(neighbour for each in edges.values() for neighbour in each)
+    order = [each for each in edges if not waiting[each]]
+    for each in order:
+        for neighbour in edges[each]:
+            waiting[neighbour] -= 1
+            if not waiting[neighbour]:
+                order.append(neighbour)
+    return order
 
 
 class Vertex(Protocol):
@@ -63,6 +77,10 @@ class Dag(Generic[V]):
     def ancestors(self, ends: Iterable[V], through: Callable[[V], object] = _always) -> Iterator[V]:
         return walk(ends, lambda each: self.inputs(each) if through(each) else ())
 
+    def ancestors_among(self, end: V, among: Callable[[V], object]) -> list[V]:
+        """Unlike `ancestors`, it leaves out those at which it stops. `end` comes first."""
+        return list(walk([end], lambda each: filter(among, self.inputs(each))))
+
     def descendants(
         self, starts: Iterable[V], through: Callable[[V], object] = _always
     ) -> Iterator[V]:
@@ -77,7 +95,8 @@ class Dag(Generic[V]):
         return users
 
 
-class Saved(NamedTuple):
+@dataclass(frozen=True)
+class Saved:
     """A tensor that an operation keeps for backward."""
 
     slot: str

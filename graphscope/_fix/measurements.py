@@ -34,7 +34,7 @@ class Setup:
     movable: frozenset[str] | None = None  # the only leaves that a step may move, if not all
 
 
-class Reading(NamedTuple):
+class TensorSketch(NamedTuple):
     """A number or a tensor. A large one is reduced to its sketch."""
 
     size: int
@@ -46,7 +46,7 @@ class Reading(NamedTuple):
     def norm(self) -> float:
         return math.hypot(*self.sketch)
 
-    def matches(self, other: Reading, *, floor: float = 1e-6, slack: float = 1) -> bool:
+    def matches(self, other: TensorSketch, *, floor: float = 1e-6, slack: float = 1) -> bool:
         if (self.size, self.non_finite) != (other.size, other.non_finite):
             return False
         relative = min(slack * max(self.precision, other.precision), 0.05)
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
 class Gradient(NamedTuple):
     """One leaf's gradient, and along how many paths of the graph it came."""
 
-    value: Reading
+    value: TensorSketch
     paths: int
 
 
@@ -67,7 +67,7 @@ Gradients: TypeAlias = dict[str, Gradient]  # by the leaf's name in the program
 class Variables:
     """What the program holds at one moment, by name: variables, attributes, buffers, items."""
 
-    values: dict[str, Reading] = field(default_factory=dict)
+    values: dict[str, TensorSketch] = field(default_factory=dict)
     leaves: set[str] = field(default_factory=set)  # those values that require grad
     old_graphs: set[str] = field(default_factory=set)  # list items on an earlier backward's graph
     complete: bool = True
@@ -77,7 +77,7 @@ class Variables:
 class Backward:
     """One call of backward."""
 
-    losses: list[Reading]
+    losses: list[TensorSketch]
     variables: Variables
     total: Gradients = field(default_factory=dict)
     terms: list[Gradients] = field(default_factory=list)

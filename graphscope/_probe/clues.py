@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphscope._facts.flow import Shape
 from graphscope._facts.places import Site
-from graphscope._patching import patched
-from graphscope._probe import compat
-from graphscope._probe.notes import Note, is_plain
+from graphscope._probe.notes import Note
 from graphscope._record import events
+from graphscope._record.intercept.tensors import is_plain
 
 _FEW = 4
 
@@ -34,7 +30,8 @@ class Clues:
         self.masks: deque[Site] = deque(maxlen=_FEW)
         self.swaps: deque[tuple[int, Shape, Swap]] = deque(maxlen=_FEW)
 
-    def loading(self, loader: Any) -> None:
+    def loading(self, iterator: object, loader: Any) -> None:
+        """A DataLoader's workers stack its batches out of sight, so its iterator is watched."""
         batching = getattr(loader, "batch_sampler", None) or loader  # fastai's has neither
         size = getattr(batching, "batch_size", None)
         if isinstance(size, int) and size > 1:
@@ -57,15 +54,3 @@ class Clues:
         assert entry.data is not None
         here = entry.data.data_ptr(), tuple(entry.data.shape)
         return next((swap for *where, swap in self.swaps if tuple(where) == here), None)
-
-
-def watch_loaders(loading: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
-    """A DataLoader's workers stack its batches out of sight, so its iterator is asked."""
-    original = compat.LoaderIterator.__init__
-
-    @functools.wraps(original)
-    def begin(iterator: Any, loader: Any) -> None:
-        loading(loader)
-        original(iterator, loader)
-
-    return patched(compat.LoaderIterator, "__init__", begin)

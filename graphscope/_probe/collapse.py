@@ -34,7 +34,7 @@ class CollapseProbe:
         step = self._step
         equal: set[Op] = set()
         noisy: set[Op] = set()  # equal, but for dropout
-        behind = step.graph.ancestors(self._output.op, step.fed.__contains__)
+        behind = step.graph.ancestors_among(self._output.op, step.fed.__contains__)
         for op in sorted(behind, key=lambda op: op.id):
             spread, parents = self._spread(op), step.fed_parents(op)
             if spread is not None and spread <= _EQUAL:
@@ -49,12 +49,12 @@ class CollapseProbe:
             return self._by_dependence(behind, updates) if has_dropout else None
         firsts = (
             op
-            for op in step.graph.ancestors(self._output.op, equal.__contains__)
+            for op in step.graph.ancestors_among(self._output.op, equal.__contains__)
             if self._joins(op, equal)
         )
         if (first := next(firsts, None)) is None:
             return None
-        picked_from = step.graph.ancestors(first, lambda op: op.name in operations.SELECTS)
+        picked_from = step.graph.ancestors_among(first, lambda op: op.name in operations.SELECTS)
         if any(op.name in operations.STACKS and self._takes_data(op) for op in picked_from):
             return None  # a constant that was packed beside the output, and is taken out again
         op = self._pooling(first) or first

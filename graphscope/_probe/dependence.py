@@ -16,11 +16,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
-from graphscope._probe import compat
-from graphscope._probe.notes import Call, Note, is_plain
+from graphscope._probe.notes import Call, Note
 from graphscope._probe.step import Output, Step
-from graphscope._record.intercept import compat as recorder_compat
-from graphscope._record.intercept import tensors
+from graphscope._record.intercept import compat, tensors
+from graphscope._record.intercept.tensors import is_plain
 
 # Of the largest element. Below it lies the round-off of an FFT, or of a maximum that cancels.
 _NEGLIGIBLE = 1e-5
@@ -154,7 +153,7 @@ def _matching(results: list[Tensor], gradient: Tensor) -> list[Tensor]:
 @contextlib.contextmanager
 def _own_saves() -> Iterator[None]:
     """The program's saved-tensor hooks, if it has any on, must not see what we compute."""
-    if recorder_compat.foreign_hooks() is None:
+    if compat.foreign_hooks() is None:
         yield
     else:
         with saved_tensors_hooks(Tensor.detach, lambda saved: saved):

@@ -14,7 +14,7 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.probing import Forward, Slope
 from graphscope._probe.isolation import Context, Copier, Unsafe, isolated, names_in, uses
-from graphscope._probe.notes import is_plain
+from graphscope._record.intercept.tensors import is_plain
 
 _MAX_ELEMENTS = 1 << 22
 _DIRECTIONS = 4

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from graphscope._facts import probing
 from graphscope._facts.probing import Forward, TestedFunction, WeightedLoss
-from graphscope._probe import compat
 from graphscope._probe.differences import Sample, compare, has_context, in_double
 from graphscope._probe.isolation import Copier, Unsafe
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.intercept import compat
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.state.shared import State

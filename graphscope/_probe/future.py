@@ -91,7 +91,7 @@ class FutureProbe:
         if not sources:
             return None
         op, operand = sources[0]
-        behind = step.graph.ancestors(operand, step.fed.__contains__) if operand else []
+        behind = step.graph.ancestors_among(operand, step.fed.__contains__) if operand else []
         is_summary = operand is not None and self._is_summary(op, operand, shortest)
         encodes = any(each.name in operations.ATTENDS | operations.RECURRENT for each in behind)
         squares = [(n, n) for n in (length, shift.start + length, shift.start + length - 1)]
@@ -129,7 +129,7 @@ class FutureProbe:
         return min((op for op in later if op.module is scores.module), key=_time, default=None)
 
     def _masked_at(self, op: Op) -> Site | None:
-        behind = self._step.graph.ancestors(op, lambda each: each.module is op.module)
+        behind = self._step.graph.ancestors_among(op, lambda each: each.module is op.module)
         return next((each.site for each in behind if each.name.startswith("masked_fill")), None)
 
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from graphscope._probe import compat
+from graphscope._record.intercept import compat
 
 _MAX_ITEMS = 256
 _LIBRARIES = ("torch", "numpy", "scipy", "math", "operator", "_operator", "itertools", "functools")

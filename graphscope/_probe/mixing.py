@@ -207,7 +207,7 @@ class MixingProbe:
 
     def _precedes_layer(self, op: Op) -> bool:
         graph = self._step.graph
-        later = graph.ancestors(self._output.op, lambda each: each.id > op.id)
+        later = graph.ancestors_among(self._output.op, lambda each: each.id > op.id)
         return any(e.id > op.id and e in graph.notes and graph.notes[e].has_weights for e in later)
 
     def _is_sole_use(self, op: Op) -> bool:
@@ -223,7 +223,7 @@ class MixingProbe:
             before, after = notes[op].operand[:2], (op.shape or ())[:2]
             return samples in before and before != after and tuple(after) == before[::-1]
 
-        behind = self._step.graph.ancestors(last, self._step.fed.__contains__)
+        behind = self._step.graph.ancestors_among(last, self._step.fed.__contains__)
         found = [
             op for op in behind[1:] if op.name in operations.REGROUPS and op in notes and swaps(op)
         ]
@@ -231,7 +231,7 @@ class MixingProbe:
 
     def _is_pairwise(self, op: Op, samples: int) -> bool:
         step = self._step
-        for each in step.graph.ancestors(op, step.fed.__contains__)[1 : _NEARBY + 1]:
+        for each in step.graph.ancestors_among(op, step.fed.__contains__)[1 : _NEARBY + 1]:
             if (each.shape or ()).count(samples) < 2 and each.name not in operations.PRODUCTS:
                 continue
             parents = step.fed_parents(each)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
-from graphscope._probe import compat
 from graphscope._record import events
-from graphscope._record.intercept import compat as recorder_compat
+from graphscope._record.intercept import compat
 from graphscope._record.intercept.frames import stack
+from graphscope._record.intercept.tensors import is_plain
 
 NOTE = "graphscope.probe"  # in the metadata of each of the operation's nodes, so it dies with them
 _PACKED_RANK = 1  # of the `batch_sizes` that a packed sequence has in the place of a state
@@ -34,7 +34,7 @@ class Call(NamedTuple):
 
 @dataclass(slots=True)
 class Note:
-    """One operation. `Structure` writes it, and `Graph` reads it back from the nodes.
+    """One operation. `Structure` writes it, and `Replay` reads it back from the nodes.
 
     Its tensors are detached aliases, and are let go when their backward has been probed.
     """
@@ -58,12 +58,6 @@ class Note:
         self.data = self.call = None
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """An ordinary dense tensor, on which any operation is local and means what it says."""
-    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in (Tensor, nn.Parameter) and dense
-
-
 def take(event: events.OpInspected) -> Note:
     op, output = event.op, event.output
     operands = [each for each in event.operands if is_plain(each)]
@@ -71,7 +65,7 @@ def take(event: events.OpInspected) -> Note:
     note = Note(
         op,
         tuple(live[0].shape) if live else (),
-        hooked=recorder_compat.foreign_hooks() is not None,
+        hooked=compat.foreign_hooks() is not None,
         spread=None,
         sources=len(set(filter(None, event.sources))),
     )
@@ -134,11 +128,11 @@ def _note_sequence(note: Note, event: events.OpInspected) -> None:
 
 
 def _running_module(event: events.OpInspected) -> nn.Module | None:
-    calls = (f for f in stack(event.invocation.frame) if f.f_code is recorder_compat.MODULE_CALL)
+    calls = (f for f in stack(event.invocation.frame) if f.f_code is compat.MODULE_CALL)
     return next((frame.f_locals["self"] for frame in calls), None)
 
 
 def _keeps_statistics(event: events.OpInspected) -> bool:
     module = _running_module(event)
-    names = [*compat.buffer_names(module), *vars(module)] if module is not None else []
+    names = [*compat.own_buffers(module), *vars(module)] if module is not None else []
     return any("running" in name or "moving" in name for name in names)

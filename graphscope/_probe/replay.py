@@ -6,7 +6,7 @@ that is called directly does none of that, and frees nothing.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from graphscope._facts.flow import Op
-from graphscope._facts.graph import walk
-from graphscope._probe import compat
+from graphscope._facts.graph import Dag, in_order
 from graphscope._probe.isolation import Copier, Unsafe, isolated
-from graphscope._probe.notes import NOTE, Note, is_plain
-from graphscope._record.intercept import compat as recorder_compat
-from graphscope._record.intercept import nodes
+from graphscope._probe.notes import NOTE, Note
+from graphscope._record.intercept import compat, nodes
 from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.tensors import is_plain
 from graphscope._record.state.pack_hooks import SAVES
 
 HOOKED = (
@@ -39,39 +38,24 @@ class Edge(NamedTuple):
     gradient: Tensor
 
 
-class Graph:
-    """The nodes behind one backward, in the order in which they run. Keep it no longer than that.
+class Replay(Dag[Op]):
+    """The operations behind one backward, with their nodes. Keep it no longer than that.
 
     `obstacles` gathers why a replay had to stop at some node.
     """
 
     def __init__(self, roots: Sequence[Node], key: object) -> None:
         self.op_of: dict[Node, Op | None] = {v.node: v.op for v in nodes.walk(roots, key)}
-        self.notes: dict[Op, Note] = {}
-        self.parents: defaultdict[Op, list[Op]] = defaultdict(list)
+        self.by_id = {op.id: op for op in self.op_of.values() if op}
+        self.order = in_order(roots, nodes.inputs)
+        notes = (node.metadata.get((NOTE, key)) for node in self.order)
+        self.notes: dict[Op, Note] = {note.op: note for note in notes if note}
         self.obstacles: dict[str, Op | None] = {}
         self._refusals: dict[Node, str | None] = {}
-        waiting = Counter(each for node in self.op_of for each in nodes.inputs(node))
-        self.order = [node for node in self.op_of if not waiting[node]]
-        for node in self.order:
-            op = self.op_of[node]
-            if note := node.metadata.get((NOTE, key)):
-                self.notes[note.op] = note
-            for each in nodes.inputs(node):
-                parent = self.op_of[each]
-                if op and parent and parent is not op and parent not in self.parents[op]:
-                    self.parents[op].append(parent)
-                waiting[each] -= 1
-                if not waiting[each]:
-                    self.order.append(each)
 
     @property
     def is_sharded(self) -> bool:
-        return any(op and op.module and op.module.sharded for op in self.op_of.values())
-
-    def ancestors(self, op: Op, enter: Callable[[Op], bool] = lambda op: True) -> list[Op]:
-        """Nearest first, with the operation itself."""
-        return list(walk([op], lambda each: filter(enter, self.parents[each])))
+        return any(op.module and op.module.sharded for op in self.by_id.values())
 
     def replay(
         self, seeds: Iterable[Edge], runs: Callable[[Op], bool], *, exact: bool = False
@@ -94,16 +78,14 @@ class Graph:
                 continue
             for (following, slot), gradient in zip(nodes.pin(node), made, strict=False):
                 if following is not None and gradient is not None:
-                    edge = Edge(node, following, slot, _fitted(gradient, following, slot))
+                    edge = Edge(node, following, slot, nodes.fitted(gradient, following, slot))
                     if following in self.op_of:
                         _accumulate(pending[following], edge)
                     yield edge
 
     def _call(self, node: Node, got: dict[int, Tensor], exact: bool) -> Sequence[Tensor | None]:
-        gradients = [
-            got.get(slot) for slot in range(len(recorder_compat.gradients_expected_by(node)))
-        ]
-        function, name = recorder_compat.function_of(node), nodes.name_of(node)
+        gradients = [got.get(slot) for slot in range(len(compat.gradients_expected_by(node)))]
+        function, name = compat.function_of(node), nodes.name_of(node)
         if "BatchNorm" in name and not exact and (function is None or name == "SyncBatchNorm"):
             return gradients[:1]
         if name in compat.PASS_THROUGH:
@@ -123,7 +105,7 @@ class Graph:
     def _refusal(self, node: Node) -> str | None:
         """Why it is not safe to run this node once more."""
         function, name, op = (
-            recorder_compat.function_of(node),
+            compat.function_of(node),
             nodes.name_of(node),
             self.op_of[node],
         )
@@ -132,13 +114,13 @@ class Graph:
             return HOOKED
         if SAVES not in node.metadata and name != "CopySlices" and any(compat.unpack_hooks(node)):
             return HOOKED
-        if name == recorder_compat.COMPILED:
+        if name == compat.COMPILED:
             return "it is compiled (eager=True runs it eagerly)"
         if not function and (not compat.is_built_in(node) or (name == "CopySlices" and not note)):
             return "it is not one of torch's own operations"
         if getattr(function, "clear_saved_tensors_on_access", False):
             return "its saved tensors can be read only once"
-        for _, saved in recorder_compat.saved_values(node):
+        for _, saved in compat.saved_values(node):
             if isinstance(saved, Tensor) and _is_elsewhere(saved):
                 return SHARDED
         return None
@@ -157,7 +139,7 @@ def _call_copy(node: Node, function: Any, got: list[Tensor | None]) -> Sequence[
             copy = Copier()
             gradients = [
                 torch.zeros(e.shape, dtype=e.dtype, device=e.device) if g is None else g.clone()
-                for g, e in zip(got, recorder_compat.gradients_expected_by(node), strict=True)
+                for g, e in zip(got, compat.gradients_expected_by(node), strict=True)
             ]
             answers = copy(function.backward)(copy.context(node), *gradients)
             answers = answers if isinstance(answers, tuple | list) else (answers,)
@@ -173,19 +155,7 @@ def _call_copy(node: Node, function: Any, got: list[Tensor | None]) -> Sequence[
 
 def _checked(gradient: Tensor | None, node: Node, slot: int) -> Tensor | None:
     """A user's backward may return anything. Here that is its failure, and not ours."""
-    return None if gradient is None else _fitted(gradient, node, slot)
-
-
-def _fitted(gradient: Tensor, node: Node, slot: int) -> Tensor:
-    """What the engine does between two nodes: it sums over broadcast axes, and casts."""
-    expected = recorder_compat.gradients_expected_by(node)[slot]
-    if expected.is_nested_tensor or not is_plain(gradient):
-        return gradient
-    if gradient.shape != tuple(expected.shape):
-        gradient = gradient.sum_to_size(expected.shape)
-    if gradient.is_complex() and not expected.dtype.is_complex:
-        gradient = gradient.real
-    return gradient.to(expected.device, expected.dtype)
+    return None if gradient is None else nodes.fitted(gradient, node, slot)
 
 
 def _accumulate(slots: dict[int, Tensor], edge: Edge) -> None:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
-from graphscope._probe.notes import Note, is_plain
-from graphscope._probe.replay import Edge, Graph
+from graphscope._probe.notes import Note
+from graphscope._probe.replay import Edge, Replay
 from graphscope._record.events import Backward
+from graphscope._record.intercept.tensors import is_plain
 
 _MAX_OUTPUTS = 2
 _MEETS_TARGET = operations.named("sub rsub mul gather")
@@ -29,14 +30,14 @@ class Output(NamedTuple):
 
 
 class Step:
-    """Finds the two ends of the model in a `Graph`. Each probe is handed one."""
+    """Finds the two ends of the model in a `Replay`. Each probe is handed one."""
 
-    def __init__(self, graph: Graph, backward: Backward) -> None:
+    def __init__(self, graph: Replay, backward: Backward) -> None:
         self.graph = graph
         self.entries: list[Note] = []
         self.fed: set[Op] = set()  # owes something to the data, unlike a transposed weight
-        for op in sorted({op for op in graph.op_of.values() if op}, key=lambda op: op.id):
-            note, is_fed = graph.notes.get(op), not self.fed.isdisjoint(graph.parents[op])
+        for op in sorted(graph.by_id.values(), key=lambda op: op.id):
+            note, is_fed = graph.notes.get(op), not self.fed.isdisjoint(graph.inputs(op))
             if note and note.data is not None and (note.call or not is_fed):
                 self.entries.append(note)
                 is_fed = True
@@ -45,10 +46,10 @@ class Step:
         self.outputs = list(self._outputs(backward))
 
     def fed_parents(self, op: Op) -> list[Op]:
-        return [parent for parent in self.graph.parents[op] if parent in self.fed]
+        return [parent for parent in dict.fromkeys(self.graph.inputs(op)) if parent in self.fed]
 
     def entries_of(self, output: Output) -> list[Note]:
-        behind = set(self.graph.ancestors(output.op))
+        behind = set(self.graph.ancestors([output.op]))
         return [entry for entry in self.entries if entry.op in behind]
 
     def _outputs(self, backward: Backward) -> Iterator[Output]:
@@ -69,7 +70,7 @@ class Step:
     def side_outputs(self, backward: Backward) -> Iterator[Output]:
         """A model's softmax that meets no target itself, as a mixture's weights do not."""
         graph = self.graph
-        covered = {op for output in self.outputs for op in graph.ancestors(output.op)}
+        covered = {op for output in self.outputs for op in graph.ancestors([output.op])}
         over_rows = operations.NORMALISES_ROWS & (
             operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
         )
@@ -78,7 +79,7 @@ class Step:
         if (
             last is None
             or not self.outputs
-            or any(o.op in graph.ancestors(last) for o in self.outputs)
+            or any(o.op in graph.ancestors([last]) for o in self.outputs)
         ):
             return
         for edge in graph.replay(self._seeds(backward), lambda op: op.id > last.id):
@@ -115,18 +116,17 @@ class Step:
         graph = self.graph
 
         def has_no_parameter(op: Op) -> bool:
-            return (graph.notes[op].sources if op in graph.notes else 0) <= len(
-                graph.parents[op]
-            ) or _compares(graph, op)
+            sources = graph.notes[op].sources if op in graph.notes else 0
+            return sources <= len(set(graph.inputs(op))) or _compares(graph, op)
 
         ends = [end for end in backward.ends if end]
-        tail = {op for end in ends for op in graph.ancestors(end, has_no_parameter)}
+        tail = {op for end in ends for op in graph.ancestors_among(end, has_no_parameter)}
         found = [op for op in tail if _compares(graph, op)]
         # A mask or a weight is applied later than the target is met.
         differences = [op for op in found if not op.name.startswith("mul")]
         return differences or found
 
 
-def _compares(graph: Graph, op: Op) -> bool:
+def _compares(graph: Replay, op: Op) -> bool:
     note = graph.notes.get(op)
     return op.name in _MEETS_TARGET and note is not None and note.data is not None

@@ -8,19 +8,19 @@ import os
 from graphscope._facts import operations, probing
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing, SkippedToken
-from graphscope._probe import compat, notes
-from graphscope._probe.clues import Clues, watch_loaders
+from graphscope._probe import notes
+from graphscope._probe.clues import Clues
 from graphscope._probe.collapse import CollapseProbe
 from graphscope._probe.future import FutureProbe
 from graphscope._probe.mixing import MixingProbe
-from graphscope._probe.replay import SHARDED, Graph
+from graphscope._probe.replay import SHARDED, Replay
 from graphscope._probe.schedule import Schedule
 from graphscope._probe.shifts import Shift, find_shifts
 from graphscope._probe.step import Output, Step
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Backward
-from graphscope._record.intercept import nodes
+from graphscope._record.intercept import compat, nodes, patches
 from graphscope._record.state.shared import State
 
 _MAX_OPERATIONS = 50_000  # between two backward passes
@@ -42,7 +42,8 @@ class Structure(Detector):
 
     def start(self, hooks: contextlib.ExitStack) -> None:
         self._schedule.before_forward()
-        hooks.enter_context(watch_loaders(self.guarded(self._clues.loading)))
+        loading = self.guarded(self._clues.loading)
+        hooks.enter_context(patches.watch(compat.LoaderIterator, "__init__", loading))
 
     @on(events.Computed, _TRIANGLES)
     def masked(self, event: events.Computed) -> None:
@@ -72,7 +73,7 @@ class Structure(Detector):
         if noted > _MAX_OPERATIONS:
             self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
             return
-        graph = Graph(backward.nodes, self.state.key)
+        graph = Replay(backward.nodes, self.state.key)
         if graph.is_sharded:
             self._skip(None, SHARDED)
         else:

@@ -11,12 +11,10 @@ from torch import Tensor
 from graphscope._facts import probing
 from graphscope._facts.probing import TermGradient, TermGradients
 from graphscope._facts.terms import LossTerm, TermFacts
-from graphscope._probe import compat
-from graphscope._probe.replay import Edge, Graph
+from graphscope._probe.replay import Edge, Replay
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat as recorder_compat
-from graphscope._record.intercept import norms
+from graphscope._record.intercept import compat, norms
 from graphscope._record.intercept.compat import AccumulateGrad
 from graphscope._record.state.shared import State
 
@@ -50,14 +48,14 @@ class TermNorms(Detector):
             return
         self._tried.update(chosen)
         self.read_now()  # the terms' weights
-        graph = Graph(event.backward.nodes, self.state.key)
+        graph = Replay(event.backward.nodes, self.state.key)
         for key in () if graph.is_sharded else chosen:
             with compat.unobserved():
                 found = self._norms(graph, new[key], event.backward.loss.scale)
             if found is not None:
                 self.facts.section(TermGradients).of[key] = TermGradient(new[key], found)
 
-    def _norms(self, graph: Graph, term: LossTerm, scale: float) -> dict[int, float] | None:
+    def _norms(self, graph: Replay, term: LossTerm, scale: float) -> dict[int, float] | None:
         """By leaf; None if any part is unknown. Without a scaler's `scale`, float16 underflows."""
         totals: dict[int, Tensor] = {}
         seeds: list[Edge] = []
@@ -85,10 +83,10 @@ class TermNorms(Detector):
         found = {leaf: _norm(each) / scale for leaf, each in zip(totals, sizes, strict=True)}
         return found if scale == 1 or math.isfinite(sum(found.values())) else None
 
-    def _seeds(self, graph: Graph, op: int, weight: float) -> Iterator[Edge]:
+    def _seeds(self, graph: Replay, op: int, weight: float) -> Iterator[Edge]:
         """Only where it is beyond doubt which of the operation's results the term is."""
         made = [n for n in graph.order if (own := self.state.op_of_node(n)) and own.id == op]
-        if len(made) == 1 and len(expected := recorder_compat.gradients_expected_by(made[0])) == 1:
+        if len(made) == 1 and len(expected := compat.gradients_expected_by(made[0])) == 1:
             shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
             yield Edge(None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device))
 

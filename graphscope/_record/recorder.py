@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import NamedTuple
 
@@ -156,7 +157,7 @@ class Recorder:
         resume = guarded("resuming after an optimizer's call", self._mode.resume)
         hooks.enter_context(patches.watch_optimizer_calls(zeroing, resume))
         hooks.enter_context(patches.keep_fast_paths())
-        hooks.enter_context(patches.watch_processes(self._process_started))
+        hooks.enter_context(patches.watch(BaseProcess, "start", self._process_started))
         if self._threads:
             hooks.enter_context(patches.follow_new_threads(self._mode))
         for detector in self._detectors:
@@ -185,8 +186,10 @@ class Recorder:
         if ending.rank is None and distributed.is_available() and distributed.is_initialized():
             ending.rank = distributed.get_rank(), distributed.get_world_size()
 
-    def _process_started(self) -> None:
-        self.facts.ending.started_processes = True
+    def _process_started(self, process: BaseProcess) -> None:
+        """A program may do all its training there, where a trace in this one sees nothing."""
+        if "torch.utils.data" not in getattr(vars(process).get("_target"), "__module__", ""):
+            self.facts.ending.started_processes = True
 
     def _observe_backward(self, invocation: Invocation) -> Observation:
         self._find_rank()  # the process group may be gone by the end

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.chain import Loss
 from graphscope._facts.flow import Shape
@@ -51,7 +52,9 @@ class Values(Detector):
         self._scheduled: dict[Optimizer | None, Site] = {}
 
     def start(self, hooks: ExitStack) -> None:
-        hooks.enter_context(patches.watch_schedulers(self.guarded(self._scheduler_stepped)))
+        hooks.enter_context(
+            patches.watch(LRScheduler, "step", self.guarded(self._scheduler_stepped))
+        )
         with compat.no_torch_function():
             self._has_drawn()
 
@@ -150,9 +153,9 @@ class Values(Detector):
             before, self._random_state = self._random_state, compat.random_state()
         return before != self._random_state
 
-    def _scheduler_stepped(self, optimizer: object) -> None:
+    def _scheduler_stepped(self, scheduler: LRScheduler, *_: object, **__: object) -> None:
         site = self.state.frames.site(sys._getframe()).plain
-        self._scheduled[self.state.optimizer_of(optimizer)] = site
+        self._scheduled[self.state.optimizer_of(scheduler.optimizer)] = site
 
     @on(events.BeforeUpdate)
     def before_update(self, event: events.BeforeUpdate) -> None:

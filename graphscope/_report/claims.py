@@ -11,8 +11,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from graphscope._facts.flow import Cut, Op
 from graphscope._facts.places import Place, Site
 from graphscope._report.finding import Finding, Location, Severity
+from graphscope._report.hints import FixHint
 from graphscope._report.kinds import Kind
-from graphscope._report.leads import FixHint
 from graphscope._source import files, lookup
 
 _MAX_SPANS = 8
@@ -42,7 +42,7 @@ class Claim:
     count: int = 1
     certain: bool = False  # torch raised: true even if the record has holes
     marks: list[tuple[Op | Cut | Site | None, str]] = field(default_factory=list)  # for the picture
-    lead: FixHint | None = None
+    hint: FixHint | None = None
     inferred: bool = False  # its link from cause to symptom was not observed
     onset: int | None = None  # the step in which it begins
     harmless: Harmless | None = None
@@ -91,7 +91,7 @@ def _hedged(claim: Claim) -> Claim:
     return replace(
         claim,
         message=claim.message if "probably" in claim.message else f"probably, {claim.message}",
-        lead=claim.lead and replace(claim.lead, inferred=True),
+        hint=claim.hint and claim.hint._replace(inferred=True),
     )
 
 

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import copy
-import difflib
 import enum
 import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, final, overload
+from typing import final, overload
 
 from graphscope._facts.graph import Dag, Saved, walk
 from graphscope._facts.stats import Stats
 from graphscope._report.finding import Location
-from graphscope._report.names import printable, shape_text
-
-_MAX_NEAR_MISSES = 4
+from graphscope._report.names import did_you_mean, printable, shape_text, spellings
 
 
 class Role(enum.StrEnum):
@@ -28,14 +25,16 @@ class Role(enum.StrEnum):
     DATA = "data"  # owes nothing to any leaf
 
 
-class Mark(NamedTuple):
+@dataclass(frozen=True)
+class Mark:
     """What a finding says of a node."""
 
     finding: int  # its index
     text: str
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """One call of a module."""
 
     module: str
@@ -47,8 +46,6 @@ class Call(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Node:
     """One result of an operation, or a leaf."""
-
-    is_sparse: ClassVar[bool] = True
 
     id: int
     role: Role
@@ -136,12 +133,10 @@ class Graph(Dag[Node], Sequence[Node]):
         """By position; or the last node of a variable, a module or a parameter."""
         if not isinstance(key, str):
             return self.nodes[key]
-        bare = key.removeprefix("self.")
-        for name in (key, bare, re.sub(r"""\[['"]?(\w+)['"]?\]""", r".\1", bare)):
+        for name in spellings(key):
             if node := self._named.get(name):
                 return node
-        near = difflib.get_close_matches(key, self._named, _MAX_NEAR_MISSES, cutoff=0.5)
-        hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+        hint = did_you_mean(key, self._named)
         raise KeyError(f"No variable, module or parameter of this step is called {key!r}.{hint}")
 
     def at(self, line: str) -> list[Node]:

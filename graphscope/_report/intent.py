@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
 import re
 from collections.abc import Collection, Sequence
 
 from graphscope._report.familiar import group
-from graphscope._report.names import numbered, prefixes
+from graphscope._report.names import did_you_mean, matching, numbered, prefixes
 from graphscope._report.report import Report
 from graphscope._report.rows import FROZEN
 
@@ -42,7 +40,7 @@ def misdirection(report: Report, term: str, what: Sequence[str]) -> str | None:
     # A term is listed with its weight, as in `0.1 * kl`.
     known = {re.sub(r"^(\S+ \* |-)", "", name): trains for name, trains in known.items()} | known
     if term not in known:
-        raise ValueError(f"No loss or term is called {term!r}.{_suggestion(term, known)}")
+        raise ValueError(f"No loss or term is called {term!r}.{did_you_mean(term, known)}")
     rows = {row.name: row for row in report.parameters}
     wanted = [
         name
@@ -88,21 +86,14 @@ def _resolve(report: Report, what: Sequence[str], among: Collection[str]) -> lis
     if not what:
         raise TypeError("Name at least one module, parameter or glob.")
     prefix = f"{report.graph.variable}." if report.graph.variable else ""
+    aliases = {each: name for name in among for each in (name, prefix + name)}
     found: list[str] = []
     for pattern in what:
-        fits = re.compile(f"{fnmatch.translate(pattern)}|{re.escape(pattern)}([.]|$)").match
-        matches = (
-            [pattern] if pattern in among else [n for n in among if fits(n) or fits(prefix + n)]
-        )
+        matches = [pattern] if pattern in among else matching(pattern, aliases)
         if not matches:
             known = {each for name in among for each in (name, *prefixes(name))}
             raise ValueError(
-                f"No module or parameter is called {pattern!r}.{_suggestion(pattern, known)}"
+                f"No module or parameter is called {pattern!r}.{did_you_mean(pattern, known)}"
             )
         found += matches
     return sorted(set(found))
-
-
-def _suggestion(name: str, known: Collection[str]) -> str:
-    near = difflib.get_close_matches(name, known, cutoff=0.4)
-    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""

@@ -1,13 +1,17 @@
-"""Saying many names in few words."""
+"""Names as users read and write them: many in few words, and the ways to spell one."""
 
 from __future__ import annotations
 
+import difflib
+import fnmatch
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 _INDEX = re.compile(r"(?<![^.\[])\d{1,9}(?![^.\]])")
+_NUMBERS = re.compile(r"\{([0-9.,]+)\}")  # as in `layers.{0..11,13}`
+_SUBSCRIPT = re.compile(r"""\[['"]?(\w+)['"]?\]""")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -20,6 +24,43 @@ def counted(number: int, noun: str) -> str:
     """`1 step`, `3 steps`, `2 backward passes`."""
     plural = noun + ("es" if noun.endswith(("s", "x")) else "s")
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with the near misses, to go after another. It is empty if there are none."""
+    known = list(dict.fromkeys(known))
+    longer = [each for each in known if each.endswith(f".{name}")][:3]
+    near = longer or difflib.get_close_matches(name, known, cutoff=0.5)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def spellings(name: str) -> list[str]:
+    """`self.layers[0]` is also `layers[0]` and `layers.0`."""
+    bare = name.removeprefix("self.")
+    return list(dict.fromkeys([name, bare, _SUBSCRIPT.sub(r".\1", bare)]))
+
+
+def matching(pattern: str, known: Mapping[str, str]) -> list[str]:
+    """What a name, a module's name, a glob or a list of these stands for. `known` has aliases."""
+    for spelling in spellings(pattern):
+        globs = {spelling, *spelling.split(", ")}
+        found = [actual for each, actual in known.items() if any(_fits(each, g) for g in globs)]
+        if found:
+            return list(dict.fromkeys(found))
+    return []
+
+
+def _fits(parameter: str, glob: str) -> bool:
+    if f"{parameter}.".startswith(f"{glob}."):
+        return True
+    if not (numbers := _NUMBERS.search(glob)):
+        return fnmatch.fnmatchcase(parameter, glob)
+    spans = list(filter(None, (re.findall(r"\d+", span) for span in numbers[1].split(","))))
+    return any(
+        _fits(parameter, _NUMBERS.sub(index, glob, count=1))
+        for index in re.findall(r"\d+", parameter)
+        if any(int(span[0]) <= int(index) <= int(span[-1]) for span in spans)
+    )
 
 
 def ranks_text(ranks: Collection[int]) -> str:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from graphscope._report.finding import Finding, is_alarm
 from graphscope._report.graph import Graph
+from graphscope._report.hints import FixHint
 from graphscope._report.kinds import Kind
-from graphscope._report.leads import FixHint
 from graphscope._report.rows import (
     FROZEN,
     LayerRow,
@@ -70,7 +70,7 @@ class Report:
     stepped: bool
     draw: Callable[[], Graph] = Graph  # the graph is built only if someone looks at it
     edits: dict[int, str] = field(default_factory=dict)  # untried diffs, by the finding's index
-    leads: dict[int, FixHint] = field(default_factory=dict)
+    hints: dict[int, FixHint] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # "model.fc.bias" for "fc.bias"
     rank: Rank | None = None
     kinds: dict[str, Kind] = field(default_factory=dict)  # by name; handed in, and never saved

@@ -36,7 +36,7 @@ def shareable(report: Report) -> Report:
     """Without source's strings and comments, absolute paths, or the text of foreign exceptions."""
     cleaner = _Cleaner(report.foreign_errors)
     cleaned: Report = cleaner.clean(
-        replace(report, edits={}, leads={}, kinds={}, foreign_errors={})
+        replace(report, edits={}, hints={}, kinds={}, foreign_errors={})
     )
     edits = {
         number: hidden

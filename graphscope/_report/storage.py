@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
-import gc
 import json
+import math
 import os
-import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
-from graphscope._report import schema
-from graphscope._report.graph import Graph
+import msgspec
+
+from graphscope._report.graph import Graph, Node
 from graphscope._report.report import Report
 from graphscope._report.sharing import quoted_errors
 from graphscope._report.steps import StepRecord
 
 FORMAT = 3
 MAX_BYTES = 64 * 2**20
-MAX_NESTING = 32
+
 _TOOL = "graphscope"
-_UNSAVED = ("draw", "record", "leads", "kinds")
-_FIELDS = {name: kind for name, kind in schema.fields(Report).items() if name not in _UNSAVED}
-_STEPS: Any = tuple[StepRecord, ...]
-_KEYS = _FIELDS | {"graph": Graph, "first_steps": _STEPS}
-_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_UNSAVED = ("draw", "record", "hints", "kinds")
+_KEYS = {name: kind for name, kind in get_type_hints(Report).items() if name not in _UNSAVED}
+_KEYS |= {"graph": Graph, "first_steps": tuple[StepRecord, ...]}
+_NEEDED = ("findings", "parameters", "gaps", "steps", "stepped", "graph")
 
 
 class _MalformedError(Exception):
@@ -39,7 +36,7 @@ class _MalformedError(Exception):
 def dumps(report: Report) -> str:
     # The verdict follows from the rest. It is there for other programs, and is never read back.
     head = {"tool": _TOOL, "format": FORMAT, "verdict": report.verdict}
-    content = {name: schema.encode(getattr(report, name)) for name in _KEYS}
+    content = {name: _encoded(getattr(report, name)) for name in _KEYS}
     # Other programs read `losses`, which has been the main loss's history since format 2.
     content |= {
         "curves": content["losses"],
@@ -48,29 +45,25 @@ def dumps(report: Report) -> str:
     return json.dumps(head | content, allow_nan=False) + "\n"
 
 
+def _encoded(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        parts = ((f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init)
+        is_sparse = isinstance(value, Node)  # a file has tens of thousands of them
+        return {name: _encoded(part) for name, part in parts if not (is_sparse and part is None)}
+    if isinstance(value, tuple):
+        return list(map(_encoded, value))
+    if isinstance(value, dict):
+        return {key: _encoded(item) for key, item in value.items()}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def read(path: Path) -> Report:
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
-    with _no_collections():
-        try:
-            return _build(_upgraded(_parse(raw)))
-        except _MalformedError as error:
-            cause = str(error)
-        except schema.MismatchError as error:
-            cause = f"is damaged: {error}"
-    raise ValueError(f"{path} {cause}")
-
-
-@contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """JSON has no cycles, and searching millions of new lists for them takes most of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        return _build(_upgraded(_parse(raw)))
+    except _MalformedError as error:
+        raise ValueError(f"{path} {error}") from None
 
 
 def _parse(raw: bytes) -> Any:
@@ -78,29 +71,31 @@ def _parse(raw: bytes) -> Any:
         raise _MalformedError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a report")
     if not raw.strip():
         raise _MalformedError("is empty")
-    too_deep = _MalformedError(f"is nested more than {MAX_NESTING} deep, the limit for a report")
     try:
-        text = raw.decode(json.detect_encoding(raw))
-        data = json.loads(text)
+        return json.loads(raw, parse_int=_integer)
     except RecursionError:
-        raise too_deep from None
+        raise _MalformedError("is not a graphscope report: it is nested too deeply") from None
     except ValueError as error:
         if f'"{_TOOL}"'.encode() in raw[:64].replace(b"\0", b""):
             raise _MalformedError(f"is a truncated or damaged report ({error})") from None
         raise _MalformedError("is not a graphscope report: it is not whole JSON") from None
-    if _is_too_deep(text):
-        raise too_deep
-    return data
 
 
-def _is_too_deep(text: str) -> bool:
-    """Keep only the brackets that stand outside strings, and peel them from the inside."""
-    unescaped = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(bytes.maketrans(b"{}", b"[]"), _NO_STRUCTURE)
-    brackets = re.sub(rb'"[^"]*"', b"", marks.replace(b'""', b""))
-    for _ in range(MAX_NESTING):
-        brackets = brackets.replace(b"[]", b"")
-    return bool(brackets)
+def _integer(digits: str) -> int:
+    if len(digits) > 19:  # no count is so large, and working with it could overflow a float
+        raise _MalformedError(f"is damaged: it has a number of {len(digits)} digits")
+    return int(digits)
+
+
+def _value(data: dict[str, Any], key: str, kind: Any) -> Any:
+    if key not in data:
+        raise _MalformedError(f"is damaged: it has no {key!r}")
+    try:
+        return msgspec.convert(data[key], kind, strict=False, str_keys=True)  # as NaN is "nan"
+    except msgspec.ValidationError as error:
+        raise _MalformedError(f"is damaged in {key!r}: {error}") from None
+    except IndexError:  # of a node, among its graph's locations
+        raise _dangling("a node") from None
 
 
 def _upgraded(data: Any) -> dict[str, Any]:
@@ -121,11 +116,10 @@ def _upgraded(data: Any) -> dict[str, Any]:
 
 def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
     """It lists an edit or null for each finding, and tells of its own fault only in a gap."""
-    kinds = {"edits": tuple[str | None, ...], "gaps": tuple[str, ...]}
-    schema.check_fields(kinds, kinds, [data], lambda _: "")
+    edits, gaps = _value(data, "edits", list[str | None]), _value(data, "gaps", list[str])
     return data | {
-        "edits": {str(number): edit for number, edit in enumerate(data["edits"]) if edit},
-        "faulty": "graphscope itself failed" in "\n".join(data["gaps"]),
+        "edits": {str(number): edit for number, edit in enumerate(edits) if edit},
+        "faulty": "graphscope itself failed" in "\n".join(gaps),
     }
 
 
@@ -136,14 +130,14 @@ def _from_format_2(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build(data: dict[str, Any]) -> Report:
-    schema.check_fields(_KEYS, (*schema.required(Report), "graph"), [data], lambda _: "")
-    _check_references(data["graph"], len(data["findings"]))
-    steps = data.get("first_steps", [])
+    given = (key for key in _KEYS if key in data or key in _NEEDED)
+    parts = {key: _value(data, key, _KEYS[key]) for key in given}
+    graph, steps = parts.pop("graph"), parts.pop("first_steps", ())
+    _check_references(graph, len(parts["findings"]))
     for step in steps:
-        _check_references(step["graph"], 0)
-    draw = functools.partial(schema.decode, Graph, data["graph"])
-    record = functools.partial(schema.decode, _STEPS, steps)
-    report = Report(**schema.decode_fields(_FIELDS, data), draw=draw, record=record)
+        _check_references(step.graph, 0)
+    # Not lambdas: a loaded report can be pickled.
+    report = Report(**parts, draw=partial(dataclasses.replace, graph), record=partial(tuple, steps))
     if "foreign_errors" in data:
         return report
     # Formats 1 and 2 quote the program's exceptions, which are not to be written out again.
@@ -151,27 +145,27 @@ def _build(data: dict[str, Any]) -> Report:
     return dataclasses.replace(report, foreign_errors=quoted_errors(sentences))
 
 
-def _check_references(graph: dict[str, Any], findings: int) -> None:
-    seen: set[int] = set()
-    places = len(graph.get("locations", ()))
-    calls = graph.get("calls", ())
-    for number, call in enumerate(calls):
+def _check_references(graph: Graph, findings: int) -> None:
+    def are_among(count: int, *indices: int | None) -> bool:
+        return all(index is None or 0 <= index < count for index in indices)
+
+    seen, places = set[int](), len(graph.locations)
+    for number, call in enumerate(graph.calls):
+        if not (are_among(places, call.where) and are_among(number, call.parent)):
+            raise _dangling(f"call {number}")
+    for node in graph:
         if not (
-            0 <= (call["where"] or 0) < max(places, 1)
-            and 0 <= (call["parent"] or 0) < max(number, 1)
+            are_among(places, node.where, node.caller, node.checkpoint, node.backward)
+            and are_among(findings, *(mark.finding for mark in node.marks))
+            and are_among(len(graph.calls), node.call)
+            and seen.issuperset(node.parents)
         ):
-            raise schema.MismatchError(f"call {number} refers to something that is not there")
-    for node in graph.get("nodes", ()):
-        lines, marks = (
-            map(node.get, ("where", "caller", "checkpoint", "backward")),
-            node.get("marks"),
-        )
-        placed = all(where is None or 0 <= where < places for where in lines)
-        marked = not marks or all(0 <= mark["finding"] < findings for mark in marks)
-        called = node.get("call") is None or 0 <= node["call"] < len(calls)
-        if not (placed and marked and called and seen.issuperset(node.get("parents", ()))):
-            raise schema.MismatchError(f"node {node['id']} refers to something that is not there")
-        seen.add(node["id"])
+            raise _dangling(f"node {node.id}")
+        seen.add(node.id)
+
+
+def _dangling(what: str) -> _MalformedError:
+    return _MalformedError(f"is damaged: {what} refers to something that is not there")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import html
 import math
 import re
@@ -11,11 +10,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from graphscope._facts import operations
-from graphscope._report import spellings
 from graphscope._report.familiar import familiar, group, variable
 from graphscope._report.finding import Finding, Location
 from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.names import counted, printable
+from graphscope._report.names import counted, did_you_mean, matching, printable, spellings
 from graphscope._report.report import Report, Verdict
 
 _MAX_STOPS = 5
@@ -38,9 +36,10 @@ class Explanation:
 
 
 def of_name(report: Report, name: str) -> Explanation:
-    if matches := spellings.parameters(report, name):
+    parameters = {row.name: row.name for row in report.parameters} | report.aliases
+    if matches := matching(name, parameters):
         return _of_parameters(report, matches, f"`{name}`")
-    told = tuple(_told(f) for f in report.findings if spellings.is_used_by(f, name))
+    told = tuple(_told(f) for f in report.findings if _mentions(f, name))
     if node := _node_called(report, name):
         is_value = node.role is Role.LEAF or name in (node.variable or "").split(", ")
         answer = _of_node(report, node, None, f"`{name}`" + "'s output" * (not is_value))
@@ -53,8 +52,7 @@ def of_name(report: Report, name: str) -> Explanation:
     if told:
         return Explanation(False, (f"`{name}` is known only from what was found:", *told))
     known = [*modules, *report.aliases, *(n.variable for n in report.graph if n.variable)]
-    close = longer[:3] or difflib.get_close_matches(name, known)
-    hint = f" Did you mean {' or '.join(map(repr, dict.fromkeys(close)))}?" if close else ""
+    hint = did_you_mean(name.removeprefix("self."), known)
     raise ValueError(f"No parameter, module or variable of the trace is called {name!r}.{hint}")
 
 
@@ -67,9 +65,15 @@ def _node_called(report: Report, name: str) -> Node | None:
         return None
     if name in (last.variable or "").split(", "):
         return last
-    paths = {each.removeprefix(variable(report)) for each in spellings.of(name)}
+    paths = {each.removeprefix(variable(report)) for each in spellings(name)}
     outputs = (node for call, node in graph.outputs.items() if graph.calls[call].module in paths)
     return next((node for node in outputs if node.id in graph.on_gradient_path), last)
+
+
+def _mentions(finding: Finding, name: str) -> bool:
+    places = filter(None, (finding.location, *finding.spans))
+    texts = (finding.message, finding.fix, *(place.label for place in places))
+    return name in finding.parameters or any(f"`{name}`" in text for text in texts)
 
 
 def _told(finding: Finding) -> str:

@@ -53,10 +53,11 @@ class _Binding(NamedTuple):
     statement: ast.stmt
     value: Value
     replaces: bool  # what the name held before is gone
+    assigns: bool  # to the name itself, and not into its container
 
 
 class Bindings:
-    """The assignments and calls of one file, by name. `of` builds it once for the data flow."""
+    """The assignments and calls of one file, by name. `of` builds it once for all who ask."""
 
     def __init__(self, source: Source) -> None:
         self.stores: defaultdict[str, list[Store]] = defaultdict(list)  # by attribute
@@ -103,7 +104,8 @@ class Bindings:
         source = self._source
         match target:
             case ast.Name(id=name):
-                binding = _Binding(source.statement(target), Value(source, to, item), replaces)
+                value, assigns = Value(source, to, item), isinstance(target.ctx, ast.Store)
+                binding = _Binding(source.statement(target), value, replaces, assigns)
                 self._local[source.scope(target), name].append(binding)
             case ast.Attribute(attr=name, value=owner):
                 self.stores[name].append(Store(Value(source, owner), Value(source, to, item)))
@@ -112,6 +114,23 @@ class Bindings:
                     self._bind(each, to, replaces, position)
             case ast.Subscript(value=container) | ast.Starred(value=container):
                 self._bind(container, to, replaces=False)
+
+    def last_assignment(self, scope: ast.AST, name: str, line: int) -> ast.stmt | None:
+        """The last statement of a scope, up to this line, that assigns a variable."""
+        earlier = _between(self._local.get((scope, name), []), (0, 0), (line + 1, 0))
+        return next((each.statement for each in earlier if each.assigns), None)
+
+    def assigned(self, target: ast.expr) -> list[Value]:
+        """The values that a variable or an attribute is given, anywhere in its scope."""
+        source, scope = self._source, self._source.scope(target)
+        if isinstance(target, ast.Name):
+            return [each.value for each in self._local.get((scope, target.id), ()) if each.replaces]
+        return [
+            value
+            for owner, value in self.stores.get(getattr(target, "attr", ""), ())
+            if source.scope(owner.node) is scope
+            if ast.unparse(source.parent[owner.node]) == ast.unparse(target)
+        ]
 
     def reaching(self, use: ast.Name) -> Iterator[Value | Parameter]:
         """The values that a name can hold where it is used."""

@@ -70,7 +70,11 @@ class Source:
 
     @functools.cached_property
     def _scopes(self) -> dict[int, Function]:
-        return {n: f for f in self.functions for n in range(f.lineno, (f.end_lineno or 0) + 1)}
+        return {
+            line: each
+            for each in self.functions
+            for line in range([*each.decorator_list, each][0].lineno, (each.end_lineno or 0) + 1)
+        }
 
     @functools.cached_property
     def functions(self) -> list[Function]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graphscope._facts.places import Place
-from graphscope._source import files
+from graphscope._source import bindings, files
 from graphscope._source.files import Function, Source
 
 _READ_EVERYTHING = {"locals", "globals", "vars", "eval", "exec", "save_hyperparameters"}
@@ -112,7 +112,7 @@ def _goes_on(source: Source, operand: ast.expr) -> bool:
             for loop in source.ancestors(statement)
         )
         scope = source.scope(operand)
-        is_given = isinstance(scope, Function) and operand.id in _parameters(scope)
+        is_given = isinstance(scope, Function) and operand.id in bindings.parameters(scope)
         return is_member or is_given or _fate(source, statement, operand) is None
     return True
 
@@ -175,10 +175,6 @@ def has_effects(function: ast.AST) -> bool:
         else isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
         for node in ast.walk(function)
     )
-
-
-def _parameters(function: Function) -> set[str]:
-    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
 
 
 def _fate(source: Source, statement: ast.stmt, target: ast.expr) -> Unread | None:

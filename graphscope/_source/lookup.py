@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import ast
-import bisect
-import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphscope._facts.places import ClassSource, Place
-from graphscope._source import files
-from graphscope._source.files import Function, Source
+from graphscope._source import bindings, files
+from graphscope._source.files import Function
 
 _LONGEST_NAME = 40
 _IGNORE = re.compile(r"#.*\bgraphscope:\s*ignore(?:\[([^\]]*)\])?")
@@ -25,9 +22,9 @@ def result_name(place: Place) -> str | None:
     source, node = found
     match node if isinstance(node, ast.AugAssign) else source.parent[node]:
         case ast.Assign(targets=[target]) | ast.AugAssign(target=target):
-            return _short(target)
+            return short_text(target)
         case ast.AnnAssign(target=target) | ast.NamedExpr(target=target):
-            return _short(target)
+            return short_text(target)
     return None
 
 
@@ -64,60 +61,27 @@ def subject_name(place: Place) -> str | None:
             case ast.Attribute(attr="data", value=inner):
                 node = inner
             case _:
-                return _short(node)
+                return short_text(node)
 
 
-def _short(node: ast.AST) -> str | None:
+def short_text(node: ast.AST) -> str | None:
     text = ", ".join(map(ast.unparse, node.elts if isinstance(node, ast.Tuple) else [node]))
     return text if len(text) <= _LONGEST_NAME else None
-
-
-class _Index:
-    """Where the names of one file are assigned and kept, for each scope and class around them."""
-
-    def __init__(self, source: Source) -> None:
-        self.assignments: defaultdict[tuple[ast.AST, str], list[ast.stmt]] = defaultdict(list)
-        self.keepers: defaultdict[tuple[ast.AST, str], list[ast.Call]] = defaultdict(list)
-        self.headed: dict[int, Function] = {}  # by the lines of its `def` and its decorators
-        for node in source.parent:
-            match node:
-                case ast.Name(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-                    name, statement = ast.unparse(node), source.statement(node)
-                    for scope in _scopes(source, node):
-                        self.assignments[scope, name].append(statement)
-                case ast.Call() if files.called_name(node) == "append":
-                    for used in ast.walk(node):
-                        stored_as_it_is = not isinstance(source.parent[used], ast.Attribute)
-                        if isinstance(used, ast.Name) and stored_as_it_is:
-                            for scope in _scopes(source, node):
-                                self.keepers[scope, used.id].append(node)
-                case ast.FunctionDef() | ast.AsyncFunctionDef():
-                    for head in (node, *node.decorator_list):
-                        self.headed.setdefault(head.lineno, node)
-        for statements in self.assignments.values():
-            statements.sort(key=_line)
-
-
-_index = functools.lru_cache(maxsize=files.MAX_KEPT)(_Index)
-
-
-def _scopes(source: Source, node: ast.AST) -> list[ast.AST]:
-    return [
-        n for n in source.ancestors(node) if isinstance(n, Function | ast.ClassDef | ast.Module)
-    ]
-
-
-def _line(statement: ast.stmt) -> int:
-    return statement.lineno
 
 
 def attribute_definition(classes: Iterable[ClassSource], name: str) -> tuple[Place, bool] | None:
     """Where one of these classes sets `self.<name>`, and whether that is installed code."""
     for cls in classes:
-        if source := files.read(cls.file):
-            for node in source.definitions.get(cls.name, ()):
-                for statement in _index(source).assignments.get((node, f"self.{name}"), ()):
-                    return source.place(statement), cls.installed
+        source = files.read(cls.file)
+        stores = bindings.of(source).stores.get(name, ()) if source else ()
+        found = [
+            home.place(home.statement(owner))
+            for (home, owner, _), _ in stores
+            if ast.unparse(owner) == "self"
+            if isinstance(getattr(home.parent[owner], "ctx", None), ast.Store)
+        ]
+        if own := [place for place in found if cls.name in place.function.split(".")]:
+            return min(own, key=lambda place: place.line), cls.installed
     return None
 
 
@@ -127,9 +91,8 @@ def variable_definition(seen_at: Place, name: str) -> Place | None:
     if source is None:
         return None
     for scope in (source.scope_at(seen_at.line), source.tree):
-        statements = _index(source).assignments.get((scope, name), [])
-        if count := bisect.bisect_right(statements, seen_at.line, key=_line):
-            return source.place(statements[count - 1])
+        if statement := bindings.of(source).last_assignment(scope, name, seen_at.line):
+            return source.place(statement)
     return None
 
 
@@ -151,18 +114,21 @@ def enclosing_mode(places: Iterable[Place], name: str) -> Place | None:
 def last_return(function: Place) -> Place | None:
     """The last `return` of the function whose first line, or first decorator, is at this place."""
     source = files.read(function.file)
-    node = _index(source).headed.get(function.line) if source else None
-    if source is None or node is None:
+    node = source.scope_at(function.line) if source else None
+    if source is None or not isinstance(node, Function) or function.line > node.lineno:
         return None
     returns = [each for each in ast.walk(node) if isinstance(each, ast.Return)]
-    return source.place(max(returns, key=_line, default=node))
+    return source.place(max(returns, key=lambda each: each.lineno, default=node))
 
 
 def keepers(place: Place, name: str) -> Iterator[Place]:
     """The calls such as `history.append(name)` in the function around `place`."""
-    if source := files.read(place.file):
-        calls = _index(source).keepers.get((source.scope_at(place.line), name), ())
-        yield from map(source.place, calls)
+    source = files.read(place.file)
+    for home, call, _ in bindings.of(source).calls.get("append", ()) if source else ():
+        uses = (n for n in ast.walk(call) if isinstance(n, ast.Name) and n.id == name)
+        is_kept_whole = any(not isinstance(home.parent[use], ast.Attribute) for use in uses)
+        if is_kept_whole and home.scope_at(place.line) in home.ancestors(call):
+            yield home.place(call)  # type: ignore[arg-type]
 
 
 def is_in_statement(place: Place, line: int) -> bool:

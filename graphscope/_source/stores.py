@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 
 from graphscope._facts.places import Place
-from graphscope._source import files, lookup
+from graphscope._source import bindings, files, lookup
 
 
 def kept_at(made: Place) -> Place | None:
@@ -55,11 +55,8 @@ def uses_result(read: Place, line: int) -> bool:
 def call_of(paths: Iterable[str], name: str) -> Place | None:
     """The only call of a class or function of this name, in the first file that has one."""
     for source in filter(None, map(files.read, paths)):
-        calls = [
-            n for n in source.parent if isinstance(n, ast.Call) and files.called_name(n) == name
-        ]
-        if len(calls) == 1:
-            return source.place(calls[0])
+        if len(calls := bindings.of(source).calls.get(name, [])) == 1:
+            return source.place(calls[0].node)  # type: ignore[arg-type]
     return None
 
 

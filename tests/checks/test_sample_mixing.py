@@ -145,12 +145,18 @@ def test_a_sequence_first_model(run, batches):
         ("None", "h = (h @ h.T).softmax(0) @ h"),
         ("None", "h = 0.7 * h + 0.3 * h[torch.randperm(len(h))]"),
         ("None", "h = h.index_add(0, torch.randint(len(h), (len(h),)), h)"),
-        ("None; self.running_mean = 0", "h = (h - h.mean(0)) / h.std(0)"),
         ("nn.GRU(6, 4, batch_first=True)", "h = self.layer(nn.utils.rnn.pack_padded_sequence(self.embed(ids), torch.randint(1, 6, (len(x),)), True, False))[1][0]"),
     ],
 )  # fmt: skip
 def test_mixing_that_is_spelt_out(train, layer, line):
     assert not mixing(train(layer, "h = self.project(x).flatten(1)", line, "return self.head(h)"))
+
+
+def test_running_statistics_lower_it_to_a_note(train):
+    lines = "h = self.project(x).flatten(1)", "h = h - h.mean(0)", "return self.head(h)"
+    assert [each.severity for each in mixing(train("None", *lines))] == ["warning"]
+    kept = train("None; self.running_mean = 0", *lines)
+    assert [each.severity for each in mixing(kept)] == ["note"]
 
 
 @pytest.mark.parametrize(

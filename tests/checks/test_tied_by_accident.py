@@ -60,12 +60,12 @@ def test_a_layer_that_was_repeated_before_the_block(run, build):
     [
         ("self.layers = nn.ModuleList([block() for _ in range(3)])", 0),
         ("self.layers = nn.ModuleList([block()] + [nn.Tanh()] * 3)", 0),
-        ("shared = block()\nself.layers = nn.ModuleList([shared] * 3)", 0),
+        ("shared = block()\nself.layers = nn.ModuleList([shared] * 3)", 1),
         ("layer = block()\nself.layers = nn.ModuleList([layer] * 3)", 1),
         ("layer = block()\nself.layers = nn.ModuleList([layer] * 3 + [nn.Tanh()] * 2)", 1),
     ],
 )
-def test_separate_layers_and_one_that_is_shared_by_name(run, build, notes):
+def test_separate_layers_and_one_that_is_built_on_its_own_line(run, build, notes):
     for result in (run(stack(build), TRAIN), run(TRAIN, before=stack(build))):
         result.assert_quiet()
         assert [note.kind for note in result.notes] == [KIND] * notes

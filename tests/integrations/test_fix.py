@@ -122,7 +122,7 @@ SCALED = """
 def test_an_edit_is_derived_and_mends_the_program(run, program, expected):
     broken = run(MODEL, program)
     text = broken.path.read_text(encoding="utf-8")
-    candidates = [editor.apply(text, p) for p in suggest.patches(broken.trace._report.leads[0])]
+    candidates = [editor.apply(text, p) for p in suggest.patches(broken.trace._report.hints[0])]
     mended = [each for each in candidates if expected in each]
     assert mended, candidates
     run(mended[0]).assert_quiet()
@@ -140,7 +140,7 @@ def test_where_intent_is_unclear_there_is_advice_and_no_edit(run, slip):
 
 def test_a_write_that_another_name_depends_on_is_not_made_out_of_place(run):
     broken = run(MODEL, HIDDEN.format("row = h[0]\nrow += 1"))
-    patches = suggest.patches(broken.trace._report.leads[0])
+    patches = suggest.patches(broken.trace._report.hints[0])
     assert not any("row = row" in edit.text for patch in patches for edit in patch)
 
 
@@ -325,7 +325,7 @@ def test_a_closure_is_cleared_at_its_top(run):
             lbfgs.step(closure)
     """
     broken = run(MODEL.replace("optimizer =", "#"), program)
-    (patch,) = suggest.patches(broken.trace._report.leads[0])
+    (patch,) = suggest.patches(broken.trace._report.hints[0])
     mended = run(editor.apply(broken.path.read_text(encoding="utf-8"), patch))
     mended.assert_quiet()
     assert mended.trace.gaps == ()

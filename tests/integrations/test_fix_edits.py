@@ -1,4 +1,4 @@
-"""Where an edit goes, and where none is offered. The leads are made by hand: no torch runs."""
+"""Where an edit goes, and where none is offered. The hints are made by hand: no torch runs."""
 
 import ast
 import textwrap
@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from graphscope._fix.edits import editor, suggest
-from graphscope._report import leads
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._source import files
 
 
@@ -24,9 +24,9 @@ def place(tmp_path):
     return place_
 
 
-def results(lead):
-    text = files.read(lead.place.file).text
-    return [editor.apply(text, patch) for patch in suggest.patches(lead)]
+def results(hint):
+    text = files.read(hint.place.file).text
+    return [editor.apply(text, patch) for patch in suggest.patches(hint)]
 
 
 @pytest.mark.parametrize(
@@ -48,13 +48,16 @@ def results(lead):
     ],
 )
 def test_a_cut_that_is_needed_is_left_alone(place, program, cut, offered):
-    assert bool(results(leads.ExplicitCut(place(program, cut)))) is offered
+    assert bool(results(FixHint(Mistake.EXPLICIT_CUT, place(program, cut), (None,)))) is offered
 
 
 @pytest.mark.parametrize(("last", "offered"), [("mean.backward()", False), ("print(mean)", True)])
 def test_a_total_that_is_trained_on_keeps_its_graph(place, last, offered):
     program = f"for x in data:\n    total += loss\nmean = total / 9\n{last}"
-    assert bool(results(leads.SummedWithGraph(place(program, "total += loss")))) is offered
+    assert (
+        bool(results(FixHint(Mistake.SUMMED_WITH_GRAPH, place(program, "total += loss"))))
+        is offered
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,7 +75,8 @@ def test_a_total_that_is_trained_on_keeps_its_graph(place, last, offered):
 )
 def test_a_write_is_never_dropped(place, statement, write, expected):
     assert [
-        each.strip() for each in results(leads.InPlaceWrite(place(statement, write)))
+        each.strip()
+        for each in results(FixHint(Mistake.IN_PLACE_WRITE, place(statement, write), (None, None)))
     ] == expected
 
 
@@ -142,26 +146,26 @@ def test_a_state_is_detached_where_its_window_ends(place, mended):
 )
 def test_what_was_never_reset_is_no_state(place, carried):
     program = f"for x in data:\n    {carried}\n    loss.backward()\n"
-    assert not results(leads.CarriedState(place(program, "loss.backward()")))
+    assert not results(FixHint(Mistake.CARRIED_STATE, place(program, "loss.backward()")))
 
 
 def assert_first_edit(place, mended, blamed):
     """The lines that start with a plus are those to be inserted."""
     lines = mended.splitlines(keepends=True)
     program = "".join(line for line in lines if not line.lstrip().startswith("+"))
-    lead = leads.NeverCleared(place(program, blamed))
+    hint = FixHint(Mistake.NEVER_CLEARED, place(program, blamed))
     if "backward" in blamed:
         made = place(program, "cell(h)") if "cell(h)" in program else None
-        lead = leads.CarriedState(lead.place, made)
-    assert results(lead)[0] == mended.replace("    +", "    ")
+        hint = FixHint(Mistake.CARRIED_STATE, hint.place, (made,))
+    assert results(hint)[0] == mended.replace("    +", "    ")
 
 
 def test_a_preview_says_where_it_is_unless_it_changes_the_blamed_line(place):
     program = "for x in data:\n    loss = f(x).detach()\n    loss.backward()\n    opt.step()\n"
     shown = suggest.previews(
         {
-            0: leads.NeverCleared(place(program, "opt.step()")),
-            1: leads.ExplicitCut(place(program, "f(x).detach()")),
+            0: FixHint(Mistake.NEVER_CLEARED, place(program, "opt.step()")),
+            1: FixHint(Mistake.EXPLICIT_CUT, place(program, "f(x).detach()"), (None,)),
         }
     )
     assert shown == {

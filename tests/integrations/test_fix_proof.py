@@ -8,8 +8,8 @@ import torch
 
 from graphscope._fix import proof
 from graphscope._fix.measurements import Effect
-from graphscope._fix.trial import readings
 from graphscope._fix.trial.measure import Measurer, seed
+from graphscope._fix.trial.variables import sketch_of
 
 
 class LimitReached(BaseException):
@@ -180,8 +180,8 @@ def test_gradients_may_vary_a_little_between_runs(measure, jitter, is_comparable
 
 def test_a_sketch_tells_one_row_and_a_swap_in_a_large_tensor():
     bank = torch.randn(10_000, 128)
-    reading = readings.read(bank)
-    assert reading.matches(readings.read(bank.T.contiguous().T))
-    assert not reading.matches(readings.read(bank.index_fill(0, torch.tensor(9_999), 0)))
-    assert not reading.matches(readings.read(bank[[1, 0, *range(2, 10_000)]]))
-    assert not reading.matches(readings.read(bank.index_fill(0, torch.tensor(0), torch.nan)))
+    sketch = sketch_of(bank)
+    assert sketch.matches(sketch_of(bank.T.contiguous().T))
+    assert not sketch.matches(sketch_of(bank.index_fill(0, torch.tensor(9_999), 0)))
+    assert not sketch.matches(sketch_of(bank[[1, 0, *range(2, 10_000)]]))
+    assert not sketch.matches(sketch_of(bank.index_fill(0, torch.tensor(0), torch.nan)))

@@ -1,21 +1,20 @@
 """Saving and loading."""
 
-import gc
 import json
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import reports
 
 import graphscope
-from graphscope._report import schema, storage
-from graphscope._report.finding import Severity
+from graphscope._report import storage
 
 FORMATS = Path(__file__).parent / "formats"
 SAMPLE = FORMATS / "1.json"
+NODE = {"id": 0, "role": "data", "name": "x"}
 PROGRAM = """
     first, last = nn.Linear(2, 2), nn.Linear(2, 1)
     secret = torch.full((2,), 2 * 6172.839)
@@ -93,7 +92,7 @@ def test_every_field_comes_back(tmp_path):
         losses=reports.curve([-math.inf, 0.5]),
         onsets={0: 2},
         edits={0: "-a\n+b"},
-        gaps=('\\"' + "[" * 40 + "\\",),
+        gaps=("a file name that is not UTF-8: \udcff",),
         out_of_memory=True,
     )
     loaded = graphscope.load(saved.save(tmp_path / "report.json"))._report
@@ -101,28 +100,6 @@ def test_every_field_comes_back(tmp_path):
         replace(loaded, draw=saved._report.draw, record=saved._report.record, kinds={})
         == saved._report
     )
-
-
-@dataclass(frozen=True)
-class Inner:
-    level: Severity
-    names: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Outer:
-    inner: Inner | None = None
-    by_step: dict[int, tuple[Inner, float | None]] | None = None
-
-
-@pytest.mark.parametrize(
-    "value",
-    [Outer(), Outer(Inner(Severity.NOTE, frozenset("ab")), {3: (Inner(Severity.ERROR), math.inf)})],
-)
-def test_a_new_field_needs_only_its_annotation(value):
-    data = json.loads(json.dumps(schema.encode(value), allow_nan=False))
-    schema.check(Outer, [data], str)
-    assert schema.decode(Outer, data) == value
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
@@ -154,18 +131,19 @@ def changed(**fields):
         (lambda: b"\x89PNG\r\n\x1a\n", "not a graphscope report"),
         (lambda: b'{"name": "package"}', "no format number"),
         (lambda: b'{"format": 1}', "no findings"),
-        (lambda: changed(edits=7), "edits cannot be 7"),
-        (lambda: changed(format=2, edits={"first": ""}), "edits cannot be"),
-        (lambda: changed(losses=[[1, 0.5], [2]]), r"history\[1\] cannot be \[2\]"),
-        (lambda: changed(losses=[[1, 0.5], [2, "big"]]), r"history\[1\]\[1\] cannot be"),
-        (lambda: changed(aliases={"a": "b", "c": 3}), r"aliases\['c'\] cannot be 3"),
-        (lambda: changed(steps=2**70), "steps cannot be"),
+        (lambda: changed(edits=7), "in 'edits': Expected `array`, got `int`"),
+        (lambda: changed(format=2, edits={"first": ""}), "in 'edits': Expected `int`"),
+        (lambda: changed(losses=[[1, 0.5], [2]]), r"of length 2.*history\[1\]"),
+        (lambda: changed(losses=[[1, 0.5], [2, "big"]]), r"`float`.*history\[1\]\[1\]"),
+        (lambda: changed(aliases={"a": "b", "c": 3}), "in 'aliases': Expected `str`"),
+        (lambda: changed(steps=2**70), "a number of 22 digits"),
         (lambda: changed(format=99), "format 99, newer"),
-        (lambda: b"[" * 100_000, "nested more than 32"),
-        (lambda: b"[" * 40 + b"]" * 40, "nested more than 32"),
+        (lambda: b"[" * 100_000, "nested too deeply"),
         (lambda: b" " * (storage.MAX_BYTES + 1), "larger than 64 MiB"),
-        (lambda: changed(steps="three"), 'steps cannot be "three"'),
-        (lambda: changed(findings=[{}]), r"findings\[0\] has no 'kind'"),
+        (lambda: changed(steps="three"), "in 'steps': Expected `int`"),
+        (lambda: changed(findings=[{}]), "missing required field `kind`"),
+        (lambda: changed(graph={"nodes": [NODE | {"where": 3}]}), "a node refers to something"),
+        (lambda: changed(graph={"nodes": [NODE | {"parents": [0]}]}), "node 0 refers to something"),
         (lambda: changed(findings=[]), "refers to something that is not there"),
     ],
 )
@@ -176,7 +154,6 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(tmp_path, content, cause)
         graphscope.load(path)
     assert str(raised.value).startswith(str(path))
     assert "\n" not in str(raised.value)
-    assert gc.isenabled()
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import graphscope
-from graphscope._probe.replay import Graph
+from graphscope._probe.replay import Replay
 
 CORRECT = sorted((Path(__file__).parent.parent / "programs" / "correct").glob("*.py"))
 
@@ -183,8 +183,8 @@ def test_a_backward_that_fails_raises_as_untraced(run):
 
 @pytest.mark.parametrize("start", ["pass", "nn.init.zeros_(model[1].weight); rate = 0"])
 def test_a_longer_run_costs_no_more_passes(run, monkeypatch, start):
-    passes, replay = [], Graph.replay
-    monkeypatch.setattr(Graph, "replay", lambda *a, **k: passes.append(1) or replay(*a, **k))
+    passes, replay = [], Replay.replay
+    monkeypatch.setattr(Replay, "replay", lambda *a, **k: passes.append(1) or replay(*a, **k))
     program = """
         model, rate = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), 0.1
         {}

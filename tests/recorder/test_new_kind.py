@@ -1,4 +1,4 @@
-"""A new kind of finding is a detector and a check, and no other file changes."""
+"""A new kind of finding is a fact, a detector and a check, and no other file changes."""
 
 import sys
 import textwrap
@@ -6,18 +6,21 @@ import textwrap
 import pytest
 
 import graphscope
-from graphscope import _checks
+from graphscope import _checks, _facts
 from graphscope._record import detectors
 
-CHECK = '''
-    """A cosine was taken."""
+FACT = """
     from graphscope._facts.incidents import Incident
-    from graphscope._report.claims import Claim
-    from graphscope._report.finding import Severity
-    from graphscope._report.kinds import Kind
 
     class Cosine(Incident):
         pass
+"""
+CHECK = '''
+    """A cosine was taken."""
+    from graphscope._facts.cosine import Cosine
+    from graphscope._report.claims import Claim
+    from graphscope._report.finding import Severity
+    from graphscope._report.kinds import Kind
 
     KIND = Kind("cosine", rank=1)
 
@@ -27,7 +30,7 @@ CHECK = '''
                         count=count, marks=[(seen.site, "the cosine")])
 '''
 DETECTOR = """
-    from graphscope._checks.cosine import Cosine
+    from graphscope._facts.cosine import Cosine
     from graphscope._record import events
     from graphscope._record.detector import Detector, on
 
@@ -43,13 +46,13 @@ DETECTOR = """
 
 @pytest.fixture
 def toy_kind(tmp_path, monkeypatch):
-    for package, text in ((_checks, CHECK), (detectors, DETECTOR)):
+    for package, text in ((_facts, FACT), (_checks, CHECK), (detectors, DETECTOR)):
         folder = tmp_path / package.__name__
         folder.mkdir()
         (folder / "cosine.py").write_text(textwrap.dedent(text), encoding="utf-8")
         monkeypatch.setattr(package, "__path__", [*package.__path__, str(folder)])
     yield
-    for package in (_checks, detectors):
+    for package in (_facts, _checks, detectors):
         del sys.modules[f"{package.__name__}.cosine"], package.cosine
 
 

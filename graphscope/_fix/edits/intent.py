@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import ast
 
+from graphscope._source import bindings
 from graphscope._source.files import Source, called_name
 
 _TAKE_NO_GRAPH = {"np", "numpy", "plt", "json", "pd"}
 
 
-def assigned(source: Source, target: ast.expr) -> list[ast.expr]:
-    """The values that a name is given in its scope."""
-    return [
-        statement.value
-        for statement in ast.walk(source.scope(target))
-        if isinstance(statement, ast.Assign)
-        and ast.unparse(target) in map(ast.unparse, statement.targets)
-    ]
+def assigned(source: Source, target: ast.expr) -> list[ast.AST]:
+    """The whole values that a name is given in its scope."""
+    return [node for _, node, item in bindings.of(source).assigned(target) if item is None]
 
 
 def is_straight_through(source: Source, cut: ast.expr, core: ast.expr) -> bool:
@@ -97,7 +93,7 @@ def _needs_no_graph(source: Source, use: ast.Name, after_training: bool) -> bool
 def reaches_backward(source: Source, pile: ast.expr) -> bool:
     """Whether a total or a list goes into some backward, perhaps only once in an epoch."""
     nodes = list(ast.walk(source.scope(pile)))
-    queue = [n for n in nodes if isinstance(n, ast.expr) and called_name(n) == "backward"]
+    queue = [node for node in nodes if called_name(node) == "backward"]
     sources: set[str] = set()
     while queue:
         for part in ast.walk(queue.pop()):

@@ -1,4 +1,4 @@
-"""From a finding's lead to the patches that might mend it, the likeliest first."""
+"""From a finding's hint to the patches that might fix it, the likeliest first."""
 
 from __future__ import annotations
 
@@ -9,41 +9,40 @@ from graphscope._facts.places import Place
 from graphscope._fix.edits import cuts, definitions, loops, states, writes
 from graphscope._fix.edits.editor import Editor, Patch, apply, changed_lines, comments
 from graphscope._fix.measurements import Effect
-from graphscope._report import leads
-from graphscope._report.leads import FixHint
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._source import files
 from graphscope._source.files import Positioned
 
 Rewrite = Callable[[Editor, Positioned], Iterator[Patch]]
 
-_REWRITES: dict[type[FixHint], Rewrite] = {
-    leads.PlainSample: cuts.rsample,
-    leads.FirstOrderGradient: cuts.create_graph,
-    leads.FunctionCall: cuts.non_reentrant,
-    leads.SummedWithGraph: loops.detach_addend,
-    leads.StoredWithGraph: loops.detach_stored,
-    leads.NeverCleared: loops.zero_grad,
-    leads.NonLeaf: definitions.parameter_last,
-    leads.Unregistered: definitions.registered,
+_REWRITES: dict[Mistake, Rewrite] = {
+    Mistake.PLAIN_SAMPLE: cuts.rsample,
+    Mistake.FIRST_ORDER_GRADIENT: cuts.create_graph,
+    Mistake.FUNCTION_CALL: cuts.non_reentrant,
+    Mistake.SUMMED_WITH_GRAPH: loops.detach_addend,
+    Mistake.STORED_WITH_GRAPH: loops.detach_stored,
+    Mistake.NEVER_CLEARED: loops.zero_grad,
+    Mistake.NON_LEAF: definitions.parameter_last,
+    Mistake.UNREGISTERED: definitions.registered,
 }
-_EFFECTS: dict[type[FixHint], Effect] = {
-    leads.ExplicitCut: Effect.OPENS_PATH,
-    leads.FirstOrderGradient: Effect.OPENS_PATH,
-    leads.FunctionCall: Effect.OPENS_PATH,
-    leads.PlainSample: Effect.OPENS_SAMPLE,
-    leads.CarriedState: Effect.CLOSES_WINDOW,
-    leads.InPlaceWrite: Effect.SPARES_SAVED,
-    leads.NeverCleared: Effect.CLEARS,
+_EFFECTS: dict[Mistake, Effect] = {
+    Mistake.EXPLICIT_CUT: Effect.OPENS_PATH,
+    Mistake.FIRST_ORDER_GRADIENT: Effect.OPENS_PATH,
+    Mistake.FUNCTION_CALL: Effect.OPENS_PATH,
+    Mistake.PLAIN_SAMPLE: Effect.OPENS_SAMPLE,
+    Mistake.CARRIED_STATE: Effect.CLOSES_WINDOW,
+    Mistake.IN_PLACE_WRITE: Effect.SPARES_SAVED,
+    Mistake.NEVER_CLEARED: Effect.CLEARS,
 }
 
 
-def effect_of(lead: FixHint) -> Effect:
-    return _EFFECTS.get(type(lead), Effect.NONE)
+def effect_of(hint: FixHint) -> Effect:
+    return _EFFECTS.get(hint.mistake, Effect.NONE)
 
 
-def patches(lead: FixHint) -> Iterator[Patch]:
+def patches(hint: FixHint) -> Iterator[Patch]:
     seen = []
-    for patch in _candidates(lead):
+    for patch in _candidates(hint):
         if patch not in seen and _is_sound(patch):
             seen.append(patch)
             yield patch
@@ -52,9 +51,9 @@ def patches(lead: FixHint) -> Iterator[Patch]:
 def previews(by_finding: Mapping[int, FixHint]) -> dict[int, str]:
     """Each finding's first patch as a short diff. A cut and its re-wrap share one, shown once."""
     shown: dict[int, str] = {}
-    for number, lead in by_finding.items():
-        patch = next(patches(lead), None)
-        diff = "\n".join(_preview(lead.place, *each) for each in _results(patch or []))
+    for number, hint in by_finding.items():
+        patch = next(patches(hint), None)
+        diff = "\n".join(_preview(hint.place, *each) for each in _results(patch or []))
         if diff and diff not in shown.values():
             shown[number] = diff
     return shown
@@ -65,27 +64,27 @@ def _preview(blamed: Place, file: str, before: str, after: str) -> str:
     return changed_lines(before, after, name, blamed.line if file == blamed.file else None)
 
 
-def _candidates(lead: FixHint) -> Iterator[Patch]:
-    match lead:
-        case leads.ExplicitCut(place, rewrap):
+def _candidates(hint: FixHint) -> Iterator[Patch]:
+    match hint:
+        case (Mistake.EXPLICIT_CUT, place, (rewrap,), _):
             for cut in _at(place, cuts.unwrap):
                 apart = [each for each in _at(rewrap, cuts.unwrap) if not _overlap(each, cut)]
                 yield from (cut + each for each in apart or [[]])
-        case leads.InPlaceWrite(place, save, library):
+        case (Mistake.IN_PLACE_WRITE, place, (save, library), _):
             layer, _, method = library.function.partition(".") if library else ("", "", "")
             if method == "forward":
                 yield from _at(place, lambda editor, _: writes.layer_out_of_place(editor, layer))
             yield from _at(place, writes.out_of_place)
             if not ((found := files.find(place)) and writes.is_through_data(found[1])):
                 yield from _at(save, writes.cloned_for_the_save)
-        case leads.CarriedState(place, made, used):
-            holders = [found for each in (made, used) if each and (found := files.find(each))]
+        case (Mistake.CARRIED_STATE, place, others, _):
+            holders = [found for each in others if each and (found := files.find(each))]
             yield from _at(place, lambda editor, node: states.detach(editor, node, holders))
-        case leads.ClippedWhileScaled(place, step):
-            if step.file == place.file and (found := files.find(step)):
+        case (Mistake.CLIPPED_WHILE_SCALED, place, (step,), _):
+            if step and step.file == place.file and (found := files.find(step)):
                 yield from _at(place, lambda editor, clip: loops.unscale(editor, clip, found[1]))
         case _:
-            yield from _at(lead.place, _REWRITES[type(lead)])
+            yield from _at(hint.place, _REWRITES[hint.mistake])
 
 
 def _at(place: Place | None, rewrite: Rewrite) -> Iterator[Patch]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from graphscope._facts import operations
 from graphscope._fix.edits.editor import Editor, Patch
+from graphscope._source import bindings
 from graphscope._source.files import Function, Positioned, called_name
 
 _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.MatMult: "@"}
@@ -99,14 +100,8 @@ def _is_private(editor: Editor, target: ast.expr) -> bool:
     if not isinstance(target, ast.Name):
         return True
     scope = editor.source.scope(target)
-    values = [
-        statement.value
-        for statement in ast.walk(scope)
-        if isinstance(statement, ast.Assign)
-        and any(_binds(t, target.id) for t in statement.targets)
-    ]
-    if values:
-        return not any(_may_alias(value) for value in values)
+    if values := bindings.of(editor.source).assigned(target):
+        return not any(_may_alias(value.node) for value in values)
     returns = [node for node in ast.walk(scope) if isinstance(node, ast.Return) and node.value]
     return isinstance(scope, Function) and any(_mentions(node, target.id) for node in returns)
 
@@ -121,7 +116,7 @@ def _mentions(node: ast.AST, name: str) -> bool:
     return any(isinstance(each, ast.Name) and each.id == name for each in ast.walk(node))
 
 
-def _may_alias(value: ast.expr) -> bool:
+def _may_alias(value: ast.AST) -> bool:
     return (
         isinstance(value, ast.Name | ast.Attribute | ast.Subscript) or called_name(value) in _VIEWS
     )

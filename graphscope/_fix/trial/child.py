@@ -92,9 +92,9 @@ def _outcome(report: Report, error: BaseException | None, trial: Trial, files: O
         traceback.print_exception(error, file=sys.__stderr__)
     alarms = []
     for number, finding in enumerate(report.findings):
-        if lead := report.leads.get(number):
-            patches = tuple(itertools.islice(suggest.patches(lead), _MAX_CANDIDATES))
-            alarms.append(Alarm(finding, patches, suggest.effect_of(lead), lead.inferred))
+        if hint := report.hints.get(number):
+            patches = tuple(itertools.islice(suggest.patches(hint), _MAX_CANDIDATES))
+            alarms.append(Alarm(finding, patches, suggest.effect_of(hint), hint.inferred))
         elif is_alarm(finding):
             alarms.append(Alarm(finding))
     return Outcome(

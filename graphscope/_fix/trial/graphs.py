@@ -4,45 +4,25 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from graphscope._fix.trial import compat
-
-Node: TypeAlias = Any
+from graphscope._facts import operations
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.nodes import edges, fitted, name_of
 
 _MAX_TERMS = 16
-_SUMS = ("AddBackward", "SubBackward", "StackBackward")
-_LINEAR = ("MulBackward", "DivBackward", "NegBackward", "MeanBackward", "SumBackward", "RsubBack")
-
-
-def ordered(roots: Iterable[Node]) -> list[Node]:
-    """Every node, each ahead of those that it passes gradient to."""
-    finished: list[Node] = []
-    entered = set()
-    stack = [(root, False) for root in roots if root is not None]
-    while stack:
-        node, leaving = stack.pop()
-        if leaving:
-            finished.append(node)
-        elif node not in entered:
-            entered.add(node)
-            stack += [(node, True), *((each, False) for each in _inputs(node))]
-    return finished[::-1]
-
-
-def _inputs(node: Node) -> list[Node]:
-    return [each for each, _ in node.next_functions if each is not None]
+_JOINS_TERMS = operations.ADDS | operations.STACKS
 
 
 def paths(roots: Iterable[Node], nodes: list[Node]) -> Counter[int]:
     """How many paths lead to each leaf, by its id. An edit that opens one makes it more."""
     to_node, to_leaf = Counter(roots), Counter[int]()
     for node in nodes:
-        for each in _inputs(node):
+        for each in edges(node):
             to_node[each] += to_node[node]
         if hasattr(node, "variable"):
             to_leaf[id(node.variable)] += to_node[node]
@@ -50,14 +30,17 @@ def paths(roots: Iterable[Node], nodes: list[Node]) -> Counter[int]:
 
 
 def terms(loss: Tensor, gradient: Tensor) -> list[tuple[GradientEdge, Tensor]]:
-    """The addends of a loss, each with the gradient that it gets from above."""
+    """The addends of a loss, each with the gradient that it gets from above.
+
+    A measured run has no recorder, so this reads autograd's nodes, by the same table of operations.
+    """
     found: list[tuple[GradientEdge, Tensor]] = []
     queue = deque([(torch.autograd.graph.get_gradient_edge(loss), gradient)])
     while queue:
         edge, seed = queue.popleft()
         node: Node = edge.node
-        name, count = node.name(), len(_inputs(node))
-        divisible = name.startswith(_SUMS) or (name.startswith(_LINEAR) and count == 1)
+        name, count = name_of(node).lower(), len(edges(node))
+        divisible = name in _JOINS_TERMS or (name in operations.LINEAR and count == 1)
         if not divisible or len(found) + len(queue) + count > _MAX_TERMS:
             found.append((edge, seed))
             continue
@@ -66,7 +49,7 @@ def terms(loss: Tensor, gradient: Tensor) -> list[tuple[GradientEdge, Tensor]]:
             parts = passed if isinstance(passed, tuple) else (passed,)
             for (below, number), part in zip(node.next_functions, parts, strict=True):
                 if below is not None and part is not None:
-                    queue.append((GradientEdge(below, number), compat.fitted(part, below, number)))
+                    queue.append((GradientEdge(below, number), fitted(part, below, number)))
     return found
 
 
@@ -74,7 +57,7 @@ def earlier_window(nodes: list[Node], is_spent: Callable[[Node], bool], since: i
     """The spent nodes, and those that were built on them before the sequence number `since`."""
     earlier = set()
     for node in reversed(nodes):
-        old = compat.sequence_number(node) < since  # never a leaf's node, which has the highest
-        if old and (is_spent(node) or any(each in earlier for each in _inputs(node))):
+        old = compat.sequence_number_of(node) < since  # never a leaf's node, which has the highest
+        if old and (is_spent(node) or any(each in earlier for each in edges(node))):
             earlier.add(node)
     return earlier

@@ -14,11 +14,14 @@ from torch.amp.grad_scaler import GradScaler
 from torch.autograd.function import FunctionCtx
 from torch.optim import optimizer as optimizer_hooks
 
+from graphscope._facts.graph import in_order
 from graphscope._fix.measurements import Backward, Gradient, Gradients, Measurements, Setup
-from graphscope._fix.trial import compat, graphs, readings
-from graphscope._fix.trial.graphs import Node
-from graphscope._fix.trial.variables import Inventory
+from graphscope._fix.trial import graphs
+from graphscope._fix.trial.variables import Inventory, sketch_of
 from graphscope._patching import patched
+from graphscope._record.intercept import compat
+from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.nodes import edges
 
 _BACKWARDS_PER_STEP = 8  # the limit for a program that has no optimizer
 _VISIT = "graphscope.trial"  # in a node's metadata: (backward, steps by then, graph retained)
@@ -114,14 +117,14 @@ class Measurer:
             self._at_limit()
         losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         roots = [loss.grad_fn for loss in losses]
-        nodes = graphs.ordered(roots)
+        nodes = in_order((root for root in roots if root is not None), edges)
         inventory = self._inventory(nodes)
         leaves = inventory.leaves
         self._names = {id(leaf): name for name, leaf in leaves.items()}
         reached = (getattr(node, "variable", None) for node in nodes)
         if any(isinstance(p, torch.nn.Parameter) and id(p) not in self._names for p in reached):
             inventory.variables.complete = False
-        record = Backward(list(map(readings.read, losses)), inventory.variables)
+        record = Backward(list(map(sketch_of, losses)), inventory.variables)
         retains = create_graph if retain_graph is None else retain_graph
 
         self._forget_cleared(list(leaves.values()))
@@ -152,7 +155,7 @@ class Measurer:
                 self._pending[id(leaf)] = (*self._pending.get(id(leaf), ()), len(done) - 1)
         for node in nodes:
             node.metadata.setdefault(_VISIT, (len(done) - 1, len(self.measurements.steps), retains))
-        self._since = compat.next_sequence_number()
+        self._since = compat.sequence_number()
         return None
 
     @contextlib.contextmanager
@@ -221,7 +224,7 @@ def _gradients(
 ) -> Gradients:
     paths = graphs.paths(roots, nodes)
     return {
-        name: Gradient(readings.read(value), paths[id(leaf)])
+        name: Gradient(sketch_of(value), paths[id(leaf)])
         for (name, leaf), value in zip(leaves.items(), values, strict=True)
         if value is not None
     }

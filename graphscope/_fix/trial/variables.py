@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from graphscope._fix.measurements import Reading, Variables
-from graphscope._fix.trial import compat, readings
+from graphscope._fix.measurements import TensorSketch, Variables
+from graphscope._record.intercept import compat, summaries
 
 _MAX_VALUES = 20_000
 _MAX_ITEMS = 200  # of one container: the first half, and the last
@@ -65,12 +65,15 @@ class Inventory:
     def _parts(self, name: str, value: Any) -> list[tuple[object, object]]:
         """A list and the ModuleList that replaces it name their parts alike."""
         if isinstance(value, nn.Module):
-            return list(compat.members(value).items())
+            owned = compat.own_parameters(value) | compat.own_buffers(value)
+            plain = dict(compat.plain_attributes(value))
+            plain.pop("inplace", None)  # an edit may turn that off
+            return list((owned | compat.own_modules(value) | plain).items())
         if isinstance(value, Optimizer):
             groups = getattr(value, "param_groups", ())  # a wrapper may have none of its own
             return list(enumerate(leaf for group in groups for leaf in group["params"]))
         if isinstance(value, list | tuple | deque | dict):
-            self.variables.values[f"len({name})"] = Reading(1, (len(value),), precision=0)
+            self.variables.values[f"len({name})"] = TensorSketch(1, (len(value),), precision=0)
             return self._items(value)
         if isinstance(value, FunctionType) and is_own_file(value.__code__.co_filename):
             return _closure(value)
@@ -97,17 +100,19 @@ class Inventory:
             if isinstance(value, numbers.Real):
                 finite = math.isfinite(value)
                 precision = 0 if isinstance(value, numbers.Integral) else 1e-5
-                reading = Reading(1, (float(value) if finite else 0,), int(not finite), precision)
+                sketch = TensorSketch(
+                    1, (float(value) if finite else 0,), int(not finite), precision
+                )
             elif name in self.leaves or self._has_room(value):
                 tensor = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-                reading = readings.read(tensor)
+                sketch = sketch_of(tensor)
             else:
                 self.variables.complete = False
                 return
         except (RuntimeError, TypeError, ValueError, OverflowError):  # lazy, quantized, text, ...
             self.variables.complete = False
         else:
-            self.variables.values[name] = reading
+            self.variables.values[name] = sketch
 
     def _has_room(self, array: Any) -> bool:
         return len(self.variables.values) < _MAX_VALUES and math.prod(array.shape) <= _MAX_ELEMENTS
@@ -158,3 +163,13 @@ def is_own_file(file: object) -> bool:
     if not isinstance(file, str) or not os.path.isabs(file) or file.startswith(_NOT_OWN):
         return False
     return not {"site-packages", "dist-packages"} & set(Path(file).parts)
+
+
+def sketch_of(tensor: Tensor) -> TensorSketch:
+    dense = tensor.detach().to_dense()
+    real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+    precision = max(1e-5, 2 * torch.finfo(real.dtype).eps) if real.is_floating_point() else 0
+    stats = summaries.stats_now(real.as_subclass(Tensor))
+    if stats is None:
+        return TensorSketch(real.numel(), (), 0, precision)
+    return TensorSketch(stats.size, stats.sketch, stats.size - stats.finite, precision)

@@ -66,9 +66,10 @@ class Modes(Detector):
         self._room = _ROOM
 
     def start(self, hooks: ExitStack) -> None:
-        hooks.enter_context(patches.watch_train(self.guarded(self._switched)))
+        # `eval()` calls this method too, and both reach every submodule through it.
+        hooks.enter_context(patches.watch(nn.Module, "train", self.guarded(self._switched)))
 
-    def _switched(self, module: nn.Module, mode: bool) -> None:
+    def _switched(self, module: nn.Module, mode: bool = True) -> None:
         if mode and not self._switches:
             return
         fact = self.state.module_of

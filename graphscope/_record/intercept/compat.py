@@ -1,4 +1,4 @@
-"""Every private name of torch that the recorder uses. What differs is found by looking."""
+"""Every private name of torch that graphscope uses. What differs is found by looking."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch, _pytree
+from torch.utils.data import dataloader
 
 Node: TypeAlias = Any  # autograd's nodes have no common class at run time
 
@@ -28,12 +29,17 @@ base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 foreach_norm: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
 foreach_sub: Callable[[list[Tensor], list[Tensor]], tuple[Tensor, ...]] = torch._foreach_sub
-AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_built_in_nodes: Any = torch._C._functions
+AccumulateGrad: Any = _built_in_nodes.AccumulateGrad
 SET_GRAD_MODE = "_set_grad_enabled"
 FOREACH = "_foreach_"
 MODULE_HOOK = "BackwardHookFunction"  # the node that calls a module's backward hooks
 REPLICATES = "Broadcast"  # DataParallel's: all its inputs, once for each device
 COMPILED = "CompiledFunction"  # the node of a compiled region
+# torch's own Functions that leave each row where it is, and that are there to call hooks.
+PASS_THROUGH = ("_DDPSink", MODULE_HOOK)
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
 
 no_autocast: Any = torch._C._DisableAutocast
 no_dispatch: Any = torch._C._DisableTorchDispatch
@@ -60,6 +66,23 @@ def sparse_values(tensor: Tensor) -> Tensor | None:
     if tensor.is_mkldnn:
         return None
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Out of sight of the program's modes, such as a FLOP counter, and of its autocast cache."""
+    with _python_dispatch._disable_current_modes(), no_autocast(), torch.no_grad():
+        yield
+
+
+def sequence_function(name: str) -> Callable[..., Any]:
+    """The function behind a recurrent layer, multi-head attention or a convolution."""
+    function: Callable[..., Any] = getattr(nn.functional, name, None) or getattr(torch._VF, name)
+    return function
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -192,6 +215,13 @@ def unpacked_tensors(node: Node) -> Iterator[Tensor]:
         yield from (value for value in values if isinstance(value, Tensor))
 
 
+def unpack_hooks(node: Node) -> Iterator[object]:
+    for name in _slot_names(node.__class__):
+        for slot in raw_slots(node, name):
+            if hook := getattr(slot, "unpack_hook", None):
+                yield hook
+
+
 def unpack_errors(node: Node) -> Iterator[str]:
     """Yield what torch would raise for each of the node's slots."""
     for name in _slot_names(node.__class__):
@@ -207,7 +237,11 @@ def _unpack(node: Node, name: str) -> object:
         return None
     try:
         # Unpacking detaches, and the program's dispatch modes must not see that.
-        with _disable_current_modes() if _dispatch_modes() else contextlib.nullcontext():
+        with (
+            _python_dispatch._disable_current_modes()
+            if _dispatch_modes()
+            else contextlib.nullcontext()
+        ):
             return node.saved_tensors if function else getattr(node, f"_saved_{name}")
     except RuntimeError as error:
         return error.with_traceback(None)
@@ -219,6 +253,11 @@ def _unpack(node: Node, name: str) -> object:
 def function_of(node: Node) -> Any:
     """The custom `Function` class behind a node, or None."""
     return getattr(type(node), "_forward_cls", None)
+
+
+def is_built_in(node: Node) -> bool:
+    """One of torch's derivative formulas: not an extension's node, nor TorchScript's."""
+    return getattr(_built_in_nodes, type(node).__name__, None) is type(node)
 
 
 def gradients_expected_by(node: Node) -> list[Any]:

@@ -13,6 +13,7 @@ from graphscope._facts import graph as graphs
 from graphscope._facts.flow import Op
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.tensors import is_plain
 
 PINNED = "graphscope.next_functions"
 _SUFFIX = re.compile(r"Backward\d*$")
@@ -29,8 +30,13 @@ def pin(node: Node) -> tuple[tuple[Node, int], ...]:
     return edges
 
 
+def edges(node: Node) -> list[Node]:
+    """The nodes that feed this one."""
+    return [each for each, _ in pin(node) if each is not None]
+
+
 def inputs(node: Node) -> list[Node]:
-    """The nodes that feed this one, leaves left out."""
+    """The same without those of leaves."""
     return [n for n, _ in pin(node) if n is not None and type(n) is not compat.AccumulateGrad]
 
 
@@ -94,3 +100,15 @@ def by_op(roots: Iterable[Node], key: object) -> dict[Op, list[Node]]:
 def own_nodes(last: Node, key: object) -> Iterator[Node]:
     """The nodes of the operation that ended in this one. Call it before that has its Op."""
     return graphs.walk([last], lambda node: [n for n in inputs(node) if key not in n.metadata])
+
+
+def fitted(gradient: Tensor, node: Node, slot: int) -> Tensor:
+    """What the engine does between two nodes: it sums over broadcast axes, and casts."""
+    expected = compat.gradients_expected_by(node)[slot]
+    if expected.is_nested_tensor or not is_plain(gradient):
+        return gradient
+    if gradient.shape != tuple(expected.shape):
+        gradient = gradient.sum_to_size(expected.shape)
+    if gradient.is_complex() and not expected.dtype.is_complex:
+        gradient = gradient.real
+    return gradient.to(expected.device, expected.dtype)

@@ -7,14 +7,12 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
 from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
@@ -68,6 +66,20 @@ def _has_torch_function(arguments: Any) -> bool:
 compat.hide_from_dynamo(_has_torch_function)
 
 
+def watch(
+    cls: type, method: str, before: Callable[..., None]
+) -> contextlib.AbstractContextManager[None]:
+    """Have `before` called with the same arguments, ahead of a method that no hook shows."""
+    original = getattr(cls, method)
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        before(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return patched(cls, method, watched)
+
+
 def watch_constructor(
     cls: type, made: Callable[[Tensor, object, str], None]
 ) -> contextlib.AbstractContextManager[None]:
@@ -98,20 +110,6 @@ def follow_new_threads(mode: Mode) -> contextlib.AbstractContextManager[None]:
     return patched(threading.Thread, "_bootstrap_inner", bootstrap)
 
 
-def watch_train(
-    called: Callable[[torch.nn.Module, bool], None],
-) -> contextlib.AbstractContextManager[None]:
-    """No hook shows `train()` and `eval()`. Each reaches every submodule through this method."""
-    original = torch.nn.Module.train
-
-    @functools.wraps(original)
-    def train(self: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
-        called(self, mode)
-        return original(self, mode)
-
-    return patched(torch.nn.Module, "train", train)
-
-
 def watch_backward(
     begins: Callable[[Any], None] | None = None, ran: Callable[[], None] | None = None
 ) -> contextlib.AbstractContextManager[None]:
@@ -128,31 +126,6 @@ def watch_backward(
 
     compat.hide_from_dynamo(backward)
     return patched(torch.autograd, "backward", backward)
-
-
-def watch_processes(started: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """A program may do all its training in them, where a trace in this one sees nothing."""
-    original = BaseProcess.start
-
-    @functools.wraps(original)
-    def start(process: BaseProcess) -> None:
-        if "torch.utils.data" not in getattr(vars(process).get("_target"), "__module__", ""):
-            started()
-        original(process)
-
-    return patched(BaseProcess, "start", start)
-
-
-def watch_schedulers(stepped: Callable[[object], None]) -> contextlib.AbstractContextManager[None]:
-    """`stepped` is given the optimizer whose learning rate a scheduler is about to set."""
-    original = LRScheduler.step
-
-    @functools.wraps(original)
-    def step(scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
-        stepped(scheduler.optimizer)
-        original(scheduler, *args, **kwargs)
-
-    return patched(LRScheduler, "step", step)
 
 
 def watch_optimizer_calls(

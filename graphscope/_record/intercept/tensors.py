@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphscope._facts.flow import Shape
 from graphscope._record.intercept import compat
@@ -64,3 +64,9 @@ def is_true_leaf(tensor: Tensor) -> bool:
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """An ordinary dense tensor, on which any operation is local and means what it says."""
+    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    return type(tensor) in (Tensor, nn.Parameter) and dense

@@ -80,10 +80,10 @@ class StepSampler:
         passed = state.guard.guarded("counting a backward", self._backward_ran)
         self._patches.enter_context(patches.watch_backward(ran=passed))
         switched = state.guard.guarded("following train() and eval()", self._mode_switched)
-        self._patches.enter_context(patches.watch_train(switched))
+        self._patches.enter_context(patches.watch(torch.nn.Module, "train", switched))
         state.grads.pause()
 
-    def _mode_switched(self, module: torch.nn.Module, mode: bool) -> None:
+    def _mode_switched(self, module: torch.nn.Module, mode: bool = True) -> None:
         if module.training and not mode and not self._has_validated:
             self._has_validated = True
             self.wake()

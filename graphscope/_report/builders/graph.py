@@ -280,13 +280,13 @@ class _Builder:
         found = self._step.saved.get(op.id) or self._saved_by_likes.get(
             self._kind(op, self._step), []
         )
-        return tuple(each._replace(shape=tuple(each.shape)) for each in found)
+        return tuple(replace(each, shape=tuple(each.shape)) for each in found)
 
     @functools.cached_property
     def _saved_by_likes(self) -> dict[object, list[Saved]]:
         """Slots are only read in a step with a new structure, and for a line's first turns."""
         return {
-            self._kind(step.by_id[number], step): [each._replace(version=None) for each in saved]
+            self._kind(step.by_id[number], step): [replace(each, version=None) for each in saved]
             for step in self._analysis.graphs
             for number, saved in step.saved.items()
             if number in step.by_id

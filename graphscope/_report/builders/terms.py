@@ -16,8 +16,6 @@ from graphscope._report.claims import locate
 from graphscope._report.rows import TermRow
 from graphscope._source import files, lookup
 
-_LONGEST_NAME = 40
-
 
 def rows(analysis: Analysis) -> Iterator[TermRow]:
     seen: Counter[str] = Counter()
@@ -118,7 +116,7 @@ def _described(analysis: Analysis, op: Op | None) -> str:
     if op.leaf is not None:
         return analysis.names.leaf(op.leaf)
     found = files.find(op.site.place) if op.site else None
-    return (_text(found[1]) if found else None) or op.name
+    return (lookup.short_text(found[1]) if found else None) or op.name
 
 
 def _assigned_to(op: Op | None) -> str | None:
@@ -155,7 +153,7 @@ def _as_added(addend: Addend) -> str | None:
             return None
     if addend.position >= len(items) or any(isinstance(item, ast.Starred) for item in items):
         return None
-    return _text(items[addend.position])
+    return lookup.short_text(items[addend.position])
 
 
 def _in_torchs_order(addend: Addend, left: ast.expr, right: ast.expr) -> list[ast.expr]:
@@ -170,8 +168,3 @@ def _in_torchs_order(addend: Addend, left: ast.expr, right: ast.expr) -> list[as
         if is_tensor or is_number:
             return [one, other]
     return []
-
-
-def _text(node: ast.AST) -> str | None:
-    text = ast.unparse(node)
-    return text if len(text) <= _LONGEST_NAME else None
