@@ -1,14 +1,28 @@
-"""Which links of the chain from the loss to the weights are broken, and since when."""
+"""Which links of the chain from the loss to the weights are broken, since when, and where."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._facts.chain import Gradient, GradientFacts, Movement, Streak, WeightFacts
-from graphscope._facts.flow import LeafSet, Module, union
+from graphscope._facts import operations
+from graphscope._facts.chain import (
+    Gradient,
+    GradientFacts,
+    Movement,
+    Profile,
+    ProfileFacts,
+    Streak,
+    WeightFacts,
+)
+from graphscope._facts.flow import LeafSet, Module, Op, bits, union
 from graphscope._facts.training import Leaf
+
+# Which links of the chain from the loss to the weights are broken, and since when.
 
 MANY = 3  # steps in a row, up to the end, for which a link must be broken
 
@@ -40,7 +54,7 @@ def since(analysis: Analysis, mask: LeafSet) -> int:
     return min(gradient_of(analysis, leaf).missing_grad.since for leaf in analysis.leaves(mask))
 
 
-class Starving(NamedTuple):
+class NotLearning(NamedTuple):
     """The judged leaves that a backward has reached, and that learn nothing from it."""
 
     always_zero: LeafSet
@@ -50,7 +64,7 @@ class Starving(NamedTuple):
 
 
 @once
-def starving(analysis: Analysis) -> Starving:
+def not_learning(analysis: Analysis) -> NotLearning:
     facts = analysis.facts
     always_zero = now_zero = now_missing = now_cleared = 0
     for leaf in analysis.leaves(
@@ -68,7 +82,7 @@ def starving(analysis: Analysis) -> Starving:
             now_missing |= leaf.bit if streak.whole else 0
         elif gradient.changed_at and leaf.last_step >= facts.clock.iterations:
             now_cleared |= leaf.bit
-    return Starving(always_zero, now_zero, now_missing, now_cleared)
+    return NotLearning(always_zero, now_zero, now_missing, now_cleared)
 
 
 @once
@@ -129,3 +143,140 @@ def who(analysis: Analysis, mask: LeafSet) -> tuple[str, bool]:
     if isinstance(part, Leaf):
         return f"`{names.leaf(part.index)}`", False
     return names.module(part), False
+
+
+# Reading a profile: where the gradient dies, and where it shrinks or grows.
+
+_FAR = 20  # times the size of the values before it: a value has left its range
+
+
+class ZeroGradOrigin(NamedTuple):
+    """A gradient went into the backward of `op`, and none came out for these leaves."""
+
+    op: Op
+    leaves: LeafSet
+    profile: Profile
+    operand: Op | None  # the computed value that got only zeros; None if it is the leaf itself
+    cancels: bool = False  # several uses of that value each sent a gradient
+    is_part: bool = False  # they fill part of a `cat`, and `op` leaves that part out
+
+    @property
+    def beside(self) -> LeafSet:
+        """The leaves behind the operation's other operands."""
+        return self.op.leaves & ~(self.operand.leaves if self.operand else self.leaves)
+
+
+def profiles(analysis: Analysis) -> list[Profile]:
+    """The latest first."""
+    facts = analysis.section(ProfileFacts)
+    return sorted([*facts.first, *facts.close], key=lambda each: -each.root.id)
+
+
+@once
+def started_at_zero(analysis: Analysis) -> LeafSet:
+    first = analysis.section(ProfileFacts).first
+    return union(1 << leaf for each in first for leaf, size in each.weights.items() if size == 0)
+
+
+def is_in_loss(profile: Profile, op: Op) -> bool:
+    """Whether no layer comes after the operation."""
+    later = (each for each in profile.by_id.values() if each.id > op.id and each.leaves & op.leaves)
+    return not any(each.module and each.leaves & ~op.leaves for each in later)
+
+
+def feeds_sibling(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
+    """Whether the dead layer is one of a stack, whose next member takes its result: no expert."""
+    owner = analysis.leaves(origin.leaves)[-1].module
+    stacks = [module for module in (owner.lineage() if owner else ()) if module.is_collection]
+    later = (
+        op
+        for op in origin.profile.by_id.values()
+        if op.id > origin.op.id and op.leaves & origin.leaves
+    )
+    return bool(stacks) and any(op.module and stacks[0] in op.module.lineage() for op in later)
+
+
+def zero_grad_origins(
+    analysis: Analysis, zero: LeafSet, among: list[Profile]
+) -> Iterator[ZeroGradOrigin]:
+    """Few operations that account for these leaves' zeros, going by the first profile to tell."""
+    leaves = analysis.facts.leaves.ops
+    for profile in among if zero else ():
+        wanted, size = zero & profile.root.leaves, profile.gradient
+        live_users = functools.partial(_live_users, profile)
+
+        found: list[ZeroGradOrigin] = []
+        dead = (op for op in profile.by_id.values() if size.get(op.id) == 0 and live_users(op))
+        origins = [_origin_at(profile, op) for op in dead if op.leaves & wanted]
+        # Most parameters first. On a tie the earlier operation, which may cause the later zeros.
+        for origin in sorted(origins, key=lambda o: (-(o.leaves & wanted).bit_count(), o.op.id)):
+            if mask := origin.leaves & wanted:
+                found.append(origin._replace(leaves=mask))
+                wanted &= ~mask
+        direct: defaultdict[Op, LeafSet] = defaultdict(int)
+        for index in bits(wanted):
+            if alive := live_users(leaves[index]):
+                direct[max(alive, key=lambda each: each.id)] |= 1 << index
+        for op, mask in direct.items():
+            # What passes no gradient back tends to put out zeros, which zero the next gradient.
+            cause = next((n for n, each in enumerate(found) if _feeds(each, op)), None)
+            if cause is None:
+                found.append(ZeroGradOrigin(op, mask, profile, None))
+            else:
+                found[cause] = found[cause]._replace(leaves=found[cause].leaves | mask)
+        yield from found
+        zero &= ~union(each.leaves for each in found)
+
+
+def _live_users(profile: Profile, op: Op) -> list[Op]:
+    return [user for user in profile.users(op) if profile.gradient.get(user.id)]
+
+
+def _origin_at(profile: Profile, dead: Op) -> ZeroGradOrigin:
+    """A `cat` only hands each part its gradient, so the zeros of a part began further on."""
+    alive = _live_users(profile, dead)
+    last = max(alive, key=lambda each: each.id)
+    if last.name not in operations.STACKS:
+        return ZeroGradOrigin(last, dead.leaves, profile, dead, len(alive) > 1)
+    parts = list(profile.descendants([last], lambda op: op.name in operations.SELECTS))
+    for part in parts:
+        if profile.gradient.get(part.id) == 0 and _live_users(profile, part):
+            return _origin_at(profile, part)._replace(leaves=dead.leaves)
+    taker = next((op for op in parts if op.name not in operations.SELECTS), last)
+    pick = next((op for op in profile.descendants([last]) if op.name in operations.PICKS), None)
+    is_gated = taker.name in operations.GATES and pick is None
+    return ZeroGradOrigin(
+        taker if is_gated else pick or taker, dead.leaves, profile, dead, is_part=not is_gated
+    )
+
+
+def _feeds(origin: ZeroGradOrigin, op: Op) -> bool:
+    return origin.op.id < op.id and bool(origin.leaves & op.leaves)
+
+
+def left_its_range(profile: Profile, value: Op) -> Op | None:
+    """Follow a value that is far out back to the operation that took it there."""
+
+    def extent(op: Op) -> float:
+        return max(map(abs, profile.ranges.get(op.id, (0, 0))))
+
+    def nearest(op: Op) -> float:
+        low, high = profile.ranges.get(op.id, (0, 0))
+        return max(low, -high, 0)
+
+    if nearest(value) < _FAR / 2 and extent(value) < 5 * _FAR:
+        return None
+    while parents := profile.inputs(value):
+        widest = max(parents, key=extent)
+        if extent(widest) * (_FAR / 4) < extent(value) and extent(widest) < 5 * _FAR:
+            break
+        value = widest
+    return value
+
+
+def way_back(profile: Profile, start: Op) -> list[tuple[Op, float]]:
+    """The way from `start` to the loss that carries most, with what each step multiplies it by."""
+    size, path = profile.gradient, [start]
+    while following := _live_users(profile, path[-1]):
+        path.append(max(following, key=lambda user: size[user.id]))
+    return [(later, size[op.id] / size[later.id]) for op, later in itertools.pairwise(path)]

@@ -57,7 +57,7 @@ def dropped_calls(analysis: Analysis) -> Iterator[Dropped]:
         graph = _DeadEnds(analysis, step)
         for end in graph.dead_ends():
             key = end.site, end.module
-            # A starved layer is `unreachable-parameter`'s to tell of.
+            # `unreachable-parameter` reports a layer that gets no gradient at all.
             if key not in seen and not end.leaves & analysis.missing_grad:
                 seen.add(key)
                 yield from graph.explain(end)
@@ -74,9 +74,9 @@ class _DeadEnds:
     def dead_ends(self) -> list[Op]:
         graph = self._graph
         ends = (op for op in graph.by_id.values() if op.leaves and op.leaf is None and op.site)
-        lost = (op for op in ends if op not in self._useful)
+        off_path = (op for op in ends if op not in self._useful)
         # A metric that is computed from a result does not take it on to the loss.
-        unused = (op for op in lost if not graph.users(op) or self._stands_in(op))
+        unused = (op for op in off_path if not graph.users(op) or self._stands_in(op))
         return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
 
     def _stands_in(self, op: Op) -> bool:
@@ -88,13 +88,13 @@ class _DeadEnds:
 
     def explain(self, end: Op) -> Iterator[Dropped]:
         assert end.site is not None
-        wasted = self._leading_only_to(end)
-        if not (passed := list(self._inputs_taken_instead(end, wasted))):
+        dead_branch = self._leading_only_to(end)
+        if not (passed := list(self._inputs_taken_instead(end, dead_branch))):
             return
         given, taker = max(passed, key=lambda pair: (pair[0].shape == end.shape, pair[0].id))
         for call in self._calls(end):
             fate = liveness.unread(call.source, call.node, call.item)
-            if fate and not self._has_side_effect(call, fate, wasted, given, taker):
+            if fate and not self._has_side_effect(call, fate, dead_branch, given, taker):
                 site = Site(call.source.place(call.node), None, end.site.caller)  # type: ignore[arg-type]
                 is_last = all(root.leaves == given.leaves for root in self._graph.roots)
                 yield Dropped(
@@ -105,14 +105,14 @@ class _DeadEnds:
     def _leading_only_to(self, end: Op) -> list[Op]:
         """The operations that lead here, and not to the loss."""
 
-        def is_wasted(op: Op) -> bool:
+        def is_dead_branch(op: Op) -> bool:
             return op not in self._useful and op.leaf is None and not op.is_data
 
-        return list(filter(is_wasted, self._graph.ancestors([end], is_wasted)))
+        return list(filter(is_dead_branch, self._graph.ancestors([end], is_dead_branch)))
 
-    def _inputs_taken_instead(self, end: Op, wasted: list[Op]) -> Iterator[tuple[Op, Op]]:
+    def _inputs_taken_instead(self, end: Op, dead_branch: list[Op]) -> Iterator[tuple[Op, Op]]:
         """Each input that another operation takes on to the loss, with the first that does."""
-        operands = {each for op in wasted for each in self._graph.inputs(op)}
+        operands = {each for op in dead_branch for each in self._graph.inputs(op)}
         inputs = [each for each in operands if each in self._useful and not each.is_data]
         # A weight is the input only of what changes it alone, and not of a layer that uses it.
         changes_weight = len(inputs) == 1 and not any(each.is_data for each in operands)
@@ -161,21 +161,21 @@ class _DeadEnds:
         return sorted(f for f in ran | {source.file} if call in "".join(linecache.getlines(f)))
 
     def _has_side_effect(
-        self, call: _Call, fate: Unread, wasted: list[Op], given: Op, taker: Op
+        self, call: _Call, fate: Unread, dead_branch: list[Op], given: Op, taker: Op
     ) -> bool:
         """Whether the call does something else, or is one that is made again for its result."""
-        modules = {module for op in wasted if op.module for module in op.module.lineage()}
+        modules = {module for op in dead_branch if op.module for module in op.module.lineage()}
         if call.layer:
             around = {module for module in modules if call.layer in module.lineage()}
             if around & self._layers.hooked or taker.module in around:
                 return True
-        site = wasted[0].site
+        site = dead_branch[0].site
         is_torchs = site and site.torch_frame and not call.callee
         # Such as `hvp`, which goes on with the input itself and runs a backward of its own.
         if is_torchs and site and taker.site and taker.site.place == site.place:
             return True
         if not fate.name and (
-            any(op.name in operations.KEEPS_STATISTICS for op in wasted)
+            any(op.name in operations.KEEPS_STATISTICS for op in dead_branch)
             or (call.callee and liveness.has_effects(call.callee))
             or (is_torchs and not call.layer)  # a utility, such as pruning
         ):

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from graphscope._analysis import cells, chain
+from graphscope._analysis import chain, naming
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import LeafSet, Module, union
@@ -65,10 +65,10 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     active = sorted((o for o in facts.optimizers if o.active), key=lambda o: -o.steps)
     if not active:
         return
-    fed = facts.paths.got_gradient & ~analysis.held & ~facts.grads.ever_stepped
+    with_grad = facts.paths.got_gradient & ~analysis.held & ~facts.grads.ever_stepped
     unused = analysis.held & ~(analysis.reached | facts.flow.used | facts.flow.used_in_forward)
     groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
-    for leaf in analysis.leaves(fed & analysis.parameters):
+    for leaf in analysis.leaves(with_grad & analysis.parameters):
         family = analysis.leaves_by_module.get(root_of(leaf.module), 0) if leaf.module else 0
         kin = family | _counterpart(leaf)
         optimizer = next((o for o in active if o.held & kin), active[0])
@@ -85,7 +85,7 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
         explained |= mask | idle
         yield Mismatch(why, site, mask, idle, optimizer)
 
-    others = fed & analysis.parameters & ~explained
+    others = with_grad & analysis.parameters & ~explained
     for optimizer in active:
         idle = optimizer.held & unused & ~explained
         orphans = union(each.bit for each in analysis.leaves(idle) if _is_orphan(analysis, each))
@@ -117,7 +117,7 @@ def built_at(optimizer: Optimizer) -> Site | None:
     """One that was built before the block is found by its variable."""
     return (
         optimizer.created
-        or cells.assignment(optimizer.name, optimizer.named_in)
+        or naming.assignment(optimizer.name, optimizer.named_in)
         or optimizer.stepped_at
     )
 
@@ -159,8 +159,8 @@ def _twins(
         }
 
     idle = builds(optimizer.held & ~analysis.reached)
-    fed = builds(unheld) if idle else {}
-    return next(((fed[build], idle[build]) for build in fed if build in idle), None)
+    with_grad = builds(unheld) if idle else {}
+    return next(((with_grad[build], idle[build]) for build in with_grad if build in idle), None)
 
 
 def _crossed(analysis: Analysis) -> Iterator[Mismatch]:

@@ -15,8 +15,8 @@ from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import root_of
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
+from graphscope._facts.losses import TermFacts
 from graphscope._facts.places import Site
-from graphscope._facts.terms import TermFacts
 from graphscope._facts.training import Leaf
 
 _MAX_RIVALS = 15  # of the next best cuts are looked at
@@ -40,39 +40,39 @@ def is_estimator(cut: Cut) -> bool:
     return cut.added_back or cut.scored
 
 
-def cover(lost: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
+def cover(detached: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
     """Few cuts that account for the wanted leaves.
 
-    The one that strands the most comes first: a deliberate cut, as of a carried state, tends to
+    The one that cuts off the most comes first: a deliberate cut, as of a carried state, tends to
     lie upstream of the slip. Among equals, the most explicit, and then the nearest to the loss.
     """
-    own = {cut.site.place[:2] for cut in lost if cut.added_back and cut.site}
+    own = {cut.site.place[:2] for cut in detached if cut.added_back and cut.site}
     # Where an estimator cuts a differentiable path, the choice beside that path is not the cause.
-    estimated = union(mask for cut, mask in lost.items() if cut.added_back)
-    lost = {c: m & ~estimated if c.kind is CutKind.DISCRETE else m for c, m in lost.items()}
+    estimated = union(mask for cut, mask in detached.items() if cut.added_back)
+    detached = {c: m & ~estimated if c.kind is CutKind.DISCRETE else m for c, m in detached.items()}
     cuts = [
         cut
-        for cut in lost
-        if cut.kind.cuts and cut.kind is not CutKind.SAMPLER and lost[cut] & wanted
+        for cut in detached
+        if cut.kind.cuts and cut.kind is not CutKind.SAMPLER and detached[cut] & wanted
         if not (cut.kind is CutKind.EXPLICIT and cut.site and cut.site.place[:2] in own)
     ]
 
     def standing(position: int) -> tuple[bool, int, int, int, int]:
         cut = cuts[position]
-        stranded = (lost[cut] & wanted).bit_count()
-        return cut.kind is CutKind.FROZEN, -stranded, cut.kind, -cut.latest, position
+        cut_off = (detached[cut] & wanted).bit_count()
+        return cut.kind is CutKind.FROZEN, -cut_off, cut.kind, -cut.latest, position
 
     queue = sorted(map(standing, range(len(cuts))))
     while queue and wanted:
         known = heapq.heappop(queue)
         best = cuts[known[-1]]
-        if not (mask := lost[best] & wanted):
+        if not (mask := detached[best] & wanted):
             continue
         if (now := standing(known[-1])) != known:
             heapq.heappush(queue, now)  # an earlier choice has taken some of its leaves
             continue
         near = (cuts[each[-1]] for each in sorted(queue[:_MAX_RIVALS]))
-        rivals = [cut for cut in near if lost[cut] & mask == mask]
+        rivals = [cut for cut in near if detached[cut] & mask == mask]
         yield Blame(best, mask, inferred=best.guessed and not best.recognised, rivals=rivals)
         wanted &= ~mask
 
@@ -92,7 +92,7 @@ def blames(analysis: Analysis) -> list[Blame]:
     for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, missing):
         found.setdefault(blame.cut, blame).leaves |= blame.leaves
         missing &= ~blame.leaves
-    # A line whose values left torch, and missing some leaves, starves the others behind it too.
+    # A line that is blamed for taking values out of torch cuts off all the leaves behind it.
     for blame in (each for each in found.values() if each.cut.escapes):
         blame.leaves |= blame.cut.leaves & missing
         missing &= ~blame.leaves
@@ -113,10 +113,10 @@ def blames(analysis: Analysis) -> list[Blame]:
 
     # A cut that takes the whole loss, in some of the steps.
     for step, count in analysis.incidents(StepWithoutGradients):
-        lost = dict(step.detached_leaves)
-        behind = union(lost.values()) & analysis.reached
+        detached = dict(step.detached_leaves)
+        behind = union(detached.values()) & analysis.reached
         if count > 1 or count * 2 >= analysis.steps_of(behind):
-            for blame in itertools.islice(cover(lost, behind), 1):
+            for blame in itertools.islice(cover(detached, behind), 1):
                 found.setdefault(blame.cut, blame)
 
     # A loss with no path to any parameter came from somewhere, and these values went somewhere.
@@ -141,7 +141,7 @@ def only_penalised(analysis: Analysis) -> LeafSet:
 
 def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
     """The cuts that first came into a loss after these leaves' last gradient."""
-    stopped = chain.starving(analysis).now_missing
+    stopped = chain.not_learning(analysis).now_missing
     streaks = [chain.gradient_of(analysis, leaf).missing_grad for leaf in analysis.leaves(stopped)]
     began = min((streak.last_whole for streak in streaks), default=0)
     # One that was there while they still learnt, as on a target, has not stopped them.

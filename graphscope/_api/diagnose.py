@@ -18,7 +18,7 @@ from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fix.edits import suggest
 from graphscope._report import claims as claiming
-from graphscope._report.builders import gaps, graph, memory, parameters, steps, summary, terms
+from graphscope._report.builders import graph, parameters, summary, terms
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
@@ -26,7 +26,7 @@ from graphscope._source import files
 
 _MAX_EDITS = 10  # each parses its whole file again
 
-# Told what graphscope was doing when it failed, and which facts that spoils.
+# Told what graphscope was doing when it failed, and which facts are in doubt for it.
 Fault: TypeAlias = Callable[[str, Exception, tuple[type, ...]], None]
 
 
@@ -74,7 +74,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     return Report(
         tuple(map(claiming.publish, claims)),
         tuple(parameters.parameters(analysis)),
-        (*gaps.sentences(analysis), *remarks),
+        (*summary.sentences(analysis), *remarks),
         steps=facts.clock.iterations + unstepped if stepped else finished,
         stepped=stepped,
         draw=functools.partial(graph.graph, analysis, claims),
@@ -83,7 +83,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         aliases={full: name for name, full in qualified.items() if full != name},
         rank=rank,
         terms=tuple(terms.rows(analysis)),
-        memory=tuple(memory.rows(analysis)),
+        memory=tuple(parameters.memory(analysis)),
         layers=tuple(parameters.layers(analysis)),
         losses=summary.losses(analysis),
         summary=counts,
@@ -91,7 +91,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         out_of_memory=facts.ending.out_of_memory,
         program=_program(facts),
         probed=options.probe,
-        record=functools.partial(steps.records, analysis),
+        record=functools.partial(graph.records, analysis),
         way_in=options.way_in,
         unchanged=parameters.unchanged(analysis),
         kinds=kinds,

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from graphscope import _checks
-from graphscope._api.tables import Layers, Memory, Operations, Parameters, Terms
-from graphscope._render import dot, formats, notebook, terminal
+from graphscope._compare.runs import compare
+from graphscope._render import dot, formats, html, notebook, plots, sheets, terminal
 from graphscope._report import intent, storage, why
 from graphscope._report.finding import Finding
+from graphscope._report.graph import Graph
 from graphscope._report.headline import headline
 from graphscope._report.names import printable
-from graphscope._report.report import Report, Verdict
+from graphscope._report.report import LayerRow, MemoryRow, ParameterRow, Report, TermRow, Verdict
 from graphscope._report.sharing import shareable
 
 if TYPE_CHECKING:
@@ -43,29 +45,29 @@ class Diagnosis:
         return self._report.findings
 
     @property
-    def parameters(self) -> Parameters:
+    def parameters(self) -> ParameterTable:
         """Each parameter's gradient norm, update size and history; or why it got no gradient."""
-        return Parameters.of(self._report)
+        return ParameterTable.of(self._report)
 
     @property
-    def layers(self) -> Layers:
+    def layers(self) -> LayerTable:
         """Each module's gradient norm, update size and saved bytes, in forward order."""
-        return Layers.of(self._report)
+        return LayerTable.of(self._report)
 
     @property
-    def terms(self) -> Terms:
+    def terms(self) -> TermTable:
         """Each addend of the loss, with its value and the parameters that it trains."""
-        return Terms.of(self._report)
+        return TermTable.of(self._report)
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryTable:
         """The bytes that each line keeps for backward, largest first."""
-        return Memory.of(self._report)
+        return MemoryTable.of(self._report)
 
     @property
-    def graph(self) -> Operations:
+    def graph(self) -> GraphTable:
         """The operations of one step, in order: that of the first finding, else the last."""
-        return Operations.of(self._report)
+        return GraphTable.of(self._report)
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -186,3 +188,104 @@ def path_for_rank(path: StrPath, report: Report) -> Path:
     if "{rank}" in text or size < 2:
         return Path(text.replace("{rank}", rank))
     return Path(text).with_suffix(f".rank{rank}{Path(text).suffix}")
+
+
+# The tables and the graph as users hold them: plain rows, which print and display well.
+
+Row = TypeVar("Row")
+
+
+class _Table(tuple[Row, ...]):
+    """Every row, in order; only what is shown folds. `Diagnosis` makes one on each access."""
+
+    _name: ClassVar[str]  # of the report's field
+    _sheets: ClassVar[tuple[Callable[[Report], sheets.Sheet], ...]]
+    _report: Report
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        table = cls(getattr(report, cls._name))
+        table._report = replace(
+            report, draw=Graph, record=tuple, hints={}
+        )  # so that it holds no trace alive
+        return table
+
+    def __repr__(self) -> str:
+        made = (make(self._report) for make in self._sheets)
+        return "\n\n".join(
+            filter(None, (terminal.plain(terminal.AsciiTable(each)) for each in made))
+        )
+
+    def _repr_html_(self) -> str:
+        return self._plot() + "".join(html.sheet(make(self._report)) for make in self._sheets)
+
+    def _plot(self) -> str:
+        return ""
+
+
+class ParameterTable(_Table[ParameterRow]):
+    """A row for each parameter."""
+
+    _name, _sheets = "parameters", (sheets.parameters,)
+
+
+class LayerTable(_Table[LayerRow]):
+    """A row for each module."""
+
+    _name, _sheets = "layers", (sheets.layers, sheets.outputs)
+
+    def _plot(self) -> str:
+        return notebook.plots_as_images(plots.by_depth(self._report))
+
+
+class TermTable(_Table[TermRow]):
+    """A row for each addend of the loss."""
+
+    _name, _sheets = "terms", (sheets.terms,)
+
+    def _plot(self) -> str:
+        return notebook.plots_as_images(plots.over_steps(self._report))
+
+
+class MemoryTable(_Table[MemoryRow]):
+    """A row for each line that keeps tensors for backward."""
+
+    _name, _sheets = "memory", (sheets.memory,)
+
+
+class GraphTable(Graph):
+    """`t.graph`: it prints as a table, and in a notebook it is the page's explorer."""
+
+    _report: Report
+
+    @classmethod
+    def of(cls, report: Report) -> Self:
+        """It has the report's very nodes, so one from an earlier access is still its own."""
+        graph = cls()
+        vars(graph).update(vars(report.graph), _report=report)
+        return graph
+
+    def __repr__(self) -> str:
+        return terminal.plain(terminal.AsciiTable(sheets.operations(self._report)))
+
+    def _repr_html_(self) -> str:
+        return notebook.graph(self._report)
+
+
+# `diff()`: where two runs part.
+
+
+def diff(reference: Diagnosis | StrPath, other: Diagnosis | StrPath) -> Diagnosis:
+    """Compare two runs that were traced with `values=True`, and name the line where they part.
+
+    Each is a trace, a loaded report, or the path of a saved one. The diagnosis is clean if they
+    agree, and otherwise has one finding, a `divergence`, whose location is in `other`. A run with
+    no values, or with nothing to compare, raises `ValueError`.
+    """
+    return Loaded(compare(_report_of(reference), _report_of(other)))
+
+
+def _report_of(run: Diagnosis | StrPath) -> Report:
+    if not isinstance(run, Diagnosis | str | os.PathLike):
+        raise TypeError(f"diff() takes traces, reports and paths, not a {type(run).__name__}.")
+    return run._report if isinstance(run, Diagnosis) else read_report(run)

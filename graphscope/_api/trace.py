@@ -141,7 +141,7 @@ class Trace(Diagnosis):
             return why.of_leaves(report, leaves)
         op, retained = found[0]
         if op is None:
-            return why.of_stranger()
+            return why.of_unknown_tensor()
         return why.of_value(report, op.id, op.name, op.site and locate(op.site.place), retained)
 
     def _names(self, things: tuple[object, ...]) -> list[str]:

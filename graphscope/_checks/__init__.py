@@ -10,7 +10,7 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind
 
 
 def modules() -> dict[str, ModuleType]:

@@ -12,8 +12,7 @@ from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.places import Site
 from graphscope._facts.training import StepFacts
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import files, lookup
 
 

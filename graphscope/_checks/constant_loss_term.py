@@ -49,19 +49,24 @@ log-sum-exp. Terms that are added element by element, before the mean, are not e
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.chain import MANY
 from graphscope._analysis.missing_grads import cover, is_estimator
 from graphscope._analysis.naming import cut_site
-from graphscope._checks import _cuts
-from graphscope._checks._zero_terms import ZeroTerm, zero_terms
-from graphscope._facts.flow import CutKind, Term, union
+from graphscope._checks import _wording
+from graphscope._facts import operations
+from graphscope._facts.flow import CutKind, DetachedTerm, Op, union
+from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import GraphCopiedIntoLeaf
+from graphscope._facts.losses import TermFacts
+from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("constant-loss-term", rank=90, symptom_of=("detached-leaf", "graph-cut"), severs=True)
 
@@ -89,19 +94,19 @@ def _always_zero(analysis: Analysis, term: ZeroTerm) -> Claim:
     )
 
 
-def _constant_terms(analysis: Analysis) -> Counter[Term]:
+def _constant_terms(analysis: Analysis) -> Counter[DetachedTerm]:
     """The addends with no path to a gradient that was used, among leaves that were trained."""
-    found: Counter[Term] = Counter()
+    found: Counter[DetachedTerm] = Counter()
     for outcome, count in analysis.facts.grads.outcomes().items():
         # Before any step, all that a backward filled may yet be used.
         useful = outcome.used | outcome.filled & ~outcome.gone & (outcome.held or -1)
         trained = outcome.used or useful
         for term in outcome.terms:
-            lost = tuple(
+            detached = tuple(
                 (cut, mask & trained) for cut, mask in term.detached_leaves if mask & trained
             )
-            if lost and not term.leaves & useful:
-                found[term._replace(detached_leaves=lost)] += count
+            if detached and not term.leaves & useful:
+                found[term._replace(detached_leaves=detached)] += count
     return found
 
 
@@ -110,10 +115,12 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
     for term, count in _constant_terms(analysis).items():
         if term.site in zero:
             continue  # what it was detached from makes no difference
-        lost = {cut: mask for cut, mask in term.detached_leaves if cut.kind is not CutKind.FROZEN}
+        detached = {
+            cut: mask for cut, mask in term.detached_leaves if cut.kind is not CutKind.FROZEN
+        }
         # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
-        lost = {cut: mask for cut, mask in lost.items() if cut.of_computed} or lost
-        blame = next(cover(lost, union(lost.values()) & analysis.expected_to_train), None)
+        detached = {cut: mask for cut, mask in detached.items() if cut.of_computed} or detached
+        blame = next(cover(detached, union(detached.values()) & analysis.expected_to_train), None)
         if blame is None or (is_estimator(blame.cut) and not term.judges_sample):
             continue
         cut = blame.cut
@@ -124,16 +131,16 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             Severity.WARNING,
-            f"a term of the loss {outcome}{link} {_cuts.act(cut)}",
+            f"a term of the loss {outcome}{link} {_wording.act(cut)}",
             site=cut_site(cut),
-            label=_cuts.label(cut),
-            fix=_cuts.advice(cut),
-            spans=[*_cuts.effect(cut), (term.site, "added to the loss here, to no effect")],
+            label=_wording.label(cut),
+            fix=_wording.advice(cut),
+            spans=[*_wording.effect(cut), (term.site, "added to the loss here, to no effect")],
             parameters=analysis.parameter_names(blame.leaves),
             count=count,
             inferred=blame.inferred,
             marks=[(cut, "this term has no gradient")],
-            hint=_cuts.hint(cut, _cuts.rewrap_after(analysis, cut, blame.leaves)),
+            hint=_wording.hint(cut, _wording.rewrap_after(analysis, cut, blame.leaves)),
         )
 
 
@@ -176,3 +183,70 @@ def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
                     label="never differentiated",
                     fix="nothing, if it is only logged; otherwise call backward on this sum",
                 )
+
+
+# Terms of the loss that were exactly zero in every pass, and where their zero comes from.
+
+_EMPTY_FOR = 8  # passes: fewer may just lack a rare class
+
+
+class ZeroTerm(NamedTuple):
+    """`origin` makes the zero. A hinge that is satisfied has no `reason`."""
+
+    added_at: Site | None
+    passes: int
+    origin: Op
+    reason: str = ""
+    fix: str = "nothing, if it is a hinge or a bound that holds; otherwise look at its operands"
+
+
+@once
+def zero_terms(analysis: Analysis) -> list[ZeroTerm]:
+    facts, found = analysis.section(TermFacts), []
+    for line, passes in list(facts.zeros.items()):
+        addend = facts.by_line[line][-1].addends[-1]
+        term = addend.origin
+        if passes >= MANY and term and addend.added_by and not term.is_data and term.leaf is None:
+            alike = (
+                _cause(graph, op, passes)
+                for graph in analysis.graphs
+                for op in graph.upstream
+                if (op.site, op.name) == (term.site, term.name)
+            )
+            cause = next(filter(None, alike), (term,))
+            found.append(ZeroTerm(addend.added_by.site, passes, *cause))
+    return found
+
+
+def _cause(graph: OpGraph, term: Op, passes: int) -> tuple[Op, str, str] | None:
+    for op in graph.ancestors([term], lambda op: not graph.is_layer(op) or op.name == "sub"):
+        if _subtracts_itself(graph, op):
+            fix = "check both operands; to keep a value as it was, take .detach().clone() of it"
+            return op, "this compares a value with itself", fix
+        if _multiplies_its_start(graph, op):
+            fix = "add each part to the total; or start a product from 1"
+            return op, "a running total that starts at 0 is multiplied here", fix
+        if 0 in (op.shape or ()) and op.name in operations.SELECTS and passes >= _EMPTY_FOR:
+            return op, "this selects no element", "check the mask or the index"
+    return None
+
+
+def _subtracts_itself(graph: OpGraph, op: Op) -> bool:
+    """Bare, `x - x.detach()` is zero and has a gradient, as some estimators want."""
+    is_error = any(
+        user.name in operations.ERRORS | operations.POOLS - {"mean", "sum"}
+        for user in graph.users(op)
+    )
+    if not (op.name in operations.DISTANCES or (op.name == "sub" and is_error)):
+        return False
+    origins = [
+        set(graph.origins(each, operations.SELECTS - {"dropout"})) for each in graph.inputs(op)
+    ]
+    return len(origins) == 2 and origins[0] == origins[1]
+
+
+def _multiplies_its_start(graph: OpGraph, op: Op) -> bool:
+    if op.name not in operations.MULTIPLIES or math.prod(op.shape or ()) > 1:
+        return False
+    earlier = graph.ancestors(graph.inputs(op), lambda each: each.name in operations.ARITHMETIC)
+    return any(each.site == op.site for each in earlier)

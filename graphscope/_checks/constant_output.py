@@ -57,8 +57,7 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts import operations
 from graphscope._facts.probing import Collapse, Collapses
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("constant-output", rank=134, symptom_of=("zero-gradient", "sample-mixing"))
 PROBED = True

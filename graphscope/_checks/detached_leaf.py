@@ -45,9 +45,9 @@ from dataclasses import replace
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.missing_grads import blames
-from graphscope._checks import _cuts, graph_cut
+from graphscope._checks import _wording, graph_cut
 from graphscope._report.claims import Claim
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind
 from graphscope._source import lookup
 
 KIND = Kind("detached-leaf", rank=30, severs=True)
@@ -55,7 +55,7 @@ KIND = Kind("detached-leaf", rank=30, severs=True)
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for blame in blames(analysis):
-        rewrap = _cuts.rewrap_after(analysis, blame.cut, blame.leaves)
+        rewrap = _wording.rewrap_after(analysis, blame.cut, blame.leaves)
         if rewrap is None or rewrap.site is None:
             continue
         cut = graph_cut.claim_for(analysis, blame)

@@ -58,8 +58,7 @@ from graphscope._facts import operations
 from graphscope._facts.models import BareCall, LayerFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import construction, liveness
 from graphscope._source.construction import DiscardReason, LostLayer
 

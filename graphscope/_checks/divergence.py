@@ -36,6 +36,6 @@ operation. The finding then gives the next lines too. Round-off is taken to be a
 float32, so a run with TF32 matrix products can part from one without.
 """
 
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind
 
 KIND = Kind("divergence", rank=0)

@@ -50,10 +50,9 @@ from graphscope._facts import operations
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
-from graphscope._source import stores
+from graphscope._source import lookup
 
 KIND = Kind("freed-graph", rank=70, symptom_of=("non-leaf-parameter",))
 
@@ -84,7 +83,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             carried and carried.name in operations.SUMS and not carried.shape
         )
         site, label = made or used or failure.site, "made here" if made else "used again here"
-        if made and failure.across_iterations and (kept := stores.kept_at(made.place)):
+        if made and failure.across_iterations and (kept := lookup.kept_at(made.place)):
             site, label = Site(kept, None, made.caller), "stored here, with its graph"
             spans.append((made, "made here"))
         elif failure.taken and failure.taken.site:

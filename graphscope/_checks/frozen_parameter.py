@@ -56,8 +56,8 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.models import (
-    Flag,
     FreezeFacts,
+    FreezeFlag,
     LayerFacts,
     MaskedDrift,
     MaskFacts,
@@ -65,8 +65,7 @@ from graphscope._facts.models import (
 )
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import freezing
 from graphscope._source.freezing import Setting
 
@@ -102,7 +101,7 @@ def _claim(
     )
 
 
-def _flagged(analysis: Analysis, flag: Flag, mask: LeafSet) -> Iterator[Claim]:
+def _flagged(analysis: Analysis, flag: FreezeFlag, mask: LeafSet) -> Iterator[Claim]:
     fix = "write `.requires_grad_(False)` on the parameter or on its module"
     if flag.site:
         message = f"`{flag.name}` is set on a detached tensor, and the parameter itself still moves"
@@ -131,7 +130,7 @@ def _files(analysis: Analysis, mask: LeafSet) -> set[str]:
     return written | analysis.section(FreezeFacts).files | analysis.section(LayerFacts).files
 
 
-def _settings(analysis: Analysis, flag: Flag, files: set[str]) -> list[Setting]:
+def _settings(analysis: Analysis, flag: FreezeFlag, files: set[str]) -> list[Setting]:
     """The lines that can have set the flag: those that name its owner, if any does."""
     real = {leaf.frozen_at.place[:2] for leaf in analysis.facts.leaves.all if leaf.frozen_at}
     found = [each for each in freezing.settings(flag.name, files) if each.place[:2] not in real]
@@ -149,7 +148,7 @@ def _settings(analysis: Analysis, flag: Flag, files: set[str]) -> list[Setting]:
     return [each for each in found if each.place.file in ran] or found
 
 
-def _is_read(flag: Flag, files: set[str]) -> bool:
+def _is_read(flag: FreezeFlag, files: set[str]) -> bool:
     """Whether the flag is the program's own, and means what the program makes of it."""
     if flag.name not in ("requires_grad", "requires_grad_"):  # which are read on tensors
         return any(True for _ in freezing.readers(flag.name, files))

@@ -50,13 +50,12 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
-from graphscope._checks._layers import built_layer
+from graphscope._checks._wording import built_layer
 from graphscope._facts import operations
 from graphscope._facts.places import Site
 from graphscope._facts.probing import FutureLeak
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("future-leak", rank=136, symptom_of=("sample-mixing",))
 PROBED = True

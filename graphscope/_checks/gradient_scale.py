@@ -49,16 +49,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import gradient_of, is_matrix, movement_of
+from graphscope._analysis.chain import gradient_of, is_matrix, movement_of, profiles, way_back
 from graphscope._analysis.naming import definition
-from graphscope._analysis.profiles import profiles, way_back
 from graphscope._facts import operations
 from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim, Harmless
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("gradient-scale", rank=115, follows=("non-finite-gradient", "zero-gradient"))
 _ORDERS = 4.0  # of magnitude, between the gradients of two weights

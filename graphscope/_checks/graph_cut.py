@@ -56,15 +56,14 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import movement_of
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
-from graphscope._checks import _cuts
+from graphscope._checks import _wording
 from graphscope._facts import operations
 from graphscope._facts.flow import CutKind, Op, union
 from graphscope._facts.graph import OpGraph
-from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, Refused
+from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, RefusalKind
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim, Harmless
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import lookup
 
 KIND = Kind("graph-cut", rank=20, symptom_of=("detached-leaf", "wrong-backward"), severs=True)
@@ -95,17 +94,21 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     cut = blame.cut
-    rewrap = _cuts.rewrap_after(analysis, cut, blame.leaves)
+    rewrap = _wording.rewrap_after(analysis, cut, blame.leaves)
     result = (
-        "the loss has no graph" if blame.failed_at else _cuts.missing_grad(analysis, blame.leaves)
+        "the loss has no graph"
+        if blame.failed_at
+        else _wording.missing_grad(analysis, blame.leaves)
     )
     if blame.since:
-        result = _cuts.missing_grad(analysis, blame.leaves, since=blame.since)
+        result = _wording.missing_grad(analysis, blame.leaves, since=blame.since)
     if blame.is_penalised:
         result += " from the data, only that of a weight penalty"
-    message = f"{_cuts.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
+    message = (
+        f"{_wording.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
+    )
 
-    spans = _cuts.effect(cut)
+    spans = _wording.effect(cut)
     if rewrap and rewrap.site and cut.site and rewrap.site.place[:2] != cut.site.place[:2]:
         spans.append((rewrap.site, "wrapped in a new leaf here"))
     spans += [
@@ -117,8 +120,8 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         _severity(analysis, blame),
         message,
         site=cut_site(cut) or blame.failed_at or analysis.facts.grads.last_backward,
-        label=_cuts.label(cut) if cut.site else "every parameter before this is frozen",
-        fix=_cuts.advice(cut),
+        label=_wording.label(cut) if cut.site else "every parameter before this is frozen",
+        fix=_wording.advice(cut),
         spans=spans,
         parameters=analysis.parameter_names(blame.leaves),
         count=max(cut.losses if cut.kind.is_region else cut.count, 1),
@@ -126,7 +129,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         inferred=blame.inferred,
         onset=blame.since,
         marks=[(cut, "the gradient stops here")],
-        hint=_cuts.hint(cut, rewrap),
+        hint=_wording.hint(cut, rewrap),
         harmless=Harmless.IF_OTHERS_LEARN if _is_teacher(analysis, blame) else None,
     )
 
@@ -184,12 +187,12 @@ def _samples(analysis: Analysis) -> Iterator[Claim]:
                 Severity.WARNING,
                 "`.sample()` has no gradient, so the loss on it does not train its distribution",
                 site=cut.site,
-                label=_cuts.label(cut),
-                fix=_cuts.advice(cut),
+                label=_wording.label(cut),
+                fix=_wording.advice(cut),
                 parameters=analysis.parameter_names(mask),
                 count=cut.losses,
                 marks=[(cut, "the gradient stops here")],
-                hint=_cuts.hint(cut, None),
+                hint=_wording.hint(cut, None),
             )
 
 
@@ -224,7 +227,7 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
 
 def _refusals(analysis: Analysis) -> Iterator[Claim]:
     for refusal, _ in analysis.incidents(Refusal):
-        if refusal.what is Refused.NUMPY:
+        if refusal.what is RefusalKind.NUMPY:
             yield Claim(
                 KIND,
                 Severity.ERROR,
@@ -235,9 +238,9 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 certain=True,
                 marks=[(refusal.subject, "handed to numpy")],
             )
-        elif refusal.what is Refused.INFERENCE_TENSOR:
-            lost = refusal.subject.detached_leaves if refusal.subject else {}
-            cut = next((each for each in lost if each.kind is CutKind.INFERENCE), None)
+        elif refusal.what is RefusalKind.INFERENCE_TENSOR:
+            detached = refusal.subject.detached_leaves if refusal.subject else {}
+            cut = next((each for each in detached if each.kind is CutKind.INFERENCE), None)
             yield Claim(
                 KIND,
                 Severity.ERROR,

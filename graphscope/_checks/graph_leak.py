@@ -51,9 +51,8 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind(

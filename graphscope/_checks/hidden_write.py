@@ -42,13 +42,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._checks._writes import subject
+from graphscope._checks._wording import subject
 from graphscope._facts.incidents import Bypass, HiddenWrite
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 
 KIND = Kind("hidden-write", rank=80, symptom_of=("inplace-conflict",))
 _ROUTES = {

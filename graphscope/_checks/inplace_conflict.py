@@ -41,14 +41,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._checks._writes import subject
+from graphscope._checks._wording import subject
 from graphscope._facts import operations
-from graphscope._facts.incidents import Conflict, Refusal, Refused, Write
+from graphscope._facts.incidents import Conflict, Refusal, RefusalKind, Write
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 from graphscope._report.names import shape_text
 from graphscope._source import lookup
 
@@ -60,7 +59,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for conflict, count in analysis.incidents(Conflict):
         yield _conflict(analysis, conflict, count)
     for refusal, _ in analysis.incidents(Refusal):
-        if refusal.what in (Refused.LEAF_WRITE, Refused.VIEW_WRITE):
+        if refusal.what in (RefusalKind.LEAF_WRITE, RefusalKind.VIEW_WRITE):
             yield _refusal(analysis, refusal)
 
 
@@ -153,7 +152,7 @@ def _refusal(analysis: Analysis, refusal: Refusal) -> Claim:
     op = refusal.subject
     written = lookup.subject_name(refusal.site.place) if refusal.site else None
     name = f"`{written}`" if written else analysis.names.value(op)
-    if refusal.what is Refused.VIEW_WRITE:
+    if refusal.what is RefusalKind.VIEW_WRITE:
         message = f"{name} is a view that autograd cannot follow through a write"
         fix = "write to a .clone() of it, or make a new tensor"
     else:

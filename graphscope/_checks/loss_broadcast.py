@@ -45,18 +45,17 @@ from __future__ import annotations
 import ast
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._checks._late_weights import LateWeights, late_weights
 from graphscope._facts import losses, operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.losses import LossFacts
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import files
 
 KIND = Kind("loss-broadcast", rank=64)
@@ -248,3 +247,48 @@ def _too_late(analysis: Analysis, late: LateWeights) -> Claim:
         parameters=analysis.parameter_names(late.product.leaves),
         marks=[(late.product, "weighted after the mean")],
     )
+
+
+# A mask or weights for each sample, applied to a loss that is already one number.
+
+_SAME = operations.SAME_NUMBERS
+
+
+class LateWeights(NamedTuple):
+    """`product` multiplies the result of `reduction` by `weights`."""
+
+    reduction: Op
+    product: Op
+    weights: Op
+    cancel: bool  # the product is averaged, or divided by their sum
+
+
+def late_weights(graph: OpGraph) -> Iterator[LateWeights]:
+    for product in graph.tail:
+        operands = sorted(graph.inputs(product), key=lambda each: _size(each.shape))
+        if product.name not in operations.MULTIPLIES or len(operands) != 2:
+            continue
+        number, weights = operands
+        (reduction, *_) = graph.origins(number, _SAME | {"neg"})
+        is_loss = reduction.name in operations.LOSSES | {"mean"} and _size(reduction.shape) == 1
+        if is_loss and number.leaves and not weights.leaves and _size(weights.shape) > 1:
+            sizes = itertools.accumulate(graph.inputs(reduction)[0].shape or (), operator.mul)
+            targets = (_size(each.shape) for each in graph.inputs(reduction)[1:2])
+            if _size(weights.shape) in (*sizes, *targets):
+                yield LateWeights(reduction, product, weights, _cancel(graph, product, weights))
+
+
+def _cancel(graph: OpGraph, product: Op, weights: Op) -> bool:
+    def own_count(divisor: Op) -> bool:
+        # Through a clamp or an epsilon, but not through a sum with other batches' counts.
+        behind = graph.ancestors(
+            [divisor], lambda op: _size(op.shape) == 1 and len(op.parents) == 1
+        )
+        whole = [op for op in behind if _size(op.shape) > 1]
+        return any(graph.origins(op, _SAME) == graph.origins(weights, _SAME) for op in whole)
+
+    for user in graph.users(product):
+        quotients = (op for op in graph.users(user) if op.name in operations.DIVIDES)
+        if user.name == "mean" or any(own_count(graph.inputs(op)[-1]) for op in quotients):
+            return True
+    return False

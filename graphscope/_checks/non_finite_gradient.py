@@ -59,13 +59,12 @@ from graphscope._facts.non_finite import (
     NonFinite,
     NonFiniteFacts,
     NonFiniteOrigin,
+    OriginKind,
     Outlier,
     Spike,
-    Stage,
 )
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
 
@@ -75,29 +74,29 @@ _GAP = 2  # steps between the last finite value of a spike and the NaN that it l
 _RISKY = {name.lower() for name in operations.SINGULAR_NODES}
 _DIVERGES = "lower the learning rate, clip the gradients, or normalise the inputs and targets"
 _WORDS = {
-    Stage.BACKWARD: (
+    OriginKind.BACKWARD: (
         "the backward of {actor} makes {value}",
         "its derivative is not finite here",
         "keep its input away from the singular point, before the operation: add an epsilon, clamp "
         "it, or leave one element of each row unmasked. Masking the result is too late",
     ),
-    Stage.FORWARD: (
+    OriginKind.FORWARD: (
         "{actor} returns {value}",
         "first seen here",
         "keep its input inside its domain and its dtype's range: add an epsilon, clamp it, or use "
         "a fused stable form",
     ),
-    Stage.DATA: (
+    OriginKind.DATA: (
         "{actor} is given data that already holds {value}",
         "first used here",
         "clean the data first, for example with torch.nan_to_num",
     ),
-    Stage.WEIGHT: (
+    OriginKind.WEIGHT: (
         "{actor} uses a weight that already holds {value}",
         "first used here",
         "check how it is initialised or loaded: torch.empty leaves whatever was in the memory",
     ),
-    Stage.EDIT: (
+    OriginKind.EDIT: (
         "a gradient that was finite holds {value} after this line",
         "changed here",
         "add an epsilon to what it is divided by",
@@ -136,7 +135,7 @@ def _likely_origin(analysis: Analysis, leaves: LeafSet) -> NonFiniteOrigin | Non
         for op in (analysis.ops.values() if analysis.facts.clock.unrecorded else ())
         if op.leaves & analysis.held == leaves and _is_risky(op)
     }
-    return NonFiniteOrigin(Stage.BACKWARD, *fitting.popitem()) if len(fitting) == 1 else None
+    return NonFiniteOrigin(OriginKind.BACKWARD, *fitting.popitem()) if len(fitting) == 1 else None
 
 
 def _is_risky(op: Op) -> bool:
@@ -155,7 +154,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         what="the loss is" if found.in_loss else "the gradients hold",
         value="NaN" if is_nan else "an infinity",
     )
-    if stage is Stage.FORWARD and op and not _is_risky(op):
+    if stage is OriginKind.FORWARD and op and not _is_risky(op):
         fix = _forward_advice(analysis, op, is_nan)
     elif stage is None and analysis.facts.clock.unrecorded:
         fix = (

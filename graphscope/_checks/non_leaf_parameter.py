@@ -55,12 +55,11 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.flow import Op
-from graphscope._facts.incidents import NoneRead, NonLeafHeld, Refusal, Refused
+from graphscope._facts.incidents import NoneRead, NonLeafHeld, Refusal, RefusalKind
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 from graphscope._source import lookup
 
 KIND = Kind("non-leaf-parameter", rank=10)
@@ -86,7 +85,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             name = ".".join(filter(None, (analysis.names.path(held.module), held.name)))
             yield _claim(held.value, site, name, "so no optimizer updates it", [])
     for refusal, _ in analysis.incidents(Refusal):
-        if refusal.what is Refused.NON_LEAF:
+        if refusal.what is RefusalKind.NON_LEAF:
             site = refusal.subject.site if refusal.subject else None
             spans = [(refusal.site, "the optimizer refuses it here")] if site else []
             yield _claim(

@@ -50,8 +50,7 @@ from graphscope._checks.non_leaf_parameter import stands_for_a_leaf
 from graphscope._facts.incidents import NoneRead, NotInGraph
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import lookup
 
 KIND = Kind("none-gradient", rank=140)

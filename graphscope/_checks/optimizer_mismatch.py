@@ -46,16 +46,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphscope._analysis import cells, chain
+from graphscope._analysis import chain, naming
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.mismatch import MismatchKind, built_at, mismatches
 from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.training import Optimizer
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 
 KIND = Kind("optimizer-mismatch", rank=40, symptom_of=("detached-leaf", "non-leaf-parameter"))
 _BUILD_LATER = "build the optimizer after this line, or call optimizer.add_param_group"
@@ -176,13 +175,13 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _blame_cell(analysis: Analysis, claim: Claim, unheld: LeafSet, optimizer: Optimizer) -> None:
     """In a notebook the usual cause is a model's cell that was run again."""
     built = built_at(optimizer)
-    earlier = cells.number(built.place.file) if built else 0
+    earlier = naming.cell_number(built.place.file) if built else 0
     roots = (
         root_of(leaf.module) for leaf in analysis.leaves(unheld if earlier else 0) if leaf.module
     )
     for model in dict.fromkeys(roots):
-        rebuilt = cells.assignment(model.name, model.named_in)
-        if rebuilt and (later := cells.number(rebuilt.place.file)) > earlier:
+        rebuilt = naming.assignment(model.name, model.named_in)
+        if rebuilt and (later := naming.cell_number(rebuilt.place.file)) > earlier:
             claim.message = (
                 f"`{model.name}` was rebuilt in In[{later}], after {optimizer_name(optimizer)} was "
                 f"built in In[{earlier}], so it is never updated"

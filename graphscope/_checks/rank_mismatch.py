@@ -51,8 +51,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphscope._report.finding import Finding, Location, Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Finding, Kind, Location, Severity
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
 

@@ -55,12 +55,11 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition, words_in
-from graphscope._checks._layers import built_layer
+from graphscope._checks._wording import built_layer
 from graphscope._facts import operations
 from graphscope._facts.probing import BatchSizes, Mixing
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("sample-mixing", rank=132, symptom_of=("loss-input",))
 PROBED = True

@@ -66,9 +66,8 @@ from graphscope._facts.incidents import StaleCast
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
-from graphscope._source import lookup, stores
+from graphscope._report.finding import Kind, Severity
+from graphscope._source import lookup
 
 KIND = Kind(
     "stalled-update",
@@ -142,10 +141,10 @@ def _rate_site(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
     paths = [site.place.file for site in (built, step) if site]
     found: Place | None = None
     if scheduler := optimizer and analysis.section(WeightFacts).schedulers.get(optimizer):
-        found = stores.call_of([scheduler.seen_at.file, *paths], scheduler.class_name)
+        found = lookup.call_of([scheduler.seen_at.file, *paths], scheduler.class_name)
         found = found or lookup.variable_definition(scheduler.seen_at, scheduler.variable)
     elif movement.peak_rate != (movement.rate or 0):
-        found = stores.rate_assignment(paths)
+        found = lookup.rate_assignment(paths)
     else:
         return built or step
     return Site(found, None, step and step.caller) if found else step
@@ -153,7 +152,7 @@ def _rate_site(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
 
 def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
     built = optimizer.created if optimizer else None
-    frozen = built and stores.spells_zero_rate(built.place) and _others_move(analysis, mask)
+    frozen = built and lookup.spells_zero_rate(built.place) and _others_move(analysis, mask)
     young = _is_young(analysis, mask, optimizer)
     return Claim(
         KIND,

@@ -64,13 +64,11 @@ from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._checks import _lost_updates
 from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import LeafSet, Op, union
-from graphscope._facts.gradients import Tally, Use
 from graphscope._facts.places import Site
-from graphscope._facts.training import Optimizer, StepFacts
+from graphscope._facts.training import Optimizer, StepFacts, Tally, Use
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._report.kinds import Kind
 
 KIND = Kind("step-order", rank=120, follows=("optimizer-mismatch", "non-finite-gradient"))
 _PATIENCE = 10  # steps of other optimizers, after which this one's turn would have come
@@ -162,7 +160,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
     holders = [o for o in analysis.facts.optimizers if o.held & tally.leaves and o.steps]
     total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
     is_usual = count * 2 > steps and count > 1
-    lasts = tally.leaves & chain.starving(analysis).now_cleared
+    lasts = tally.leaves & chain.not_learning(analysis).now_cleared
     return Claim(
         KIND,
         Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
@@ -255,7 +253,7 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
     """A part's gradients arrive, and are gone by the time of each update."""
     by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
     wiped = union(tally.leaves for _, tally in _wipes(analysis))  # with all the rest: told of apart
-    for leaf in analysis.leaves(chain.starving(analysis).now_cleared & ~wiped):
+    for leaf in analysis.leaves(chain.not_learning(analysis).now_cleared & ~wiped):
         by_line[chain.gradient_of(analysis, leaf).changed_at] |= leaf.bit
     for site, mask in by_line.items():
         since = chain.since(analysis, mask)
@@ -339,7 +337,7 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
         message = "the optimizer steps, but no backward has filled `.grad`"
         fix = "call loss.backward() before the step"
     else:
-        return  # starved: whatever starves them is the cause
+        return  # they get no gradient, and the cause of that is reported instead
     spans = [(facts.grads.last_backward, "the gradients only come here")]
     names = analysis.parameter_names(mask)
     site, steps = optimizer.stepped_at, optimizer.steps

@@ -61,18 +61,17 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_site
 from graphscope._facts import operations
-from graphscope._facts.models import ChecksumFacts
-from graphscope._facts.modes import (
+from graphscope._facts.incidents import (
     DropoutLost,
     DroppedInEval,
     ModeFacts,
     TrainedInEval,
     UntrainedPass,
 )
+from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import files
 
 KIND = Kind("train-eval-mode", rank=146)

@@ -71,15 +71,14 @@ from graphscope._analysis.missing_grads import (
     unreachable,
 )
 from graphscope._analysis.naming import definition
-from graphscope._checks import _cuts
+from graphscope._checks import _wording
 from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim, Harmless
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
-from graphscope._source import branches, liveness
+from graphscope._report.finding import Kind, Severity
+from graphscope._source import construction, liveness
 
 KIND = Kind("unreachable-parameter", rank=50, may_clear=True)
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
@@ -153,7 +152,7 @@ def _detached_again(analysis: Analysis, mask: LeafSet) -> Op | None:
     """The estimator's own result, detached for a loss that may have been meant for these leaves."""
     for graph in analysis.graphs:
         for op in graph.upstream:
-            behind = (lost for cut, lost in op.detached_leaves.items() if cut.added_back)
+            behind = (detached for cut, detached in op.detached_leaves.items() if cut.added_back)
             if (
                 op.cut
                 and op.cut.kind is CutKind.EXPLICIT
@@ -182,7 +181,7 @@ def _is_on_a_branch(analysis: Analysis, owner: Module | Leaf) -> bool:
     while holder and not holder.classes:  # a container of torch's, which its own holder reads
         name, holder = holder.name, holder.parent
     classes = [cls for module in (holder.lineage() if holder else ()) for cls in module.classes]
-    return branches.is_optional(classes, name.partition("[")[0], _functions_run(analysis))
+    return construction.is_optional(classes, name.partition("[")[0], _functions_run(analysis))
 
 
 @once
@@ -241,7 +240,7 @@ def _severity(analysis: Analysis, case: Unreachable) -> Severity:
 
 def _stopped(analysis: Analysis) -> Iterator[Claim]:
     """They used to get a gradient, and no cut explains why they no longer do."""
-    missing = chain.starving(analysis).now_missing
+    missing = chain.not_learning(analysis).now_missing
     stopped = (
         missing & ~union(blame.leaves for blame in blames(analysis)) & ~analysis.none_grad_crashed
     )
@@ -260,7 +259,7 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             Severity.NOTE if idle or by_chance else Severity.WARNING,
-            f"{_cuts.missing_grad(analysis, mask, streak.since)}: "
+            f"{_wording.missing_grad(analysis, mask, streak.since)}: "
             "it no longer takes part in the loss",
             site=site and site.plain,
             label="it used to be called here" if called else "defined here",

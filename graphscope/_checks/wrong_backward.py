@@ -75,8 +75,7 @@ from graphscope._facts.incidents import HiddenWrite, OtherRecompute
 from graphscope._facts.places import Site
 from graphscope._facts.probing import Forward, Slope, TestedFunction, WeightedLoss
 from graphscope._report.claims import Claim
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 from graphscope._source import lookup
 
 KIND = Kind("wrong-backward", rank=85)

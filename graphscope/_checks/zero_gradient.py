@@ -49,9 +49,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.missing_grads import is_estimator
-from graphscope._analysis.naming import definition
-from graphscope._analysis.profiles import (
+from graphscope._analysis.chain import (
     ZeroGradOrigin,
     feeds_sibling,
     is_in_loss,
@@ -60,7 +58,9 @@ from graphscope._analysis.profiles import (
     started_at_zero,
     zero_grad_origins,
 )
-from graphscope._checks import _cuts
+from graphscope._analysis.missing_grads import is_estimator
+from graphscope._analysis.naming import definition
+from graphscope._checks import _wording
 from graphscope._facts import operations
 from graphscope._facts.chain import GradientFacts, ProfileFacts
 from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
@@ -68,8 +68,7 @@ from graphscope._facts.losses import ColumnFacts
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim, Harmless
-from graphscope._report.finding import Severity
-from graphscope._report.kinds import Kind
+from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradient",))
 
@@ -110,8 +109,8 @@ _WORDS = (
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _unscored_columns(analysis)
-    facts, starving = analysis.facts, chain.starving(analysis)
-    zero = all_zero = (starving.always_zero | starving.now_zero) & ~facts.flow.got_empty
+    facts, idle = analysis.facts, chain.not_learning(analysis)
+    zero = all_zero = (idle.always_zero | idle.now_zero) & ~facts.flow.got_empty
     for claim, mask in (*_samplers(analysis, zero), *_made_afterwards(analysis, zero)):
         zero &= ~mask
         yield claim
@@ -121,15 +120,15 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for origin in list(zero_grad_origins(analysis, zero, profiles(analysis))):
         zero &= ~origin.leaves
         # Zero-initialised parameters in the other operand (LoRA's B) make this gradient zero.
-        shut = started_at_zero(analysis) & origin.beside
+        zero_initialised = started_at_zero(analysis) & origin.beside
         if any(
             chain.movement_of(analysis, leaf).still.whole < 2
-            for leaf in analysis.leaves(shut & ~all_zero)
+            for leaf in analysis.leaves(zero_initialised & ~all_zero)
         ):
             continue  # they have a gradient, and it will open as they move
         if origin.operand is None and nan and nan.leaves & origin.beside:
             continue  # its input is the zero whose derivative is the NaN
-        if chain.matrices(analysis, shut & all_zero):
+        if chain.matrices(analysis, zero_initialised & all_zero):
             stuck |= origin.leaves
         else:
             yield _at_origin(analysis, origin, all_zero)
@@ -280,9 +279,9 @@ def _samplers(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSe
         mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
             message = (
-                f"{_cuts.act(cut)}, so the loss on its sample trains nothing that it came from"
+                f"{_wording.act(cut)}, so the loss on its sample trains nothing that it came from"
             )
-            claim = _claim(analysis, mask, True, message, cut.site, _cuts.advice(cut))
+            claim = _claim(analysis, mask, True, message, cut.site, _wording.advice(cut))
             claim.count, claim.marks = cut.count, [(cut, "passes only zeros")]
             yield claim, mask
 

@@ -30,8 +30,7 @@ from graphscope._api.diagnosis import read_report
 from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._api.trace import Trace
-from graphscope._cli.descendants import release_semaphores, suspend_children
-from graphscope._cli.exits import HALT, ExitHandler
+from graphscope._cli.exits import HALT, ExitHandler, release_semaphores, suspend_children
 from graphscope._cli.show import merged
 from graphscope._fix.trial.measure import seed
 from graphscope._patching import patched

@@ -10,7 +10,7 @@ from argparse import Namespace
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import say
 from graphscope._cli.program import Program, program_of
-from graphscope._fix import report
+from graphscope._fix import verify
 from graphscope._fix.launch import Launcher, TrialError, project_folders
 from graphscope._fix.sandbox.confine import find_obstacle
 from graphscope._fix.verify import PatchVerifier
@@ -34,7 +34,7 @@ def main(options: Namespace) -> int:
         raise MisuseError(f"cannot try anything on {program.target}: {reason}") from None
 
     # The text is on stdout ahead of the diff, where `git apply` and `patch` pass over it.
-    text = "".join(f"{printable(line)}\n" for line in report.describe(result, options.steps))
+    text = "".join(f"{printable(line)}\n" for line in verify.describe(result, options.steps))
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.write(workspace.diff(result.texts))
@@ -49,7 +49,7 @@ def main(options: Namespace) -> int:
         say(f"Wrote {', '.join(map(relative_name, result.texts))}.")
     elif result.texts:
         say(f"To apply it: graphscope fix --write {shlex.join(options.words[1:])}")
-    return report.exit_status(result.after)
+    return verify.exit_status(result.after)
 
 
 def _check_can_try(program: Program, confined: bool) -> None:

@@ -15,8 +15,7 @@ from typing import NoReturn, TextIO
 
 from graphscope._api.options import options_of
 from graphscope._cli.children import Children, Plan, planned
-from graphscope._cli.descendants import Descendants
-from graphscope._cli.exits import ExitHandler, Terminated
+from graphscope._cli.exits import Descendants, ExitHandler, Terminated
 from graphscope._cli.outputs import deliver, output_paths
 from graphscope._cli.program import program_of, wait_for_threads
 from graphscope._report import storage

@@ -12,7 +12,7 @@ import math
 import re
 from collections.abc import Collection, Container
 
-from graphscope._compare.pairing import factor
+from graphscope._compare.pairing import SAME, StepPair, factor
 from graphscope._compare.parting import (
     Parting,
     difference,
@@ -22,7 +22,6 @@ from graphscope._compare.parting import (
     listed,
     name_of,
 )
-from graphscope._compare.step import SAME, StepPair
 from graphscope._report.graph import Node, Role
 
 _MAX_SUSPECTS = 3  # further lines

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from graphscope._compare import backward, forward, update
+from graphscope._compare import backward, forward
+from graphscope._compare.pairing import SAME, StepPair
 from graphscope._compare.parting import Parting
-from graphscope._compare.step import SAME, StepPair
 from graphscope._report.finding import COUNTERPART, Finding, Severity
 from graphscope._report.graph import Graph, Mark, Node, Role
 from graphscope._report.names import counted
@@ -28,7 +28,7 @@ def compare(reference: Report, other: Report) -> Report:
         if drift > SAME:
             break  # from here on, round-off would hide anything
         pair = StepPair(theirs, ours, drift)
-        gradients = backward.Gradients(pair)
+        gradients = backward.GradientPairs(pair)
         if parting := _parting(pair, gradients, earlier):
             break
         drift = max(drift, gradients.apart)
@@ -67,7 +67,9 @@ def _check_has_values(name: str, report: Report) -> None:
         raise ValueError(f"the {name} run has nothing to compare: {why}")
 
 
-def _parting(pair: StepPair, gradients: backward.Gradients, earlier: set[object]) -> Parting | None:
+def _parting(
+    pair: StepPair, gradients: backward.GradientPairs, earlier: set[object]
+) -> Parting | None:
     is_whole = pair.reference.loss is not None and pair.other.loss is not None
     differ = is_whole and gradients.are_different
     # A loss near zero is a difference of larger numbers, so equal gradients speak for it.
@@ -76,7 +78,7 @@ def _parting(pair: StepPair, gradients: backward.Gradients, earlier: set[object]
         return found
     if differ:
         return gradients.search()
-    return update.of_parameters(pair, gradients) or update.of_buffers(pair)
+    return backward.of_parameters(pair, gradients) or backward.of_buffers(pair)
 
 
 def _finding(parting: Parting) -> Finding:

@@ -106,7 +106,7 @@ class Cut:
     scored: bool = False  # a sample, whose log-probability was taken
 
 
-class Term(NamedTuple):
+class DetachedTerm(NamedTuple):
     """An addend of a scalar sum that depends on leaves which it has no path to."""
 
     site: Site

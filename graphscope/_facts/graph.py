@@ -6,9 +6,10 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from graphscope._facts.flow import Op, Shape
+from graphscope._facts.flow import Module, Op, Shape
+from graphscope._facts.places import Site
 from graphscope._facts.stats import Measured
 
 T = TypeVar("T", bound=Hashable)
@@ -152,3 +153,19 @@ class OpGraph(Dag[Op]):
         """The nearest operations behind this value that have none of these names."""
         found = self.ancestors([op], lambda each: each.name in through)
         return [each for each in found if each.name not in through or not self.inputs(each)]
+
+
+class Keeper(NamedTuple):
+    """The line and the module whose operation was the first to save a storage."""
+
+    site: Site | None
+    module: Module | None
+    leaf: int | None  # whose values the storage holds: it may turn out to be a parameter
+
+
+@dataclass
+class MemoryFacts:
+    """The detector `Memory` writes it."""
+
+    # The most that each kept in any one of the graphs that were measured.
+    kept: Counter[Keeper] = field(default_factory=Counter)

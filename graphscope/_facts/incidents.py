@@ -70,7 +70,7 @@ class HiddenWrite(Overwrite):
     bypass: Bypass
 
 
-class Refused(enum.Enum):
+class RefusalKind(enum.Enum):
     """What torch refused to do."""
 
     LEAF_WRITE = enum.auto()
@@ -84,7 +84,7 @@ class Refused(enum.Enum):
 class Refusal(Incident):
     """torch raised at once, at `site`."""
 
-    what: Refused
+    what: RefusalKind
     subject: Op | None = field(compare=False)
 
 
@@ -205,3 +205,54 @@ class OtherRecompute(Incident):
     module: Module | None = field(compare=False)  # that was running in forward
     swapped: tuple[Leaf, Leaf] | None  # a weight of the forward's, and the one used in its place
     apart: float = field(compare=False)
+
+
+# Layers that ran in the wrong one of `train()` and `eval()`, or may have.
+
+
+@dataclass(frozen=True)
+class TrainedInEval(Incident):
+    """After the `eval()` at `site` and a pass with no backward, an update came from that mode."""
+
+    module: Module  # that `eval()` was called on
+    layer: Module = field(compare=False)  # the first that behaves otherwise for it
+    op: Op = field(compare=False)  # its result
+    leaves: LeafSet = field(compare=False)  # the leaves that were updated
+    step: int = field(compare=False)
+
+
+@dataclass(frozen=True)
+class UntrainedPass(Incident):
+    """A layer that is otherwise trained ran in `train()` with grad mode off, under this cut."""
+
+    cut: Cut
+    keeps_statistics: bool
+    layer: Module = field(compare=False)
+    op: Op = field(compare=False)
+
+
+@dataclass(frozen=True)
+class DroppedInEval(Incident):
+    """Dropout was on, in a module that was in `eval()`."""
+
+    name: str  # of the function
+    by_layer: bool  # an `nn.Dropout` that is no submodule, and not a call of the function
+    owner: Module = field(compare=False)
+    op: Op | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class DropoutLost(Incident):
+    """An evaluation set the rate to 0, and training went on without it."""
+
+    rate: float
+    owner: Module = field(compare=False)
+    op: Op = field(compare=False)
+    step: int = field(compare=False)
+
+
+@dataclass
+class ModeFacts:
+    """The detector `Modes` writes it."""
+
+    scored: dict[Cut, Site] = field(default_factory=dict)  # where its values met a loss or a label

@@ -44,7 +44,7 @@ class LayerFacts:
     files: set[str] = field(default_factory=set)  # of the program, as far as it was seen
 
 
-class Flag(NamedTuple):
+class FreezeFlag(NamedTuple):
     """An attribute that is spelt like a way to freeze, and that torch does not read."""
 
     name: str
@@ -64,7 +64,7 @@ class StaleGradient(NamedTuple):
 class FreezeFacts:
     """The leaves that moved, by what was to hold them still. The detector `Freezes` writes it."""
 
-    moved: dict[Flag | StaleGradient, LeafSet] = field(default_factory=dict)
+    moved: dict[FreezeFlag | StaleGradient, LeafSet] = field(default_factory=dict)
     files: set[str] = field(default_factory=set)  # in which a flag may have been set
 
 

@@ -11,7 +11,7 @@ from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.places import Site
 
 
-class Stage(enum.Enum):
+class OriginKind(enum.Enum):
     """The part of a step in which it first appears."""
 
     WEIGHT = enum.auto()  # a leaf that the operation used held it
@@ -24,7 +24,7 @@ class Stage(enum.Enum):
 class NonFiniteOrigin(NamedTuple):
     """The first value that is not finite."""
 
-    stage: Stage
+    stage: OriginKind
     site: Site | None
     op: Op | None
     level: int = 0  # 1 for an infinity and 2 for NaN, if this very value was measured

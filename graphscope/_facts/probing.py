@@ -10,8 +10,8 @@ from typing import NamedTuple
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.gaps import Gap
 from graphscope._facts.incidents import Incident
+from graphscope._facts.losses import LossTerm
 from graphscope._facts.places import Place, Site
-from graphscope._facts.terms import LossTerm
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Op
 from graphscope._facts.gaps import Gap
-from graphscope._facts.gradients import GradFacts
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Place, Site
-from graphscope._facts.training import Leaf, Optimizer
+from graphscope._facts.training import GradFacts, Leaf, Optimizer
 
 S = TypeVar("S")
 

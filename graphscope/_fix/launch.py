@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Patch
 from graphscope._fix.measurements import Effect, Measurements, Setup
-from graphscope._fix.sandbox import environment
+from graphscope._fix.sandbox import confine
 from graphscope._report.finding import Finding
 
 # In this order: confinement binds only the threads that start later, and libraries keep whichever
@@ -66,7 +66,7 @@ class Alarm(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class TrialOutcome:
     """What a traced run came to."""
 
     error: str | None = None
@@ -110,7 +110,7 @@ class Launcher:
     def started(self) -> Iterator[None]:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-            environment.caches(project_folders(self.program)) as self._caches,
+            confine.caches(project_folders(self.program)) as self._caches,
         ):
             self._scratch = Path(scratch).resolve()
             try:
@@ -118,8 +118,8 @@ class Launcher:
             finally:
                 self._stop_server()
 
-    def trace(self, texts: dict[str, str]) -> Outcome:
-        outcome: Outcome = self._run(texts, None)
+    def trace(self, texts: dict[str, str]) -> TrialOutcome:
+        outcome: TrialOutcome = self._run(texts, None)
         return outcome
 
     def measure(self, texts: dict[str, str], setup: Setup) -> Measurements:
@@ -173,7 +173,7 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=environment.variables(self._scratch, self._confined),
+                env=confine.variables(self._scratch, self._confined),
                 start_new_session=True,
             )
 

@@ -53,14 +53,14 @@ class TensorSketch(NamedTuple):
         return math.dist(self.sketch, other.sketch) <= relative * self.norm + floor
 
 
-class Gradient(NamedTuple):
+class MeasuredGradient(NamedTuple):
     """One leaf's gradient, and along how many paths of the graph it came."""
 
     value: TensorSketch
     paths: int
 
 
-Gradients: TypeAlias = dict[str, Gradient]  # by the leaf's name in the program
+Gradients: TypeAlias = dict[str, MeasuredGradient]  # by the leaf's name in the program
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Variables:
 
 
 @dataclass
-class Backward:
+class MeasuredBackward:
     """One call of backward."""
 
     losses: list[TensorSketch]
@@ -87,7 +87,7 @@ class Backward:
 class Measurements:
     """One run with the weights held. `Measurer` fills it in, and `proof` compares two."""
 
-    backwards: list[Backward] = field(default_factory=list)
+    backwards: list[MeasuredBackward] = field(default_factory=list)
     steps: list[dict[str, tuple[int, ...]]] = field(default_factory=list)  # backwards applied
     variables: Variables = field(default_factory=Variables)  # at the end
     error: str | None = None

@@ -114,7 +114,7 @@ def _moments(old: Measurements, new: Measurements) -> Iterator[tuple[Variables, 
 def _changed_gradients(
     effect: Effect, old: Measurements, new: Measurements, noise: Noise
 ) -> Iterator[str]:
-    # A cut that starves nobody may be a stop-gradient or a baseline. Opening it may then give a
+    # A cut that no leaf suffers from may be a stop-gradient or a baseline. Opening it may give a
     # term new parameters to train, but not alter what the term does to those that it trains.
     may_alter = effect is Effect.OPENS_PATH and bool(_newly_reached(old, new))
     gained = False
@@ -170,7 +170,7 @@ def _live(gradients: Gradients) -> set[str]:
 
 
 def _newly_reached(old: Measurements, new: Measurements) -> set[str]:
-    """The leaves that were starved, throughout or from some step on, and now get a gradient."""
+    """The leaves that had no gradient, throughout or from some step on, and now get one."""
     pairs = list(zip(old.backwards, new.backwards, strict=False))
     later = pairs[len(pairs) // 2 :]
     had = {name for before, _ in later for name in _live(before.total)}

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from graphscope._fix import proof
 from graphscope._fix.edits.editor import Patch
-from graphscope._fix.launch import Alarm, Launcher, Outcome, TrialError
+from graphscope._fix.launch import Alarm, Launcher, TrialError, TrialOutcome
 from graphscope._fix.measurements import Effect, Measurements, Setup
 from graphscope._fix.workspace import Workspace, WorkspaceError
 from graphscope._report.finding import Finding
+from graphscope._report.names import counted
 
 MAX_RUNS = 40
 _MAX_CHAIN = 4  # edits that stand or fall together
@@ -18,11 +19,11 @@ _RUNS_PER_EDIT = 4  # traced, measured, and its reference twice
 
 
 @dataclass
-class Result:
+class FixResult:
     """The program as it was and as the kept edits leave it. `fix` prints this."""
 
-    before: Outcome
-    after: Outcome
+    before: TrialOutcome
+    after: TrialOutcome
     texts: dict[str, str] = field(default_factory=dict)
     fixed: list[Finding] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
@@ -50,9 +51,9 @@ class PatchVerifier:
         self._say = say
         self._references: dict[tuple[Setup, int], Measurements] = {}
 
-    def run(self) -> Result:
+    def run(self) -> FixResult:
         first = self._launcher.trace({})
-        result = Result(first, first)
+        result = FixResult(first, first)
         while alarm := next(
             (a for a in result.after.alarms if identity(a.finding) not in result.rejections), None
         ):
@@ -60,7 +61,7 @@ class PatchVerifier:
                 result.rejections[identity(alarm.finding)] = rejection
         return result
 
-    def _try(self, result: Result, alarm: Alarm) -> str | None:
+    def _try(self, result: FixResult, alarm: Alarm) -> str | None:
         """Keep the first patch that passes, or else say why the likeliest did not."""
         reasons = []
         for patch in alarm.patches:
@@ -79,8 +80,8 @@ class PatchVerifier:
         return reasons[0] if reasons else "no edit is safe to make without knowing what you meant"
 
     def _traced(
-        self, texts: dict[str, str], patch: Patch, alarm: Alarm, before: Outcome, depth: int
-    ) -> tuple[dict[str, str], Outcome]:
+        self, texts: dict[str, str], patch: Patch, alarm: Alarm, before: TrialOutcome, depth: int
+    ) -> tuple[dict[str, str], TrialOutcome]:
         """The edited files and their run, if the verdict is the better for it."""
         if self._launcher.runs + _RUNS_PER_EDIT > MAX_RUNS:
             raise _RejectedError(f"the limit of {MAX_RUNS} runs was reached")
@@ -101,7 +102,7 @@ class PatchVerifier:
         raise _RejectedError(problem)
 
     def _prove(
-        self, result: Result, texts: dict[str, str], after: Outcome, effect: Effect
+        self, result: FixResult, texts: dict[str, str], after: TrialOutcome, effect: Effect
     ) -> list[str]:
         """Compare the two programs with their weights held equal, and return what was left out."""
         setup = proof.reference_setup(effect, [result.after.loss_scale, after.loss_scale])
@@ -121,15 +122,15 @@ class PatchVerifier:
         return self._references[setup, repeat]
 
 
-def _has(outcome: Outcome, finding: Finding) -> bool:
+def _has(outcome: TrialOutcome, finding: Finding) -> bool:
     return any(identity(each.finding) == identity(finding) for each in outcome.alarms)
 
 
-def _new(before: Outcome, after: Outcome) -> list[Alarm]:
+def _new(before: TrialOutcome, after: TrialOutcome) -> list[Alarm]:
     return [alarm for alarm in after.alarms if not _has(before, alarm.finding)]
 
 
-def objections(alarm: Alarm, before: Outcome, after: Outcome) -> Iterator[str]:
+def objections(alarm: Alarm, before: TrialOutcome, after: TrialOutcome) -> Iterator[str]:
     """Why the traced run, in which the weights move freely, speaks against an edit."""
     finding = alarm.finding
     if after.error and after.error != before.error:
@@ -154,3 +155,64 @@ def objections(alarm: Alarm, before: Outcome, after: Outcome) -> Iterator[str]:
         yield "some parameters were left without a finite gradient"
     if alarm.inferred and not alarm.effect.opens and not (before.error and not after.error):
         yield "the cause was only inferred, and no run can confirm it"
+
+
+# What `graphscope fix` says about its result.
+
+
+def describe(result: FixResult, step_limit: int) -> Iterator[str]:
+    after = result.after
+    if result.fixed:
+        yield _headline(result)
+        yield from (f"  was: {finding}" for finding in result.fixed)
+        yield from (f"  not compared: {each}" for each in dict.fromkeys(result.not_compared))
+        if after.steps >= step_limit and not after.error:
+            yield f"  not tried: whatever the program does after step {step_limit}"
+    for finding, *_ in after.alarms:
+        yield f"Not fixed: {finding}"
+        yield f"  {result.rejections[identity(finding)]}"
+        yield f"  advice: {finding.fix}"
+    if after.refusal:
+        yield from f"The program stopped at {after.refusal}".splitlines()
+        yield "A trial may not write there or use the network, so nothing was touched."
+        yield "To let it, run fix on a copy of your files, with --allow-side-effects."
+    elif after.alarms:
+        if after.error:
+            yield f"The program fails with {after.error}"
+    elif shortfall := _shortfall(after):
+        yield f"{'But' if result.fixed else 'Nothing was tried:'} {shortfall.rstrip('.')}."
+    elif not result.fixed:
+        yield f"Nothing to fix: {after.coverage}."
+
+
+def exit_status(outcome: TrialOutcome) -> int:
+    return 1 if outcome.alarms else 3 if _shortfall(outcome) else 0
+
+
+def _headline(result: FixResult) -> str:
+    before, after = result.before, result.after
+    gains = []
+    if before.error and not after.error:
+        gains.append(f"the {before.error.partition(':')[0]} is gone")
+    if after.with_grad == after.trainable > 1:
+        gains.append(f"all {after.trainable:,} parameters get a gradient")
+    else:
+        verb = "gets" if after.trainable == 1 else "get"
+        gains.append(
+            f"{after.with_grad:,} of {counted(after.trainable, 'parameter')} {verb} a gradient"
+        )
+    if before.with_grad < after.with_grad and not before.error:
+        gains[-1] += f" ({before.with_grad:,} did before)"
+    verdict = "Partly fixed" if after.alarms or after.error else "Fixed"
+    return f"{verdict}: {', '.join(gains)}, and the loss is unchanged."
+
+
+def _shortfall(outcome: TrialOutcome) -> str:
+    """Why a run with no finding is still no success."""
+    if outcome.error:
+        return f"the program failed with {outcome.error}, which no finding explains"
+    if not outcome.steps:
+        return "no backward ran"
+    if outcome.faulty:
+        return "a fault of graphscope's own may have hidden findings; `graphscope run` shows it"
+    return outcome.refusal or outcome.doubt

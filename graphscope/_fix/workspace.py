@@ -31,7 +31,7 @@ def relative_name(path: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Original:
+class _OriginalFile:
     """A file as it was first read."""
 
     content: bytes
@@ -47,7 +47,7 @@ class Workspace:
 
     def __init__(self, started: float) -> None:
         self._started = started
-        self._originals: dict[str, _Original] = {}
+        self._originals: dict[str, _OriginalFile] = {}
 
     def edited(self, texts: dict[str, str], patch: Patch) -> dict[str, str]:
         """The edited files' texts, with one more patch."""
@@ -58,7 +58,7 @@ class Workspace:
             result[path] = editor.apply(text, (edit for edit in patch if edit.file == file))
         return result
 
-    def _original(self, path: str) -> _Original:
+    def _original(self, path: str) -> _OriginalFile:
         if path not in self._originals:
             installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
             if installed or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
@@ -71,7 +71,7 @@ class Workspace:
             encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
             if content.decode(encoding).encode(encoding) != content:
                 raise WorkspaceError(f"{path} would not keep its bytes if written as {encoding}")
-            self._originals[path] = _Original(content, encoding)
+            self._originals[path] = _OriginalFile(content, encoding)
         return self._originals[path]
 
     def diff(self, texts: dict[str, str]) -> bytes:

@@ -6,7 +6,7 @@ from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import Collapse
 from graphscope._probe.dependence import Dependence
-from graphscope._probe.notes import Note
+from graphscope._probe.notes import OpNote
 from graphscope._probe.step import Output, Step
 
 # Of a tensor's largest value. Equal rows may differ by round-off, as kernels treat them in blocks.
@@ -34,9 +34,9 @@ class CollapseProbe:
         step = self._step
         equal: set[Op] = set()
         noisy: set[Op] = set()  # equal, but for dropout
-        behind = step.graph.ancestors_among(self._output.op, step.fed.__contains__)
+        behind = step.graph.ancestors_among(self._output.op, step.from_data.__contains__)
         for op in sorted(behind, key=lambda op: op.id):
-            spread, parents = self._spread(op), step.fed_parents(op)
+            spread, parents = self._spread(op), step.inputs_from_data(op)
             if spread is not None and spread <= _EQUAL:
                 equal.add(op)
             elif parents and equal.issuperset(parents) and not self._takes_data(op):
@@ -90,13 +90,13 @@ class CollapseProbe:
             return False
         if op in self._entries:
             return self._differs(self._entries[op])
-        spreads = [self._spread(p) for p in self._step.fed_parents(op) if p not in equal]
+        spreads = [self._spread(p) for p in self._step.inputs_from_data(op) if p not in equal]
         return any(spread is None or spread > _DISTINCT for spread in spreads)
 
     def _pooling(self, op: Op) -> Op | None:
         """The operation that dropped the samples' axis, if `op` only brings it back."""
         dropped = None
-        while parents := [p for p in self._step.fed_parents(op) if p in self._notes]:
+        while parents := [p for p in self._step.inputs_from_data(op) if p in self._notes]:
             op = parents[-1]
             if self._samples in (op.shape or ())[:2]:
                 break
@@ -115,7 +115,7 @@ class CollapseProbe:
     def _takes_data(self, op: Op) -> bool:
         return op not in self._notes or self._notes[op].data is not None
 
-    def _differs(self, entry: Note) -> bool:
+    def _differs(self, entry: OpNote) -> bool:
         data = entry.data
         assert data is not None
         axes = [axis for axis, size in enumerate(data.shape[:2]) if size == self._samples]

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
-from graphscope._probe.notes import Call, Note
+from graphscope._probe.notes import OpNote, SequenceCall
 from graphscope._probe.step import Output, Step
 from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.tensors import is_plain
@@ -61,10 +61,10 @@ class Dependence:
         seed /= torch.linalg.vector_norm(seed, math.inf)
         first = output.edge._replace(consumer=None, gradient=seed)
         arrivals: defaultdict[Op, dict[tuple[object, int], Tensor]] = defaultdict(dict)
-        inner = {op for op in step.fed if step.fed_parents(op)}
+        inner = {op for op in step.from_data if step.inputs_from_data(op)}
         for edge in itertools.chain([first], graph.replay([first], inner.__contains__)):
             consumer, op = graph.op_of.get(edge.consumer), graph.op_of.get(edge.node)
-            if op is None or op is consumer or op not in step.fed:
+            if op is None or op is consumer or op not in step.from_data:
                 continue
             if not is_plain(edge.gradient) or not edge.gradient.numel():
                 continue
@@ -78,7 +78,7 @@ class Dependence:
             if (gradient := _at_data(entries[op], list(gradients.values()))) is not None:
                 self._at_data[op] = gradient
 
-    def at(self, entry: Note) -> Tensor | None:
+    def at(self, entry: OpNote) -> Tensor | None:
         """The gradient of an entry's data, or else of its result, whose leading axes are those."""
         return self._at_data.get(entry.op)
 
@@ -90,7 +90,7 @@ class Dependence:
             n.by_zeros is not None and n.op in self._into and n.by_zeros for n in notes.values()
         )
 
-    def sources(self, entries: list[Note], is_sound: Test) -> list[tuple[Op, Op | None]]:
+    def sources(self, entries: list[OpNote], is_sound: Test) -> list[tuple[Op, Op | None]]:
         """Where sound gradients turn into what these entries got, the latest first.
 
         With each operation comes the operand that it sent the unsound gradient to.
@@ -115,12 +115,12 @@ class Dependence:
             note, after = notes.get(operand), (operand.shape or ()).count(length)
             if note and operand.name in operations.REDUCES and note.operand.count(length) > after:
                 return operand
-            parents = self._step.fed_parents(operand)
+            parents = self._step.inputs_from_data(operand)
             operand = parents[-1] if parents and not after else None
         return None
 
 
-def _at_data(entry: Note, gradients: list[Tensor]) -> Tensor | None:
+def _at_data(entry: OpNote, gradients: list[Tensor]) -> Tensor | None:
     if entry.call is None:
         return next((g for g in gradients if g.shape == entry.op.shape), None)
     try:
@@ -129,7 +129,7 @@ def _at_data(entry: Note, gradients: list[Tensor]) -> Tensor | None:
         return None
 
 
-def _through(call: Call, gradients: list[Tensor]) -> Tensor | None:
+def _through(call: SequenceCall, gradients: list[Tensor]) -> Tensor | None:
     """Make the call again, with no dropout, and with data that requires grad."""
     first = call.args[0]
     weights = (each for each in tensors.gather(call.args[1:]) if each.is_floating_point())

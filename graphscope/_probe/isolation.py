@@ -49,7 +49,7 @@ class Unsafe(Exception):
     """Says why something cannot be run a second time."""
 
 
-class Context(types.SimpleNamespace):
+class FakeCtx(types.SimpleNamespace):
     """Stands in for the `ctx` of a Function."""
 
     def save_for_backward(self, *saved: Tensor | None) -> None:
@@ -134,9 +134,9 @@ class Copier:
                 self._copies.pop(id(value), None)  # a function that was only half copied
         return copies
 
-    def context(self, node: Any) -> Context:
+    def context(self, node: Any) -> FakeCtx:
         """The `ctx` of a node on the program's graph."""
-        return Context(
+        return FakeCtx(
             **self._some(vars(node)),
             saved_tensors=self(node.saved_tensors),
             needs_input_grad=node.needs_input_grad,

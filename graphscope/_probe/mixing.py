@@ -16,10 +16,9 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.probing import Mixing
-from graphscope._probe.clues import Clues
 from graphscope._probe.dependence import Dependence, Support
-from graphscope._probe.notes import Note
-from graphscope._probe.shifts import Shift
+from graphscope._probe.future import Shift
+from graphscope._probe.notes import Clues, OpNote
 from graphscope._probe.step import Output, Step
 
 _SEEDS = (0.6, 0.3)  # how far into the output: first and last rows survive most mistakes
@@ -85,7 +84,7 @@ class MixingProbe:
         )
         return 1 in self._axes(main).values()
 
-    def _batch_axis(self, entry: Note) -> int | None:
+    def _batch_axis(self, entry: OpNote) -> int | None:
         """The axis of an entry's data that is known to hold the samples."""
         assert entry.data is not None
         leading = entry.data.shape[: 2 if len(entry.op.shape or ()) > 2 else 1]
@@ -97,7 +96,7 @@ class MixingProbe:
         axes = [axis for axis, size in enumerate(leading) if size in self._clues.batch_sizes]
         return 0 if axes == [0] else None
 
-    def _axes(self, entry: Note) -> dict[int, int]:
+    def _axes(self, entry: OpNote) -> dict[int, int]:
         """The axes of an entry's data that may hold the samples, with their sizes."""
         assert entry.data is not None
         shape, result = entry.data.shape, entry.op.shape or ()
@@ -120,7 +119,7 @@ class MixingProbe:
             indices = [element[0] // (shape[0] // samples), element[0] % samples]
         return [_Row(samples, index) for index in indices]
 
-    def _apart(self, entry: Note, support: Support, element: tuple[int, ...]) -> set[int]:
+    def _apart(self, entry: OpNote, support: Support, element: tuple[int, ...]) -> set[int]:
         """The sizes of the entry's axes along which only the element's own row has a gradient."""
         axes, found = self._axes(entry), set()
         # Rows that were flattened or picked out may be in any order, so there any one will do.
@@ -136,7 +135,7 @@ class MixingProbe:
 
     def _explain(self, dependence: Dependence, element: tuple[int, ...]) -> list[Mixing]:
         apart: set[int] = set()
-        mixed: dict[int, list[Note]] = {}
+        mixed: dict[int, list[OpNote]] = {}
         for entry in self._entries:
             gradient = dependence.at(entry)
             if gradient is None or (support := Support(gradient)).is_empty:
@@ -162,7 +161,7 @@ class MixingProbe:
         readings.sort(key=lambda found: any(m.name in operations.SEQUENCE_LAYERS for m in found))
         return readings[0] if readings else []
 
-    def _swapped(self, entry: Note, gradient: Tensor) -> Mixing | None:
+    def _swapped(self, entry: OpNote, gradient: Tensor) -> Mixing | None:
         """The data was viewed as another shape before the graph began."""
         swap = self._clues.swap_of(entry)
         if swap is None or gradient.shape[:2] != swap.before[1::-1]:
@@ -179,7 +178,7 @@ class MixingProbe:
         dependence: Dependence,
         sources: list[tuple[Op, Op | None]],
         row: _Row,
-        entries: list[Note],
+        entries: list[OpNote],
     ) -> Iterator[Mixing]:
         graph, samples = self._step.graph, row.samples
         is_batch = any(self._batch_axis(entry) is not None for entry in entries)
@@ -212,8 +211,10 @@ class MixingProbe:
 
     def _is_sole_use(self, op: Op) -> bool:
         step = self._step
-        others = {p for each in step.fed if each is not op for p in step.fed_parents(each)}
-        return others.isdisjoint(step.fed_parents(op))
+        others = {
+            p for each in step.from_data if each is not op for p in step.inputs_from_data(each)
+        }
+        return others.isdisjoint(step.inputs_from_data(op))
 
     def _swaps(self, last: Op, samples: int) -> list[Op]:
         """A view that trades two axes is often undone by another. The first is the cause."""
@@ -223,7 +224,7 @@ class MixingProbe:
             before, after = notes[op].operand[:2], (op.shape or ())[:2]
             return samples in before and before != after and tuple(after) == before[::-1]
 
-        behind = self._step.graph.ancestors_among(last, self._step.fed.__contains__)
+        behind = self._step.graph.ancestors_among(last, self._step.from_data.__contains__)
         found = [
             op for op in behind[1:] if op.name in operations.REGROUPS and op in notes and swaps(op)
         ]
@@ -231,10 +232,10 @@ class MixingProbe:
 
     def _is_pairwise(self, op: Op, samples: int) -> bool:
         step = self._step
-        for each in step.graph.ancestors_among(op, step.fed.__contains__)[1 : _NEARBY + 1]:
+        for each in step.graph.ancestors_among(op, step.from_data.__contains__)[1 : _NEARBY + 1]:
             if (each.shape or ()).count(samples) < 2 and each.name not in operations.PRODUCTS:
                 continue
-            parents = step.fed_parents(each)
+            parents = step.inputs_from_data(each)
             grows = any((p.shape or ()).count(samples) < 2 for p in parents)
             is_square = (each.shape or ()).count(samples) >= 2
             if is_square and len(parents) > 1 and (grows or each.name in operations.PRODUCTS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
+from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.frames import stack
@@ -24,7 +26,7 @@ _ATTENTION_DROPOUT = list(
 ).index("dropout_p")
 
 
-class Call(NamedTuple):
+class SequenceCall(NamedTuple):
     """A sequence layer's call on plain data, for which the graph has no edge to measure at."""
 
     name: str
@@ -33,7 +35,7 @@ class Call(NamedTuple):
 
 
 @dataclass(slots=True)
-class Note:
+class OpNote:
     """One operation. `Structure` writes it, and `Replay` reads it back from the nodes.
 
     Its tensors are detached aliases, and are let go when their backward has been probed.
@@ -46,7 +48,7 @@ class Note:
     sources: int = 0  # its operands that are more than data
     by_zeros: Tensor | None = None  # whether a parameter of it holds only zeros
     data: Tensor | None = None  # its operand that is off the graph, and has as many rows
-    call: Call | None = None
+    call: SequenceCall | None = None
     batch_first: bool | None = None
     keeps_statistics: bool = False
 
@@ -58,11 +60,11 @@ class Note:
         self.data = self.call = None
 
 
-def take(event: events.OpInspected) -> Note:
+def take(event: events.OpInspected) -> OpNote:
     op, output = event.op, event.output
     operands = [each for each in event.operands if is_plain(each)]
     live = [each for each in operands if each.requires_grad]
-    note = Note(
+    note = OpNote(
         op,
         tuple(live[0].shape) if live else (),
         hooked=compat.foreign_hooks() is not None,
@@ -106,7 +108,7 @@ def _data_of(op: Op, operands: list[Tensor], live: list[Tensor], output: Tensor)
     return next((each.detach() for each in plain if each.shape[:1] == output.shape[:1]), None)
 
 
-def _note_sequence(note: Note, event: events.OpInspected) -> None:
+def _note_sequence(note: OpNote, event: events.OpInspected) -> None:
     name, args, kwargs = event.op.name, list(event.invocation.args), event.invocation.kwargs
     if not args:
         return
@@ -124,7 +126,7 @@ def _note_sequence(note: Note, event: events.OpInspected) -> None:
         detached = compat.map_tensors(
             lambda each: note.data if each is first else each.detach(), (tuple(args), kwargs)
         )
-        note.call = Call(name, *detached)
+        note.call = SequenceCall(name, *detached)
 
 
 def _running_module(event: events.OpInspected) -> nn.Module | None:
@@ -136,3 +138,50 @@ def _keeps_statistics(event: events.OpInspected) -> bool:
     module = _running_module(event)
     names = [*compat.own_buffers(module), *vars(module)] if module is not None else []
     return any("running" in name or "moving" in name for name in names)
+
+
+# What happens to the data before it reaches the graph, where no gradient can follow it.
+
+_FEW = 4
+
+
+class Swap(NamedTuple):
+    """A `view` of plain data that trades its first two axes."""
+
+    site: Site
+    name: str
+    before: Shape
+
+
+class Clues:
+    """The loaders' batch sizes, the latest masks and swaps. `Structure` fills it for the probes."""
+
+    def __init__(self) -> None:
+        self.batch_sizes: set[int] = set()
+        self.masks: deque[Site] = deque(maxlen=_FEW)
+        self.swaps: deque[tuple[int, Shape, Swap]] = deque(maxlen=_FEW)
+
+    def loading(self, iterator: object, loader: Any) -> None:
+        """A DataLoader's workers stack its batches out of sight, so its iterator is watched."""
+        batching = getattr(loader, "batch_sampler", None) or loader  # fastai's has neither
+        size = getattr(batching, "batch_size", None)
+        if isinstance(size, int) and size > 1:
+            self.batch_sizes.add(size)
+
+    def masked(self, site: Site) -> None:
+        if site not in self.masks:
+            self.masks.append(site)
+
+    def reshaped(self, event: events.Computed) -> None:
+        before, after = event.operands[0], event.outputs[0]
+        if after.requires_grad or not is_plain(after):
+            return
+        old, new = tuple(before.shape), tuple(after.shape)
+        if len(old) > 1 and old[0] != old[1] and min(old[:2]) > 1 and new[:2] == old[1::-1]:
+            swap = Swap(event.invocation.call.site, event.invocation.operator.name, old)
+            self.swaps.append((after.data_ptr(), new, swap))
+
+    def swap_of(self, entry: OpNote) -> Swap | None:
+        assert entry.data is not None
+        here = entry.data.data_ptr(), tuple(entry.data.shape)
+        return next((swap for *where, swap in self.swaps if tuple(where) == here), None)

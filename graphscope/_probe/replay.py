@@ -16,7 +16,7 @@ from torch import Tensor
 from graphscope._facts.flow import Op
 from graphscope._facts.graph import Dag, in_order
 from graphscope._probe.isolation import Copier, Unsafe, isolated
-from graphscope._probe.notes import NOTE, Note
+from graphscope._probe.notes import NOTE, OpNote
 from graphscope._record.intercept import compat, nodes
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.tensors import is_plain
@@ -29,7 +29,7 @@ HOOKED = (
 SHARDED = "its tensors are sharded, or of a subclass"
 
 
-class Edge(NamedTuple):
+class PassedGradient(NamedTuple):
     """A gradient on its way from one node to an input of the next."""
 
     consumer: Node | None  # None for a seed
@@ -49,7 +49,7 @@ class Replay(Dag[Op]):
         self.by_id = {op.id: op for op in self.op_of.values() if op}
         self.order = in_order(roots, nodes.inputs)
         notes = (node.metadata.get((NOTE, key)) for node in self.order)
-        self.notes: dict[Op, Note] = {note.op: note for note in notes if note}
+        self.notes: dict[Op, OpNote] = {note.op: note for note in notes if note}
         self.obstacles: dict[str, Op | None] = {}
         self._refusals: dict[Node, str | None] = {}
 
@@ -58,8 +58,8 @@ class Replay(Dag[Op]):
         return any(op.module and op.module.sharded for op in self.by_id.values())
 
     def replay(
-        self, seeds: Iterable[Edge], runs: Callable[[Op], bool], *, exact: bool = False
-    ) -> Iterator[Edge]:
+        self, seeds: Iterable[PassedGradient], runs: Callable[[Op], bool], *, exact: bool = False
+    ) -> Iterator[PassedGradient]:
         """Yield each gradient that these seeds give rise to, from the nodes that it `runs`.
 
         Unless it is `exact`, a BatchNorm counts as keeping its rows apart.
@@ -78,7 +78,9 @@ class Replay(Dag[Op]):
                 continue
             for (following, slot), gradient in zip(nodes.pin(node), made, strict=False):
                 if following is not None and gradient is not None:
-                    edge = Edge(node, following, slot, nodes.fitted(gradient, following, slot))
+                    edge = PassedGradient(
+                        node, following, slot, nodes.fitted(gradient, following, slot)
+                    )
                     if following in self.op_of:
                         _accumulate(pending[following], edge)
                     yield edge
@@ -158,6 +160,6 @@ def _checked(gradient: Tensor | None, node: Node, slot: int) -> Tensor | None:
     return None if gradient is None else nodes.fitted(gradient, node, slot)
 
 
-def _accumulate(slots: dict[int, Tensor], edge: Edge) -> None:
+def _accumulate(slots: dict[int, Tensor], edge: PassedGradient) -> None:
     known = slots.get(edge.slot)
     slots[edge.slot] = edge.gradient if known is None else known + edge.gradient

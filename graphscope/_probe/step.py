@@ -11,8 +11,8 @@ from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
-from graphscope._probe.notes import Note
-from graphscope._probe.replay import Edge, Replay
+from graphscope._probe.notes import OpNote
+from graphscope._probe.replay import PassedGradient, Replay
 from graphscope._record.events import Backward
 from graphscope._record.intercept.tensors import is_plain
 
@@ -26,7 +26,7 @@ class Output(NamedTuple):
     op: Op
     loss: Op
     target: Tensor | None
-    edge: Edge  # with the gradient that the loss sends it
+    edge: PassedGradient  # with the gradient that the loss sends it
 
 
 class Step:
@@ -34,21 +34,23 @@ class Step:
 
     def __init__(self, graph: Replay, backward: Backward) -> None:
         self.graph = graph
-        self.entries: list[Note] = []
-        self.fed: set[Op] = set()  # owes something to the data, unlike a transposed weight
+        self.entries: list[OpNote] = []
+        self.from_data: set[Op] = set()  # owes something to the data, unlike a transposed weight
         for op in sorted(graph.by_id.values(), key=lambda op: op.id):
-            note, is_fed = graph.notes.get(op), not self.fed.isdisjoint(graph.inputs(op))
-            if note and note.data is not None and (note.call or not is_fed):
+            note, sees_data = graph.notes.get(op), not self.from_data.isdisjoint(graph.inputs(op))
+            if note and note.data is not None and (note.call or not sees_data):
                 self.entries.append(note)
-                is_fed = True
-            if is_fed:
-                self.fed.add(op)
+                sees_data = True
+            if sees_data:
+                self.from_data.add(op)
         self.outputs = list(self._outputs(backward))
 
-    def fed_parents(self, op: Op) -> list[Op]:
-        return [parent for parent in dict.fromkeys(self.graph.inputs(op)) if parent in self.fed]
+    def inputs_from_data(self, op: Op) -> list[Op]:
+        return [
+            parent for parent in dict.fromkeys(self.graph.inputs(op)) if parent in self.from_data
+        ]
 
-    def entries_of(self, output: Output) -> list[Note]:
+    def entries_of(self, output: Output) -> list[OpNote]:
         behind = set(self.graph.ancestors([output.op]))
         return [entry for entry in self.entries if entry.op in behind]
 
@@ -60,7 +62,7 @@ class Step:
         found: dict[Op, Output] = {}
         for edge in graph.replay(self._seeds(backward), lambda op: op.id >= first):
             loss, op = graph.op_of[edge.consumer], graph.op_of.get(edge.node)
-            if loss in losses and loss and op in self.fed and op and op is not loss:
+            if loss in losses and loss and op in self.from_data and op and op is not loss:
                 note = graph.notes[loss]
                 gradient = edge.gradient
                 if is_plain(gradient) and gradient.numel() and gradient.shape == note.operand:
@@ -74,7 +76,7 @@ class Step:
         over_rows = operations.NORMALISES_ROWS & (
             operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
         )
-        apart = (op for op in self.fed - covered if op.name in over_rows and op.module)
+        apart = (op for op in self.from_data - covered if op.name in over_rows and op.module)
         last = max(apart, key=lambda op: op.id, default=None)
         if (
             last is None
@@ -93,9 +95,9 @@ class Step:
                 yield Output(last, user, None, edge)
                 return
 
-    def _seeds(self, backward: Backward) -> list[Edge]:
+    def _seeds(self, backward: Backward) -> list[PassedGradient]:
         return [
-            Edge(None, each.grad_fn, each.output_nr, torch.ones_like(each))
+            PassedGradient(None, each.grad_fn, each.output_nr, torch.ones_like(each))
             for each in backward.outputs
             if each.grad_fn in self.graph.op_of and is_plain(each)
         ]
@@ -106,7 +108,7 @@ class Step:
         candidates = candidates or list(self._comparisons(backward))
         by_line = defaultdict(list)
         for op in sorted(candidates, key=lambda op: op.id):
-            if self.fed_parents(op) and self.graph.notes[op].operand:
+            if self.inputs_from_data(op) and self.graph.notes[op].operand:
                 by_line[op.site].append(op)
         lasts = [ops[-1] for ops in by_line.values()]
         return sorted(lasts, key=lambda op: -op.leaves.bit_count())[:_MAX_OUTPUTS]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from graphscope._facts import operations, probing
 from graphscope._facts.flow import Op
 from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing, SkippedToken
 from graphscope._probe import notes
-from graphscope._probe.clues import Clues
 from graphscope._probe.collapse import CollapseProbe
-from graphscope._probe.future import FutureProbe
+from graphscope._probe.future import FutureProbe, Shift, find_shifts
 from graphscope._probe.mixing import MixingProbe
+from graphscope._probe.notes import Clues
 from graphscope._probe.replay import SHARDED, Replay
-from graphscope._probe.schedule import Schedule
-from graphscope._probe.shifts import Shift, find_shifts
 from graphscope._probe.step import Output, Step
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -150,3 +149,42 @@ class Structure(Detector):
     def reporting(self, event: events.Reporting) -> None:
         if self._schedule.probed and not self._has_answer:
             self._skip(None, "it found no output that the loss compares with a batch of targets")
+
+
+# Which backward passes are probed.
+
+# After how many updates to look again, while there is doubt. The last two outlast a warm-up.
+_LATER_ROUNDS = (1, 2, 4, 16)
+_MAX_PROBED = 16
+
+
+class Schedule:
+    """Probes in rounds: each loss once, until one comes up again. `Structure` asks it."""
+
+    def __init__(self, inspect_all_ops: Callable[[], None]) -> None:
+        self.is_open = True  # forward passes are being noted
+        self.in_doubt = False  # a probe wants another round
+        self.probed = 0
+        self._inspect_all_ops = inspect_all_ops
+        self._later = list(_LATER_ROUNDS)
+        self._losses: set[tuple[object, ...]] = set()
+
+    def takes(self, backward: Backward) -> bool:
+        if not self.is_open:
+            return False
+        loss = backward.site, backward.root.leaves
+        self.is_open = loss not in self._losses and self.probed < _MAX_PROBED
+        self._losses.add(loss)
+        self.probed += self.is_open
+        return self.is_open
+
+    def before_forward(self) -> None:
+        if self.is_open:
+            self._inspect_all_ops()
+
+    def updated(self, updates: int) -> None:
+        if self.in_doubt and self._later and updates >= self._later[0]:
+            del self._later[0]
+            self.is_open, self.in_doubt = True, False
+            self._losses.clear()
+            self.before_forward()

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from graphscope._facts import probing
+from graphscope._facts.losses import LossTerm, TermFacts
 from graphscope._facts.probing import TermGradient, TermGradients
-from graphscope._facts.terms import LossTerm, TermFacts
-from graphscope._probe.replay import Edge, Replay
+from graphscope._probe.replay import PassedGradient, Replay
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms
@@ -58,7 +58,7 @@ class TermNorms(Detector):
     def _norms(self, graph: Replay, term: LossTerm, scale: float) -> dict[int, float] | None:
         """By leaf; None if any part is unknown. Without a scaler's `scale`, float16 underflows."""
         totals: dict[int, Tensor] = {}
-        seeds: list[Edge] = []
+        seeds: list[PassedGradient] = []
         for addend in term.addends:
             if not addend.stages:
                 return None
@@ -83,12 +83,14 @@ class TermNorms(Detector):
         found = {leaf: _norm(each) / scale for leaf, each in zip(totals, sizes, strict=True)}
         return found if scale == 1 or math.isfinite(sum(found.values())) else None
 
-    def _seeds(self, graph: Replay, op: int, weight: float) -> Iterator[Edge]:
+    def _seeds(self, graph: Replay, op: int, weight: float) -> Iterator[PassedGradient]:
         """Only where it is beyond doubt which of the operation's results the term is."""
         made = [n for n in graph.order if (own := self.state.op_of_node(n)) and own.id == op]
         if len(made) == 1 and len(expected := compat.gradients_expected_by(made[0])) == 1:
             shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
-            yield Edge(None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device))
+            yield PassedGradient(
+                None, made[0], 0, torch.full(shape, weight, dtype=dtype, device=device)
+            )
 
 
 def _norm(values: Tensor | None) -> float:

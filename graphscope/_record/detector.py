@@ -103,9 +103,9 @@ class Detector:
         """Have every `later` called, even if that means waiting for a device."""
         self.__state.scalars.flush()
 
-    def hurry(self) -> None:
+    def read_eagerly(self) -> None:
         """Have the next few losses read before their backward, even on a device."""
-        self.__state.scalars.hurry()
+        self.__state.scalars.read_eagerly()
 
     def start(self, hooks: ExitStack) -> None:
         """Put in any patch that it needs. `hooks` is closed when the recording ends."""

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Excursion, Loss
-from graphscope._facts.flow import LeafSet, Module, Op, Term
+from graphscope._facts.flow import DetachedTerm, LeafSet, Module, Op
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.frames import Context
-from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.frames import GradContext
 from graphscope._record.intercept.nodes import Visit, by_op, walk
+from graphscope._record.intercept.operators import Invocation
 from graphscope._record.intercept.variables import Variable
 
 # Set-up
@@ -205,7 +205,7 @@ class Backward:
     creates_graph: bool
     frees: bool
     loss: Loss
-    detached_terms: set[Term] = field(default_factory=set)  # `Terms` fills it in beforehand
+    detached_terms: set[DetachedTerm] = field(default_factory=set)  # `Terms` fills it in beforehand
     # What a detector found beforehand and needs afterwards, by the detector.
     notes: dict[object, Any] = field(default_factory=dict)
 
@@ -264,7 +264,7 @@ class GradRead:
     """`.grad` was read. `leaf` is None for a tensor that is no known leaf."""
 
     site: Site
-    context: Context
+    context: GradContext
     tensor: Tensor
     leaf: Leaf | None
     gradient: Tensor | None

@@ -21,20 +21,17 @@ from torch.optim import optimizer as optimizer_hooks
 from graphscope._facts import gaps
 from graphscope._record import detectors, events
 from graphscope._record.detector import Detector
+from graphscope._record.identify import scan_variables
 from graphscope._record.intercept import compat, patches
 from graphscope._record.intercept.frames import stack
-from graphscope._record.intercept.invocation import Invocation, Observation, Observer
 from graphscope._record.intercept.mode import Mode
-from graphscope._record.intercept.operators import CallType
+from graphscope._record.intercept.operators import CallType, Invocation, Observation, Observer
 from graphscope._record.observers.attributes import Attributes
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.escapes import observe_escape
-from graphscope._record.observers.grad_meter import GradMeter
-from graphscope._record.observers.grad_monitor import GradMonitor
-from graphscope._record.observers.operations import Operations
-from graphscope._record.observers.step_sampler import StepSampler
+from graphscope._record.observers.meters import GradMeter
+from graphscope._record.observers.operations import Operations, observe_escape
+from graphscope._record.observers.step_sampler import GradMonitor, StepSampler
 from graphscope._record.observers.updates import Updates
-from graphscope._record.observers.variables import scan_variables
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.shared import State
@@ -58,7 +55,7 @@ class Listener(NamedTuple):
     shows: bool = False  # it will show the diagnosis itself, so errors are to be told early
 
 
-DEAF = Listener()
+NO_LISTENER = Listener()
 
 
 def check_watchable(thing: object) -> None:

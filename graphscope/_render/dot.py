@@ -97,9 +97,9 @@ class _Drawing:
         if box.sort is Sort.MARKED:
             colour = labels.colour_of(self._report.findings[box.nodes[-1].marks[0].finding])
             look = {"color": colour, "fillcolor": "#fff5f2", "penwidth": "2.5", "style": "filled"}
-        elif self._labeller.starved(box) and self._labeller.findings(box):
+        elif self._labeller.missing_grads(box) and self._labeller.findings(box):
             look = {"color": RED, "fillcolor": "#fdeeee", "style": "rounded,filled,dashed"}
-        elif flowing and self._labeller.is_fed(box):
+        elif flowing and self._labeller.has_grad(box):
             look["fillcolor"] = "#eef7f0" if self._labeller.is_sound(box) else "#fff7e0"
         if any(node.is_loss for node in box.nodes):
             look["peripheries"] = "2"
@@ -156,9 +156,9 @@ class _Drawing:
 
     def _inputs(self) -> None:
         """Only for a box that nothing else feeds. Data elsewhere may be a buffer or a mask."""
-        fed = {h for t, h in self._edges if t.operations and _start(t) < _start(h)}
+        with_input = {h for t, h in self._edges if t.operations and _start(t) < _start(h)}
         for box in self._picture.boxes:
-            operands = box.operations[0].inputs if box.operations and box not in fed else ()
+            operands = box.operations[0].inputs if box.operations and box not in with_input else ()
             data = next((each for each in operands if each.role is Role.DATA), None)
             # What a module made or holds for itself is no input of it.
             while data and box.call and f"{data.module}.".startswith(f"{box.call.module}."):

@@ -11,12 +11,10 @@ from collections.abc import Iterable, Iterator
 
 from graphscope._render import wording
 from graphscope._render.picture import Box, Picture, Sort
-from graphscope._report.familiar import familiar
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import counted, printable, shape_text, size_text
-from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN
+from graphscope._report.report import FROZEN, Report, familiar
 
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
 BLUE = "#1f5fb0"
@@ -95,7 +93,7 @@ class Labeller:
         """Those that name one of the box's parameters."""
         return sorted({n for name in box.parameters for n in self._accused.get(name, ())})
 
-    def starved(self, box: Box) -> int:
+    def missing_grads(self, box: Box) -> int:
         reasons = (self._rows[name].reason for name in box.parameters if name in self._rows)
         return sum(reason not in (None, FROZEN) for reason in reasons)
 
@@ -109,7 +107,7 @@ class Labeller:
         norms = [math.hypot(*norms) for norms in modules.values()] or [1.0]
         return min(norms), max(norms)
 
-    def is_fed(self, box: Box) -> bool:
+    def has_grad(self, box: Box) -> bool:
         rows = (self._rows[name] for name in box.parameters if name in self._rows)
         return any(each.reason is None for each in rows) and not self.old_step(box)
 
@@ -197,25 +195,28 @@ class Labeller:
 
     def _gradients(self, box: Box) -> Iterator[str]:
         rows = [self._rows[name] for name in box.parameters if name in self._rows]
-        fed, starved = [each for each in rows if each.reason is None], self.starved(box)
+        reached, missing_grads = (
+            [each for each in rows if each.reason is None],
+            self.missing_grads(box),
+        )
         numbers = self.findings(box)
-        if fed:
-            norms = [each.norm for each in fed if each.norm is not None]
+        if reached:
+            norms = [each.norm for each in reached if each.norm is not None]
             low, high = self.spread(box)
             norm = math.hypot(*norms)
             size = f", norm {norm:.3g}" if norms else ""
             if high > low * _NOTABLE and math.isfinite(norm):
                 size = f", norms {low:.2g} to {high:.2g}"
-            many = "" if len(rows) == 1 else f"{counted(len(fed), 'parameter')}: "
+            many = "" if len(rows) == 1 else f"{counted(len(reached), 'parameter')}: "
             if step := self.old_step(box):
                 yield row(f"{many}last gradient at step {step:,}", MUTED)
             else:
                 sound = self.is_sound(box)
                 yield row(f"{many}gradient{size}", GREEN if sound else AMBER, bold=not sound)
-        if starved:
-            many = "" if len(rows) == 1 else f"{counted(starved, 'parameter')}: "
+        if missing_grads:
+            many = "" if len(rows) == 1 else f"{counted(missing_grads, 'parameter')}: "
             yield row(f"{many}NO GRADIENT", RED if numbers else MUTED, bold=True)
-        if frozen := len(rows) - len(fed) - starved:
+        if frozen := len(rows) - len(reached) - missing_grads:
             yield row(
                 "frozen" if len(rows) == 1 else f"{counted(frozen, 'parameter')}: frozen", MUTED
             )

@@ -49,7 +49,7 @@ class Digraph(graphviz.Digraph):  # type: ignore[misc]
         return {"image/svg+xml": run(self.source, "svg").decode()}
 
 
-class Plan(NamedTuple):
+class LayoutRequest(NamedTuple):
     """Boxes to be placed, by their sizes in pixels, and the edges between them."""
 
     sizes: tuple[tuple[int, int], ...]
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
         return f"digraph {{ {looks} {' '.join([*boxes, *edges])} }}"
 
 
-def arrange(plans: Collection[Plan]) -> list[dict[str, Any]]:
+def arrange(plans: Collection[LayoutRequest]) -> list[dict[str, Any]]:
     """For each plan its `size`, its `boxes` as rectangles, and its `edges` as SVG paths."""
     sources = "\n// next\n".join(plan.source() for plan in plans)
     layouts: list[dict[str, Any]] = []

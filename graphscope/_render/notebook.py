@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from html import escape
 
 from graphscope._render import dot, html, layout, page, plots, sheets, terminal
-from graphscope._render.chart import Chart
+from graphscope._render.plots import Chart
 from graphscope._report.report import Report
 
 _LEAST_SCALE = 1.1  # pixels for each of Graphviz's points, at which the smallest text has 11

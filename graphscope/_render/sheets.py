@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from graphscope._render import wording
-from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import Location
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import (
@@ -20,8 +19,17 @@ from graphscope._report.names import (
     size_text,
     without_index,
 )
-from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN, History, LayerRow, MemoryRow, ParameterRow, TermRow
+from graphscope._report.report import (
+    FROZEN,
+    History,
+    LayerRow,
+    MemoryRow,
+    ParameterRow,
+    Report,
+    TermRow,
+    familiar,
+    group,
+)
 
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one

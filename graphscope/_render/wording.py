@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._facts.stats import Stats
-from graphscope._report.familiar import familiar, group
 from graphscope._report.finding import COUNTERPART, Finding, Location, is_alarm
 from graphscope._report.graph import Graph, Node, Role
 from graphscope._report.names import counted, printable, shape_text, size_text
-from graphscope._report.report import Report
+from graphscope._report.report import Report, familiar, group
 
 UNTRIED = "suggested edit (not yet tried)"
 _TORCH = re.compile(r"-packages[/\\]torch[/\\]")  # its own frames tell the user nothing

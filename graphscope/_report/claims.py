@@ -10,9 +10,8 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 
 from graphscope._facts.flow import Cut, Op
 from graphscope._facts.places import Place, Site
-from graphscope._report.finding import Finding, Location, Severity
+from graphscope._report.finding import Finding, Kind, Location, Severity
 from graphscope._report.hints import FixHint
-from graphscope._report.kinds import Kind
 from graphscope._source import files, lookup
 
 _MAX_SPANS = 8

@@ -1,4 +1,4 @@
-"""What a user gets to hold: findings, and their locations."""
+"""Findings and their locations, as a user holds them, and what a report is told of their kinds."""
 
 from __future__ import annotations
 
@@ -62,3 +62,16 @@ def is_alarm(finding: Finding) -> bool:
 
 
 COUNTERPART = "in the reference"  # the label of a `diff`'s span that lies in the reference run
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of finding. Each check declares its own, as `KIND`."""
+
+    name: str
+    rank: int  # of two findings that are as severe, the lower is likelier to be the cause
+    symptom_of: tuple[str, ...] = ()  # the kinds that it folds under, on the same line
+    follows: tuple[str, ...] = ()  # those that it folds under if they name all its parameters
+    severs: bool = False  # the picture draws the edge that it marks as broken
+    always_listed: bool = False  # even as a note
+    may_clear: bool = False  # later steps often show it to be wrong, so it is not told early

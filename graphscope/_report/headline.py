@@ -8,8 +8,7 @@ import statistics
 
 from graphscope._report.finding import Severity
 from graphscope._report.names import counted
-from graphscope._report.report import Report, Verdict
-from graphscope._report.rows import History
+from graphscope._report.report import History, Report, Verdict
 
 _MOST_LOSSES = 4
 _FALL = 0.01  # of its size: a loss that sank by less has not fallen

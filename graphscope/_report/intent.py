@@ -5,10 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from graphscope._report.familiar import group
 from graphscope._report.names import did_you_mean, matching, numbered, prefixes
-from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN
+from graphscope._report.report import FROZEN, Report, group
 
 _LISTED = 12  # names, in one line of a message
 

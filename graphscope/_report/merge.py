@@ -8,8 +8,7 @@ from dataclasses import replace
 from graphscope._report.finding import Finding, Severity
 from graphscope._report.graph import Graph, Mark
 from graphscope._report.names import ranks_text
-from graphscope._report.report import Report
-from graphscope._report.rows import ParameterRow
+from graphscope._report.report import ParameterRow, Report
 
 
 def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report:

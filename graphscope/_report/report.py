@@ -1,25 +1,130 @@
-"""One whole diagnosis."""
+"""One whole diagnosis, and the records in it."""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import TypeAlias, final
 
-from graphscope._report.finding import Finding, is_alarm
+from graphscope._facts.stats import Stats
+from graphscope._report.finding import Finding, Kind, Location, is_alarm
 from graphscope._report.graph import Graph
 from graphscope._report.hints import FixHint
-from graphscope._report.kinds import Kind
-from graphscope._report.rows import (
-    FROZEN,
-    LayerRow,
-    LossCurve,
-    MemoryRow,
-    ParameterRow,
-    TermRow,
-)
-from graphscope._report.steps import StepRecord
+from graphscope._report.names import summarise
+
+# The rows of a report's four tables.
+
+# Pairs of a step, counted from 1, and a value. A long run keeps an even sample, and the last.
+History: TypeAlias = tuple[tuple[int, float], ...]
+
+FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class ParameterRow:
+    """One parameter. `reason` says why it got no gradient, and is None if it got one."""
+
+    name: str
+    shape: tuple[int, ...]
+    steps: int  # in which it got a gradient
+    norm: float | None  # of the last gradient, as the update used it
+    reason: str | None
+    update: float | None = None  # the size of its last step, over its own
+    history: History = ()  # of the norm
+    lr: float | None = None  # the learning rate that its last update used
+    step: int | None = None  # that `norm`, `update` and `lr` are of
+    optimizer: str = ""
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One module, with all the parameters and operations inside it."""
+
+    name: str
+    norm: float | None
+    update: float | None
+    saved: int  # bytes kept for backward
+    output: Stats | None = None  # under values=True
+
+
+@dataclass(frozen=True)
+class TermRow:
+    """One addend of a loss."""
+
+    name: str
+    location: Location | None
+    value: float | None
+    trains: tuple[str, ...]  # the parameters to which its gradient is applied
+    norm: float | None = None  # of its own gradient, under probe=True
+    loss: str = ""  # the name of the loss that it is a term of
+
+
+@dataclass(frozen=True)
+class MemoryRow:
+    """What one line keeps for backward. A storage counts once, and parameters do not count."""
+
+    location: Location | None
+    module: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class LossCurve:
+    """One loss over the steps, summed over the backward passes of each update."""
+
+    name: str
+    history: History
+    trains: tuple[str, ...] = ()
+
+
+# A trace's first steps under `values=True`: all that `diff` has of a run.
+
+
+@final
+@dataclass(frozen=True)
+class Group:
+    """One of an optimizer's `param_groups`."""
+
+    optimizer: str  # its class
+    settings: dict[str, str]
+    built: Location | None
+    stepped: Location
+    scheduled: Location | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an update did to a sample of a parameter, or what a buffer held after it."""
+
+    stats: Stats
+    group: int | None = None  # an index into the step's groups
+    location: Location | None = None  # of a buffer: the call of its module
+
+
+@dataclass(frozen=True)
+class Draw:
+    """An operation that advanced torch's global random generator."""
+
+    id: int
+    name: str
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One step. Each `Stats` in it has its sketch."""
+
+    graph: Graph
+    loss: float | None = None  # summed over its backward passes
+    groups: tuple[Group, ...] = ()
+    updates: dict[str, Change] = field(default_factory=dict)  # by the parameter's name
+    buffers: dict[str, Change] = field(default_factory=dict)
+    draws: tuple[Draw, ...] = ()
+
+
+# One whole diagnosis.
 
 
 class Verdict(enum.StrEnum):
@@ -131,3 +236,23 @@ class Report:
         reached = [row for row in trainable if row.reason is None]
         frozen = len(self.parameters) - len(trainable)
         return self.summary or Summary(len(trainable), len(reached), len(reached), None, 0, frozen)
+
+
+# Calling parameters and modules what the user calls them.
+
+
+def variable(report: Report) -> str:
+    """`policy.`, if names leave out the variable that holds the model."""
+    full, name = next(iter(report.aliases.items()), ("", ""))
+    return full.removesuffix(name)
+
+
+def familiar(report: Report, name: str) -> str:
+    """`policy.0.weight`, where a Sequential's own name for it says nothing."""
+    return variable(report) + name if name[:1].isdigit() else name
+
+
+def group(report: Report, names: Collection[str], limit: int = 4) -> str:
+    """Many parameters in few words."""
+    everything = [familiar(report, row.name) for row in report.parameters]
+    return summarise([familiar(report, name) for name in names], everything, limit)

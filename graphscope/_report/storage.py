@@ -15,9 +15,8 @@ from typing import Any, get_type_hints
 import msgspec
 
 from graphscope._report.graph import Graph, Node
-from graphscope._report.report import Report
+from graphscope._report.report import Report, StepRecord
 from graphscope._report.sharing import quoted_errors
-from graphscope._report.steps import StepRecord
 
 FORMAT = 3
 MAX_BYTES = 64 * 2**20

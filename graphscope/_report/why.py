@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from graphscope._facts import operations
-from graphscope._report.familiar import familiar, group, variable
 from graphscope._report.finding import Finding, Location
 from graphscope._report.graph import Graph, Node, Role
 from graphscope._report.names import counted, did_you_mean, matching, printable, spellings
-from graphscope._report.report import Report, Verdict
+from graphscope._report.report import Report, Verdict, familiar, group, variable
 
 _MAX_STOPS = 5
 _MAX_CONSTANTS = 3
@@ -92,7 +91,7 @@ def of_leaves(report: Report, ids: Collection[int]) -> Explanation:
     names = [node.name for node in nodes if node.role is Role.PARAMETER]
     if names:
         return _of_parameters(report, names, _title(report, names))
-    return _of_node(report, nodes[0], None) if nodes else of_stranger()
+    return _of_node(report, nodes[0], None) if nodes else of_unknown_tensor()
 
 
 def of_operations(report: Report, ids: Collection[int]) -> Explanation:
@@ -105,7 +104,7 @@ def of_operations(report: Report, ids: Collection[int]) -> Explanation:
     return _of_node(report, node, None, f"`{familiar(report, node.module) or node.name}`'s output")
 
 
-def of_stranger() -> Explanation:
+def of_unknown_tensor() -> Explanation:
     text = "This is not on the traced graph: it is plain data, or was made outside the block."
     return Explanation(False, (text,))
 
@@ -126,30 +125,34 @@ def of_value(
 def _of_parameters(report: Report, names: list[str], title: str) -> Explanation:
     wanted = set(names)
     rows = [row for row in report.parameters if row.name in wanted]
-    fed = [row for row in rows if row.reason is None]
+    reached = [row for row in rows if row.reason is None]
     graph, sentences = report.graph, []
-    if fed:
-        fed_names = {row.name for row in fed}
-        who = title if len(fed) == len(rows) else f"`{group(report, [row.name for row in fed])}`"
-        starts = [n for n in graph.nodes if n.role is Role.PARAMETER and n.name in fed_names]
-        last = max(row.step or 0 for row in fed)
-        steps = f"{max(row.steps for row in fed)} of {counted(report.steps, report.unit)}"
-        norm = math.hypot(*(row.norm or 0 for row in fed))
-        size = f"; its last norm was {norm:.3g}" if any(r.norm is not None for r in fed) else ""
+    if reached:
+        reached_names = {row.name for row in reached}
+        who = (
+            title
+            if len(reached) == len(rows)
+            else f"`{group(report, [row.name for row in reached])}`"
+        )
+        starts = [n for n in graph.nodes if n.role is Role.PARAMETER and n.name in reached_names]
+        last = max(row.step or 0 for row in reached)
+        steps = f"{max(row.steps for row in reached)} of {counted(report.steps, report.unit)}"
+        norm = math.hypot(*(row.norm or 0 for row in reached))
+        size = f"; its last norm was {norm:.3g}" if any(r.norm is not None for r in reached) else ""
         size += f", at step {last:,}" * bool(size and 0 < last < report.steps)
         sentences.append(f"The gradient reaches {who}{_route(graph, starts)}, in {steps}{size}.")
     by_reason = defaultdict(list)
     for row in rows:
         if row.reason is not None:
             by_reason[row.reason].append(row.name)
-    for reason, starved in by_reason.items():
-        who = title if len(starved) == len(rows) else f"`{group(report, starved)}`"
+    for reason, missing in by_reason.items():
+        who = title if len(missing) == len(rows) else f"`{group(report, missing)}`"
         sentences.append(f"No gradient reaches {who}: {reason}.")
     about = [f for f in report.findings if not wanted.isdisjoint(f.parameters)]
     sentences += map(_told, about)
-    if fed and not report.alarms:
+    if reached and not report.alarms:
         sentences += _constants(report)
-    return Explanation(len(fed) == len(rows), tuple(sentences))
+    return Explanation(len(reached) == len(rows), tuple(sentences))
 
 
 def _of_node(report: Report, node: Node, retained: float | None, name: str = "") -> Explanation:
@@ -212,9 +215,9 @@ def _is_harmless(report: Report, constant: Node) -> bool:
         return False
     if any(n.name in operations.SUMS for n in constant.users):
         return False  # it may be a term of the loss, which then trains nothing
-    fed = {row.name for row in report.parameters if row.norm}
+    reached = {row.name for row in report.parameters if row.norm}
     behind = graph.ancestors([constant])
-    return all(node.name in fed for node in behind if node.role in (Role.PARAMETER, Role.LEAF))
+    return all(node.name in reached for node in behind if node.role in (Role.PARAMETER, Role.LEAF))
 
 
 def _origin(graph: Graph, node: Node) -> str:

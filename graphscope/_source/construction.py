@@ -1,12 +1,14 @@
-"""How the source builds layers: which it throws away, and which it repeats."""
+"""How the source builds layers: which it throws away, which it repeats, and which are optional."""
 
 from __future__ import annotations
 
 import ast
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from graphscope._facts.graph import walk
 from graphscope._facts.places import ClassSource, Place
 from graphscope._source import bindings, files, liveness
 from graphscope._source.files import Function, Source
@@ -172,3 +174,18 @@ def _repeated_calls(node: ast.expr) -> list[ast.Call]:
             once += arguments[-1:] if files.called_name(node) == "fromkeys" else arguments[:1]
     made = (each for each in once if isinstance(each, ast.Call))
     return [n for each in made for n in ast.walk(each) if isinstance(n, ast.Call)]
+
+
+def is_optional(classes: Iterable[ClassSource], attribute: str, ran: Container[str]) -> bool:
+    """For an attribute that nothing used. `ran` has the names of the functions that were seen."""
+    by_name: defaultdict[str, list[Function]] = defaultdict(list)
+    for _, method in methods(classes):
+        by_name[method.name].append(method)
+
+    def mentions(name: str) -> Iterator[ast.Attribute]:
+        inside = (node for method in by_name.get(name, ()) for node in ast.walk(method))
+        return (n for n in inside if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
+
+    entries = [name for name in by_name if name == "forward" or name in ran]
+    reached = walk(entries, lambda name: (each.attr for each in mentions(name)))
+    return any(each.attr == attribute for name in reached for each in mentions(name))

@@ -6,7 +6,7 @@ import torch
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._record.intercept import compat
-from graphscope._report.builders import memory
+from graphscope._report.builders import parameters
 
 HEADS = """
 trunk, actor, critic = nn.Linear(4, 8), nn.Linear(8, 1), nn.Linear(8, 1)
@@ -247,7 +247,7 @@ def test_a_storage_goes_to_the_first_line_and_module_that_saved_it(run):
     result = run(MLP, "y = model(torch.randn(5, 8))\n(y.exp() + y.sigmoid()).sum().backward()")
     found = [(row.location.line, row.module, row.bytes) for row in result.trace.memory]
     assert found == [(3, "1", 5 * 64 * 4), (4, "", 640), (3, "3", 320), (3, "0", 160)]
-    saved = memory.saved_by_module(Analysis(result.trace._session.recorder.facts))
+    saved = parameters.saved_by_module(Analysis(result.trace._session.recorder.facts))
     assert {module.name: size for module, size in saved.items()} == {"0": 160, "1": 1280, "3": 320}
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from graphscope._fix.edits import editor, suggest
 from graphscope._fix.edits.editor import Edit
-from graphscope._fix.launch import Alarm, Outcome
+from graphscope._fix.launch import Alarm, TrialOutcome
 from graphscope._fix.measurements import Effect
 from graphscope._fix.verify import objections
 from graphscope._fix.workspace import Workspace, WorkspaceError
@@ -165,14 +165,14 @@ CUT = Alarm(finding("graph-cut"), effect=Effect.OPENS_PATH)
     ],
 )
 def test_each_objection_of_the_traced_run(change, words):
-    before, after = Outcome(None, [CUT], {"b"}, steps=2), {"healthy": {"w", "b"}, "steps": 2}
-    assert not list(objections(CUT, before, Outcome(**after)))
-    assert words in next(objections(CUT, before, Outcome(**after | change)))
+    before, after = TrialOutcome(None, [CUT], {"b"}, steps=2), {"healthy": {"w", "b"}, "steps": 2}
+    assert not list(objections(CUT, before, TrialOutcome(**after)))
+    assert words in next(objections(CUT, before, TrialOutcome(**after | change)))
 
 
 def test_a_cause_that_no_run_can_confirm_is_patched_only_if_it_was_observed():
     leak = Alarm(finding("graph-leak"))
-    before, after = Outcome(None, [leak], steps=2), Outcome(steps=2)
+    before, after = TrialOutcome(None, [leak], steps=2), TrialOutcome(steps=2)
     assert not list(objections(leak, before, after))
     assert "only inferred" in next(objections(leak._replace(inferred=True), before, after))
 

@@ -4,8 +4,15 @@ from dataclasses import replace
 
 from graphscope._api.diagnosis import Loaded
 from graphscope._report.finding import Finding, Location, Severity
-from graphscope._report.report import Report
-from graphscope._report.rows import FROZEN, LayerRow, LossCurve, MemoryRow, ParameterRow, TermRow
+from graphscope._report.report import (
+    FROZEN,
+    LayerRow,
+    LossCurve,
+    MemoryRow,
+    ParameterRow,
+    Report,
+    TermRow,
+)
 
 
 def place(line, source="loss = criterion(model(x), y)"):

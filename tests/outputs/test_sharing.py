@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import graphscope
-from graphscope._report.sharing import portable_path
-from graphscope._source.masking import masked, masked_alone
+from graphscope._report.sharing import masked, masked_alone, portable_path
 
 FORMATS = Path(__file__).parent / "formats"
 TRIPLE = "'" * 3

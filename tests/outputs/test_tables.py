@@ -15,7 +15,7 @@ from graphscope._cli import tables
 from graphscope._facts.stats import Stats
 from graphscope._render import plots
 from graphscope._report.merge import merge
-from graphscope._report.rows import LayerRow, MemoryRow, TermRow
+from graphscope._report.report import LayerRow, MemoryRow, TermRow
 
 TABLES = ("parameters", "layers", "terms", "memory")
 LORA = "base_model.model.transformer.h.{}.attn.c_attn.{}.weight"

@@ -32,7 +32,7 @@ PROGRAM = """
 """
 HOOKS = """
     intercept.mode:trampoline intercept.frames:Frames.call observers.operations:Operations._record
-    state.flow:Flow.source state.pack_hooks:Saves.scope state.pack_hooks:Saves._note_save
+    state.flow:Flow.source state.pack_hooks:PackHooks.scope state.pack_hooks:PackHooks._note_save
     state.writes:Writes.log state.escapes:Escapes.escaped state.cuts:Cuts.observe_grad_mode
     state.leaves:Leaves._arrive state.modules:Modules.current_call state.modules:Modules.module_assigned
     state.modules:Modules.parameter_assigned observers.attributes:Attributes.wrapped

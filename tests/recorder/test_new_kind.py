@@ -20,7 +20,7 @@ CHECK = '''
     from graphscope._facts.cosine import Cosine
     from graphscope._report.claims import Claim
     from graphscope._report.finding import Severity
-    from graphscope._report.kinds import Kind
+    from graphscope._report.finding import Kind
 
     KIND = Kind("cosine", rank=1)
 

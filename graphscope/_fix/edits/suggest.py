@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from graphscope._facts.places import Place
-from graphscope._fix.edits import cuts, definitions, loops, states, writes
+from graphscope._fix.edits import cuts, loops, writes
 from graphscope._fix.edits.editor import Editor, Patch, apply, changed_lines, comments
 from graphscope._fix.measurements import Effect
 from graphscope._report.hints import FixHint, Mistake
@@ -22,8 +22,8 @@ _REWRITES: dict[Mistake, Rewrite] = {
     Mistake.SUMMED_WITH_GRAPH: loops.detach_addend,
     Mistake.STORED_WITH_GRAPH: loops.detach_stored,
     Mistake.NEVER_CLEARED: loops.zero_grad,
-    Mistake.NON_LEAF: definitions.parameter_last,
-    Mistake.UNREGISTERED: definitions.registered,
+    Mistake.NON_LEAF: cuts.parameter_last,
+    Mistake.UNREGISTERED: cuts.registered,
 }
 _EFFECTS: dict[Mistake, Effect] = {
     Mistake.EXPLICIT_CUT: Effect.OPENS_PATH,
@@ -79,7 +79,7 @@ def _candidates(hint: FixHint) -> Iterator[Patch]:
                 yield from _at(save, writes.cloned_for_the_save)
         case (Mistake.CARRIED_STATE, place, others, _):
             holders = [found for each in others if each and (found := files.find(each))]
-            yield from _at(place, lambda editor, node: states.detach(editor, node, holders))
+            yield from _at(place, lambda editor, node: loops.detach(editor, node, holders))
         case (Mistake.CLIPPED_WHILE_SCALED, place, (step,), _):
             if step and step.file == place.file and (found := files.find(step)):
                 yield from _at(place, lambda editor, clip: loops.unscale(editor, clip, found[1]))

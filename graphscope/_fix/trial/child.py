@@ -22,7 +22,7 @@ from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._fix.edits import suggest
 from graphscope._fix.edits.editor import lines_of
-from graphscope._fix.launch import Alarm, Outcome, Trial
+from graphscope._fix.launch import Alarm, Trial, TrialOutcome
 from graphscope._fix.measurements import Setup
 from graphscope._fix.sandbox.overlay import Overlay
 from graphscope._fix.trial.measure import Measurer, loss_scalers, seed
@@ -73,8 +73,8 @@ def _measure(trial: Trial, setup: Setup, files: Overlay) -> object:
     return measurer.finish(None if _refusal(error, trial, files) else _describe(error))
 
 
-def _trace(trial: Trial, files: Overlay) -> Outcome:
-    def outcome(error: BaseException | None) -> Outcome:
+def _trace(trial: Trial, files: Overlay) -> TrialOutcome:
+    def outcome(error: BaseException | None) -> TrialOutcome:
         session.close(error)
         scale = min((scaler.get_scale() for scaler in scalers), default=None)
         return replace(_outcome(session.report, error, trial, files), loss_scale=scale)
@@ -86,7 +86,9 @@ def _trace(trial: Trial, files: Overlay) -> Outcome:
         return outcome(trial.program.run())
 
 
-def _outcome(report: Report, error: BaseException | None, trial: Trial, files: Overlay) -> Outcome:
+def _outcome(
+    report: Report, error: BaseException | None, trial: Trial, files: Overlay
+) -> TrialOutcome:
     refusal = _refusal(error, trial, files)
     if error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int)):
         traceback.print_exception(error, file=sys.__stderr__)
@@ -97,7 +99,7 @@ def _outcome(report: Report, error: BaseException | None, trial: Trial, files: O
             alarms.append(Alarm(finding, patches, suggest.effect_of(hint), hint.inferred))
         elif is_alarm(finding):
             alarms.append(Alarm(finding))
-    return Outcome(
+    return TrialOutcome(
         error=None if refusal else _describe(error),
         alarms=alarms,
         healthy={

@@ -5,23 +5,31 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import GradientEdge
 from torch.optim import optimizer as optimizer_hooks
 
+from graphscope._facts import operations
 from graphscope._facts.graph import in_order
-from graphscope._fix.measurements import Backward, Gradient, Gradients, Measurements, Setup
-from graphscope._fix.trial import graphs
+from graphscope._fix.measurements import (
+    Gradients,
+    MeasuredBackward,
+    MeasuredGradient,
+    Measurements,
+    Setup,
+)
 from graphscope._fix.trial.variables import Inventory, sketch_of
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.nodes import edges
+from graphscope._record.intercept.nodes import edges, fitted, name_of
 
 _BACKWARDS_PER_STEP = 8  # the limit for a program that has no optimizer
 _VISIT = "graphscope.trial"  # in a node's metadata: (backward, steps by then, graph retained)
@@ -117,14 +125,14 @@ class Measurer:
             self._at_limit()
         losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         roots = [loss.grad_fn for loss in losses]
-        nodes = in_order((root for root in roots if root is not None), edges)
+        nodes: list[Node] = in_order((root for root in roots if root is not None), edges)
         inventory = self._inventory(nodes)
         leaves = inventory.leaves
         self._names = {id(leaf): name for name, leaf in leaves.items()}
         reached = (getattr(node, "variable", None) for node in nodes)
         if any(isinstance(p, torch.nn.Parameter) and id(p) not in self._names for p in reached):
             inventory.variables.complete = False
-        record = Backward(list(map(sketch_of, losses)), inventory.variables)
+        record = MeasuredBackward(list(map(sketch_of, losses)), inventory.variables)
         retains = create_graph if retain_graph is None else retain_graph
 
         self._forget_cleared(list(leaves.values()))
@@ -171,7 +179,7 @@ class Measurer:
 
         with contextlib.ExitStack() as hooks:
             if self._setup.truncate:
-                for node in graphs.earlier_window(nodes, is_spent, self._since):
+                for node in _earlier_window(nodes, is_spent, self._since):
                     hooks.enter_context(node.register_prehook(zeros))
             yield
 
@@ -209,7 +217,7 @@ def _by_term(
 ) -> list[Gradients]:
     found = []
     try:
-        terms = graphs.terms(loss, torch.ones_like(loss) if gradient is None else gradient)
+        terms = _terms(loss, torch.ones_like(loss) if gradient is None else gradient)
         for edge, seed in terms if len(terms) > 1 else ():
             wanted = list(leaves.values())
             parts = torch.autograd.grad([edge], wanted, [seed], True, allow_unused=True)
@@ -222,9 +230,9 @@ def _by_term(
 def _gradients(
     leaves: dict[str, Tensor], values: Sequence[Tensor | None], roots: list[Node], nodes: list[Node]
 ) -> Gradients:
-    paths = graphs.paths(roots, nodes)
+    paths = _paths(roots, nodes)
     return {
-        name: Gradient(sketch_of(value), paths[id(leaf)])
+        name: MeasuredGradient(sketch_of(value), paths[id(leaf)])
         for (name, leaf), value in zip(leaves.items(), values, strict=True)
         if value is not None
     }
@@ -260,3 +268,54 @@ def _saved_tensors_copied() -> Iterator[None]:
         patched(FunctionCtx, "save_for_backward", save_copies),
     ):
         yield
+
+
+# Reading an autograd graph: its paths, its loss terms, and where an earlier window begins.
+
+_MAX_TERMS = 16
+_JOINS_TERMS = operations.ADDS | operations.STACKS
+
+
+def _paths(roots: Iterable[Node], nodes: list[Node]) -> Counter[int]:
+    """How many paths lead to each leaf, by its id. An edit that opens one makes it more."""
+    to_node, to_leaf = Counter(roots), Counter[int]()
+    for node in nodes:
+        for each in edges(node):
+            to_node[each] += to_node[node]
+        if hasattr(node, "variable"):
+            to_leaf[id(node.variable)] += to_node[node]
+    return to_leaf
+
+
+def _terms(loss: Tensor, gradient: Tensor) -> list[tuple[GradientEdge, Tensor]]:
+    """The addends of a loss, each with the gradient that it gets from above.
+
+    A measured run has no recorder, so this reads autograd's nodes, by the same table of operations.
+    """
+    found: list[tuple[GradientEdge, Tensor]] = []
+    queue = deque([(torch.autograd.graph.get_gradient_edge(loss), gradient)])
+    while queue:
+        edge, seed = queue.popleft()
+        node: Node = edge.node
+        name, count = name_of(node).lower(), len(edges(node))
+        divisible = name in _JOINS_TERMS or (name in operations.LINEAR and count == 1)
+        if not divisible or len(found) + len(queue) + count > _MAX_TERMS:
+            found.append((edge, seed))
+            continue
+        with torch.no_grad():
+            passed = node(seed)  # a direct call fires no hook and frees nothing
+            parts = passed if isinstance(passed, tuple) else (passed,)
+            for (below, number), part in zip(node.next_functions, parts, strict=True):
+                if below is not None and part is not None:
+                    queue.append((GradientEdge(below, number), fitted(part, below, number)))
+    return found
+
+
+def _earlier_window(nodes: list[Node], is_spent: Callable[[Node], bool], since: int) -> set[Node]:
+    """The spent nodes, and those that were built on them before the sequence number `since`."""
+    earlier = set()
+    for node in reversed(nodes):
+        old = compat.sequence_number_of(node) < since  # never a leaf's node, which has the highest
+        if old and (is_spent(node) or any(each in earlier for each in edges(node))):
+            earlier.add(node)
+    return earlier

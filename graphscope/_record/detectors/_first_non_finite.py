@@ -10,7 +10,7 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.graph import walk
-from graphscope._facts.non_finite import NonFiniteOrigin, Stage
+from graphscope._facts.non_finite import NonFiniteOrigin, OriginKind
 from graphscope._record.intercept import compat, nodes, norms
 from graphscope._record.intercept.compat import Node
 from graphscope._record.view import View
@@ -70,7 +70,7 @@ def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFinite
     ):
         level = norms.badness(size)
         if role == _WEIGHT and level and not any(levels.values()):
-            return NonFiniteOrigin(Stage.WEIGHT, op.site, op, level)
+            return NonFiniteOrigin(OriginKind.WEIGHT, op.site, op, level)
         # Inside an operation, a finite value says nothing of its result, and a mask is infinite.
         if (role == _RESULT and size is not None) or (role == _INSIDE and level == _NAN):
             levels[op.id] = max(levels.get(op.id, _FINITE), level)
@@ -85,7 +85,7 @@ def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFinite
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.
     unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
     first = max(unknown, key=lambda op: op.id, default=first)
-    return NonFiniteOrigin(Stage.FORWARD, first.site, first, levels.get(first.id, _FINITE))
+    return NonFiniteOrigin(OriginKind.FORWARD, first.site, first, levels.get(first.id, _FINITE))
 
 
 def _read_slots(maker: dict[Node, Op], key: object) -> Iterator[_Value]:

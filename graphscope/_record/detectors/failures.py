@@ -1,20 +1,34 @@
-"""Backward passes that raise: for want of a graph, or in a node."""
+"""What ends in an exception: a backward, an operation that torch refuses, or a `.grad` of None."""
 
 from __future__ import annotations
 
 import functools
+import re
 import traceback
+from collections.abc import Sequence
+from dataclasses import replace
 
-from graphscope._facts.flow import BEFORE_THE_TRACE, Op
+from graphscope._facts.flow import BEFORE_THE_TRACE, CutKind, Op
 from graphscope._facts.graph import walk
-from graphscope._facts.incidents import FreedGraph, NodeRaised, NoGraph, NotInGraph
-from graphscope._facts.places import Site
+from graphscope._facts.incidents import (
+    FreedGraph,
+    NodeRaised,
+    NoGraph,
+    NoneRead,
+    NotInGraph,
+    Refusal,
+    RefusalKind,
+    UnfinishedReduction,
+)
+from graphscope._facts.places import Place, Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Backward
 from graphscope._record.intercept import compat, errors, nodes
 from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.frames import GradContext
 from graphscope._record.intercept.nodes import Visit
+from graphscope._source import lookup
 
 _MAX_LOOKS = 8  # at freed nodes: each is a walk
 
@@ -144,3 +158,90 @@ class Failures(Detector):
             if not op or not (op.leaves & this.root.leaves if node is None else node in reached):
                 return op
         return None
+
+
+class Refusals(Detector):
+    """Keeps the latest refusal, with its text, until the block ends."""
+
+    doing = "noting what torch refused"
+    writes = (Refusal, UnfinishedReduction)
+    _last: tuple[str, Refusal] | None = None
+
+    @on(events.Refused)
+    def refused(self, event: events.Refused) -> None:
+        text = str(event.error) if isinstance(event.error, RuntimeError) else ""
+        for what, pattern in errors.REFUSALS.items():
+            if re.search(pattern, text, re.DOTALL):
+                self._last = text, Refusal(event.site, what, _subject(event.sources))
+
+    @on(events.OptimizerGiven)
+    def given(self, event: events.OptimizerGiven) -> None:
+        if not event.tensor.is_leaf:
+            subject = self.state.op_of_tensor(event.tensor, event.site)
+            self._last = errors.NON_LEAF, Refusal(event.site, RefusalKind.NON_LEAF, subject)
+
+    @on(events.Crashed)
+    def crashed(self, event: events.Crashed) -> None:
+        facts, text = self.facts, str(event.error)
+        if self._last and self._last[0] in text:
+            (_, refusal), self._last = self._last, None
+            self.report(refusal, refusal.subject)
+        elif errors.UNFINISHED_REDUCTION in text:
+            waiting = facts.leaves.trainable_now & ~facts.paths.last_filled & ~facts.leaves.retired
+            self.report(UnfinishedReduction(facts.grads.last_backward, waiting))
+
+
+def _subject(sources: Sequence[Op | None]) -> Op | None:
+    """The operand that a refusal is about: one made in inference mode, or else the first."""
+    known = [source for source in sources if source]
+    inferred = (s for s in known if any(cut.kind is CutKind.INFERENCE for cut in s.detached_leaves))
+    return next(inferred, known[0] if known else None)
+
+
+class NoneReads(Detector):
+    """Remembers the latest None that the program itself read."""
+
+    doing = "following a gradient that is None"
+    writes = (NoneRead,)
+    _last: NoneRead | None = None
+
+    @on(events.GradRead)
+    def read(self, event: events.GradRead) -> None:
+        own = event.context is GradContext.NONE and not event.site.via.endswith("._apply")
+        if event.gradient is None and own:
+            self._saw(event.site, self.state.op_of_tensor(event.tensor, event.site))
+
+    @on(events.AfterBackward)
+    def returned(self, event: events.AfterBackward) -> None:
+        if event.backward and not event.backward.accumulates:
+            for gradient, (_, subject) in zip(event.result, event.backward.inputs, strict=False):
+                if gradient is None:
+                    self._saw(event.backward.site, subject)
+
+    def _saw(self, site: Site, subject: Op | None) -> None:
+        index = subject.leaf if subject else None
+        was_there = index is not None and self.facts.paths.last_filled >> index & 1
+        cleared = self.state.grads.last_clear if was_there else None
+        self._last = NoneRead(site, None, subject, cleared)
+        if subject and subject.leaves and index is None and not site.torch_frame:
+            self.report(self._last)
+
+    @on(events.Crashed)
+    def crashed(self, event: events.Crashed) -> None:
+        read, error = self._last, event.error
+        of_none = isinstance(error, AttributeError | TypeError | RuntimeError) and "None" in str(
+            error
+        )
+        if not (read and read.site and of_none):
+            return
+        there = read.site.place
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            code = frame.f_code
+            if code.co_filename != there.file:
+                continue
+            if lookup.is_in_statement(there, line) or lookup.uses_result(there, line):
+                place = Place(there.file, line, function=code.co_qualname)
+                crashed = read.site if lookup.is_in_statement(there, line) else Site(place)
+                self.report(replace(read, crashed=crashed), read.subject)
+                self._last = None
+                return

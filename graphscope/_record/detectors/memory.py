@@ -10,12 +10,12 @@ from operator import attrgetter
 from torch import Tensor, UntypedStorage, nn, strided
 
 from graphscope._facts.flow import Op
-from graphscope._facts.memory import Keeper, MemoryFacts
+from graphscope._facts.graph import Keeper, MemoryFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.saved_bytes import kept_by
+from graphscope._record.intercept.nodes import kept_by
 from graphscope._record.state.pack_hooks import SAVES
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of

@@ -11,7 +11,7 @@ from torch import nn
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
-from graphscope._facts.modes import (
+from graphscope._facts.incidents import (
     DropoutLost,
     DroppedInEval,
     ModeFacts,
@@ -23,7 +23,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, patches, variables
 from graphscope._record.intercept.frames import stack
-from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.operators import Invocation
 from graphscope._record.state.shared import State
 
 _TRAIN = nn.Module.train.__code__

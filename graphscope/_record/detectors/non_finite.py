@@ -14,7 +14,7 @@ from torch import Tensor
 from graphscope._facts import operations
 from graphscope._facts.chain import Loss
 from graphscope._facts.flow import LeafSet, Op, union
-from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, Stage
+from graphscope._facts.non_finite import NonFinite, NonFiniteFacts, NonFiniteOrigin, OriginKind
 from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -23,8 +23,8 @@ from graphscope._record.detectors._ranges import Ranges
 from graphscope._record.events import Moment
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
-from graphscope._record.intercept.invocation import Invocation
 from graphscope._record.intercept.norms import DeferredScalar, badness
+from graphscope._record.intercept.operators import Invocation
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
@@ -33,7 +33,7 @@ _GUARDS = ("isfinite", "isnan", "isinf", "item", "float")
 
 
 class NonFiniteValues(Detector):
-    """Gathers origins as a step runs, since the first NaN spoils every step after it.
+    """Gathers origins as a step runs, since the first NaN spreads to every step after it.
 
     Whether there is a NaN is measured on the loss and the gradients. The origins only say where.
     """
@@ -45,7 +45,7 @@ class NonFiniteValues(Detector):
         super().__init__(state)
         self._own = self.facts.section(NonFiniteFacts)
         self._ahead: list[NonFiniteOrigin] = []  # of a forward pass whose backward is to come
-        self._origins: dict[Stage, NonFiniteOrigin] = {}  # of what is in `.grad` now
+        self._origins: dict[OriginKind, NonFiniteOrigin] = {}  # of what is in `.grad` now
         self._bad_loss: Loss | None = None
         self._arrived: LeafSet = 0  # with a NaN or an infinity, and not changed since
         self._seen_left: LeafSet = 0
@@ -94,7 +94,7 @@ class NonFiniteValues(Detector):
         self._ranges.input_measured((call, position), op, source, (low, high), tensor)
         level = max(badness(low), badness(high))
         if level > bool(position):  # infinities in a later operand may well be a mask
-            origin = NonFiniteOrigin(Stage.DATA, op.site, op, level, source)
+            origin = NonFiniteOrigin(OriginKind.DATA, op.site, op, level, source)
             self.later([], lambda _: self._note_ahead(origin))
 
     def _note_ahead(self, origin: NonFiniteOrigin) -> None:
@@ -109,13 +109,17 @@ class NonFiniteValues(Detector):
         in_time = event.output.is_cpu or self.state.scalars.may_wait
         if not (in_time and "Softmax" in event.name):
             tolerated = in_time or event.op.name in operations.GIVES_LOG_PROBABILITIES
-            self._suspect(Stage.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated)
+            self._suspect(
+                OriginKind.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated
+            )
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
         self.hook(event.node, functools.partial(self._passed, event.op))
 
-    def _suspect(self, stage: Stage, op: Op, reading: DeferredScalar, *, tolerated: bool) -> None:
+    def _suspect(
+        self, stage: OriginKind, op: Op, reading: DeferredScalar, *, tolerated: bool
+    ) -> None:
         def came(numbers: Numbers) -> None:
             if badness(numbers[0]) > tolerated:
                 self._note_ahead(NonFiniteOrigin(stage, op.site, op, badness(numbers[0])))
@@ -135,9 +139,9 @@ class NonFiniteValues(Detector):
             if any(map(badness, after)) and not any(map(badness, before)):
                 overflow = is_half and max(filter(None, before), default=0) >= 1
                 origin = NonFiniteOrigin(
-                    Stage.BACKWARD, op.site, op, max(map(badness, after)), None, overflow
+                    OriginKind.BACKWARD, op.site, op, max(map(badness, after)), None, overflow
                 )
-                self._origins.setdefault(Stage.BACKWARD, origin)
+                self._origins.setdefault(OriginKind.BACKWARD, origin)
 
         self.later([*incoming, *outgoing], came)
 
@@ -167,7 +171,7 @@ class NonFiniteValues(Detector):
                 self._origins.setdefault(origin.stage, origin)
         if badness(loss.value):
             self._bad_loss = self._bad_loss or loss
-            self.hurry()
+            self.read_eagerly()
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:
@@ -183,7 +187,7 @@ class NonFiniteValues(Detector):
         if tensor.numel() != 1 or source.id < self.state.clock.last_backward:
             return
         self._tested, value = source, norms.number(tensor)
-        if self.state.scalars.is_hurried:
+        if self.state.scalars.reads_eagerly:
             (value,) = norms.resolve([value])
         found = first_non_finite(self.state, source, [tensor]) if badness(value) else None
         loss = Loss(event.invocation.call.site, source, self.state.clock.step_under_way, False)
@@ -273,14 +277,14 @@ class NonFiniteValues(Detector):
 
     def _origin(self) -> NonFiniteOrigin | None:
         origins = self._origins
-        early = [each for stage, each in origins.items() if stage is not Stage.BACKWARD]
+        early = [each for stage, each in origins.items() if stage is not OriginKind.BACKWARD]
         first = min(
             early, key=lambda each: (each.op.id if each.op else 0, each.stage.value), default=None
         )
         if self._bad_loss:
             return first
-        edit = NonFiniteOrigin(Stage.EDIT, self._edit, None) if self._edit else None
-        return origins.get(Stage.BACKWARD) or first or (None if self._length else edit)
+        edit = NonFiniteOrigin(OriginKind.EDIT, self._edit, None) if self._edit else None
+        return origins.get(OriginKind.BACKWARD) or first or (None if self._length else edit)
 
     def _keep(self, found: NonFinite) -> None:
         self._own.count += 1

@@ -1,15 +1,17 @@
-"""What each optimizer's steps had to work with: gradients to apply, and state to go on from."""
+"""What each optimizer's steps had to work with, and whether the next forward pass saw them."""
 
 from __future__ import annotations
 
-from graphscope._facts.flow import Op
-from graphscope._facts.gradients import Tally
-from graphscope._facts.incidents import StepWithoutGradients
-from graphscope._facts.places import Site
-from graphscope._facts.training import Optimizer, StepFacts
+import sys
+
+from graphscope._facts.flow import LeafSet, Op
+from graphscope._facts.incidents import StaleCast, StepWithoutGradients
+from graphscope._facts.places import Place, Site
+from graphscope._facts.training import Optimizer, StepFacts, Tally
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
+from graphscope._record.intercept import compat, nodes
 from graphscope._record.state.shared import State
 
 
@@ -78,10 +80,10 @@ class Steps(Detector):
             self._own.beside[fact] = self._own.beside.get(fact, 0) | self.facts.paths.last_filled
         root, held = self._loss_of_nothing_held, update.leaves & self.facts.leaves.trainable_now
         if root and root.id > self.state.clock.last_update:
-            lost = tuple(
+            detached = tuple(
                 (cut, mask & held) for cut, mask in root.detached_leaves.items() if mask & held
             )
-            self.report(StepWithoutGradients(update.site, lost))
+            self.report(StepWithoutGradients(update.site, detached))
 
     def _note_rebuild(self, update: Update, fact: Optimizer) -> None:
         """Count a new optimizer that takes up the same training, with its state gone."""
@@ -97,3 +99,39 @@ class Steps(Detector):
         searches = update.backwards > 1  # as LBFGS does, all by itself
         if not reloaded and not searches and any(optimizer.state.values()):
             self._own.fresh_starts[fact] += 1
+
+
+class StaleCasts(Detector):
+    """Walks a graph only if an update has run inside an autocast block, whose cache outlives it."""
+
+    doing = "looking for stale copies of weights"
+    writes = (StaleCast,)
+    _updated: LeafSet = 0
+    _first_node = 0  # the sequence number after that update
+    _update: tuple[Site, tuple[Place, ...]] | None = None
+
+    @on(events.AfterUpdate)
+    def updated(self, event: events.AfterUpdate) -> None:
+        if event.update.unapplied and compat.autocast_may_cache():
+            self._updated |= event.update.unapplied
+            self._first_node = compat.sequence_number()
+            self._update = event.update.site, self.state.frames.callers(sys._getframe(1))
+
+    @on(events.BeforeBackward)
+    def before(self, event: events.BeforeBackward) -> None:
+        this, stale = event.backward, 0
+        if not (self._update and this.root.leaves & self._updated):
+            return
+        for node, op, _ in nodes.walk(this.nodes, self.state.key):
+            is_old = compat.sequence_number_of(node) < self._first_node
+            if (
+                is_old
+                and op
+                and op.id > self.state.clock.last_update
+                and nodes.name_of(node) == "ToCopy"
+            ):
+                source = self.state.op_of_edge(nodes.pin(node)[0][0])
+                stale |= source.leaves if source and source.leaf is not None else 0
+        if stale & self._updated:
+            self.report(StaleCast(self._update[0], stale & self._updated, self._update[1]))
+        self._updated &= ~this.root.leaves

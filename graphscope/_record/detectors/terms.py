@@ -11,25 +11,24 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Op, Term
-from graphscope._facts.places import Site
-from graphscope._facts.terms import (
+from graphscope._facts.flow import DetachedTerm, Op
+from graphscope._facts.losses import (
     TOO_MANY_TERMS,
     Addend,
     LossKey,
     LossTerm,
-    Stage,
     TermFacts,
     TermKey,
+    TermValue,
 )
+from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.detectors._detached_terms import detached_term
+from graphscope._record.detectors._sums import Combination, Part, combination, detached_term
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
-from graphscope._record.state.sums import Combination, Part, combination
 
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
@@ -133,7 +132,7 @@ class Terms(Detector):
         if len(self._keys) > _MAX_STEPS:
             self._keys.clear()
 
-    def _take_apart(self, loss: Part, detached: set[Term]) -> list[Addend]:
+    def _take_apart(self, loss: Part, detached: set[DetachedTerm]) -> list[Addend]:
         tree = self._tree(loss)
         self._in_loss.update(part.op.site for part, *_ in tree if part.op)
         sums = Counter(step.made.op.site for step in tree if step.made and step.made.adds)
@@ -241,7 +240,7 @@ def _positions(tree: list[_Step]) -> dict[int, int]:
     return positions
 
 
-def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[Stage]:
+def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[TermValue]:
     """Each step's value, and its weight in the outermost sum. Unknown numbers work as NaN."""
     values, factors = numbers[::2], [math.nan if n is None else n for n in numbers[1::2]]
     below: defaultdict[int | None, list[int]] = defaultdict(list)
@@ -265,8 +264,13 @@ def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[Stage]:
                 values[at] = _former(values[above], factors[at], others)
         weights.append(weight)
         in_sum.append(is_summed)
-        value, size = values[at], Stage(part.op, None, None).size  # a vector was read as its mean
-        yield Stage(part.op, value and value * size, None if math.isnan(weight) else weight / size)
+        value, size = (
+            values[at],
+            TermValue(part.op, None, None).size,
+        )  # a vector was read as its mean
+        yield TermValue(
+            part.op, value and value * size, None if math.isnan(weight) else weight / size
+        )
 
 
 def _former(
@@ -279,6 +283,6 @@ def _former(
     return (result - rest) / factor
 
 
-def _fill_in(found: list[tuple[Addend, list[int]]], stages: list[Stage]) -> None:
+def _fill_in(found: list[tuple[Addend, list[int]]], stages: list[TermValue]) -> None:
     for addend, chain in found:
         addend.stages = tuple(stages[at] for at in chain)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from graphscope._facts.flow import Shape
-from graphscope._facts.incidents import Refused
+from graphscope._facts.incidents import RefusalKind
 
 FREED = "backward through the graph a second time"
 MODIFIED = "modified by an inplace operation"
@@ -18,10 +18,10 @@ NON_LEAF = "can't optimize a non-leaf Tensor"
 NOT_PROBABILITIES = "elements of input should be between 0 and 1"
 UNFINISHED_REDUCTION = "Expected to have finished reduction in the prior iteration"
 REFUSALS = {
-    Refused.LEAF_WRITE: r"leaf Variable that requires grad is being used in an in-place",
-    Refused.VIEW_WRITE: r"(is a view|view was created) .* modified inplace",
-    Refused.NUMPY: r"Can't call numpy\(\) on Tensor that requires grad",
-    Refused.INFERENCE_TENSOR: r"Inference tensors cannot be saved for backward",
+    RefusalKind.LEAF_WRITE: r"leaf Variable that requires grad is being used in an in-place",
+    RefusalKind.VIEW_WRITE: r"(is a view|view was created) .* modified inplace",
+    RefusalKind.NUMPY: r"Can't call numpy\(\) on Tensor that requires grad",
+    RefusalKind.INFERENCE_TENSOR: r"Inference tensors cannot be saved for backward",
 }
 _VERSIONS = re.compile(
     r"operation: \[(\S+) \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S

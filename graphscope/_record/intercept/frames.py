@@ -40,7 +40,7 @@ class Owner(enum.Enum):
 _USER, _LIBRARY, _IN_TORCH = Owner.USER, Owner.LIBRARY, Owner.TORCH
 
 
-class Context(enum.Enum):
+class GradContext(enum.Enum):
     """Code whose dealings with gradients have a known meaning."""
 
     NONE = enum.auto()
@@ -62,19 +62,19 @@ def owner_of(file: str) -> Owner:
     return Owner.USER
 
 
-def _context_of(code: CodeType) -> Context:
+def _context_of(code: CodeType) -> GradContext:
     if code.co_name == "zero_grad":
-        return Context.ZERO_GRAD
+        return GradContext.ZERO_GRAD
     if not code.co_filename.startswith(_TORCH):
-        return Context.NONE
+        return GradContext.NONE
     path = code.co_filename.removeprefix(_TORCH)
     if path.startswith("optim" + os.sep):
-        return Context.OPTIMIZER
+        return GradContext.OPTIMIZER
     if path.startswith(os.path.join("distributed", "fsdp", "_")):
-        return Context.SHARDING
+        return GradContext.SHARDING
     if path.endswith("grad_scaler.py"):
-        return Context.SCALER
-    return Context.CLIP if path.endswith("clip_grad.py") else Context.NONE
+        return GradContext.SCALER
+    return GradContext.CLIP if path.endswith("clip_grad.py") else GradContext.NONE
 
 
 class _Code:
@@ -110,7 +110,7 @@ class Point:
 
     place: Place
     owner: Owner
-    context: Context
+    context: GradContext
     invoke: Callable[[Any, Any, Any], Any] | None = None
     own_call: CallSite | None = None  # the only one, if the line is the user's
     calls: dict[_Stack, CallSite] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class CallSite:
     """A point as reached from one line of the user's, with what was learnt there before."""
 
     site: Site
-    context: Context
+    context: GradContext
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
     inspected: int = NEVER  # the clock's phase when its result was last `OpInspected`

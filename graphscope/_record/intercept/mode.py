@@ -14,26 +14,33 @@ from torch.overrides import TorchFunctionMode
 
 from graphscope._facts import gaps
 from graphscope._facts.record import Facts
+from graphscope._record.bus import ErrorGuard
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import is_jit_tracing, no_torch_function, transform_level
 from graphscope._record.intercept.frames import (
     DISPATCHER,
-    Context,
     Frames,
+    GradContext,
     is_debugging,
     trampoline,
     true_caller,
 )
-from graphscope._record.intercept.guard import ErrorGuard
-from graphscope._record.intercept.invocation import Invocation, Observer, Raised
-from graphscope._record.intercept.operators import CallType, Operator, is_pointwise, operator_for
+from graphscope._record.intercept.operators import (
+    CallType,
+    Invocation,
+    Observer,
+    Operator,
+    Raised,
+    is_pointwise,
+    operator_for,
+)
 
 # Most of what optimizers and clipping do is of no interest, and they do it for every parameter.
 _WANTED_IN = {
-    Context.OPTIMIZER: (CallType.IS_LEAF, CallType.GET_GRAD, CallType.SET_GRAD),
-    Context.CLIP: (CallType.GET_GRAD,),
+    GradContext.OPTIMIZER: (CallType.IS_LEAF, CallType.GET_GRAD, CallType.SET_GRAD),
+    GradContext.CLIP: (CallType.GET_GRAD,),
 }
-_PLAIN = Context.NONE
+_PLAIN = GradContext.NONE
 _recording: list[Mode] = []  # several, if traces are nested
 
 

@@ -1,16 +1,19 @@
-"""From a function that the mode is shown to its name and its observer."""
+"""From a function that the mode is shown to its name, its observer, and what that is handed."""
 
 from __future__ import annotations
 
 import enum
 import functools
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, TypeAlias
 
 import torch
 
 from graphscope._facts import operations
 from graphscope._record.intercept import compat
+from graphscope._record.intercept.frames import CallSite
 
 # Properties that compute something. Every other one is metadata, as are these methods.
 _COMPUTED = operations.named("T mT H mH real imag data grad is_leaf")
@@ -125,3 +128,26 @@ def is_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None)
     overloads = (getattr(packet, each) for each in getattr(packet, "overloads", list)())
     return any(torch.Tag.pointwise in each.tags for each in overloads)
+
+
+@dataclass(slots=True)
+class Invocation:
+    """The function, where it was called from, and its arguments."""
+
+    operator: Operator
+    call: CallSite
+    frame: FrameType
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Raised:
+    """Sent in place of a result. Throwing the exception in would add to its traceback."""
+
+    error: BaseException
+
+
+# An observer looks at the arguments, yields once while torch does the work, and gets the result.
+Observation: TypeAlias = Generator[None, Any, None]
+Observer: TypeAlias = Callable[[Invocation], Observation]

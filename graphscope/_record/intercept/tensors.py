@@ -1,16 +1,19 @@
-"""Looking at tensors without disturbing them."""
+"""Looking at tensors without disturbing them, and without keeping them alive."""
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from graphscope._facts.flow import Shape
 from graphscope._record.intercept import compat
+
+# Looking at tensors without disturbing them.
 
 _SHORT = 64
 _SCALARS = frozenset({int, float, bool, type(None)})
@@ -70,3 +73,19 @@ def is_plain(tensor: Tensor) -> bool:
     """An ordinary dense tensor, on which any operation is local and means what it says."""
     dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
     return type(tensor) in (Tensor, nn.Parameter) and dense
+
+
+# Weak references that keep a table up to date.
+#
+# Their callbacks run no Python code. A signal handler can run inside any that does, and Python
+# discards what a callback raises: the program would lose a Ctrl-C.
+
+T = TypeVar("T")
+
+
+def drop_on_death(thing: T, table: dict[int, Any], key: int) -> weakref.ref[T]:
+    return weakref.ref(thing, functools.partial(table.pop, key))
+
+
+def add_on_death(thing: T, table: dict[int, object], key: int) -> weakref.ref[T]:
+    return weakref.ref(thing, functools.partial(table.__setitem__, key))

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from graphscope._facts.flow import CutKind
 from graphscope._facts.incidents import Bypass, Write
 from graphscope._record import events
-from graphscope._record.intercept import compat, fingerprints, nodes
-from graphscope._record.intercept.frames import Context, stack
-from graphscope._record.intercept.invocation import Invocation, Observation, Raised
-from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.intercept import compat, nodes, samples
+from graphscope._record.intercept.frames import GradContext, stack
+from graphscope._record.intercept.operators import Invocation, Observation, Raised
+from graphscope._record.observers.meters import GradMeter
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.cuts import sever
 from graphscope._record.state.leaves import can_track
@@ -38,10 +38,10 @@ class Attributes:
         gradient = yield
         (tensor,), site, context = invocation.args, invocation.call.site, invocation.call.context
         grads = self._grads
-        if context is Context.OPTIMIZER:
+        if context is GradContext.OPTIMIZER:
             self._updates.optimizer_reads()
             return
-        if context is Context.ZERO_GRAD:
+        if context is GradContext.ZERO_GRAD:
             self._updates.clearing(invocation, self._leaves.find(tensor))
         if isinstance(gradient, Raised):
             return
@@ -51,17 +51,17 @@ class Attributes:
             if gradient is not None and (retained := self._flow.source(tensor, site)):
                 grads.read(retained.leaves)  # the backward was for this, as in Grad-CAM
             return
-        if context is Context.ZERO_GRAD and leaf.bit & grads.unapplied & ~grads.stepping:
+        if context is GradContext.ZERO_GRAD and leaf.bit & grads.unapplied & ~grads.stepping:
             self._updates.notice_unseen(tensor, site)
         if gradient is not None and (record := self._storages.of(gradient)):
             record.gradient_of |= leaf.bit
-        if context is Context.CLIP and compat.is_clipping(stack(invocation.frame)):
+        if context is GradContext.CLIP and compat.is_clipping(stack(invocation.frame)):
             grads.clip(leaf.bit, site.plain)
-        elif context is Context.SCALER:
+        elif context is GradContext.SCALER:
             grads.unscale(leaf.bit)
-        elif context is not Context.ZERO_GRAD and gradient is not None:
+        elif context is not GradContext.ZERO_GRAD and gradient is not None:
             grads.read(leaf.bit)
-            if leaf.bit & ~self._facts.grads.held and context is Context.NONE:
+            if leaf.bit & ~self._facts.grads.held and context is GradContext.NONE:
                 self._state.data.note_gradient(gradient, site)
             if leaf.bit & grads.unapplied & ~self._facts.grads.held:
                 self._meter.read(leaf, gradient)
@@ -91,7 +91,7 @@ class Attributes:
         if isinstance((yield), Raised) or not can_track(tensor):
             return
         assigns, site = value and value[0] is not None, invocation.call.site
-        fresh = self._grads.unapplied
+        unapplied = self._grads.unapplied
         if assigns and tensor.is_leaf:
             leaf = self._leaves.entry(tensor).leaf
             self._grads.assign(leaf.bit)
@@ -100,7 +100,7 @@ class Attributes:
             self._grads.clear(leaf.bit, site, to_none=True)
         else:
             return
-        self._updates.gradient_changed(site, leaf.bit, leaf.bit & fresh)
+        self._updates.gradient_changed(site, leaf.bit, leaf.bit & unapplied)
 
     def observe_set_data(self, invocation: Invocation) -> Observation:
         """`x.data = new` changes what a graph saved under it, with no version to show it."""
@@ -111,7 +111,7 @@ class Attributes:
         site, old = invocation.call.site, storage_of(tensor)
         source = self._flow.source(new, site)
         before = (
-            fingerprints.take(old) if old is not None and self._state.clock.graph_waits else None
+            samples.fingerprint(old) if old is not None and self._state.clock.graph_waits else None
         )
         earlier, leaf = self._storages.find(tensor), self._leaves.find(tensor)
         if leaf:

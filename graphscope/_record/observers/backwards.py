@@ -12,17 +12,16 @@ from torch import Tensor
 from graphscope._facts import gaps
 from graphscope._facts.chain import Loss
 from graphscope._facts.flow import CutKind, LeafSet, Op, union
-from graphscope._facts.gradients import Accumulation
 from graphscope._facts.graph import Saved
-from graphscope._facts.training import Leaf
+from graphscope._facts.training import Accumulation, Leaf
 from graphscope._record import events
 from graphscope._record.events import Backward
+from graphscope._record.identify import scan_variables
 from graphscope._record.intercept import compat, nodes, samples, tensors
 from graphscope._record.intercept.frames import stack
-from graphscope._record.intercept.invocation import Invocation, Observation, Raised
 from graphscope._record.intercept.norms import DeferredScalar
-from graphscope._record.observers.grad_meter import GradMeter
-from graphscope._record.observers.variables import scan_variables
+from graphscope._record.intercept.operators import Invocation, Observation, Raised
+from graphscope._record.observers.meters import GradMeter
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.pack_hooks import SAVES
 from graphscope._record.state.shared import State

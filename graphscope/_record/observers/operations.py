@@ -15,17 +15,16 @@ from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Bypass
 from graphscope._record import events
 from graphscope._record.intercept import compat, nodes, norms, tensors
-from graphscope._record.intercept.frames import NEVER, Context
-from graphscope._record.intercept.invocation import Invocation, Observation, Raised
-from graphscope._record.intercept.operators import Operands
+from graphscope._record.intercept.frames import NEVER, GradContext
+from graphscope._record.intercept.operators import Invocation, Observation, Operands, Raised
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.cuts import mark, note_added_back, note_value, sever
-from graphscope._record.state.pack_hooks import SAVES, Scope
+from graphscope._record.state.pack_hooks import SAVES, HookScope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 
 # An enum's attributes are slow to read.
-_ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, Context.NONE
+_ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, GradContext.NONE
 _MAX_VARIANTS = 256  # of one line, such as that of a sum over whichever experts were chosen
 _SAMPLERS = {"normal", "bernoulli", "poisson"}
 
@@ -39,7 +38,7 @@ class _Finished:
     sources: list[Op | None]  # of the operands, and then of numbers that came back into torch
     outputs: list[Tensor]
     written: Sequence[Tensor] = ()  # the operands whose version has changed
-    scope: Scope | None = None
+    scope: HookScope | None = None
 
 
 class Operations:
@@ -173,12 +172,12 @@ class Operations:
 
     def _in_context(self, invocation: Invocation) -> None:
         context, args = invocation.call.context, invocation.args
-        if context is Context.SHARDING:
+        if context is GradContext.SHARDING:
             self._modules.meet(invocation.frame)
             if invocation.operator.name == "split":
                 self._flat_views.splitting(args[0])
         elif (
-            context is Context.SCALER
+            context is GradContext.SCALER
             and invocation.operator.name == "mul"
             and args[0].requires_grad
         ):
@@ -200,15 +199,15 @@ class Operations:
     def _record(self, done: _Finished) -> Op | None:
         """Give each new value its Op: one for those on the graph, and one for the others."""
         invocation, operands, sources = done.invocation, done.operands, done.sources
-        live = dead = None
+        graph_op = off_graph_op = None
         on_graph, off_graph, new_nodes = [], [], []
         for output in done.outputs:
             node = self._new_node(output, operands, done.written) if output.requires_grad else None
             if node is not None:
-                if (known := self._flow.op_of(node)) and known is not live:
+                if (known := self._flow.op_of(node)) and known is not graph_op:
                     continue  # an operand, handed back as it was
-                live = live or self._on_graph(invocation, operands, sources, output, node)
-                self._flow.attach(node, live)
+                graph_op = graph_op or self._on_graph(invocation, operands, sources, output, node)
+                self._flow.attach(node, graph_op)
                 on_graph.append(output)
                 new_nodes.append(node)
                 if done.scope:
@@ -217,21 +216,23 @@ class Operations:
             handed_back, is_written = _among(output, operands), _among(output, done.written)
             if handed_back and not is_written and invocation.operator.name != "detach_":
                 continue
-            dead = dead or self._off_graph(done, output)
+            off_graph_op = off_graph_op or self._off_graph(done, output)
             off_graph.append(output)
             if not handed_back and tensors.is_true_leaf(output):
-                self._leaves.created(output, invocation.call.site, None if dead.is_data else dead)
-            elif dead.is_data:
-                self._data.hold(output, dead, written=is_written)
+                self._leaves.created(
+                    output, invocation.call.site, None if off_graph_op.is_data else off_graph_op
+                )
+            elif off_graph_op.is_data:
+                self._data.hold(output, off_graph_op, written=is_written)
             elif id(output) not in self._leaves.entries:
-                self._flow.hold(output, dead)
-        for op, outputs in ((live, on_graph), (dead, off_graph)):
+                self._flow.hold(output, off_graph_op)
+        for op, outputs in ((graph_op, on_graph), (off_graph_op, off_graph)):
             if op and len(outputs) > 1:
                 self._flow.note_results(op, outputs)
             if op and self._wants_all:
-                made = new_nodes if op is live else [None] * len(outputs)
+                made = new_nodes if op is graph_op else [None] * len(outputs)
                 self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, made))
-        op = live or (None if dead is None or dead.is_data else dead)
+        op = graph_op or (None if off_graph_op is None or off_graph_op.is_data else off_graph_op)
         if op and not invocation.call.recorded:
             self._escapes.track(invocation.call)
         return op
@@ -313,8 +314,8 @@ class Operations:
         op.dtype, op.gradless = tensors.dtype_name(output.dtype), not torch.is_grad_enabled()
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
-            live = (source for source in sources if source and source.leaves)
-            note_value(cut, min(live, key=lambda source: source.leaf is not None))
+            graph_op = (source for source in sources if source and source.leaves)
+            note_value(cut, min(graph_op, key=lambda source: source.leaf is not None))
             sever(op, cut)
         elif op.is_data:
             op.sees_data |= math.prod(shape) > 1
@@ -341,3 +342,25 @@ def _changed(
         storage = storage_of(tensor)
         distinct.setdefault(id(tensor if storage is None else storage), tensor)
     return list(distinct.values())
+
+
+# The observer of `.item()`, `.numpy()` and the other ways out of torch.
+
+
+def observe_escape(state: State, invocation: Invocation) -> Observation:
+    tensor, site = invocation.args[0], invocation.call.site
+    source = state.flow.source(tensor, site)
+    result = yield
+    if isinstance(result, Raised):
+        state.bus.emit(events.Refused(site, result.error, [source]))
+        return
+    if invocation.operator.name in operations.SHARES_MEMORY:
+        state.writes.expose(tensor)
+    # A loss that is read after its backward is a log entry.
+    if source and (source.id >= state.clock.last_backward or tensor.dim()):
+        state.escapes.escaped(
+            invocation, state.modules.current_call(invocation.frame), source, result
+        )
+    state.bus.emit(
+        events.Computed(invocation, None, [tensor], [source], []), invocation.operator.name
+    )

@@ -18,16 +18,15 @@ from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.events import Update
+from graphscope._record.identify import scan_variables
 from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.frames import stack
-from graphscope._record.intercept.invocation import Invocation, Observation
 from graphscope._record.intercept.mode import Mode
+from graphscope._record.intercept.operators import Invocation, Observation
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.grad_meter import GradMeter
+from graphscope._record.observers.meters import GradMeter, WeightMeter
 from graphscope._record.observers.step_sampler import StepSampler
-from graphscope._record.observers.variables import scan_variables
-from graphscope._record.observers.weight_meter import WeightMeter
 from graphscope._record.state.shared import State
 
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
@@ -114,9 +113,9 @@ class Updates:
         mask = union(leaf.bit for _, leaf in held)
         if record.fact is None or not record.steps or mask & ~record.fact.held:
             state.optimizers.register(optimizer, active=True)
-        site, fresh = state.frames.site(frame).plain, mask & state.grads.unapplied
+        site, unapplied = state.frames.site(frame).plain, mask & state.grads.unapplied
         update = Update(
-            site, mask, held, optimizer, record.fact, fresh, state.facts.clock.backwards
+            site, mask, held, optimizer, record.fact, unapplied, state.facts.clock.backwards
         )
         update.is_first = not record.steps
         self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
@@ -127,7 +126,7 @@ class Updates:
             self._stepping[id(optimizer)] = update, None
             return
         # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
-        if fresh and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
+        if unapplied and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
             self._measure(update)
         self._begin(update)
         # What torch's own step does is known, and it makes many calls for each parameter.

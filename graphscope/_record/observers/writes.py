@@ -8,9 +8,9 @@ from torch import Tensor
 
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.incidents import Write
-from graphscope._record.intercept.fingerprints import Fingerprint
-from graphscope._record.intercept.frames import Context
-from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.frames import GradContext
+from graphscope._record.intercept.operators import Invocation
+from graphscope._record.intercept.samples import Fingerprint
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.shared import State
 
@@ -74,7 +74,7 @@ class InPlaceWrites:
         is_part = mask == leaf.bit and tensor.numel() < math.prod(leaf.shape)
         if _clears(invocation) and not is_part:
             grads.clear(mask, call.site, to_none=False)
-        elif call.context is not Context.NONE:
+        elif call.context is not GradContext.NONE:
             return
         elif invocation.operator.name in _FILLS:
             grads.assign(mask)

@@ -14,8 +14,7 @@ from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.frames import Frames, Owner, owner_of, stack
-from graphscope._record.intercept.invocation import Invocation, Observation
-from graphscope._record.intercept.operators import CallType
+from graphscope._record.intercept.operators import CallType, Invocation, Observation
 from graphscope._record.intercept.variables import local_variables
 
 _MAX_OPEN_FUNCTIONS = 256

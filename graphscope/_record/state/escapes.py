@@ -17,7 +17,7 @@ from graphscope._facts.flow import NO_GRAPH, ModuleCall, Op, merge
 from graphscope._facts.places import Place
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.frames import CallSite, Frames
-from graphscope._record.intercept.invocation import Invocation
+from graphscope._record.intercept.operators import Invocation
 from graphscope._record.state.cuts import Cuts, note_value, sever
 from graphscope._record.state.flow import Flow
 from graphscope._record.state.storages import storage_of
@@ -88,10 +88,10 @@ class Escapes:
         """The escaped values that this call brings back in."""
         constructs = invocation.operator.name in _CONSTRUCTORS
         values = invocation.args if constructs else [a for a in invocation.args if _is_foreign(a)]
-        strangers = [t for t, op in zip(operands, known, strict=False) if op is None]
-        if not values and not strangers:
+        untracked = [t for t, op in zip(operands, known, strict=False) if op is None]
+        if not values and not untracked:
             return []
-        borrowed = [t for t in strangers if (s := storage_of(t)) is not None and not s.resizable()]
+        borrowed = [t for t in untracked if (s := storage_of(t)) is not None and not s.resizable()]
         if seen := list(self._by_identity(values)):
             return _marked(seen, recognised=True)
         adds = bool(values) and invocation.operator.name in operations.SUMS

@@ -30,11 +30,10 @@ from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Owner, owner_of
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
-from graphscope._record.state.data import DataValues
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves, can_track
 from graphscope._record.state.op_log import OpLog
-from graphscope._record.state.storages import Storages
+from graphscope._record.state.storages import DataValues, Storages
 
 _ORIGINALS = "graphscope.originals"
 STARTED = "graphscope.started"  # when a custom Function's forward began

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
-from graphscope._facts.gradients import Accumulation, Clip, GradFacts, Tally, Use
 from graphscope._facts.places import Site
+from graphscope._facts.training import Accumulation, Clip, GradFacts, Tally, Use
 from graphscope._record.intercept.norms import DeferredScalar
 
 MAX_OPEN = 16

@@ -26,11 +26,10 @@ from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf
 from graphscope._record import events
-from graphscope._record.bus import Bus
+from graphscope._record.bus import Bus, ErrorGuard
 from graphscope._record.intercept import compat, norms, tensors
-from graphscope._record.intercept.guard import ErrorGuard
-from graphscope._record.intercept.lifetimes import add_on_death, drop_on_death
 from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.intercept.tensors import add_on_death, drop_on_death
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.op_log import OpLog
@@ -62,7 +61,7 @@ compat.hide_from_dynamo(_Hook.__call__)
 
 
 @dataclass(slots=True)
-class Entry:
+class LeafEntry:
     """One live leaf tensor: its record, its Op, and what tells us of its death."""
 
     leaf: Leaf
@@ -87,7 +86,7 @@ class Leaves:
         guard: ErrorGuard,
         bus: Bus,
     ) -> None:
-        self.entries: dict[int, Entry] = {}  # by the tensor's id
+        self.entries: dict[int, LeafEntry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
         self.paused = False  # while `every=` leaves steps out
         self.guard = guard
@@ -152,11 +151,13 @@ class Leaves:
             op, leaf = entry.op, entry.leaf
             cut = self._facts.flow.cut(CutKind.FROZEN, "requires_grad = False", leaf.frozen_at)
             cut.leaves |= leaf.bit
-            lost = {cut: leaf.bit}
-            entry.frozen_op = Op(op.id, op.name, op.site, None, (), op.shape, 0, lost, leaf=op.leaf)
+            detached = {cut: leaf.bit}
+            entry.frozen_op = Op(
+                op.id, op.name, op.site, None, (), op.shape, 0, detached, leaf=op.leaf
+            )
         return entry.frozen_op
 
-    def entry(self, tensor: Tensor, site: Site | None = None) -> Entry:
+    def entry(self, tensor: Tensor, site: Site | None = None) -> LeafEntry:
         entry = self.entries.get(id(tensor))
         if entry is None:
             with self._lock:
@@ -213,12 +214,12 @@ class Leaves:
             entry.op.detached_leaves = self._rewrapped(source.detached_leaves, site)
         return leaf
 
-    def _rewrapped(self, lost: DetachedLeaves, site: Site) -> DetachedLeaves:
+    def _rewrapped(self, detached: DetachedLeaves, site: Site) -> DetachedLeaves:
         mark = self._facts.flow.cut(CutKind.REWRAP, "new leaf", site)
-        behind = union(lost.values())
+        behind = union(detached.values())
         mark.count += 1
         mark.leaves |= behind
-        return {**lost, mark: behind}
+        return {**detached, mark: behind}
 
     def toggled(self, tensor: Tensor, site: Site) -> None:
         entry = self.entry(tensor)
@@ -246,7 +247,7 @@ class Leaves:
             if leaf.is_parameter:
                 record.content = None
 
-    def _adopt(self, tensor: Tensor, site: Site | None) -> Entry:
+    def _adopt(self, tensor: Tensor, site: Site | None) -> LeafEntry:
         facts = self._facts
         shape, is_parameter = tensors.shape_of(tensor), isinstance(tensor, nn.Parameter)
         # The shape tells a line's parameters apart. That of an input changes with the batch.
@@ -276,18 +277,22 @@ class Leaves:
         self._log.append(op)
         return op
 
-    def _enter(self, tensor: Tensor, leaf: Leaf, op: Op, free_indices: FreeIndices | None) -> Entry:
+    def _enter(
+        self, tensor: Tensor, leaf: Leaf, op: Op, free_indices: FreeIndices | None
+    ) -> LeafEntry:
         entries, key = self.entries, id(tensor)
         hook, hooks = _Hook(self, leaf), compat.tensor_hooks(tensor)
         hooks[self] = hook
         finalizers = [drop_on_death(hook, entries, key)]
         if free_indices is not None:
             finalizers.append(add_on_death(hook, free_indices, leaf.index))
-        entries[key] = Entry(leaf, op, compat.address_of(tensor), finalizers, weakref.ref(hooks))
+        entries[key] = LeafEntry(
+            leaf, op, compat.address_of(tensor), finalizers, weakref.ref(hooks)
+        )
         (entries[key].version,) = tensors.versions([tensor])
         return entries[key]
 
-    def _unhook(self, entry: Entry) -> None:
+    def _unhook(self, entry: LeafEntry) -> None:
         entry.finalizers.clear()
         if (hooks := entry.hooks()) is not None:
             hooks.pop(self, None)

@@ -22,7 +22,7 @@ from graphscope._record import events
 from graphscope._record.bus import Bus
 from graphscope._record.intercept import compat, tensors, variables
 from graphscope._record.intercept.frames import Frames, Owner, owner_of, stack
-from graphscope._record.intercept.lifetimes import drop_on_death
+from graphscope._record.intercept.tensors import drop_on_death
 from graphscope._record.state.leaves import Leaves, can_track
 
 _MAX_DISTANCE = 10  # frames between an operation and its module's call

@@ -14,7 +14,7 @@ from graphscope._facts.places import Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept import compat
-from graphscope._record.intercept.lifetimes import drop_on_death
+from graphscope._record.intercept.tensors import drop_on_death
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves, can_track
 
@@ -31,7 +31,7 @@ class OptimizerRecord:
 
 
 class Optimizers:
-    """Knows each live optimizer by its `id`. The observer of updates and the survey feed it."""
+    """Knows each live optimizer by its `id`. `Updates` and `scan_variables` add to it."""
 
     def __init__(self, facts: Facts, leaves: Leaves, grads: GradState) -> None:
         self._facts = facts

@@ -21,9 +21,8 @@ from graphscope._facts.flow import BEFORE_THE_TRACE, Shape
 from graphscope._facts.incidents import Bypass
 from graphscope._facts.record import Facts
 from graphscope._record import events
-from graphscope._record.bus import Bus
+from graphscope._record.bus import Bus, ErrorGuard
 from graphscope._record.intercept import compat, tensors
-from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.operators import Operator
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.storages import StorageRecord, Storages, storage_of
@@ -32,7 +31,7 @@ SAVES = "graphscope.saves"
 
 
 @dataclass(eq=False)
-class Region:
+class CheckpointRegion:
     """One checkpointed call. Its recompute stops at its last save."""
 
     pack: int
@@ -46,16 +45,16 @@ class Save(NamedTuple):
     shape: Shape
     version: int
     checked: bool  # torch will compare versions
-    region: Region | None
+    region: CheckpointRegion | None
 
 
-class Scope(saved_tensors_hooks):
+class HookScope(saved_tensors_hooks):
     """The hooks around one operation, and what they saw."""
 
     saves: list[Save]
 
 
-class Saves:
+class PackHooks:
     """Makes the hooks that `Operations` pushes around one operation."""
 
     def __init__(
@@ -64,7 +63,7 @@ class Saves:
         self._facts = facts
         self._clock = clock
         self._storages = storages
-        self._region = Region(0)
+        self._region = CheckpointRegion(0)
         self.met_hooks = False
         self._emit = guard.guarded("following a checkpoint", bus.emit)
         self._note = guard.guarded("noting a saved tensor", self._note_save)
@@ -76,7 +75,7 @@ class Saves:
         self._facts.gap(gaps.UNREADABLE_SLOTS)
         return False
 
-    def scope(self, operator: Operator, operands: list[Tensor]) -> Scope | None:
+    def scope(self, operator: Operator, operands: list[Tensor]) -> HookScope | None:
         """The hooks that this operation needs, if any."""
         foreign = compat.foreign_hooks()
         self.met_hooks |= foreign is not None
@@ -89,7 +88,7 @@ class Saves:
         scope.saves = saves
         return scope
 
-    def _checking(self, saves: list[Save]) -> Scope:
+    def _checking(self, saves: list[Save]) -> HookScope:
         note = self._note
 
         def pack(tensor: Tensor) -> Any:
@@ -101,7 +100,7 @@ class Saves:
             finally:
                 hooks.__enter__()
 
-        return Scope(pack, _UNPACK)
+        return HookScope(pack, _UNPACK)
 
     def _delegating(
         self,
@@ -109,7 +108,7 @@ class Saves:
         saves: list[Save],
         theirs: Callable[[Tensor], Any],
         unpack: Callable[[Any], Tensor],
-    ) -> Scope:
+    ) -> HookScope:
         note, emit = self._note, self._emit
         recomputes = getattr(theirs, "__module__", None) == "torch.utils.checkpoint"
 
@@ -121,7 +120,7 @@ class Saves:
             return packed
 
         if not recomputes:
-            return Scope(pack, unpack)
+            return HookScope(pack, unpack)
 
         @functools.wraps(unpack)
         def recomputed(packed: Any) -> Tensor:
@@ -129,13 +128,13 @@ class Saves:
             emit(events.CheckpointUnpacked(tensor, packed))
             return tensor
 
-        return Scope(pack, recomputed)
+        return HookScope(pack, recomputed)
 
     def _note_save(self, saves: list[Save], tensor: Tensor, theirs: Any, packed: Any) -> None:
         region = None
         if getattr(theirs, "__module__", None) == "torch.utils.checkpoint":
             if self._region.pack != id(theirs):
-                self._region = Region(id(theirs))
+                self._region = CheckpointRegion(id(theirs))
             region = self._region
             region.last_save = self._clock.tick()
         elif getattr(theirs, "__module__", None) == __name__:

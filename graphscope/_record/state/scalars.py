@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from graphscope._record.bus import ErrorGuard
 from graphscope._record.intercept import norms
-from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.intercept.norms import DeferredScalar
 
 Numbers: TypeAlias = list[float | None]
@@ -29,20 +29,20 @@ class ScalarQueue:
         self._requests: deque[tuple[Sequence[DeferredScalar], Callable[[Numbers], None]]] = deque()
         self._on_device = False
         self._has_waited = False
-        self._hurried = 0
+        self._eager_reads = 0
 
     @property
     def may_wait(self) -> bool:
         """Whether the next loss will be known before its backward."""
-        return not self._has_waited or self._hurried > 0
+        return not self._has_waited or self._eager_reads > 0
 
     @property
-    def is_hurried(self) -> bool:
-        return self._hurried > 0
+    def reads_eagerly(self) -> bool:
+        return self._eager_reads > 0
 
-    def hurry(self) -> None:
+    def read_eagerly(self) -> None:
         """Something is wrong: wait for the device before each of the next backward passes."""
-        self._hurried = 8
+        self._eager_reads = 8
 
     def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """`then` must hold no tensor and no node."""
@@ -65,8 +65,8 @@ class ScalarQueue:
             then(list(itertools.islice(numbers, len(readings))))
 
     def before_backward(self, *, may_wait: bool) -> None:
-        allowed = (may_wait and not self._has_waited) or self._hurried > 0
-        self._hurried = max(self._hurried - 1, 0)
+        allowed = (may_wait and not self._has_waited) or self._eager_reads > 0
+        self._eager_reads = max(self._eager_reads - 1, 0)
         if allowed or not self._on_device or len(self._requests) > _MAX_WAITING:
             self.flush()
 

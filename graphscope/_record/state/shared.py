@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from graphscope._facts.record import Facts
-from graphscope._record.bus import Bus
+from graphscope._record.bus import Bus, ErrorGuard
 from graphscope._record.intercept.frames import Frames
-from graphscope._record.intercept.guard import ErrorGuard
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
-from graphscope._record.state.data import DataValues
 from graphscope._record.state.escapes import Escapes
 from graphscope._record.state.flat import FlatViews
 from graphscope._record.state.flow import Flow
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves
 from graphscope._record.state.modules import Modules
-from graphscope._record.state.op_log import OpLog
+from graphscope._record.state.op_log import OpLog, Requests
 from graphscope._record.state.optimizers import Optimizers
-from graphscope._record.state.pack_hooks import Saves
-from graphscope._record.state.requests import Requests
+from graphscope._record.state.pack_hooks import PackHooks
 from graphscope._record.state.scalars import ScalarQueue
-from graphscope._record.state.storages import Storages
+from graphscope._record.state.storages import DataValues, Storages
 from graphscope._record.state.writes import Writes
 
 
@@ -46,5 +43,5 @@ class State:
         self.flow = flow = Flow(facts, bus, clock, log, leaves, storages, cuts, grads, data)
         self.flat_views = FlatViews(leaves, self.modules, flow)
         self.writes = Writes(clock, storages)
-        self.saves = Saves(facts, clock, storages, guard, bus)
+        self.saves = PackHooks(facts, clock, storages, guard, bus)
         self.escapes = Escapes(frames, flow, cuts)

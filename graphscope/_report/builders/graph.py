@@ -16,9 +16,11 @@ from graphscope._facts.graph import OpGraph, Saved
 from graphscope._facts.models import BufferFacts
 from graphscope._facts.places import Place, Site
 from graphscope._facts.stats import Measured
+from graphscope._facts.values import ParamGroup, StepValues, ValueFacts
 from graphscope._report.claims import Claim, locate
-from graphscope._report.finding import Severity
+from graphscope._report.finding import Location, Severity
 from graphscope._report.graph import Call, Graph, Mark, Node, Role
+from graphscope._report.report import Change, Draw, Group, StepRecord
 from graphscope._source import lookup
 
 Target: TypeAlias = Op | Cut | Site | None
@@ -151,12 +153,16 @@ class _Builder:
         start = max([step.start, *(each for each in earlier if each < self._roots[0].id)])
         ops = [op for op in step.by_id.values() if op.id > start and op.leaf is None]
         first_live = next((op.id for op in ops if op.leaves), start)
-        is_fed = functools.partial(_is_fed, analysis)
-        fed = list(step.ancestors([*self._roots, *self._marks], is_fed))
-        computed = (op.id for op in fed if op.leaf is None and not op.is_data and op.id > start)
+        has_inputs = functools.partial(_has_inputs, analysis)
+        upstream = list(step.ancestors([*self._roots, *self._marks], has_inputs))
+        computed = (
+            op.id for op in upstream if op.leaf is None and not op.is_data and op.id > start
+        )
         first = min(computed, default=first_live)
         shown = set(
-            step.ancestors([*fed, *(op for op in ops if op.id >= first and not op.is_data)], is_fed)
+            step.ancestors(
+                [*upstream, *(op for op in ops if op.id >= first and not op.is_data)], has_inputs
+            )
         )
         used = {op.leaf for op in shown}
         unused = (leaf.index for leaf in analysis.leaves(analysis.parameters))
@@ -178,7 +184,7 @@ class _Builder:
             site = site if self._sketches else None  # a `diff` may have to blame its line
         for each in module.lineage() if module else ():
             self._modules[self._names.path(each)] = each.class_name
-        parents = dict.fromkeys(op.operands or op.parents) if _is_fed(analysis, op) else {}
+        parents = dict.fromkeys(op.operands or op.parents) if _has_inputs(analysis, op) else {}
         node = Node(
             op.id,
             role,
@@ -303,7 +309,7 @@ def _last_of_each(roots: list[Op]) -> list[Op]:
     return sorted({root.site: root for root in roots}.values(), key=lambda root: root.id)
 
 
-def _is_fed(analysis: Analysis, op: Op) -> bool:
+def _has_inputs(analysis: Analysis, op: Op) -> bool:
     """A buffer has no inputs. A leaf has if it was made from a value that loses its gradient."""
     if op.leaf is None:
         return op.id not in analysis.section(BufferFacts).owners
@@ -315,3 +321,52 @@ def _is_same_expression(earlier: Op, later: Op) -> bool:
         return False
     is_loop = earlier.site == later.site and earlier.module is later.module
     return earlier.site.place == later.site.place and not is_loop
+
+
+# The records of the first steps, from what `values=True` kept.
+
+
+def records(analysis: Analysis) -> tuple[StepRecord, ...]:
+    facts = analysis.section(ValueFacts)
+    steps, rest = facts.steps[:], facts.unfinished
+    # After the last update comes either a step that did not end, or only a log entry.
+    if rest and (rest.losses or not steps or analysis.facts.ending.error):
+        steps.append(rest)
+    return tuple(_record(analysis, step, number) for number, step in enumerate(steps, 1))
+
+
+def _record(analysis: Analysis, step: StepValues, number: int) -> StepRecord:
+    names, losses = analysis.names, [loss.value for loss in step.losses]
+    graph = publish_graph(analysis, replace(step.graph.copy(), step=number), sketches=True)
+    values = step.graph.values
+    checkpoints = {
+        op.module: values[n].checkpoint for n, op in step.graph.by_id.items() if n in values
+    }
+    return StepRecord(
+        graph,
+        sum(filter(None, losses)) + 0.0 if losses and None not in losses else None,
+        tuple(map(_group, step.groups)),
+        {
+            names.leaf(leaf): Change(change.value, group if group >= 0 else None)
+            for leaf, (group, change) in step.updates.items()
+            if change.value
+        },
+        {
+            names.member(module, name): Change(
+                held.value, None, _where(checkpoints.get(module) or module.called)
+            )
+            for (module, name), held in step.buffers.items()
+            if held.value
+        },
+        tuple(Draw(op.id, op.name, _where(op.site)) for op in step.draws),
+    )
+
+
+def _group(group: ParamGroup) -> Group:
+    optimizer, settings, stepped, scheduled = group
+    built = _where(optimizer.created)
+    return Group(optimizer.class_name, settings, built, locate(stepped.own), _where(scheduled))
+
+
+def _where(site: Site | None) -> Location | None:
+    return locate(site.own) if site else None

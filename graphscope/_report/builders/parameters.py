@@ -1,4 +1,4 @@
-"""The tables of parameters and of layers, in forward order."""
+"""The tables of parameters, of layers and of memory."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from graphscope._analysis.missing_grads import Unreached, blames, cover, unreach
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._facts.chain import Movement
 from graphscope._facts.flow import Cut, Module, union
+from graphscope._facts.graph import Keeper, MemoryFacts
 from graphscope._facts.models import ChecksumFacts
+from graphscope._facts.places import Place
 from graphscope._facts.stats import Stats
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._report.builders.graph import publish_graph
-from graphscope._report.builders.memory import saved_by_module
 from graphscope._report.claims import locate
-from graphscope._report.rows import FROZEN, LayerRow, ParameterRow
+from graphscope._report.report import FROZEN, LayerRow, MemoryRow, ParameterRow
 
 
 def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
@@ -203,3 +204,33 @@ def _other(analysis: Analysis, leaf: Leaf) -> str:
         return "not among the inputs that the backward asked about"
     used = leaf.bit & (facts.flow.used | facts.flow.used_in_forward)
     return _FATES[Unreached.UNSEEN if used or facts.has_untraced_ops else Unreached.NEVER_CALLED]
+
+
+def memory(analysis: Analysis) -> Iterator[MemoryRow]:
+    """A row for each line in each module, largest first. It points at the line's largest part."""
+    sizes: Counter[tuple[object, str]] = Counter()
+    places: dict[object, Place | None] = {}
+    for (site, module, _), size in _kept(analysis):
+        key: tuple[object, str] = (site and site.place[:2], analysis.names.path(module))
+        sizes[key] += size
+        places.setdefault(key, site and site.place)
+    for key, size in sizes.most_common():
+        place = places[key]
+        yield MemoryRow(place and locate(place), key[1], size)
+
+
+def saved_by_module(analysis: Analysis) -> dict[Module, int]:
+    """Each module's own bytes, without those of its children."""
+    sizes: Counter[Module] = Counter()
+    for keeper, size in _kept(analysis):
+        if keeper.module:
+            sizes[keeper.module] += size
+    return dict(sizes)
+
+
+def _kept(analysis: Analysis) -> Iterator[tuple[Keeper, int]]:
+    leaves = analysis.facts.leaves.all
+    for keeper, size in analysis.section(MemoryFacts).kept.most_common():
+        leaf = None if keeper.leaf is None else leaves[keeper.leaf]
+        if not (leaf and (leaf.is_parameter or leaf.bit & analysis.parameters)):
+            yield keeper, size

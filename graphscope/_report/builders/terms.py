@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import LeafSet, Op, union
+from graphscope._facts.losses import Addend, LossKey, LossTerm, TermFacts, TermValue
 from graphscope._facts.probing import TermGradient, TermGradients
-from graphscope._facts.terms import Addend, LossKey, LossTerm, Stage, TermFacts
 from graphscope._report.claims import locate
-from graphscope._report.rows import TermRow
+from graphscope._report.report import TermRow
 from graphscope._source import files, lookup
 
 
@@ -66,19 +66,19 @@ def _norm(analysis: Analysis, gradient: TermGradient | None) -> float | None:
     return norm * abs(innermost / named) if innermost is not None and named else None
 
 
-def _first_named(loss: Addend) -> Stage:
+def _first_named(loss: Addend) -> TermValue:
     named = (stage for stage in reversed(loss.stages) if _assigned_to(stage.op))
     return next(named, loss.stages[-1])
 
 
-def _whole(loss: Addend) -> Stage:
+def _whole(loss: Addend) -> TermValue:
     """A loss with no sum, as the user first named it: before any scaler or division."""
     stage = _first_named(loss)
     return stage._replace(weight=math.copysign(1 / stage.size, stage.weight or 1))
 
 
 def _name(analysis: Analysis, addend: Addend) -> str:
-    stages = addend.stages or (Stage(addend.origin, None, 1),)
+    stages = addend.stages or (TermValue(addend.origin, None, 1),)
     if addend.added_by is None and addend.stages:
         stages = (_whole(addend),)
     elif addend.key:
@@ -101,7 +101,7 @@ def _loop_name(analysis: Analysis, term: LossTerm) -> str:
     return f"sum of {_name(analysis, last)}"
 
 
-def _times(addend: Addend, stage: Stage, name: str) -> str:
+def _times(addend: Addend, stage: TermValue, name: str) -> str:
     """The name with its weight, which leaves out a mean or a sum over samples."""
     if stage.weight is None:
         return name

@@ -1,13 +1,15 @@
-"""What the checks say about a cut, whichever of them blames it."""
+"""What several checks say in the same way: of a cut, an overwritten tensor, or a layer."""
 
 from __future__ import annotations
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
-from graphscope._facts.flow import Cut, CutKind, LeafSet
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
+from graphscope._facts.incidents import Overwrite
 from graphscope._facts.places import Site
 from graphscope._report.hints import FixHint, Mistake
+from graphscope._report.names import shape_text
 from graphscope._source import lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
@@ -122,3 +124,23 @@ def hint(cut: Cut, rewrap: Cut | None) -> FixHint | None:
         new_leaf = rewrap.site.place if rewrap and rewrap.site else None
         return FixHint(Mistake.EXPLICIT_CUT, site.place, (new_leaf,))
     return FixHint(_MISTAKES[cut.kind], site.place) if site and cut.kind in _MISTAKES else None
+
+
+def subject(analysis: Analysis, overwrite: Overwrite) -> str:
+    """The user's name for the tensor."""
+    if overwrite.leaf is not None:
+        return f"`{analysis.names.leaf(overwrite.leaf)}`"
+    write = overwrite.first_write
+    name = lookup.subject_name(write.place) if write and not write.torch_frame else None
+    return f"`{name}`" if name else f"a {shape_text(overwrite.shape)} tensor"
+
+
+def built_layer(op: Op) -> Module | None:
+    """The outermost of torch's layers around it: a TransformerEncoder, and not its attention."""
+    layer = None
+    for module in op.module.lineage() if op.module else ():
+        if module.classes or module.class_name == "Sequential":
+            break
+        if not module.is_collection:
+            layer = module
+    return layer
