@@ -154,7 +154,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         what="the loss is" if found.in_loss else "the gradients hold",
         value="NaN" if is_nan else "an infinity",
     )
-    if stage is OriginKind.FORWARD and op and not _is_risky(op):
+    if stage is OriginKind.FORWARD and op and (op.name in operations.ATTENDS or not _is_risky(op)):
         fix = _forward_advice(analysis, op, is_nan)
     elif stage is None and analysis.facts.clock.unrecorded:
         fix = (
@@ -183,7 +183,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
 
 
 def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
-    """For an operation that has no singular point, and so no use for an epsilon."""
+    """For an operation that has no use for an epsilon."""
     inputs = [analysis.ops[each] for each in op.parents if each in analysis.ops]
     if any(0 in (each.shape or ()) for each in inputs):
         return "its input is empty, and a mean over no elements is NaN: skip this term then"

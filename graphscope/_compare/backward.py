@@ -214,10 +214,8 @@ def of_parameters(pair: StepPair, gradients: GradientPairs) -> Parting | None:
         parting.fix += "; after resuming, load the scheduler's state too" * bool(
             place is group.scheduled
         )
-    elif write := _odd_write(pair, node):
-        parting.spans.insert(0, parting.location)
-        parting.location = labelled(write.location, "the first value that differs")
-        parting.fix = "compare this line with the reference's update"
+    else:
+        blame_write(pair, parting)
     return parting
 
 
@@ -241,11 +239,15 @@ def _other_setting(ours: Group, theirs: Group) -> str | None:
     return next(differing, "class" if ours.optimizer != theirs.optimizer else None)
 
 
-def _odd_write(pair: StepPair, parameter: Node) -> Node | None:
-    """In an update that is written out, the first write to this weight that has no equal."""
-    writes = (n for n in parameter.users if not n.live and n.name.endswith("_") and n.location)
+def blame_write(pair: StepPair, parting: Parting) -> None:
+    """In an update that is written out, the first write to these weights that has no equal."""
+    weights = (n for n in pair.graph if n.role is Role.PARAMETER and n.name in parting.parameters)
+    writes = (n for weight in weights for n in weight.users if not n.live and n.name.endswith("_"))
     limit = max(10 * pair.round_off, 3 * pair.drift)
-    return next((node for node in writes if pair.match(node).distance > limit), None)
+    if write := next((n for n in writes if n.location and pair.match(n).distance > limit), None):
+        parting.spans.insert(0, parting.location)
+        parting.location = labelled(write.location, "the first value that differs")
+        parting.fix = "compare this line with the reference's update"
 
 
 def of_buffers(pair: StepPair) -> Parting | None:

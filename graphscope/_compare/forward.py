@@ -140,7 +140,7 @@ def _other_weights(pair: StepPair, weights: list[Node]) -> Parting | None:
         return Parting(
             "the initial weights", "The initial weights differ.", _SEED, parameters=names
         )
-    how = "Something changed them after the last update, or a little at a time in each."
+    how = "The parameters changed after the last update, or a little at a time in each."
     return Parting(
         "the weights", how, "look for a load, a copy or a weight decay", parameters=names
     )

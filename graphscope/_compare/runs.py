@@ -23,13 +23,16 @@ def compare(reference: Report, other: Report) -> Report:
     for name, report in (("reference", reference), ("other", other)):
         _check_has_values(name, report)
     drift, compared, earlier = 0.0, 0, set[object]()
-    parting = pair = None
+    parting: Parting | None = None
+    pair: StepPair | None = None
     for ours, theirs in zip(other.first_steps, reference.first_steps, strict=False):
         if drift > SAME:
             break  # from here on, round-off would hide anything
-        pair = StepPair(theirs, ours, drift)
+        previous, pair = pair, StepPair(theirs, ours, drift)
         gradients = backward.GradientPairs(pair)
         if parting := _parting(pair, gradients, earlier):
+            if previous and parting.location is None:
+                backward.blame_write(previous, parting)
             break
         drift = max(drift, gradients.apart)
         compared += sum(bool(node.value) and pair.agrees(node) for node in ours.graph)

@@ -130,8 +130,9 @@ class OpGraph(Dag[Op]):
         self.losses += later.losses
         self.saved |= later.saved
         # A leaf is in both. Its gradient is the one that its own optimizer applied.
-        self.values = later.values | self.values
-        self.values |= {number: later.values[number] for number in later.applied}
+        for number, measured in later.values.items():
+            if number in later.applied or number not in self.values:
+                self.values[number] = measured
         self.left_out += later.left_out
 
     @functools.cached_property

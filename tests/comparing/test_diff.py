@@ -140,3 +140,46 @@ def test_the_command_seeds_both_programs_and_has_the_outputs_of_run(script, cli,
     assert "Running train.py --twice for 5 steps" in other.stderr
     assert "divergence" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert cli("diff", "train.py", "missing.py").returncode == 2
+
+
+SMALL = """
+    torch.manual_seed(1)
+    x = torch.randn(8, 4)
+    first, last = nn.Linear(4, 6, bias=False), nn.Linear(6, 1)
+    weights = [first.weight, *last.parameters()]
+    forward = first
+    for step in range(4):
+        h = forward(x).tanh()
+        h = F.dropout(h, 0.5)
+        loss = last(h).square().mean()
+        loss.backward()
+        with torch.no_grad():
+            for p in weights:
+                p.mul_(0.99)
+                p.sub_(0.1 * p.grad)
+                p.grad = None
+"""
+
+
+def test_one_projection_against_three(compare):
+    split = (
+        "parts = [nn.Parameter(w.clone()) for w in first.weight.detach().chunk(3)]; "
+        "weights[:1] = parts; forward = lambda x: torch.cat([x @ w.T for w in parts], 1)"
+    )
+    compare("forward = first", split, SMALL)[0].assert_clean()
+
+
+def test_an_update_by_hand_that_differs_in_one_write(compare):
+    (finding,) = compare("p.mul_(0.99)", "p.mul_(0.9)", SMALL)[0].findings
+    assert finding.location.source.strip() == "p.mul_(0.9)"
+
+
+def test_a_draw_that_only_the_reference_makes(compare):
+    reference = SMALL.replace("h = forward(x)", "torch.rand(3); h = forward(x)")
+    (finding,) = compare("torch.rand(3); ", "", reference)[0].findings
+    assert "the reference draws random numbers where this run does not" in finding.message
+
+
+def test_a_loss_that_is_nan_in_one_run(compare):
+    (finding,) = compare("forward(x).tanh()", "forward(x).sqrt()", SMALL)[0].findings
+    assert "sqrt" in finding.location.source

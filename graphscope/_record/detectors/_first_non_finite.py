@@ -83,7 +83,12 @@ def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFinite
     ]
     first = min(non_finite, key=lambda op: op.id, default=root)
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.
-    unknown = [op for op in _back_to_finite(first, ops, levels) if op.id in singular]
+    between = _back_to_finite(first, ops, levels)
+    unknown = [op for op in between if op.id in singular]
+    if not unknown and levels.get(first.id) == _INFINITE:  # any arithmetic can overflow float16
+        unknown = [
+            op for op in between if op.dtype == "float16" and op.name not in operations.SELECTS
+        ]
     first = max(unknown, key=lambda op: op.id, default=first)
     return NonFiniteOrigin(OriginKind.FORWARD, first.site, first, levels.get(first.id, _FINITE))
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.places import Place, is_installed
-from graphscope._record.intercept.frames import Owner, owner_of
+from graphscope._record.intercept.frames import Owner, is_debugging, owner_of
 
 _WANTED = (nn.Module, Optimizer, Tensor, LRScheduler)
 _DEPTH = 3
@@ -46,7 +46,7 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     copy = dict(snapshot)
     ours_alone = sys.getrefcount(snapshot) == 3  # the frame, this function, and the call
     # A debugger writes the snapshot back, and would unbind whatever is missing from it.
-    ours_alone &= frame.f_trace is None and sys.gettrace() is None
+    ours_alone &= not is_debugging()
     if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and ours_alone:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)

@@ -232,10 +232,10 @@ class Updates:
         if by_hand:
             update = update or Update(site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit)
             self._open |= leaf.bit
-            if state.clock.leaf_updated(site):
-                state.log.updated()
+            state.clock.leaf_updated(site)
             self._meter.applying(update)
             self._finish(update)
+            state.log.updated()  # any write may be the last, and the later ones join its step
         elif leaf.bit & state.facts.grads.held:
             state.grads.read(leaf.bit)  # whatever changed it may have used its gradient
 

@@ -133,11 +133,11 @@ class Clock:
         self._facts.skipped += 1
         self.skipped_in_a_row += 1
 
-    def leaf_updated(self, site: Site) -> bool:
-        """By hand. The writes after one backward are one update: return whether it is the first."""
+    def leaf_updated(self, site: Site) -> None:
+        """By hand. The writes after one backward are one update."""
         is_first = self.last_update < self.last_backward
         self.last_update = self.tick()
-        return self._count(site, is_first)
+        self._count(site, is_first)
 
     def _count(self, updater: object, is_new: bool) -> bool:
         if is_new:
