@@ -226,7 +226,8 @@ def _are_alike(pair: StepPair, parameter: Node, one: Stats, other: Stats) -> boo
         return True
     round_off = ROUND_OFF.get(parameter.dtype, 2**-23)
     floor = 2 * round_off * weights.norm * math.sqrt(one.size / weights.size) / size
-    return distance(one, other) <= _UPDATE_SLACK * pair.tolerance + floor
+    allowed = _UPDATE_SLACK * pair.tolerance + (floor if math.isfinite(floor) else 0)
+    return distance(one, other) <= allowed
 
 
 def _group(step: StepRecord, change: Change) -> Group | None:

@@ -183,3 +183,8 @@ def test_a_draw_that_only_the_reference_makes(compare):
 def test_a_loss_that_is_nan_in_one_run(compare):
     (finding,) = compare("forward(x).tanh()", "forward(x).sqrt()", SMALL)[0].findings
     assert "sqrt" in finding.location.source
+
+
+def test_two_runs_that_become_nan_alike(compare):
+    reference = SMALL.replace("forward(x).tanh()", "forward(x).sqrt()")
+    assert not compare("p.grad = None", "p.grad.zero_()", reference)[0].findings
