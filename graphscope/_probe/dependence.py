@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.linalg import vector_norm
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
@@ -30,10 +31,12 @@ class Support:
 
     def __init__(self, gradient: Tensor) -> None:
         self.shape: Shape = tuple(gradient.shape)
-        sizes, axes = gradient.abs().nan_to_num_(0.0, 0.0), range(gradient.dim())
-        self._peaks = [sizes.amax([a for a in axes if a != axis]) for axis in axes]
-        if gradient.dim() == 1:
-            self._peaks = [sizes]
+        # No `abs()`: with a language model's logits, a copy is a third of the step's peak.
+        if not vector_norm(gradient, math.inf).isfinite():
+            gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+        axes = range(gradient.dim())
+        others = [[each for each in axes if each != axis] for axis in axes]
+        self._peaks = [vector_norm(gradient, math.inf, d) if d else gradient.abs() for d in others]
 
     @functools.cached_property
     def indices(self) -> list[list[int]]:
@@ -57,8 +60,7 @@ class Dependence:
         self._at_data: dict[Op, Tensor] = {}
         graph = step.graph
         entries = {entry.op: entry for entry in step.entries}
-        # In place: with a language model's logits, each copy is a third of the step's peak.
-        seed /= torch.linalg.vector_norm(seed, math.inf)
+        seed /= vector_norm(seed, math.inf)  # in place, to spare a copy
         first = output.edge._replace(consumer=None, gradient=seed)
         arrivals: defaultdict[Op, dict[tuple[object, int], Tensor]] = defaultdict(dict)
         inner = {op for op in step.from_data if step.inputs_from_data(op)}

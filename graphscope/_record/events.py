@@ -109,7 +109,7 @@ class OpInspected:
     """An operation on the graph, for detectors that cannot afford to look at all of them.
 
     Every subscriber gets a line's first result after each backward or update, and its first from
-    leaves that no backward has reached. A detector gets more by asking `state.requests`.
+    leaves that no backward has reached. A detector gets more with `inspect_all_ops`.
     """
 
     invocation: Invocation
