@@ -74,7 +74,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
     return Report(
         tuple(map(claiming.publish, claims)),
         tuple(parameters.parameters(analysis)),
-        (*summary.sentences(analysis), *remarks),
+        (*summary.unseen(analysis), *remarks),
         steps=facts.clock.iterations + unstepped if stepped else finished,
         stepped=stepped,
         draw=functools.partial(graph.graph, analysis, claims),
@@ -91,7 +91,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         out_of_memory=facts.ending.out_of_memory,
         program=_program(facts),
         probed=options.probe,
-        record=functools.partial(graph.records, analysis),
+        record=functools.partial(graph.first_steps, analysis),
         way_in=options.way_in,
         unchanged=parameters.unchanged(analysis),
         kinds=kinds,

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Patch
 from graphscope._fix.measurements import Effect, Measurements, Setup
-from graphscope._fix.sandbox import confine
+from graphscope._fix.sandbox import environment
 from graphscope._report.finding import Finding
 
 # In this order: confinement binds only the threads that start later, and libraries keep whichever
@@ -110,7 +110,7 @@ class Launcher:
     def started(self) -> Iterator[None]:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-            confine.caches(project_folders(self.program)) as self._caches,
+            environment.caches(project_folders(self.program)) as self._caches,
         ):
             self._scratch = Path(scratch).resolve()
             try:
@@ -173,7 +173,7 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=confine.variables(self._scratch, self._confined),
+                env=environment.variables(self._scratch, self._confined),
                 start_new_session=True,
             )
 

@@ -14,7 +14,7 @@ from graphscope._cli.main import main
 from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Edit
 from graphscope._fix.launch import Launcher
-from graphscope._fix.sandbox import confine
+from graphscope._fix.sandbox import confine, environment
 from graphscope._fix.workspace import Workspace, WorkspaceError
 
 # It passes on the real file system too, which is the oracle.
@@ -252,7 +252,7 @@ def test_a_data_set_that_is_only_read_is_not_copied(script, tmp_path, monkeypatc
 def test_a_cache_that_holds_the_project_is_not_writable(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "new" / "triton"))
-    with confine.caches([tmp_path / "project"]) as writable:
+    with environment.caches([tmp_path / "project"]) as writable:
         assert str(tmp_path) not in writable
         assert str(tmp_path / "new" / "triton") in writable
     assert list(tmp_path.iterdir()) == []

@@ -326,7 +326,7 @@ def _is_same_expression(earlier: Op, later: Op) -> bool:
 # The records of the first steps, from what `values=True` kept.
 
 
-def records(analysis: Analysis) -> tuple[StepRecord, ...]:
+def first_steps(analysis: Analysis) -> tuple[StepRecord, ...]:
     facts = analysis.section(ValueFacts)
     steps, rest = facts.steps[:], facts.unfinished
     # After the last update comes either a step that did not end, or only a log entry.

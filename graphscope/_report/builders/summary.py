@@ -105,7 +105,7 @@ def doubt(analysis: Analysis, measured: Summary) -> str:
     return "no weight moved" if measured.moved == 0 and measured.reached else ""
 
 
-def sentences(analysis: Analysis) -> Iterator[str]:
+def unseen(analysis: Analysis) -> Iterator[str]:
     facts = analysis.facts
     if not facts.clock.backwards and not facts.grads.ever_assigned:
         yield f"No backward ran in the block, so no gradient was checked. {_why_none(analysis)}"
