@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import difflib
+import functools
 import linecache
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -12,14 +13,20 @@ from graphscope._facts.places import Place
 from graphscope._source import files
 from graphscope._source.files import Function, Source
 
-# `requires_grad` as it is misspelt, and what other libraries call it.
-_FLAG = re.compile(r"require[sd]?_?grad(ient)?s?_?|(is_)?trainable", re.IGNORECASE)
+_ALIKE = 0.84  # `require_grads` is that close to `requires_grad`, and `requires_bias` is not
+_OF_OTHER_LIBRARIES = {"trainable", "is_trainable"}
 _TENSORS = {"weight", "bias", "data", "grad"}
 
 
+@functools.lru_cache(maxsize=4096)
 def is_flag(name: str) -> bool:
     """Whether setting this attribute to False reads like freezing."""
-    return bool(_FLAG.fullmatch(name))
+    if name.startswith("_"):
+        return False
+    likeness = difflib.SequenceMatcher(None, name.lower(), "requires_grad")
+    return name in _OF_OTHER_LIBRARIES or (
+        likeness.quick_ratio() >= _ALIKE and likeness.ratio() >= _ALIKE
+    )
 
 
 class Setting(NamedTuple):

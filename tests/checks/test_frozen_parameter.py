@@ -44,6 +44,7 @@ FLAGS = [
     "for p in model.body.parameters():\n    p.require_grad = False  # <-",
     "table.requires_grad_ = False  # <-",
     "table.required_grad = False  # <-",
+    "table.requries_grad = False  # <-",
     "table.trainable = False  # <-",
 ]
 ON_ALIASES = [
