@@ -22,8 +22,6 @@ from graphscope._facts.chain import (
 from graphscope._facts.flow import LeafSet, Module, Op, bits, union
 from graphscope._facts.training import Leaf
 
-# Which links of the chain from the loss to the weights are broken, and since when.
-
 MANY = 3  # steps in a row, up to the end, for which a link must be broken
 
 

@@ -96,7 +96,7 @@ _IN_CATEGORICAL = {"logsumexp": "Categorical(logits=...)", "sum": "Categorical(p
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    yield from claims(analysis, KIND)
+    yield from _targets(analysis)
     calls = analysis.section(LossFacts).calls
     for graph in analysis.graphs:
         for op in graph.tail:
@@ -268,17 +268,17 @@ _MASKS = operations.MASKS | operations.named("setitem index_fill")
 _SHARES_OUT = operations.named("scatter_add index_add")
 
 
-def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
+def _targets(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.section(TargetFacts)
     for ignored in facts.ignored.values():
         if ignored.times and not ignored.ended:
-            yield _all_ignored(analysis, kind, ignored)
+            yield _all_ignored(analysis, ignored)
     for rows in facts.rows.values():
         if rows.whole > _MOST or rows.op.name != "mul":  # a product may weigh by anything
-            yield _lost_mass(analysis, kind, rows)
+            yield _lost_mass(analysis, rows)
     for skip, count in analysis.incidents(SkippedToken):
         yield Claim(
-            kind,
+            KIND,
             Severity.WARNING,
             "the labels are shifted twice: an output that has seen the inputs up to position "
             f"{skip.position} is scored against the one at {skip.position + 2}",
@@ -292,13 +292,13 @@ def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
         )
 
 
-def _all_ignored(analysis: Analysis, kind: Kind, ignored: IgnoredTargets) -> Claim:
+def _all_ignored(analysis: Analysis, ignored: IgnoredTargets) -> Claim:
     op, times = ignored.op, ignored.times
     others = analysis.leaves(op.leaves & analysis.parameters)
     is_all = not any(gradient_of(analysis, leaf).peak > 0 for leaf in others)
     batches = f"all {times:,} batches" if times > 1 else "the only batch"
     return Claim(
-        kind,
+        KIND,
         Severity.ERROR
         if is_all
         else Severity.WARNING
@@ -315,13 +315,13 @@ def _all_ignored(analysis: Analysis, kind: Kind, ignored: IgnoredTargets) -> Cla
     )
 
 
-def _lost_mass(analysis: Analysis, kind: Kind, rows: TargetRows) -> Claim:
+def _lost_mass(analysis: Analysis, rows: TargetRows) -> Claim:
     op, made, whole, empty, short = rows
     maker = made.name if made else ""
     # An empty row is padding, unless the rows were filled by sharing a mass out among bins.
     is_lost = maker not in _MASKS and (short or (empty and maker in _SHARES_OUT))
     return Claim(
-        kind,
+        KIND,
         Severity.WARNING if is_lost and whole > _MOST else Severity.NOTE,
         f"{1 - whole:.0%} of the target's rows do not sum to 1, so they are no distributions",
         site=(made and made.site) or op.site,

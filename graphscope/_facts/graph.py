@@ -29,7 +29,9 @@ def walk(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterato
 
 def in_order(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> list[T]:
     """The same as `walk`, but each comes after all that lead to it, as in a backward pass."""
-    edges = {each: list(neighbours(each)) for each in walk(starts, neighbours)}
+    edges: dict[T, list[T]] = {}
+    for each in walk(starts, edges.__getitem__):  # which yields each before it asks about it
+        edges[each] = list(neighbours(each))
     waiting = Counter(neighbour for each in edges.values() for neighbour in each)
     order = [each for each in edges if not waiting[each]]
     for each in order:

@@ -11,8 +11,6 @@ from graphscope._facts.gaps import Gap
 from graphscope._facts.incidents import Incident
 from graphscope._facts.places import Site
 
-# What the loss functions were handed.
-
 
 class InputRange(NamedTuple):
     """The range of a tensor, and the sums over the classes of its first sample."""

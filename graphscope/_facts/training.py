@@ -9,8 +9,6 @@ from typing import NamedTuple
 from graphscope._facts.flow import DetachedTerm, LeafSet, Module, Shape
 from graphscope._facts.places import Place, Site
 
-# The things that get trained, and the things that train them.
-
 
 @dataclass(eq=False, slots=True)
 class Leaf:

@@ -23,8 +23,6 @@ from graphscope._record.intercept.tensors import is_plain
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.state.shared import State
 
-# The detector that tests each custom Function's backward.
-
 _MAX_FUNCTIONS = 32
 
 Arguments = list[tuple[str, Any]]  # by name: a copy, or the `Unsafe` that says why there is none

@@ -195,10 +195,8 @@ class Labeller:
 
     def _gradients(self, box: Box) -> Iterator[str]:
         rows = [self._rows[name] for name in box.parameters if name in self._rows]
-        reached, missing_grads = (
-            [each for each in rows if each.reason is None],
-            self.missing_grads(box),
-        )
+        reached = [each for each in rows if each.reason is None]
+        missing_grads = self.missing_grads(box)
         numbers = self.findings(box)
         if reached:
             norms = [each.norm for each in reached if each.norm is not None]

@@ -135,13 +135,17 @@ def _build(data: dict[str, Any]) -> Report:
     _check_references(graph, len(parts["findings"]))
     for step in steps:
         _check_references(step.graph, 0)
-    # Not lambdas: a loaded report can be pickled.
-    report = Report(**parts, draw=partial(dataclasses.replace, graph), record=partial(tuple, steps))
+    report = Report(**parts, draw=partial(_given, graph), record=partial(_given, steps))
     if "foreign_errors" in data:
         return report
     # Formats 1 and 2 quote the program's exceptions, which are not to be written out again.
     sentences = (report.doubt, *report.gaps, *(each.message for each in report.findings))
     return dataclasses.replace(report, foreign_errors=quoted_errors(sentences))
+
+
+def _given(part: Any) -> Any:
+    """For a part that is built already. With a lambda, a loaded report could not be pickled."""
+    return part
 
 
 def _check_references(graph: Graph, findings: int) -> None:

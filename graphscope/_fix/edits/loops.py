@@ -10,8 +10,6 @@ from graphscope._fix.edits import intent
 from graphscope._fix.edits.editor import Editor, Patch
 from graphscope._source.files import Function, Positioned, Source, called_name
 
-# Edits to a training loop: what it piles up, and the calls that it forgot.
-
 
 def detach_addend(editor: Editor, node: Positioned) -> Iterator[Patch]:
     statement = editor.source.statement(node)

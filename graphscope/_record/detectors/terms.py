@@ -264,10 +264,8 @@ def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[TermValue]:
                 values[at] = _former(values[above], factors[at], others)
         weights.append(weight)
         in_sum.append(is_summed)
-        value, size = (
-            values[at],
-            TermValue(part.op, None, None).size,
-        )  # a vector was read as its mean
+        value = values[at]  # a vector was read as its mean
+        size = TermValue(part.op, None, None).size
         yield TermValue(
             part.op, value and value * size, None if math.isnan(weight) else weight / size
         )

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from graphscope._facts.flow import Shape
 from graphscope._record.intercept import compat
 
-# Looking at tensors without disturbing them.
-
 _SHORT = 64
 _SCALARS = frozenset({int, float, bool, type(None)})
 _SEQUENCES = (list, tuple)

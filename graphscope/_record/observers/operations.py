@@ -314,8 +314,8 @@ class Operations:
         op.dtype, op.gradless = tensors.dtype_name(output.dtype), not torch.is_grad_enabled()
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
-            graph_op = (source for source in sources if source and source.leaves)
-            note_value(cut, min(graph_op, key=lambda source: source.leaf is not None))
+            on_graph = (source for source in sources if source and source.leaves)
+            note_value(cut, min(on_graph, key=lambda source: source.leaf is not None))
             sever(op, cut)
         elif op.is_data:
             op.sees_data |= math.prod(shape) > 1
