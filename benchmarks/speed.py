@@ -2,6 +2,7 @@
 
 The contenders take turns in one process, on one thread, in a new order in each round. Each ratio
 is the median over the rounds. `--beside COMMIT` adds graphscope as it was at that commit.
+`--device NAME` puts the models and the data on that device.
 """
 
 import argparse
@@ -93,6 +94,7 @@ def row(title, train, contenders, rounds):
                 start = time.perf_counter()
                 block.enter_context(way())
                 train()
+            workloads.wait_for_device()
             seconds[way] = time.perf_counter() - start
         results.append([seconds[way] for way in ways])
     del results[0]  # it pays for imports
@@ -101,7 +103,11 @@ def row(title, train, contenders, rounds):
     print(f"| {title} | {bare * 1000:,.0f} ms |", *(f"{r:.2f}x |" for r in ratios), flush=True)
 
 
-def main(names, beside, values, folder):
+def main(names, beside, values, device, folder):
+    if device == "fake":
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        importlib.import_module("stand_in")
+    workloads.DEVICE = torch.device(device)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     random.seed(0)
@@ -112,7 +118,7 @@ def main(names, beside, values, folder):
     print("|---" * (2 + len(contenders)) + "|")
     for name, (title, optimizer, steps, rounds) in ROWS.items():
         if not names or name in names:
-            train = functools.partial(workloads.train, getattr(workloads, name)(), steps, optimizer)
+            train = functools.partial(workloads.train, workloads.build(name), steps, optimizer)
             row(
                 f"{title}, {steps} steps of {optimizer.__name__}",
                 train,
@@ -122,7 +128,7 @@ def main(names, beside, values, folder):
     print("\n| A long run of Adam | Bare | `every=100` |\n|---|---|---|")
     for name, (title, steps, rounds) in LONG_ROWS.items():
         if not names or f"long-{name}" in names:
-            workload = getattr(workloads, name)()
+            workload = workloads.build(name)
             train = functools.partial(workloads.train, workload, steps, ADAM)
             row(f"{title}, {steps:,} steps", train, [functools.partial(traced, every=100)], rounds)
 
@@ -132,5 +138,6 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help="of workloads, such as gru or long-mlp")
     parser.add_argument("--beside", metavar="COMMIT")
     parser.add_argument("--values", action="store_true", help="add a column for values=True")
+    parser.add_argument("--device", default="cpu", help="such as cuda, or fake for the stand-in")
     with tempfile.TemporaryDirectory() as folder:
         main(**vars(parser.parse_args()), folder=folder)

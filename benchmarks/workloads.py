@@ -3,6 +3,18 @@
 import torch
 from torch import nn
 
+DEVICE = torch.device("cpu")
+
+
+def build(name):
+    """Build a workload on `DEVICE`. The default device is a mode, so it is not left on."""
+    with DEVICE:
+        return globals()[name]()
+
+
+def wait_for_device():
+    torch.get_device_module(DEVICE).synchronize()
+
 
 def tiny_operations(count=1000):
     weight, data = nn.Parameter(torch.rand(4)), torch.rand(4)
@@ -20,7 +32,7 @@ def gru():
     cell, inputs = nn.GRUCell(32, 64), torch.randn(200, 8, 32)
 
     def loss():
-        state = torch.zeros(8, 64)
+        state = inputs.new_zeros(8, 64)
         for x in inputs:
             state = cell(x, state)
         return state.square().mean()
@@ -32,9 +44,12 @@ def mlp():
     model = nn.Sequential(
         nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
     )
-    return list(
-        model.parameters()
-    ), lambda: (model(x := torch.randn(32, 32)) - x[:, :1]).square().mean()
+
+    def loss():
+        x = torch.randn(32, 32, device=DEVICE)
+        return (model(x) - x[:, :1]).square().mean()
+
+    return list(model.parameters()), loss
 
 
 def transformer():

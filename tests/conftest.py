@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import messages
+import on_device
 import pytest
 import torch
 
@@ -57,12 +58,15 @@ class Run:
 def pytest_addoption(parser):
     parser.addoption("--all-messages", action="store_true", help="fail on a stale snapshot")
     parser.addoption("--update-messages", action="store_true", help="write the snapshots afresh")
+    parser.addoption("--device", help="run the tests that compute on this device, such as cuda")
 
 
 def pytest_configure(config):
     is_whole = config.getoption("all_messages") or config.getoption("update_messages")
     if is_whole and not hasattr(config, "workerinput"):
         config.pluginmanager.register(messages.Tally())
+    if name := config.getoption("device"):
+        config.pluginmanager.register(on_device.Plugin(name))
 
 
 def pytest_itemcollected(item):
@@ -100,20 +104,25 @@ def run(script, monkeypatch, request):
         module = types.ModuleType("program")
         monkeypatch.setitem(sys.modules, "program", module)
         torch.manual_seed(0)
+        codes = []
         if before:
             setup = script(before, name="setup.py")
-            exec(compile(setup.read_text(encoding="utf-8"), setup, "exec"), vars(module))
+            codes.append(compile(setup.read_text(encoding="utf-8"), setup, "exec"))
+            exec(codes[-1], vars(module))
         path = script(*parts)
         module.__file__ = str(path)
-        code = compile(path.read_text(encoding="utf-8"), path, "exec")
+        codes.append(compile(path.read_text(encoding="utf-8"), path, "exec"))
         trace, error = graphscope.trace(**{"show": False, **options}), None
         try:
             with trace if traced else contextlib.nullcontext():
-                exec(code, vars(module))
+                exec(codes[-1], vars(module))
         except Exception as raised:
             error = raised
         is_of_a_check = request.path.parent.name == "checks" or request.path.name == "test_docs.py"
-        if is_of_a_check and compat.CAN_PACK:  # an older torch shows less, and the words differ
+        if request.config.getoption("device"):
+            if error:
+                on_device.skip_if_it_needs_the_cpu(*codes)
+        elif is_of_a_check and compat.CAN_PACK:  # an older torch shows less, and the words differ
             for finding in trace.findings:
                 messages.compare(finding, request)
         return Run(trace, error, vars(module), path)
