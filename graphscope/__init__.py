@@ -12,7 +12,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphscope._api.diagnosis import diff, load
+    from graphscope._api.diagnosis import load
+    from graphscope._api.diff import diff
     from graphscope._api.make_dot import make_dot
     from graphscope._api.trace import Trace, trace
     from graphscope._report.finding import Finding, Location, Severity
@@ -41,7 +42,7 @@ _HOMES = {
     "Location": "_report.finding",
     "Severity": "_report.finding",
     "Trace": "_api.trace",
-    "diff": "_api.diagnosis",
+    "diff": "_api.diff",
     "load": "_api.diagnosis",
     "make_dot": "_api.make_dot",
     "trace": "_api.trace",

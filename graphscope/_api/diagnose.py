@@ -18,7 +18,7 @@ from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fix.edits import suggest
 from graphscope._report import claims as claiming
-from graphscope._report.builders import graph, parameters, summary, terms
+from graphscope._report.builders import first_steps, graph, parameters, summary, terms
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
@@ -91,7 +91,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         out_of_memory=facts.ending.out_of_memory,
         program=_program(facts),
         probed=options.probe,
-        record=functools.partial(graph.first_steps, analysis),
+        record=functools.partial(first_steps.first_steps, analysis),
         way_in=options.way_in,
         unchanged=parameters.unchanged(analysis),
         kinds=kinds,

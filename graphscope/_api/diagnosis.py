@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from graphscope import _checks
-from graphscope._compare.runs import compare
 from graphscope._render import dot, formats, html, notebook, plots, sheets, terminal
 from graphscope._report import intent, storage, why
 from graphscope._report.finding import Finding
@@ -270,22 +269,3 @@ class GraphTable(Graph):
 
     def _repr_html_(self) -> str:
         return notebook.graph(self._report)
-
-
-# `diff()`: where two runs part.
-
-
-def diff(reference: Diagnosis | StrPath, other: Diagnosis | StrPath) -> Diagnosis:
-    """Compare two runs that were traced with `values=True`, and name the line where they part.
-
-    Each is a trace, a loaded report, or the path of a saved one. The diagnosis is clean if they
-    agree, and otherwise has one finding, a `divergence`, whose location is in `other`. A run with
-    no values, or with nothing to compare, raises `ValueError`.
-    """
-    return Loaded(compare(_report_of(reference), _report_of(other)))
-
-
-def _report_of(run: Diagnosis | StrPath) -> Report:
-    if not isinstance(run, Diagnosis | str | os.PathLike):
-        raise TypeError(f"diff() takes traces, reports and paths, not a {type(run).__name__}.")
-    return run._report if isinstance(run, Diagnosis) else read_report(run)

@@ -10,8 +10,8 @@ from graphscope._compare.pairing import ROUND_OFF, SAME, Index, StepPair
 from graphscope._compare.parting import Parting, difference, inside, labelled, lines_of, name_of
 from graphscope._facts.stats import Stats, distance
 from graphscope._report.finding import Location
+from graphscope._report.first_steps import Change, Group, StepRecord
 from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.report import Change, Group, StepRecord
 
 # Where the backward passes part, given that the forward passes agree.
 

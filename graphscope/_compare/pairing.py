@@ -12,8 +12,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from graphscope._facts.stats import UNRELATED, Stats, distance, joined, unordered_distance
+from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.report import StepRecord
 
 T = TypeVar("T")
 _NEIGHBOURS = 6  # on each side in a sorted list, which bounds the work for each value

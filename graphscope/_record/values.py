@@ -22,9 +22,16 @@ from graphscope._facts.values import MAX_NODES, MAX_STEPS, ParamGroup, StepValue
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
-from graphscope._record.intercept import compat, nodes, patches, samples, tensors
+from graphscope._record.intercept import (
+    compat,
+    nodes,
+    patches,
+    samples,
+    summaries,
+    tensors,
+)
 from graphscope._record.intercept.compat import Node
-from graphscope._record.intercept.samples import PendingStats
+from graphscope._record.intercept.summaries import PendingStats
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -59,7 +66,7 @@ class Values(Detector):
             self._has_drawn()
 
     def _measure(self, tensor: Tensor, into: Measured, part: str, loss: Loss | None = None) -> None:
-        summary = samples.summarise(tensor, sketched=self._sketches)
+        summary = summaries.summarise(tensor, sketched=self._sketches)
         if summary and tensor.is_cpu and not (loss and loss.scaled):
             setattr(into, part, summary.stats(summary.numbers))
         elif summary:

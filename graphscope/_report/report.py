@@ -6,10 +6,11 @@ import enum
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TypeAlias, final
+from typing import TypeAlias
 
 from graphscope._facts.stats import Stats
 from graphscope._report.finding import Finding, Kind, Location, is_alarm
+from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
 from graphscope._report.hints import FixHint
 from graphscope._report.names import summarise
@@ -77,51 +78,6 @@ class LossCurve:
     name: str
     history: History
     trains: tuple[str, ...] = ()
-
-
-# A trace's first steps under `values=True`: all that `diff` has of a run.
-
-
-@final
-@dataclass(frozen=True)
-class Group:
-    """One of an optimizer's `param_groups`."""
-
-    optimizer: str  # its class
-    settings: dict[str, str]
-    built: Location | None
-    stepped: Location
-    scheduled: Location | None
-
-
-@dataclass(frozen=True)
-class Change:
-    """What an update did to a sample of a parameter, or what a buffer held after it."""
-
-    stats: Stats
-    group: int | None = None  # an index into the step's groups
-    location: Location | None = None  # of a buffer: the call of its module
-
-
-@dataclass(frozen=True)
-class Draw:
-    """An operation that advanced torch's global random generator."""
-
-    id: int
-    name: str
-    location: Location | None
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    """One step. Each `Stats` in it has its sketch."""
-
-    graph: Graph
-    loss: float | None = None  # summed over its backward passes
-    groups: tuple[Group, ...] = ()
-    updates: dict[str, Change] = field(default_factory=dict)  # by the parameter's name
-    buffers: dict[str, Change] = field(default_factory=dict)
-    draws: tuple[Draw, ...] = ()
 
 
 # One whole diagnosis.

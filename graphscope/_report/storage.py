@@ -14,8 +14,9 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph, Node
-from graphscope._report.report import Report, StepRecord
+from graphscope._report.report import Report
 from graphscope._report.sharing import quoted_errors
 
 FORMAT = 3

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from graphscope._fix.measurements import TensorSketch, Variables
-from graphscope._record.intercept import compat, samples
+from graphscope._record.intercept import compat, summaries
 
 _MAX_VALUES = 20_000
 _MAX_ITEMS = 200  # of one container: the first half, and the last
@@ -169,7 +169,7 @@ def sketch_of(tensor: Tensor) -> TensorSketch:
     dense = tensor.detach().to_dense()
     real = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
     precision = max(1e-5, 2 * torch.finfo(real.dtype).eps) if real.is_floating_point() else 0
-    stats = samples.stats_now(real.as_subclass(Tensor))
+    stats = summaries.stats_now(real.as_subclass(Tensor))
     if stats is None:
         return TensorSketch(real.numel(), (), 0, precision)
     return TensorSketch(stats.size, stats.sketch, stats.size - stats.finite, precision)

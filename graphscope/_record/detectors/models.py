@@ -19,7 +19,7 @@ from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, samples, variables
+from graphscope._record.intercept import compat, fingerprints, variables
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.tensors import drop_on_death
 from graphscope._record.state.leaves import can_track
@@ -171,5 +171,7 @@ class Checksums(Detector):
         if tensors:
             into[fact] = sums = dict.fromkeys(tensors)
             names = list(tensors)
-            readings = [None if fact.sharded else samples.checksum(t) for t in tensors.values()]
+            readings = [
+                None if fact.sharded else fingerprints.checksum(t) for t in tensors.values()
+            ]
             self.later(readings, lambda numbers: sums.update(zip(names, numbers, strict=True)))

@@ -15,7 +15,7 @@ from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Backward
-from graphscope._record.intercept import compat, errors, samples, tensors
+from graphscope._record.intercept import compat, errors, fingerprints, tensors
 from graphscope._record.intercept.compat import Node
 from graphscope._record.state.flow import STARTED
 from graphscope._record.state.pack_hooks import SAVES, Save
@@ -115,7 +115,7 @@ class Overwrites(Detector):
                 if record and write.time > started and not declared:
                     # With the first write forgotten, any state that came back may be the saved one.
                     known = record.unchecked if record.forgotten > started else [write]
-                    if all(not w.before or samples.differs(w.before, value) for w in known):
+                    if all(not w.before or fingerprints.differs(w.before, value) for w in known):
                         yield record, tensors.shape_of(value), write
                     break
         for save in node.metadata.get(SAVES, ()):

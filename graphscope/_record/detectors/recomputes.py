@@ -19,8 +19,8 @@ from graphscope._facts.stats import distance
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, patches, samples
-from graphscope._record.intercept.samples import PendingStats
+from graphscope._record.intercept import compat, patches, summaries
+from graphscope._record.intercept.summaries import PendingStats
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
@@ -53,7 +53,7 @@ class Recomputes(Detector):
         self, tensor: Tensor, checkpoint: Site | None, frame: FrameType | None
     ) -> _Original | None:
         self._count += 1
-        summary = samples.summarise(tensor, sketched=True) if checkpoint else None
+        summary = summaries.summarise(tensor, sketched=True) if checkpoint else None
         module = self.state.running_module(frame) if frame else None
         return summary and checkpoint and _Original(summary, checkpoint, module, self._leaf(tensor))
 
@@ -102,7 +102,7 @@ class Recomputes(Detector):
 
     def _compare(self, original: _Original, tensor: Tensor) -> None:
         first, checkpoint, module, leaf = original
-        again, other = samples.summarise(tensor, sketched=True), self._leaf(tensor)
+        again, other = summaries.summarise(tensor, sketched=True), self._leaf(tensor)
 
         def came(numbers: Numbers) -> None:
             assert again is not None

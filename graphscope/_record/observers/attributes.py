@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from graphscope._facts.flow import CutKind
 from graphscope._facts.incidents import Bypass, Write
 from graphscope._record import events
-from graphscope._record.intercept import compat, nodes, samples
+from graphscope._record.intercept import compat, fingerprints, nodes
 from graphscope._record.intercept.frames import GradContext, stack
 from graphscope._record.intercept.operators import Invocation, Observation, Raised
 from graphscope._record.observers.meters import GradMeter
@@ -111,7 +111,9 @@ class Attributes:
         site, old = invocation.call.site, storage_of(tensor)
         source = self._flow.source(new, site)
         before = (
-            samples.fingerprint(old) if old is not None and self._state.clock.graph_waits else None
+            fingerprints.fingerprint(old)
+            if old is not None and self._state.clock.graph_waits
+            else None
         )
         earlier, leaf = self._storages.find(tensor), self._leaves.find(tensor)
         if leaf:

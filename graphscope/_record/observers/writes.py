@@ -8,9 +8,9 @@ from torch import Tensor
 
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.incidents import Write
+from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.frames import GradContext
 from graphscope._record.intercept.operators import Invocation
-from graphscope._record.intercept.samples import Fingerprint
 from graphscope._record.observers.updates import Updates
 from graphscope._record.state.shared import State
 

@@ -19,7 +19,7 @@ from graphscope._facts.incidents import Bypass, Write
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record.intercept import compat, tensors
-from graphscope._record.intercept.samples import Fingerprint
+from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.intercept.tensors import drop_on_death
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.op_log import OpLog

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from graphscope._facts.flow import BEFORE_THE_TRACE
 from graphscope._facts.incidents import Bypass, Write
-from graphscope._record.intercept import compat, samples
-from graphscope._record.intercept.samples import Fingerprint
+from graphscope._record.intercept import compat, fingerprints
+from graphscope._record.intercept.fingerprints import Fingerprint
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.storages import StorageRecord, Storages, Unchecked, storage_of
 
@@ -30,7 +30,7 @@ class Writes:
         storage = (
             storage_of(tensor) if at_risk and (self._clock.graph_waits or in_function) else None
         )
-        return None if storage is None else samples.fingerprint(storage)
+        return None if storage is None else fingerprints.fingerprint(storage)
 
     def log(
         self, tensor: Tensor, write: Write, before: Fingerprint | None, *, in_function: bool
@@ -74,10 +74,10 @@ class Writes:
         if record is None:
             return
         self.compare(record)
-        if (now := record.fingerprint) and now.size > samples.WHOLE:
+        if (now := record.fingerprint) and now.size > fingerprints.WHOLE:
             sampled = now.size > _DATA_SET * tensor.numel() * tensor.element_size()
             if sampled != now.is_sampled and (storage := record.storage()) is not None:
-                record.fingerprint = samples.fingerprint(storage, sampled=sampled)
+                record.fingerprint = fingerprints.fingerprint(storage, sampled=sampled)
         self.last_exposed = self._clock.tick()
 
     def compare(self, record: StorageRecord) -> None:
@@ -93,6 +93,6 @@ class Writes:
     def _refresh(self, record: StorageRecord) -> None:
         storage, sampled = record.storage(), not record.fingerprint or record.fingerprint.is_sampled
         record.fingerprint = (
-            None if storage is None else samples.fingerprint(storage, sampled=sampled)
+            None if storage is None else fingerprints.fingerprint(storage, sampled=sampled)
         )
         record.fingerprinted = self._clock.tick()

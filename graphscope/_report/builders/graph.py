@@ -16,11 +16,9 @@ from graphscope._facts.graph import OpGraph, Saved
 from graphscope._facts.models import BufferFacts
 from graphscope._facts.places import Place, Site
 from graphscope._facts.stats import Measured
-from graphscope._facts.values import ParamGroup, StepValues, ValueFacts
 from graphscope._report.claims import Claim, locate
-from graphscope._report.finding import Location, Severity
+from graphscope._report.finding import Severity
 from graphscope._report.graph import Call, Graph, Mark, Node, Role
-from graphscope._report.report import Change, Draw, Group, StepRecord
 from graphscope._source import lookup
 
 Target: TypeAlias = Op | Cut | Site | None
@@ -321,52 +319,3 @@ def _is_same_expression(earlier: Op, later: Op) -> bool:
         return False
     is_loop = earlier.site == later.site and earlier.module is later.module
     return earlier.site.place == later.site.place and not is_loop
-
-
-# The records of the first steps, from what `values=True` kept.
-
-
-def first_steps(analysis: Analysis) -> tuple[StepRecord, ...]:
-    facts = analysis.section(ValueFacts)
-    steps, rest = facts.steps[:], facts.unfinished
-    # After the last update comes either a step that did not end, or only a log entry.
-    if rest and (rest.losses or not steps or analysis.facts.ending.error):
-        steps.append(rest)
-    return tuple(_record(analysis, step, number) for number, step in enumerate(steps, 1))
-
-
-def _record(analysis: Analysis, step: StepValues, number: int) -> StepRecord:
-    names, losses = analysis.names, [loss.value for loss in step.losses]
-    graph = publish_graph(analysis, replace(step.graph.copy(), step=number), sketches=True)
-    values = step.graph.values
-    checkpoints = {
-        op.module: values[n].checkpoint for n, op in step.graph.by_id.items() if n in values
-    }
-    return StepRecord(
-        graph,
-        sum(filter(None, losses)) + 0.0 if losses and None not in losses else None,
-        tuple(map(_group, step.groups)),
-        {
-            names.leaf(leaf): Change(change.value, group if group >= 0 else None)
-            for leaf, (group, change) in step.updates.items()
-            if change.value
-        },
-        {
-            names.member(module, name): Change(
-                held.value, None, _where(checkpoints.get(module) or module.called)
-            )
-            for (module, name), held in step.buffers.items()
-            if held.value
-        },
-        tuple(Draw(op.id, op.name, _where(op.site)) for op in step.draws),
-    )
-
-
-def _group(group: ParamGroup) -> Group:
-    optimizer, settings, stepped, scheduled = group
-    built = _where(optimizer.created)
-    return Group(optimizer.class_name, settings, built, locate(stepped.own), _where(scheduled))
-
-
-def _where(site: Site | None) -> Location | None:
-    return locate(site.own) if site else None
