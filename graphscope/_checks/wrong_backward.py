@@ -57,20 +57,19 @@ Cube.apply(nn.Linear(4, 4)(torch.randn(8, 4))).mean().backward()
 
 ## When it can be wrong
 
-A surrogate gradient for a smooth forward runs like a wrong one. It is a note if the class's name
-says what it is, if the forward iterates as a solver does, or if the backward clips or filters the
-incoming gradient. So is a loss that ignores an incoming gradient which was always 1.
+A surrogate gradient for a smooth forward runs like a wrong one. It is a note if the forward
+iterates as a solver does, or if the backward clips or filters the incoming gradient. So is a loss
+that ignores an incoming gradient which was always 1. The name of the class makes no difference, so
+mark any other surrogate with `# graphscope: ignore[wrong-backward]`.
 
 An error of less than 5% is not reported.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import words_in
 from graphscope._facts.incidents import HiddenWrite, OtherRecompute
 from graphscope._facts.places import Site
 from graphscope._facts.probing import Forward, Slope, TestedFunction, WeightedLoss
@@ -82,11 +81,6 @@ KIND = Kind("wrong-backward", rank=85)
 PROBED = True
 
 _TOLERANCE = 0.05
-# Words in a class's name by which its backward is meant to be no derivative.
-_ON_PURPOSE = re.compile(
-    r"ste|straight|surrogate|revers(e|al)|approx(imat\w+)?|fake|pseudo|guided|quant(i[sz]\w+)?"
-    r"|spik(e|ing)|trunc(ated)?|implicit|grad(ient)?"
-)
 _DECIDES = ". That is fine if it is meant as a surrogate"
 
 
@@ -148,8 +142,7 @@ def _severity(tested: TestedFunction, slope: Slope, *, is_weighted: bool) -> Sev
     is_filter = not slope.is_linear and not slope.ignores_upstream
     if is_filter or Forward.ITERATES in forward:
         return Severity.NOTE
-    is_named_so = any(map(_ON_PURPOSE.fullmatch, words_in(tested.name)))
-    return Severity.NOTE if is_named_so else Severity.WARNING
+    return Severity.WARNING
 
 
 def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: Severity) -> Claim:

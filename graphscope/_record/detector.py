@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -56,7 +57,7 @@ class Detector:
         self._call = self.guarded(lambda then, numbers: then(numbers))
 
     def subscribe(self) -> None:
-        for name, method in sorted(vars(type(self)).items()):
+        for name, method in inspect.getmembers(type(self)):
             if topics := getattr(method, "topics", ()):
                 subscriber = Subscriber(getattr(self, name), self.doing, self.writes, self)
                 self.__state.bus.subscribe(topics, subscriber)
@@ -85,6 +86,10 @@ class Detector:
     def keep_graph(self, *accused: Op | None) -> None:
         """Have the step of these operations, or else this one, kept for the report."""
         self.__state.log.keep(accused)
+
+    def examine_next_steps(self) -> None:
+        """Have the next few steps be full ones, because this detector has seen a new symptom."""
+        self.__state.schedule.examine()
 
     def inspect_all_ops(self, leaves: LeafSet = -1) -> None:
         """Be sent every operation behind these leaves, in their next forward pass."""

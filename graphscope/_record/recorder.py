@@ -85,7 +85,7 @@ class Recorder:
         more: Iterable[Callable[[State], Detector]] = (),
     ) -> None:
         """`alert` is called after each update, and returns whether it has told of an error."""
-        self.state = state = State()
+        self.state = state = State(every)
         self.facts = state.facts
         self.facts.ending.eager = eager
         self.monitor = GradMonitor(state)
@@ -196,6 +196,7 @@ class Recorder:
             return
         updates = self.facts.clock.updates
         yield from self._backwards.observe(invocation, self._listener.before_backward)
+        self.state.schedule.backward_returned()
         if self.facts.clock.updates > updates and self.is_recording:
             self._updated()
 
@@ -207,6 +208,7 @@ class Recorder:
         # Optimizers that step from gradient hooks are done only when their backward is.
         if self._is_reporting or self.state.clock.is_in_backward:
             return
+        self.state.schedule.updated()
         # Under a scaler that skips every update, the limit would never be reached.
         if self._limit is not None and (
             self.facts.clock.updates >= self._limit

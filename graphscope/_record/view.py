@@ -56,6 +56,13 @@ class _Scalars(Protocol):
     def reads_eagerly(self) -> bool: ...
 
 
+class _Schedule(Protocol):
+    @property
+    def is_full(self) -> bool: ...
+    @property
+    def is_full_step(self) -> bool: ...
+
+
 class _Writes(Protocol):
     @property
     def last_unchecked(self) -> int: ...
@@ -73,6 +80,7 @@ class View:
         self.grads: _Grads = state.grads
         self.log: _Log = state.log
         self.scalars: _Scalars = state.scalars
+        self.schedule: _Schedule = state.schedule
         self.writes: _Writes = state.writes
         self.frames = state.frames
         self.now = state.clock.tick

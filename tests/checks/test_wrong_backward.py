@@ -84,12 +84,14 @@ def test_a_gradient_that_is_made_up_on_purpose(train, forward, backward):
     assert not wrong(train(forward, backward))
 
 
-@pytest.mark.parametrize(
-    ("backward", "name"), [("g * x.sigmoid()", "SurrogateReLU"), ("g.relu() * (x > 0)", "Unit")]
-)
-def test_a_likely_surrogate_gets_a_note(train, backward, name):
-    (note,) = wrong(train("x.relu()", backward, name=name))
+def test_a_backward_that_filters_the_gradient_gets_a_note(train):
+    (note,) = wrong(train("x.relu()", "g.relu() * (x > 0)"))
     assert note.severity == "note"
+
+
+@pytest.mark.parametrize("name", ["Cube", "CubeWithGrad", "SurrogateCube"])
+def test_the_name_of_the_class_excuses_nothing(train, name):
+    train("x**3", "-3 * g * x**2", name=name).assert_blames("wrong-backward")
 
 
 def test_a_loss_may_ignore_a_gradient_of_one(train):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from types import EllipsisType
 
 import torch
@@ -21,7 +20,6 @@ from graphscope._facts.losses import (
     TargetFacts,
     TargetRows,
 )
-from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, errors, norms, tensors
@@ -29,13 +27,12 @@ from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
-_SAMPLES = 2  # a head that starts at zero shows its range at the second step
 _NOT_MEASURED = operations.TAKES_LOGITS - {"cross_entropy"}  # the graph says enough of these
 _CLASSES_LAST = ("kl_div", "ctc_loss")
 
 
 class LossInputs(Detector):
-    """Measures the first inputs of each loss function that is on the graph."""
+    """Measures the inputs of each loss function that is on the graph, in full steps."""
 
     doing = "measuring the input of a loss"
     writes = (LossFacts, NotProbabilities)
@@ -52,7 +49,7 @@ class LossInputs(Detector):
             return
         call = self._own.calls.setdefault((op.site, source.site), LossCall())
         call.times += 1
-        if call.times > _SAMPLES or op.name in _NOT_MEASURED:
+        if not self.state.schedule.is_full or op.name in _NOT_MEASURED:
             return
         call.log_target = bool(event.invocation.kwargs.get("log_target"))
         measured = event.operands[: 2 if op.name == "kl_div" else 1]
@@ -106,12 +103,11 @@ def _values(numbers: Numbers) -> InputRange | None:
     return InputRange(*known) if len(known) == 4 else None
 
 
-_LOOKS = 3  # at each line's soft targets
 _OFF_ONE = 0.05  # in a sum of probabilities, which half precision and label smoothing blur
 
 
 class Targets(Detector):
-    """Looks at class indices until one counts, and at the first few soft targets."""
+    """Looks at class indices until one counts, and at the soft targets of full steps."""
 
     doing = "measuring the targets of a loss"
     writes = (TargetFacts,)
@@ -119,7 +115,6 @@ class Targets(Detector):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(TargetFacts)
-        self._looks: Counter[Site | None] = Counter()
 
     @on(events.Computed, ["cross_entropy", "nll_loss", "kl_div"])
     def loss(self, event: events.Computed) -> None:
@@ -159,8 +154,7 @@ class Targets(Detector):
             self.later([norms.number((values != index).any().float())], came)
 
     def _soft(self, op: Op, target: Tensor, axis: int) -> None:
-        self._looks[op.site] += 1
-        values = norms.values_of(target) if self._looks[op.site] <= _LOOKS else None
+        values = norms.values_of(target) if self.state.schedule.is_full else None
         if values is None or values.dim() < 2 or not values.numel():
             return
         made = self.state.op_of_tensor(target, op.site) if op.site else None

@@ -43,9 +43,10 @@ class Symmetry(Detector):
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
-        wanted = update.unapplied & (self._suspects | ~self._screened)
+        suspects = self._suspects if self.state.schedule.is_full_step else 0
+        wanted = update.unapplied & (suspects | ~self._screened)
         for tensor, leaf in update.held if wanted else ():
-            if leaf.bit & wanted and len(leaf.shape) > 1 and samples.is_due(leaf.steps):
+            if leaf.bit & wanted and len(leaf.shape) > 1:
                 self._look(tensor, leaf, update.fact)
         self._screened |= update.unapplied
 

@@ -272,7 +272,7 @@ class Operations:
                 facts.flow.used |= source.leaves
         if variant not in call.variants and len(call.variants) < _MAX_VARIANTS:
             call.variants.add(variant)
-            self._log.is_novel = True
+            self._log.new_structure()
         if 0 in shape:
             facts.flow.got_empty |= op.leaves
         if op.detached_leaves and name in operations.SUMS:

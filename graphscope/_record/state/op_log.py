@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from graphscope._facts import gaps
-from graphscope._facts.flow import NO_GRAPH, Cut, LeafSet, Op, union
+from graphscope._facts.flow import NO_GRAPH, Cut, LeafSet, Op
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.record import Facts
-from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.clock import Clock
+from graphscope._record.state.schedule import Schedule
 
 MAX_STEP = 50_000  # operations
 MAX_GRAPHS = 64
@@ -24,11 +24,12 @@ class OpLog:
     every way in which a loss was put together; or if a detector has accused one of its operations.
     """
 
-    def __init__(self, facts: Facts, clock: Clock) -> None:
+    def __init__(self, facts: Facts, clock: Clock, schedule: Schedule) -> None:
         self.graph = OpGraph()
-        self.is_novel = False  # a line has run with other inputs than ever before
+        self._is_novel = False  # since the last backward began
         self._facts = facts
         self._clock = clock
+        self._schedule = schedule
         self.previous: OpGraph | None = None
         self._leaves: LeafSet = 0  # that the kept graphs' roots reach
         self._cuts: set[Cut] = set()  # in their past
@@ -38,6 +39,11 @@ class OpLog:
         by_id[op.id] = op
         if len(by_id) > MAX_STEP:
             self._overflow()
+
+    def new_structure(self) -> None:
+        """A line has run with other inputs than ever before, or a loss has another past."""
+        self._is_novel = True
+        self._schedule.examine()
 
     def include(self, older: Op) -> None:
         """A value from before this step is an operand in it."""
@@ -49,15 +55,14 @@ class OpLog:
         graph = self._facts.latest_graph = self.graph
         for end in ends:
             self.include(end)
-            self.is_novel |= bool(
-                end.leaves & ~self._leaves or end.detached_leaves.keys() - self._cuts
-            )
+            if end.leaves & ~self._leaves or end.detached_leaves.keys() - self._cuts:
+                self.new_structure()
             self._leaves |= end.leaves
             self._cuts.update(end.detached_leaves)
         graph.step = self._clock.step
         graph.roots += ends
         graph.losses += ends if is_loss else ()
-        is_novel, self.is_novel = self.is_novel, False
+        is_novel, self._is_novel = self._is_novel, False
         if is_novel and graph.left_out and any(end.oldest_op_id < graph.start for end in ends):
             self._facts.gap(gaps.MANY_OPERATIONS)
         if is_novel and not self._keep(graph, spare=0):
@@ -108,34 +113,3 @@ class OpLog:
             full.step, start, by_id, left_out=full.left_out + len(ids) - len(moved)
         )
         self.graph.values = {each: full.values[each] for each in by_id if each in full.values}
-
-
-# Which detectors have asked to see more operations than the usual few.
-
-
-class Requests:
-    """Holds each detector's own request, so that one detector's cannot change what another gets."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.leaves: LeafSet = 0  # that anyone has asked about, for the hot path
-        self._clock = clock
-        self._asked: dict[object, tuple[LeafSet, int]] = {}  # by whom, and when
-
-    def inspect_all_ops(self, asker: object, leaves: LeafSet = -1) -> None:
-        """Have every operation behind these leaves `OpInspected`, in their next forward pass."""
-        self._asked[asker] = self.of(asker) | leaves, self._clock.tick()
-        self.leaves |= leaves
-
-    def of(self, asker: object) -> LeafSet:
-        return self._asked.get(asker, (0, 0))[0]
-
-    def take_askers(self, op: Op, call: CallSite) -> frozenset[object]:
-        askers, call.asked_by = call.asked_by, frozenset()
-        return askers.union(who for who, (leaves, _) in self._asked.items() if leaves & op.leaves)
-
-    def backward_returned(self, reached: LeafSet) -> None:
-        """A request is met by the first backward through a forward pass that came after it."""
-        for asker, (leaves, time) in list(self._asked.items()):
-            if leaves & reached and time < self._clock.last_graph_op:
-                del self._asked[asker]
-        self.leaves = union(leaves for leaves, _ in self._asked.values())

@@ -13,10 +13,11 @@ from graphscope._record.state.flow import Flow
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.leaves import Leaves
 from graphscope._record.state.modules import Modules
-from graphscope._record.state.op_log import OpLog, Requests
+from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.optimizers import Optimizers
 from graphscope._record.state.pack_hooks import PackHooks
 from graphscope._record.state.scalars import ScalarQueue
+from graphscope._record.state.schedule import Requests, Schedule
 from graphscope._record.state.storages import DataValues, Storages
 from graphscope._record.state.writes import Writes
 
@@ -24,14 +25,15 @@ from graphscope._record.state.writes import Writes
 class State:
     """What observers and detectors are given. Each part knows only those above it."""
 
-    def __init__(self) -> None:
+    def __init__(self, every: int | None = None) -> None:
         self.facts = facts = Facts()
         self.guard = guard = ErrorGuard(facts)
         self.bus = bus = Bus(guard)
         self.frames = frames = Frames(facts.places)
         self.clock = clock = Clock(facts.clock, facts.optimizers)
         self.scalars = ScalarQueue(guard)
-        self.log = log = OpLog(facts, clock)
+        self.schedule = schedule = Schedule(clock, every)
+        self.log = log = OpLog(facts, clock, schedule)
         self.requests = Requests(clock)
         self.data = data = DataValues(clock, log)
         self.storages = storages = Storages()
