@@ -17,6 +17,7 @@ from torch.linalg import vector_norm
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op, Shape
+from graphscope._probe.isolation import on_this_thread
 from graphscope._probe.notes import OpNote, SequenceCall
 from graphscope._probe.step import Output, Step
 from graphscope._record.intercept import compat, tensors
@@ -137,7 +138,12 @@ def _through(call: SequenceCall, gradients: list[Tensor]) -> Tensor | None:
     weights = (each for each in tensors.gather(call.args[1:]) if each.is_floating_point())
     data = first.to(next(weights, first).dtype).detach().requires_grad_()  # autocast may have cast
     args = compat.map_tensors(lambda each: data if each is first else each, call.args)
-    with torch.enable_grad(), _own_saves(), warnings.catch_warnings(action="ignore"):
+    with (
+        torch.enable_grad(),
+        on_this_thread(),
+        _own_saves(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         results = tensors.gather([compat.sequence_function(call.name)(*args, **call.kwargs)])
         pairs = [(r, g.to(r.dtype)) for g in gradients for r in _matching(results, g)]
         if not pairs:

@@ -191,11 +191,25 @@ class _OnlyArithmetic(compat.DispatchMode):  # type: ignore[misc]
         return func(*args, **(kwargs or {}))
 
 
+def on_this_thread() -> contextlib.AbstractContextManager[None]:
+    """Keep any backward pass that the probe starts off the device's own backward thread.
+
+    The probe holds the lock that graphscope's hooks take. If the device's thread were waiting for
+    that lock in another thread's backward, a probe that waited for the device would never end.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
+
+
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Run copied code in here. Any failure of it comes out as `Unsafe`."""
     try:
-        with _OnlyArithmetic(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with (
+            _OnlyArithmetic(),
+            torch.no_grad(),
+            on_this_thread(),
+            warnings.catch_warnings(action="ignore"),
+        ):
             yield
     except Unsafe:
         raise
