@@ -167,6 +167,16 @@ class CheckpointUnpacked:
 
 
 @dataclass(slots=True)
+class CheckpointReturned:
+    """The function of a reentrant checkpoint has run: in forward, or again in backward."""
+
+    call: object  # the same in both runs, and alive for as long as the checkpoint's node
+    site: Site
+    outputs: list[Tensor]
+    is_recompute: bool
+
+
+@dataclass(slots=True)
 class Written:
     """A leaf's values were changed in place or through `.data`, but not by an optimizer."""
 
@@ -237,6 +247,14 @@ class BeforeBackward:
     """The graph and what it saved are still whole."""
 
     backward: Backward
+
+
+@dataclass(slots=True)
+class BeforeInnerBackward:
+    """A reentrant checkpoint is about to differentiate its recompute, inside `outer`."""
+
+    backward: Backward
+    outer: Backward
 
 
 @dataclass(slots=True)
