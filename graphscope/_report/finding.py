@@ -32,11 +32,13 @@ class Location:
     end_column: int = 0
     label: str = ""  # what happened here
     cell: str | None = None  # "Cell In[3]", in a notebook
+    revision: str = ""  # the commit that `source` is from, in the reference of `diff --git`
 
     def __str__(self) -> str:
         if self.cell:
             return printable(f"{self.cell}, line {self.line}")
-        return printable(f"{os.path.basename(self.file)}:{self.line}")
+        revision = f" ({self.revision})" if self.revision else ""
+        return printable(f"{os.path.basename(self.file)}:{self.line}{revision}")
 
 
 @dataclass(frozen=True)

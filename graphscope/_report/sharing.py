@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import keyword
 import linecache
+import operator
 import os
 import re
 from collections.abc import Iterable
@@ -13,10 +12,13 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from graphscope._facts.masking import MASK, masked, masked_alone, without_addresses
 from graphscope._facts.stats import Stats
+from graphscope._report.encoding import field_defaults
 from graphscope._report.finding import Location
 from graphscope._report.report import Report, TermRow
 
+_NUMBERS = frozenset({int, float, bool, type(None), Stats})  # these hold no text
 # Source that a sentence quotes. A backtick inside one of its strings does not end it.
 _CODE = re.compile(r"""`((?:"[^"]*"|'[^']*'|[^`])*)(`|\Z)""")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
@@ -32,15 +34,16 @@ _QUOTED_ERROR = re.compile(
 
 
 def shareable(report: Report) -> Report:
-    """Without source's strings and comments, absolute paths, or the text of foreign exceptions."""
+    """The report without absolute paths, and with the text that may hold a secret masked."""
     cleaner = _Cleaner(report.foreign_errors)
     cleaned: Report = cleaner.clean(
         replace(report, edits={}, hints={}, kinds={}, foreign_errors={})
     )
+    # An edit with masked text could not be applied, so it is left out.
     edits = {
-        number: hidden
+        number: diff
         for number, diff in report.edits.items()
-        if (hidden := cleaner.diff(report.findings[number].location, diff))
+        if cleaner.hides_nothing_in(report.findings[number].location, diff)
     }
     return replace(cleaned, edits=edits, kinds=report.kinds)
 
@@ -62,17 +65,20 @@ def portable_path(file: str) -> str:
     # From `/` or `/home`, a relative path would still spell the user's name.
     if path.is_relative_to(here) and here not in home.parents:
         return path.relative_to(here).as_posix()
-    if (from_home := _without_homes(file)).startswith("~"):
+    if (from_home := _without_homes(file, _homes())).startswith("~"):
         return from_home.replace("\\", "/")
     if path.anchor == here.anchor:
         return Path(os.path.relpath(path)).as_posix()
     return PureWindowsPath(file).name
 
 
-def _without_homes(text: str) -> str:
-    for home in (Path.home(), Path.home().resolve()):
-        if home.name:
-            text = text.replace(f"{home}{os.sep}", f"~{os.sep}")
+def _homes() -> list[str]:
+    return [f"{home}{os.sep}" for home in (Path.home(), Path.home().resolve()) if home.name]
+
+
+def _without_homes(text: str, homes: list[str]) -> str:
+    for home in homes:
+        text = text.replace(home, f"~{os.sep}")
     return _ANY_HOME.sub("~", text)
 
 
@@ -81,48 +87,58 @@ class _Cleaner:
 
     def __init__(self, foreign_errors: dict[str, str]) -> None:
         self._errors = sorted(foreign_errors.items(), reverse=True)  # one may begin with another
-        self._sentence = functools.cache(self._clean_sentence)
+        self._cleaned_sentences = functools.cache(self._clean_sentence)
+        self._path = functools.cache(portable_path)
+        self._homes = _homes()
         self._lines = functools.cache(_masked_lines)
 
     def clean(self, value: Any) -> Any:
+        """The very same object if nothing in it changes, because copying every node is slow."""
         if type(value) is str:
             return self._sentence(value)
-        if isinstance(value, Stats):  # it has only numbers, and there may be very many
+        if type(value) in _NUMBERS:
             return value
         if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(self.clean, value))
+            if _NUMBERS.issuperset(map(type, value)):
+                return value
+            items = list(map(self.clean, value))
+            is_same = all(map(operator.is_, items, value))
+            return value if is_same else getattr(value, "_make", tuple)(items)
         if isinstance(value, dict):
             return {key: self.clean(each) for key, each in value.items()}
         if callable(value):  # a part that is built only if someone looks at it
             return lambda: self.clean(value())
-        if not dataclasses.is_dataclass(value) or isinstance(value, type):
-            return value
-        parts = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        return replace(value, **self.clean(parts) | self._source_in(value))
+        changes = self._source_in(value)
+        for name in field_defaults(value.__class__) or ():
+            part = getattr(value, name)
+            is_settled = type(part) in _NUMBERS or name in changes
+            if not is_settled and (cleaned := self.clean(part)) is not part:
+                changes[name] = cleaned
+        return replace(value, **changes) if changes else value
 
-    def _source_in(self, part: object) -> dict[str, str]:
-        """The fields that are no sentences, cleaned."""
+    def _source_in(self, part: object) -> dict[str, Any]:
+        """The fields that are source code or paths, and not sentences, cleaned."""
         if isinstance(part, Location):
-            return {"file": portable_path(part.file), "source": self._line(part, part.source)}
+            return {"file": self._path(part.file), "source": self._line(part, part.source)}
         if isinstance(part, TermRow):
             return {"name": masked(part.name)}
         variable = getattr(part, "variable", None)
         return {"variable": masked(variable)} if variable else {}
 
-    def diff(self, blamed: Location | None, diff: str) -> str:
-        """Each of its lines is one character and then source. Empty, if it cannot be masked."""
-        lines = []
-        for line in diff.split("\n"):
-            hidden, alone = self._line(blamed, line[1:]), masked_alone(line[1:])
-            if any(a == MASK != b for a, b in zip(hidden, alone, strict=True)):
-                return ""  # it begins inside a string; so does its new form, which is in no file
-            lines.append(line[:1] + hidden)
-        return "\n".join(lines)
+    def hides_nothing_in(self, blamed: Location | None, diff: str) -> bool:
+        """Each line of `diff` is one character and then source."""
+        lines = (line[1:] for line in diff.split("\n"))
+        return all(self._line(blamed, line) == line == masked_alone(line) for line in lines)
+
+    def _sentence(self, text: str) -> str:
+        cleaned = self._cleaned_sentences(text)
+        return text if cleaned == text else cleaned
 
     def _clean_sentence(self, text: str) -> str:
         for quoted, kind in self._errors:
             text = text.replace(quoted, kind)
-        return _CODE.sub(lambda code: f"`{masked(code[1])}{code[2]}", _without_homes(text))
+        text = without_addresses(_without_homes(text, self._homes))
+        return _CODE.sub(lambda code: f"`{masked(code[1])}{code[2]}", text)
 
     def _line(self, place: Location | None, text: str) -> str:
         hidden = self._lines(place.file).get(text.strip()) if place else None
@@ -137,65 +153,3 @@ def _masked_lines(file: str) -> dict[str, str]:
     pairs = zip(whole.split("\n"), masked(whole).split("\n"), strict=True)
     # Of equal lines, the one that is masked most comes last, and stays.
     return {a.strip(): b.strip() for a, b in sorted(pairs, key=lambda pair: pair[1].count(MASK))}
-
-
-# Blanking out the string literals and comments of source text, where secrets are written.
-#
-# `tokenize` would not do: the text may be one line of a longer statement, or a shortened
-# expression.
-
-MASK = "*"
-_TOKEN = re.compile(
-    r"""(?P<hash>\#)(?P<comment>.*)
-      | (?P<opening>(?P<formats>(?<!\w)(?i:r?[ft]r?))?(?P<quote>'{3}|"{3}|'|"))
-        (?P<string>(?:
-            \\[\s\S]?
-            # Since Python 3.12, a field of an f-string may hold the string's own quote.
-          | (?(formats)(?:\{\{|\{(?:[^{}]|\{[^{}]*\})*\})|(?!))
-          | [^\\]
-        )*?)
-        (?:(?P=quote)|\Z)
-      | (?P<owner>(?<![\w.])[\w.]+|[)\]])?(?P<bracket>[(\[{])
-      | [)\]}]""",
-    re.VERBOSE,
-)
-_TORCH_CALL = re.compile(r"(torch|F|nn)(\.\w+)+|.*\.(to|type|scatter_reduce_?|index_reduce_?)")
-_TAKES_ADDRESS = re.compile(r"load|save|file|hub|distributed|tensorboard|onnx|package")
-
-
-def masked(text: str) -> str:
-    """The same columns, with `*` in strings and comments. Keys and torch's own arguments stay.
-
-    `batch["labels"]` and `F.mse_loss(..., reduction="sum")` are needed to understand a line.
-    """
-    keeps_strings = [False]  # for each open bracket
-
-    def replacement(token: re.Match[str]) -> str:
-        whole, owner = token[0], token["owner"] or ""
-        if opening := token["opening"] or token["hash"]:
-            if token["opening"] and keeps_strings[-1]:
-                return whole
-            inner = token["comment"] or token["string"] or ""
-            return opening + _blanked(inner) + whole[len(opening + inner) :]
-        if whole[0] in ")]}" and len(keeps_strings) > 1:
-            keeps_strings.pop()
-        if token["bracket"] == "[":
-            keeps_strings.append(bool(owner) and not keyword.iskeyword(owner))
-        elif token["bracket"]:
-            is_torchs = _TORCH_CALL.fullmatch(owner) and not _TAKES_ADDRESS.search(owner)
-            keeps_strings.append(bool(is_torchs))
-        return whole
-
-    return _TOKEN.sub(replacement, text)
-
-
-def masked_alone(line: str) -> str:
-    """For a line whose file is not at hand: a lone triple quote may end a string, or begin one."""
-    for quote in ('"""', "'''"):
-        if line.count(quote) % 2:
-            return _blanked(line.partition(quote)[0]) + masked(line[line.index(quote) :])
-    return masked(line)
-
-
-def _blanked(text: str) -> str:
-    return re.sub(r"\S", MASK, text)

@@ -1,10 +1,9 @@
-"""Reports as versioned JSON. docs/reports.md describes the format."""
+"""Saving and loading reports as versioned JSON. docs/reports.md describes the format."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import os
 import secrets
 import shutil
@@ -12,136 +11,122 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import msgspec
-
+from graphscope._report.encoding import MalformedError, dangling, decoded, encoded, unpacked
 from graphscope._report.first_steps import StepRecord
-from graphscope._report.graph import Graph, Node
-from graphscope._report.report import Report
+from graphscope._report.graph import Graph
+from graphscope._report.migrations import FORMAT, upgraded
+from graphscope._report.report import Report, Verdict
 from graphscope._report.sharing import quoted_errors
 
-FORMAT = 3
-MAX_BYTES = 64 * 2**20
-
 _TOOL = "graphscope"
+# A report may have any size. A file that does not begin as one does, such as a checkpoint that was
+# named by mistake, is not read beyond this.
+_MAX_UNKNOWN_BYTES = 64 * 2**20
 _UNSAVED = ("draw", "record", "hints", "kinds")
+_GRAPHS = {"graph": Graph, "first_steps": tuple[StepRecord, ...]}
 _KEYS = {name: kind for name, kind in get_type_hints(Report).items() if name not in _UNSAVED}
-_KEYS |= {"graph": Graph, "first_steps": tuple[StepRecord, ...]}
+_KEYS |= _GRAPHS
 _NEEDED = ("findings", "parameters", "gaps", "steps", "stepped", "graph")
-
-
-class _MalformedError(Exception):
-    """What is wrong with a file, in words that follow its name."""
+_WORST_FIRST = (Verdict.PROBLEMS, Verdict.INCONCLUSIVE, Verdict.CLEAN)
 
 
 def dumps(report: Report) -> str:
-    # The verdict follows from the rest. It is there for other programs, and is never read back.
     head = {"tool": _TOOL, "format": FORMAT, "verdict": report.verdict}
-    content = {name: _encoded(getattr(report, name)) for name in _KEYS}
+    content = {name: encoded(getattr(report, name), compact=name in _GRAPHS) for name in _KEYS}
     # Other programs read `losses`, which has been the main loss's history since format 2.
     content |= {
         "curves": content["losses"],
         "losses": next((c["history"] for c in content["losses"]), []),
     }
-    return json.dumps(head | content, allow_nan=False) + "\n"
-
-
-def _encoded(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        parts = ((f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if f.init)
-        is_sparse = isinstance(value, Node)  # a file has tens of thousands of them
-        return {name: _encoded(part) for name, part in parts if not (is_sparse and part is None)}
-    if isinstance(value, tuple):
-        return list(map(_encoded, value))
-    if isinstance(value, dict):
-        return {key: _encoded(item) for key, item in value.items()}
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(head | content, allow_nan=False, separators=(",", ":")) + "\n"
 
 
 def read(path: Path) -> Report:
-    with path.open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
+    """Raises `ValueError` for a file that is not a whole report."""
     try:
-        return _build(_upgraded(_parse(raw)))
-    except _MalformedError as error:
+        data = _parse(_content(path))
+        _check_format(data)
+        report = _build(upgraded(data))
+        if data["format"] > 1:  # format 1 states no verdict
+            _check_verdict(report, decoded(data, "verdict", Verdict))
+    except MalformedError as error:
         raise ValueError(f"{path} {error}") from None
+    return report
+
+
+def _content(path: Path) -> bytes:
+    with path.open("rb") as file:
+        raw = file.read(_MAX_UNKNOWN_BYTES + 1)
+        if len(raw) > _MAX_UNKNOWN_BYTES and not _begins_as_a_report(raw):
+            raise MalformedError(
+                f"is not a graphscope report: it is larger than {_MAX_UNKNOWN_BYTES >> 20} MiB, "
+                f'and does not begin with "tool": "{_TOOL}"'
+            )
+        return raw + file.read()
+
+
+def _begins_as_a_report(raw: bytes) -> bool:
+    return f'"{_TOOL}"'.encode() in raw[:64].replace(b"\0", b"")  # it may be UTF-16
 
 
 def _parse(raw: bytes) -> Any:
-    if len(raw) > MAX_BYTES:
-        raise _MalformedError(f"is larger than {MAX_BYTES >> 20} MiB, the limit for a report")
     if not raw.strip():
-        raise _MalformedError("is empty")
+        raise MalformedError("is empty")
     try:
-        return json.loads(raw, parse_int=_integer)
+        return json.loads(raw, parse_int=_Integers().__getitem__, object_hook=unpacked)
     except RecursionError:
-        raise _MalformedError("is not a graphscope report: it is nested too deeply") from None
+        raise MalformedError("is not a graphscope report: it is nested too deeply") from None
     except ValueError as error:
-        if f'"{_TOOL}"'.encode() in raw[:64].replace(b"\0", b""):
-            raise _MalformedError(f"is a truncated or damaged report ({error})") from None
-        raise _MalformedError("is not a graphscope report: it is not whole JSON") from None
+        if _begins_as_a_report(raw):
+            raise MalformedError(f"is a truncated or damaged report ({error})") from None
+        raise MalformedError("is not a graphscope report: it is not whole JSON") from None
 
 
-def _integer(digits: str) -> int:
-    if len(digits) > 19:  # no count is so large, and working with it could overflow a float
-        raise _MalformedError(f"is damaged: it has a number of {len(digits)} digits")
-    return int(digits)
+class _Integers(dict[str, int]):
+    """Parses and checks each distinct integer of a file once."""
+
+    def __missing__(self, digits: str) -> int:
+        if len(digits) > 19:  # no count is so large, and working with it could overflow a float
+            raise MalformedError(f"is damaged: it has a number of {len(digits)} digits")
+        return self.setdefault(digits, int(digits))
 
 
-def _value(data: dict[str, Any], key: str, kind: Any) -> Any:
-    if key not in data:
-        raise _MalformedError(f"is damaged: it has no {key!r}")
-    try:
-        return msgspec.convert(data[key], kind, strict=False, str_keys=True)  # as NaN is "nan"
-    except msgspec.ValidationError as error:
-        raise _MalformedError(f"is damaged in {key!r}: {error}") from None
-    except IndexError:  # of a node, among its graph's locations
-        raise _dangling("a node") from None
-
-
-def _upgraded(data: Any) -> dict[str, Any]:
+def _check_format(data: Any) -> None:
     if not isinstance(data, dict) or type(data.get("format")) is not int or data["format"] < 1:
-        raise _MalformedError("is not a graphscope report: it has no format number")
+        raise MalformedError("is not a graphscope report: it has no format number")
     if data["format"] > FORMAT:
-        raise _MalformedError(
+        raise MalformedError(
             f"has format {data['format']}, newer than this graphscope reads ({FORMAT}): "
             "upgrade torch-graphscope"
         )
     if "findings" not in data:
-        raise _MalformedError("is not a graphscope report: it has no findings")
-    upgraded: dict[str, Any] = data
-    for migrate in (_from_format_1, _from_format_2)[data["format"] - 1 :]:
-        upgraded = migrate(upgraded)
-    return upgraded | {"losses": upgraded.get("curves", [])}
+        raise MalformedError("is not a graphscope report: it has no findings")
 
 
-def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
-    """It lists an edit or null for each finding, and tells of its own fault only in a gap."""
-    edits, gaps = _value(data, "edits", list[str | None]), _value(data, "gaps", list[str])
-    return data | {
-        "edits": {str(number): edit for number, edit in enumerate(edits) if edit},
-        "faulty": "graphscope itself failed" in "\n".join(gaps),
-    }
-
-
-def _from_format_2(data: dict[str, Any]) -> dict[str, Any]:
-    """It has the history of only one loss, with no name."""
-    history = data.get("losses")
-    return data | {"curves": [{"name": "loss", "history": history}] if history else []}
+def _check_verdict(report: Report, stated: Verdict) -> None:
+    """The verdict follows from the other keys, so a file that has lost one could pass a gate."""
+    if _WORST_FIRST.index(report.verdict) > _WORST_FIRST.index(stated):
+        raise MalformedError(
+            f"is damaged: it states the verdict {stated!r}, but has lost the reason for it"
+        )
 
 
 def _build(data: dict[str, Any]) -> Report:
+    data = data | {"losses": data.get("curves", [])}
     given = (key for key in _KEYS if key in data or key in _NEEDED)
-    parts = {key: _value(data, key, _KEYS[key]) for key in given}
+    parts = {key: decoded(data, key, _KEYS[key]) for key in given}
     graph, steps = parts.pop("graph"), parts.pop("first_steps", ())
     _check_references(graph, len(parts["findings"]))
     for step in steps:
         _check_references(step.graph, 0)
     report = Report(**parts, draw=partial(_given, graph), record=partial(_given, steps))
-    if "foreign_errors" in data:
+    if data["format"] > 3:
         return report
-    # Formats 1 and 2 quote the program's exceptions, which are not to be written out again.
+    # An older file may quote exceptions in full, and those are not to be written out again.
     sentences = (report.doubt, *report.gaps, *(each.message for each in report.findings))
-    return dataclasses.replace(report, foreign_errors=quoted_errors(sentences))
+    return dataclasses.replace(
+        report, foreign_errors=quoted_errors(sentences) | report.foreign_errors
+    )
 
 
 def _given(part: Any) -> Any:
@@ -150,26 +135,20 @@ def _given(part: Any) -> Any:
 
 
 def _check_references(graph: Graph, findings: int) -> None:
-    def are_among(count: int, *indices: int | None) -> bool:
-        return all(index is None or 0 <= index < count for index in indices)
-
-    seen, places = set[int](), len(graph.locations)
+    places, calls = ({None, *range(len(each))} for each in (graph.locations, graph.calls))
     for number, call in enumerate(graph.calls):
-        if not (are_among(places, call.where) and are_among(number, call.parent)):
-            raise _dangling(f"call {number}")
+        if call.where not in places or not (call.parent is None or 0 <= call.parent < number):
+            raise dangling(f"call {number}")
+    seen = set[int]()
     for node in graph:
         if not (
-            are_among(places, node.where, node.caller, node.checkpoint, node.backward)
-            and are_among(findings, *(mark.finding for mark in node.marks))
-            and are_among(len(graph.calls), node.call)
+            places.issuperset((node.where, node.caller, node.checkpoint, node.backward))
+            and all(0 <= mark.finding < findings for mark in node.marks)
+            and node.call in calls
             and seen.issuperset(node.parents)
         ):
-            raise _dangling(f"node {node.id}")
+            raise dangling(f"node {node.id}")
         seen.add(node.id)
-
-
-def _dangling(what: str) -> _MalformedError:
-    return _MalformedError(f"is damaged: {what} refers to something that is not there")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

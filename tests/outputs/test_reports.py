@@ -1,5 +1,6 @@
 """Saving and loading."""
 
+import contextlib
 import json
 import math
 import os
@@ -10,11 +11,12 @@ import pytest
 import reports
 
 import graphscope
-from graphscope._report import storage
+from graphscope._report import encoding, migrations
 
 FORMATS = Path(__file__).parent / "formats"
 SAMPLE = FORMATS / "1.json"
 NODE = {"id": 0, "role": "data", "name": "x"}
+DEFAULTS = {"live": True, "function": "<module>"}  # a graph leaves these out
 PROGRAM = """
     first, last = nn.Linear(2, 2), nn.Linear(2, 1)
     secret = torch.full((2,), 2 * 6172.839)
@@ -41,7 +43,7 @@ def test_a_loaded_report_is_the_same_report(run, tmp_path, monkeypatch):
 def test_the_file_is_strict_json_with_no_tensor_values(run, tmp_path):
     text = run(PROGRAM).trace.save(tmp_path / "report.json").read_text(encoding="utf-8")
     data = json.loads(text, parse_constant=pytest.fail)
-    assert (data["format"], data["verdict"]) == (storage.FORMAT, "problems")
+    assert (data["format"], data["verdict"]) == (migrations.FORMAT, "problems")
     assert list(data["findings"][0]) == list(graphscope.Finding.__dataclass_fields__)
     assert "12345" not in text
 
@@ -49,13 +51,16 @@ def test_the_file_is_strict_json_with_no_tensor_values(run, tmp_path):
 def holds(new, old):
     """Whether all of `old` is in `new`, whose objects may gain keys, and leave empty ones out."""
     if isinstance(old, dict):
-        return all(holds(new.get(key, value and ...), value) for key, value in old.items())
+        return all(
+            holds(new.get(key, DEFAULTS.get(key, value and ...)), value)
+            for key, value in old.items()
+        )
     if isinstance(old, list):
         return len(new) == len(old) and all(map(holds, new, old))
     return new == old
 
 
-@pytest.mark.parametrize("number", range(1, storage.FORMAT + 1))
+@pytest.mark.parametrize("number", range(1, migrations.FORMAT + 1))
 def test_the_sample_of_each_format_opens_whole(tmp_path, number):
     path = FORMATS / f"{number}.json"
     sample, loaded = json.loads(path.read_bytes()), graphscope.load(path)
@@ -102,6 +107,53 @@ def test_every_field_comes_back(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    "floats",
+    [
+        (0.5, -0.0, 2.0**-149, math.inf),
+        (0.1, 1 / 3, 1e-300, 4.0),
+        (1e300, 1.0, 2.0, 3.0),
+        (math.nan, 1.0, 2.0, 3.0),
+        (1.0, 2, 3.0, None),
+    ],
+)
+def test_packed_floats_lose_no_digit(floats):
+    text = json.dumps(encoding.encoded(floats, compact=True), allow_nan=False)
+    assert repr(tuple(json.loads(text, object_hook=encoding.unpacked))) == repr(floats)
+
+
+def test_values_come_back_exactly(run, tmp_path):
+    trace = run(PROGRAM, values=True).trace
+    loaded = graphscope.load(trace.save(tmp_path / "report.json"))
+
+    def values(diagnosis):
+        nodes = [node for step in diagnosis._report.first_steps for node in step.graph]
+        return json.dumps([encoding.encoded((node.value, node.grad)) for node in nodes])
+
+    assert "sketch" in values(trace)
+    assert values(loaded) == values(trace)
+
+
+def test_a_report_of_any_size_opens(tmp_path):
+    gap = "x " * 2**25
+    assert graphscope.load(reports.diagnosis(gaps=(gap,)).save(tmp_path / "r.json")).gaps == (gap,)
+
+
+@pytest.mark.parametrize(
+    "ending", ["raise OSError", "nn.Linear(1, 1)(y).detach().sum().backward()"]
+)
+def test_no_lost_key_improves_the_verdict(run, tmp_path, ending):
+    trace = run("y = nn.Linear(2, 1)(torch.ones(2))", "y.sum().backward()", ending).trace
+    path = trace.save(tmp_path / "report.json")
+    data = json.loads(path.read_bytes())
+    assert data["verdict"] != "clean"
+    for key in data:
+        for emptied in ({}, {key: type(data[key])()}):
+            path.write_text(json.dumps({k: v for k, v in data.items() if k != key} | emptied))
+            with contextlib.suppress(ValueError):
+                assert graphscope.load(path).verdict == data["verdict"], key
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
     pipe = tmp_path / "report.json"
@@ -139,7 +191,8 @@ def changed(**fields):
         (lambda: changed(steps=2**70), "a number of 22 digits"),
         (lambda: changed(format=99), "format 99, newer"),
         (lambda: b"[" * 100_000, "nested too deeply"),
-        (lambda: b" " * (storage.MAX_BYTES + 1), "larger than 64 MiB"),
+        (lambda: b" " * (2**26 + 1), "larger than 64 MiB, and does not begin"),
+        (lambda: changed(gaps={"$float32": "AAA="}), "not an array of floats"),
         (lambda: changed(steps="three"), "in 'steps': Expected `int`"),
         (lambda: changed(findings=[{}]), "missing required field `kind`"),
         (lambda: changed(graph={"nodes": [NODE | {"where": 3}]}), "a node refers to something"),

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import graphscope
-from graphscope._report.sharing import masked, masked_alone, portable_path
+from graphscope._facts.masking import masked, masked_alone
+from graphscope._report.sharing import portable_path
 
 FORMATS = Path(__file__).parent / "formats"
 TRIPLE = "'" * 3
@@ -39,6 +40,11 @@ TRIPLE = "'" * 3
         'torch.hub.load("a/b", token="SECRET")',
         'torch.distributed.init_process_group(init_method="tcp://SECRET")',
         'mytorch.relu("SECRET")',
+        'rows["postgres://me:SECRET@db/train"]',
+        'rows["hf_aSECRETb3Xy"]',
+        'rows[f"{user}:SECRET"]',
+        'mail.to("SECRET@example.org")',
+        'torch._assert(ok, "the password is SECRET")',
         'größe = login("é SECRET")',
     ],
 )
@@ -55,6 +61,7 @@ def test_a_secret_goes_and_the_columns_stay(line):
         'loss = out["loss"] + batch[0]["a"]["b"] + model(x)["logits"]',
         'F.mse_loss(f(a), b, reduction="sum")',
         "torch.einsum('ij,jk->ik', a, b).to('cuda')",
+        'state["layer1.0.fc2.weight"].to("cuda:0") * logs["val/Loss"] * batch["input_ids"]',
         "if a < b: y = x[1:] @ w",
     ],
 )
@@ -149,6 +156,14 @@ def test_torchs_own_exception_stays(run, tmp_path):
     assert "inconsistent tensor size" in trace.save(tmp_path / "r.json").read_text()
 
 
+def test_an_edit_is_saved_only_if_it_can_be_applied(run, tmp_path):
+    for argument, is_saved in (("0", True), ('"a SECRET"', False)):
+        cut = f'h = use(model[0](x["rows"]), {argument}).detach()'
+        trace = run(SETUP, cut, "model[1](h).sum().backward()").trace
+        assert f"- {cut}" in str(trace)
+        assert bool(json.loads(trace.save(tmp_path / "r.json").read_text())["edits"]) == is_saved
+
+
 def test_make_dot_quotes_no_source(run, tmp_path):
     pytest.importorskip("torchviz")
     done = run(SETUP, 'y = model[1](use(model[0](x["rows"]), "SECRET").detach())  # SECRET')
@@ -159,7 +174,7 @@ def test_make_dot_quotes_no_source(run, tmp_path):
     assert str(tmp_path) not in source
 
 
-@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("number", [1, 2, 3])
 def test_an_old_report_is_masked_when_it_is_written_again(tmp_path, number):
     data = json.loads((FORMATS / f"{number}.json").read_text(encoding="utf-8"))
     data.pop("foreign_errors", None)
@@ -172,7 +187,7 @@ def test_an_old_report_is_masked_when_it_is_written_again(tmp_path, number):
         "The block ended with OSError: a SECRET, which no finding explains.",
         "graphscope itself failed while x (OSError: (b)\nSECRET). Your program was not affected.",
     ]
-    if number == 2:
+    if number > 1:
         data["doubt"] = "the block ended with OSError: c SECRET"
     data["edits"][0 if number == 1 else "0"] = "-login('SECRET').detach()\n+login('SECRET')"
     (tmp_path / "old.json").write_text(json.dumps(data))
