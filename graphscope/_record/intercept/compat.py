@@ -118,6 +118,16 @@ def is_clipping(frames: Iterable[FrameType]) -> bool:
     return False
 
 
+# Each of torch's clipping functions calls this one before it changes any gradient. Programs import
+# the public functions by name, so a patch on those would not be called.
+CLIP_HELPER: tuple[Any, str] = torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """Unlike `get_scale`, this does not wait for the device."""
+    return scaler._scale if scaler.is_enabled() else None
+
+
 def is_default_device(mode: object) -> bool:
     """The mode behind `torch.set_default_device`."""
     return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
