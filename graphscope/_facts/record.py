@@ -10,6 +10,7 @@ from graphscope._facts.flow import Cut, CutKind, LeafSet, Op
 from graphscope._facts.gaps import Gap
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import Incident
+from graphscope._facts.masking import masked_message
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import GradFacts, Leaf, Optimizer
 
@@ -126,11 +127,14 @@ class Facts:
         return counts[incident] == 1
 
     def quote(self, error: BaseException, *, is_torchs: bool) -> str:
-        """An exception's type and first line. The program's own may hold a secret, so is noted."""
+        """An exception's type and first line. It may hold a secret, so files get a masked form."""
         kind = type(error).__name__
-        text = f"{kind}: {error}".splitlines()[0].removesuffix(": ")[:200]
-        if not is_torchs and text != kind:
-            self.foreign_errors[text] = kind
+        text, shareable = (
+            f"{kind}: {message}".splitlines()[0].removesuffix(": ")[:200]
+            for message in (str(error), masked_message(error) if is_torchs else "")
+        )
+        if shareable != text:
+            self.foreign_errors[text] = shareable
         return text
 
     def gap(self, gap: Gap) -> None:
