@@ -18,7 +18,7 @@ from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fix.edits import suggest
 from graphscope._report import claims as claiming
-from graphscope._report.builders import first_steps, graph, parameters, summary, terms
+from graphscope._report.builders import first_steps, graph, parameters, peak, summary, terms
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Severity
 from graphscope._report.report import Rank, Report
@@ -84,6 +84,8 @@ def diagnose(facts: Facts, options: Options, fault: Fault) -> Report:
         rank=rank,
         terms=tuple(terms.rows(analysis)),
         memory=tuple(parameters.memory(analysis)),
+        peak=peak.rows(analysis),
+        peak_moment=peak.moment(analysis),
         layers=tuple(parameters.layers(analysis)),
         losses=summary.losses(analysis),
         summary=counts,

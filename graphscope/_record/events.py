@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Excursion, Loss
-from graphscope._facts.flow import DetachedTerm, LeafSet, Module, Op
+from graphscope._facts.flow import DetachedTerm, LeafSet, Module, ModuleCall, Op
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -63,6 +63,15 @@ class VariablesScanned:
 
 
 # Forward
+
+
+@dataclass(slots=True)
+class ForwardBegan:
+    """The first operation of a module's call has run, and that call is inside no other."""
+
+    call: ModuleCall
+    module: nn.Module
+    inputs: tuple[Any, ...]
 
 
 @dataclass(slots=True)
@@ -348,6 +357,14 @@ class BeforeUpdate:
     """The weights are still as they were. Not emitted for an update that was not seen coming."""
 
     update: Update
+
+
+@dataclass(slots=True)
+class OptimizerComputed:
+    """An optimizer or a clip has made a call. Subscribing keeps the mode on during each step."""
+
+    site: Site
+    outputs: list[Tensor]
 
 
 @dataclass(slots=True)

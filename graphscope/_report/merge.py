@@ -28,6 +28,7 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
     entries.sort(key=lambda entry: (list(Severity).index(entry[1].severity), entry[0] is None))
 
     drawn = max(reports, key=lambda report: len(report.alarms))
+    fullest = max(reports, key=lambda r: (r.out_of_memory, sum(row.bytes for row in r.peak)))
     numbers = {key: number for number, (key, _, _) in enumerate(entries)}
 
     def draw() -> Graph:
@@ -60,6 +61,8 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
         faulty=any(report.faulty for report in reports),
         out_of_memory=any(report.out_of_memory for report in reports),
         memory=max(reports, key=lambda report: report.out_of_memory).memory,
+        peak=fullest.peak,
+        peak_moment=fullest.peak_moment,
     )
 
 

@@ -14,6 +14,7 @@ from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
 from graphscope._report.hints import FixHint
 from graphscope._report.names import summarise
+from graphscope._report.peak import PeakMoment, PeakRow
 
 # The rows of a report's four tables.
 
@@ -138,6 +139,8 @@ class Report:
     layers: tuple[LayerRow, ...] = ()
     terms: tuple[TermRow, ...] = ()
     memory: tuple[MemoryRow, ...] = ()
+    peak: tuple[PeakRow, ...] = ()
+    peak_moment: PeakMoment | None = None
     losses: tuple[LossCurve, ...] = ()
     onsets: dict[int, int] = field(default_factory=dict)  # the step at which a finding begins
     program: str = ""  # the name of the script or notebook
