@@ -56,6 +56,8 @@ class Mode(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.is_idle = False  # between two samples, on the threads that it is still on
+        # For the calls of optimizers and of clipping, which are otherwise not observed at all.
+        self.fallback: Observer | None = None
         self._suspended: set[int] = set()  # the threads
         self._facts = facts
         self._frames = frames
@@ -95,8 +97,10 @@ class Mode(TorchFunctionMode):
                     self._facts.gap(gaps.TRANSFORMED)
                 elif is_jit_tracing():
                     pass  # it would record our look at a shape into the program's graph
-                elif point.context is _PLAIN or operator.call_type in _WANTED_IN.get(
-                    point.context, CallType
+                elif (
+                    point.context is _PLAIN
+                    or operator.call_type in _WANTED_IN.get(point.context, CallType)
+                    or (observer := self.fallback)
                 ):
                     call = point.own_call or self._frames.call(frame, point)
                     observation = observer(Invocation(operator, call, frame, args, kwargs))
@@ -154,7 +158,7 @@ class Mode(TorchFunctionMode):
 
     def suspend(self) -> bool:
         """Leave this thread's stack until `resume`. Return whether it did."""
-        if compat.mode_count() != 1 or compat.mode_at(0) is not self:
+        if self.fallback or compat.mode_count() != 1 or compat.mode_at(0) is not self:
             return False
         compat.pop_mode()
         self._suspended.add(threading.get_ident())
