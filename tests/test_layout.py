@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "_compare": {*BASE, "_report"},
     "_render": {*BASE, "_report"},
     "_fix.edits": {*BASE, "_report", "_fix.measurements"},
-    "_fix.sandbox": {"_patching"},
+    "_launch": set(),
+    "_fix": {*BASE, "_api", "_launch", "_record", "_report"},
 }
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -82,7 +83,12 @@ def test_a_detector_hands_the_state_on_and_keeps_only_its_view():
 
 def test_only_the_recorder_and_what_runs_beside_it_import_torch():
     users = {m for m in MODULES if any(name.split(".")[0] == "torch" for name in imports(m))}
-    beside = {*inside("_record"), *inside("_probe"), *inside("_fix.trial")}
+    beside = {
+        *inside("_record"),
+        *inside("_probe"),
+        *inside("_fix.trial"),
+        "graphscope._launch.seeds",
+    }
     assert users - beside == {"graphscope._api.make_dot"}
 
 

@@ -31,8 +31,7 @@ from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._api.trace import Trace
 from graphscope._cli.exits import HALT, ExitHandler, release_semaphores, suspend_children
-from graphscope._cli.show import merged
-from graphscope._fix.trial.measure import seed
+from graphscope._launch.seeds import seed
 from graphscope._patching import patched
 from graphscope._record.recorder import Listener
 from graphscope._report import storage
@@ -152,19 +151,21 @@ class Children:
         states = [path.suffix for path in self.plan.folder.glob("*.*")]
         return len(states) < self.count or ".running" in states
 
-    def merged_with(self, own: Report) -> Report:
-        """One report on all the processes that trained, this one among them."""
+    def reports_with(self, own: Report) -> list[Report]:
+        """The reports of all the processes that trained, or else that of this process."""
         reports = [own] if _says_something(own) else []
         unfinished = self._pids_in("running") | {each.pid for each in self.alive}
         lost = len(unfinished - self._pids_in("json", "idle"))
         for path in sorted(self.plan.folder.glob("*.json")):
             try:
                 reports.append(read_report(path))
-            except ValueError:  # it is too large
+            except ValueError:  # it was killed while it wrote
                 lost += 1
-        report = replace(merged(reports or [own]), program=own.program)
         gap = f"No report came from {counted(lost, 'child process')}: killed, or still running."
-        return replace(report, gaps=(*report.gaps, gap)) if lost else report
+        return [
+            replace(each, program=own.program, gaps=(*each.gaps, gap) if lost else each.gaps)
+            for each in reports or [own]
+        ]
 
 
 @contextlib.contextmanager

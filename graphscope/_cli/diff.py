@@ -1,66 +1,61 @@
-"""`graphscope diff`: two reports, or two programs, which it runs."""
+"""`graphscope diff`: comparing two runs, each a saved report or a program that it runs."""
 
 from __future__ import annotations
 
-import os
-import shlex
-import subprocess
-import sys
-import tempfile
+import contextlib
 from argparse import Namespace
 from pathlib import Path
 
 from graphscope._api.diagnosis import read_report
+from graphscope._cli.handover import Handover
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import deliver, output_paths, say
-from graphscope._cli.program import program_of
+from graphscope._cli.show import merged
+from graphscope._cli.sides import Command, side_of
 from graphscope._compare.runs import compare
+from graphscope._launch.confine import find_obstacle
+from graphscope._launch.sandbox import Sandbox, sandbox
 from graphscope._report.names import counted, printable
 from graphscope._report.report import Report
 
 
 def main(options: Namespace) -> int:
-    runs = [options.reference, options.other]
-    commands = [_command(run) for run in runs]
-    paths = output_paths(options, [word for command in commands for word in command])
+    # Both are checked now, so that the second is not refused only after the first has run.
+    sides = [side_of(options.reference), side_of(options.other)]
+    commands = [side for side in sides if isinstance(side, Command)]
+    paths = output_paths(options, [name for side in sides for name in _inputs(side)])
     try:
-        reports = [
-            read_report(run) if _is_report(run) else _traced(command, options)
-            for run, command in zip(runs, commands, strict=True)
-        ]
-        report = compare(*reports)
+        runs = {n: list(map(read_report, s)) for n, s in enumerate(sides) if isinstance(s, list)}
+        with _sandbox_for(commands, options) if commands else contextlib.nullcontext() as box:
+            for number, side in enumerate(sides):
+                if box and isinstance(side, Command):
+                    runs[number] = _traced(side, box, options)
+        report = compare(merged(runs[0]), merged(runs[1]))
     except (ValueError, OSError) as error:
         raise MisuseError(printable(str(error))) from None
     return deliver(report, paths, options)
 
 
-def _is_report(run: str) -> bool:
-    return run.lower().endswith(".json") and (os.path.exists(run) or " " not in run)
+def _inputs(side: Command | list[Path]) -> list[str]:
+    return side.program.inputs() if isinstance(side, Command) else list(map(str, side))
 
 
-def _command(run: str) -> list[str]:
-    """Checked now, so that the second is not refused only after the first has run."""
-    if _is_report(run):
-        return [run]
-    try:
-        words = [run] if os.path.exists(run) else shlex.split(run, posix=os.name != "nt")
-    except ValueError as error:
-        raise MisuseError(printable(f"cannot read the command {run!r}: {error}")) from None
-    is_module = words[:1] == ["-m"]
-    program_of(Namespace(command="diff", program=words[is_module:], is_module=is_module))
-    return words
+def _sandbox_for(
+    commands: list[Command], options: Namespace
+) -> contextlib.AbstractContextManager[Sandbox]:
+    confined = not options.allow_side_effects
+    folders = [folder for command in commands for folder in command.program.folders()]
+    if confined and (obstacle := find_obstacle(folders)):
+        confined = False
+        say(
+            "What Python writes goes to a scratch folder, but compiled code and other commands "
+            f"can still change your files, because they cannot be confined here: {obstacle}."
+        )
+    return sandbox(confined=confined, network=True)
 
 
-def _traced(command: list[str], options: Namespace) -> Report:
-    """In a process of its own, whose output goes to standard error."""
-    say(f"Running {shlex.join(command)} for {counted(options.steps, 'step')}.")
-    with tempfile.TemporaryDirectory(prefix="graphscope-") as folder:
-        file = Path(folder, "report.json")
-        flags = ["--values", "--steps", str(options.steps), "--for-diff", str(file)]
-        run = [sys.executable, "-m", "graphscope", "run", *flags, *["--eager"] * options.eager]
-        status = subprocess.call([*run, *command], stdout=sys.__stderr__)
-        if not file.exists():
-            raise MisuseError(
-                f"{shlex.join(command)} left no record: it ended with status {status}"
-            )
-        return read_report(file)
+def _traced(command: Command, box: Sandbox, options: Namespace) -> list[Report]:
+    say(f"Running {command} for {counted(options.steps, 'step')}.")
+    box.reset()
+    flags = ["--values", "--steps", str(options.steps), *["--eager"] * options.eager]
+    return command.traced(box, Handover(box.run_folder / "handover"), flags)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 import time
 from argparse import Namespace
 
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import say
-from graphscope._cli.program import Program, program_of
+from graphscope._cli.program import join_command, program_of
 from graphscope._fix import verify
-from graphscope._fix.launch import Launcher, TrialError, project_folders
-from graphscope._fix.sandbox.confine import find_obstacle
+from graphscope._fix.launch import Launcher, TrialError
 from graphscope._fix.verify import PatchVerifier
 from graphscope._fix.workspace import Workspace, WorkspaceError, relative_name
+from graphscope._launch.confine import find_obstacle
+from graphscope._launch.program import Program
 from graphscope._report.names import counted, printable
 
 
 def main(options: Namespace) -> int:
-    program, workspace = program_of(options), Workspace(started=time.time())
+    program = program_of(options.program, options.is_module)
+    workspace = Workspace(started=time.time())
     confined = not options.allow_side_effects
     _check_can_try(program, confined)
     effects = "side effects: see --help" if confined else "side effects are allowed"
@@ -48,7 +49,7 @@ def main(options: Namespace) -> int:
             raise MisuseError(f"the edits were not written: {error}") from None
         say(f"Wrote {', '.join(map(relative_name, result.texts))}.")
     elif result.texts:
-        say(f"To apply it: graphscope fix --write {shlex.join(options.words[1:])}")
+        say(f"To apply it: graphscope fix --write {join_command(options.words[1:])}")
     return verify.exit_status(result.after)
 
 
@@ -58,7 +59,7 @@ def _check_can_try(program: Program, confined: bool) -> None:
             "fix edits scripts, not notebooks. Export this one with `jupyter nbconvert --to "
             "script`, or make the edit that its finding suggests by hand."
         )
-    if confined and (obstacle := find_obstacle(project_folders(program))):
+    if confined and (obstacle := find_obstacle(program.folders())):
         raise MisuseError(
             f"fix runs {program.target} several times, and cannot keep those runs away from your "
             f"files here: {obstacle}. Nothing was run. To go ahead all the same, run fix on a copy "

@@ -35,6 +35,14 @@ def _add_outputs(command: argparse.ArgumentParser) -> None:
     tables.add_flags(command)
 
 
+def _add_side_effects(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--allow-side-effects",
+        action="store_true",
+        help="do not confine the runs; use it on a copy of your files",
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="graphscope", description="Name the line that broke a PyTorch gradient."
@@ -51,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_flags(run)
     run.add_argument("--until-error", action="store_true", help="end at the first error")
-    # `diff` runs each program so: seeded, and with its report handed over unmasked in this file.
+    # `diff` runs each program so: seeded, and with its reports handed over as this file says.
     run.add_argument("--for-diff", help=argparse.SUPPRESS)
     _add_outputs(run)
     _add_program(run)
@@ -64,15 +72,16 @@ def _parser() -> argparse.ArgumentParser:
 
     diff = commands.add_parser(
         "diff",
-        help="name the line at which two runs part",
-        epilog='Each run is a report that has values (.json), or a program such as "train.py '
-        '--compile". Exit status: 0 if they agree, 1 if they part, 3 if inconclusive; '
-        "2 for misuse.",
+        help="name the line at which two runs diverge",
+        epilog='Each run is a report that has values (.json), a program such as "train.py '
+        '--compile", or a torchrun command. The runs leave your files as they were. Exit status: '
+        "0 if they agree, 1 if they diverge, 3 if inconclusive; 2 for misuse.",
     )
     diff.add_argument("reference", metavar="REFERENCE", help="the run that is right")
     diff.add_argument("other", metavar="OTHER", help="the run in which to find the line")
     diff.add_argument("--steps", type=positive, default=5, metavar="N", help="updates to run (5)")
     diff.add_argument("--eager", action="store_true", help="run torch.compile'd code eagerly")
+    _add_side_effects(diff)
     _add_outputs(diff)
 
     explain = commands.add_parser("explain", help="print the page on a kind of finding")
@@ -92,11 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     fix.add_argument(
         "--timeout", type=positive, default=300, metavar="S", help="seconds for each run (300)"
     )
-    fix.add_argument(
-        "--allow-side-effects",
-        action="store_true",
-        help="run trials that are not confined; use it on a copy of your files",
-    )
+    _add_side_effects(fix)
     _add_program(fix)
     return parser
 

@@ -1,89 +1,43 @@
-"""Running an unedited program as Python would."""
+"""Reading the program to run from a command line."""
 
 from __future__ import annotations
 
-import builtins
 import importlib.machinery
 import importlib.util
 import os
-import runpy
-import sys
-import threading
-import types
-from argparse import Namespace
-from dataclasses import dataclass
+import shlex
+import subprocess
+from collections.abc import Sequence
 
 from graphscope._cli.misuse import MisuseError
+from graphscope._launch.program import Program
 
 
-@dataclass(frozen=True)
-class Program:
-    """What follows the options of `run` or `fix`, which run it in this process."""
-
-    target: str  # a script's path, or a module's name
-    arguments: tuple[str, ...] = ()
-    is_module: bool = False
-
-    def run(self) -> BaseException | None:
-        """Return what the program failed with, if it did."""
-        try:
-            try:
-                self._execute()
-            except SystemExit as leaving:
-                if leaving.code:
-                    raise
-            wait_for_threads()
-        except BaseException as error:
-            return _without_our_frames(error)
-        return None
-
-    def inputs(self) -> list[str]:
-        """What may be the paths of files that it reads: its script, and its arguments."""
-        values = (word.partition("=")[2] for word in self.arguments)
-        return [self.target, *self.arguments, *values]
-
-    def _execute(self) -> None:
-        sys.argv = [self.target, *self.arguments]
-        path = os.path.abspath(self.target)
-        home = os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(path))
-        if not sys.flags.safe_path:
-            sys.path[0] = home
-        if self.is_module:
-            runpy.run_module(self.target, run_name="__main__", alter_sys=True)
-        elif os.path.isdir(path):
-            runpy.run_path(self.target, run_name="__main__")
-        else:
-            # Not runpy: it puts `__main__` back before threads and exit handlers have run.
-            loader = importlib.machinery.SourceFileLoader("__main__", path)
-            main = sys.modules["__main__"] = types.ModuleType("__main__")
-            vars(main).update(
-                __file__=path, __cached__=None, __loader__=loader, __builtins__=builtins
-            )
-            exec(loader.source_to_code(loader.get_data(path), path), vars(main))
-
-
-def wait_for_threads() -> None:
-    """As Python does before it exits."""
-    threading._shutdown()  # type: ignore[attr-defined]
-
-
-def _without_our_frames(error: BaseException) -> BaseException:
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith((__file__, "<frozen ")):
-        traceback = traceback.tb_next
-    return error.with_traceback(traceback)
-
-
-def program_of(options: Namespace) -> Program:
-    words = options.program[1:] if options.program[:1] == ["--"] else options.program
+def program_of(words: Sequence[str], is_module: bool) -> Program:
+    """`words` are a script or a module's name, and then its arguments."""
+    words = words[1:] if words and words[0] == "--" else words
     if not words:
-        raise MisuseError(f"{options.command} needs a script, or -m and a module")
+        raise MisuseError("there is no program to run: name a script, or -m and a module")
     target, *arguments = words
-    if options.is_module:
+    if is_module:
         top = target.partition(".")[0]
         here = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) if top else None
         if not top or (here is None and importlib.util.find_spec(top) is None):
             raise MisuseError(f"there is no module named {target!r}")
     elif not os.path.exists(target):
         raise MisuseError(f"cannot open {target!r}: no such file")
-    return Program(target, tuple(arguments), options.is_module)
+    return Program(target, tuple(arguments), is_module)
+
+
+def split_command(command: str, *, windows: bool = os.name == "nt") -> list[str]:
+    """The words of a command. On Windows, a backslash separates folders and escapes nothing."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if windows:
+        words.escape = ""
+    return list(words)
+
+
+def join_command(words: Sequence[str], *, windows: bool = os.name == "nt") -> str:
+    """A command as the user would type it. cmd.exe does not remove single quotes."""
+    return subprocess.list2cmdline(words) if windows else shlex.join(words)

@@ -10,16 +10,19 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NoReturn, TextIO
 
 from graphscope._api.options import options_of
 from graphscope._cli.children import Children, Plan, planned
 from graphscope._cli.exits import Descendants, ExitHandler, Terminated
+from graphscope._cli.handover import Handover
 from graphscope._cli.outputs import deliver, output_paths
-from graphscope._cli.program import program_of, wait_for_threads
-from graphscope._report import storage
+from graphscope._cli.program import program_of
+from graphscope._cli.show import merged
+from graphscope._launch import refusals
+from graphscope._launch.program import wait_for_threads
 from graphscope._report.names import counted
+from graphscope._report.report import Report
 
 _QUIET_SECONDS = 3
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE")
@@ -45,8 +48,9 @@ class _Run:
         self, options: Namespace, plan: Plan, output: TextIO | None, errors: TextIO | None
     ) -> None:
         self._options = options
-        self._program = program_of(options)
+        self._program = program_of(options.program, options.is_module)
         self._paths = output_paths(options, self._program.inputs())
+        self._handover = Handover.read(options.for_diff) if options.for_diff else None
         self._output, self._errors = output, errors
         self._unset = [name for name in _RANK_VARIABLES if name not in os.environ]
         self._session = plan.session(self._end_early)
@@ -93,7 +97,7 @@ class _Run:
             self._children.halt()
         elif self._children.alive and (ending is None or isinstance(ending, Terminated)):
             self._children.terminate()
-        report = self._children.merged_with(self._session.report)
+        reports = self._children.reports_with(self._session.report)
         shutil.rmtree(self._children.plan.folder, ignore_errors=True)
         if self._children.count:  # set for the children, they would put a rank in the files' names
             for name in self._unset:
@@ -101,9 +105,10 @@ class _Run:
         if not isinstance(ending, Terminated):
             _flush(sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         try:
-            if self._options.for_diff:
-                Path(self._options.for_diff).write_bytes(storage.dumps(report).encode())
+            if self._handover:
+                self._hand_over(self._handover, reports, ending)
                 return 0
+            report = merged(reports)
             with contextlib.redirect_stdout(self._output), contextlib.redirect_stderr(self._errors):
                 return deliver(report, self._paths, self._options)
         finally:
@@ -111,6 +116,16 @@ class _Run:
             if self._ends_early:
                 # Last of all: a DataLoader raises in the main thread when its worker dies.
                 self._descendants.kill()
+
+    def _hand_over(
+        self, handover: Handover, reports: list[Report], ending: BaseException | None
+    ) -> None:
+        if self._errors and (explanation := refusals.explanation(ending)):
+            print(explanation, file=self._errors)
+        are_ranks = all(report.rank for report in reports)
+        handover.leave(reports if are_ranks else [merged(reports)])
+        if self._ends_early:
+            handover.wait_for_other_ranks()
 
     def _tick(self) -> None:
         shown = False

@@ -5,32 +5,25 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Patch
 from graphscope._fix.measurements import Effect, Measurements, Setup
-from graphscope._fix.sandbox import environment
+from graphscope._launch.program import Program
+from graphscope._launch.sandbox import sandbox
 from graphscope._report.finding import Finding
 
-# In this order: confinement binds only the threads that start later, and libraries keep whichever
-# `open` they find when they are imported. The arguments are the folders that may be written to.
-_SERVER = """\
-import os, sys; sys.path[0] = {package!r}
-from graphscope._fix.sandbox import confine, overlay, redirect
-if {confined}: confine.confine(sys.argv[1:])
-files = overlay.Overlay(os.path.join(sys.argv[1], "run", "files"), sys.argv[1:])
-redirect.Redirection(files).install()
-from graphscope._fix.trial.child import serve; serve(files)
+# The working folder is taken off the path, because a file there could hide a module of torch's.
+_SERVER = f"""\
+import sys; sys.path[0] = {str(Path(__file__).parents[2])!r}
+from graphscope._fix.trial.child import serve; serve()
 """
 _TAIL = 12  # lines of standard error
 
@@ -43,16 +36,11 @@ class Trial:
     steps: int
     texts: dict[str, str]  # the edited files, by their real path
     setup: Setup | None
-    scratch: Path
-    confined: bool
-
-    @property
-    def answer(self) -> Path:
-        """Where the child leaves its result."""
-        return self.scratch / "run" / "answer"
+    answer: Path  # where the child leaves its result
+    errors: Path  # its standard error
 
     def stderr(self) -> str:
-        text = (self.scratch / "stderr").read_text(encoding="utf-8", errors="replace")
+        text = self.errors.read_text(encoding="utf-8", errors="replace")
         return "\n".join(text.strip().splitlines()[-_TAIL:])
 
 
@@ -80,6 +68,7 @@ class TrialOutcome:
     faulty: bool = False  # graphscope's own fault may have hidden findings
     stderr: str = ""  # its last lines
     refusal: str = ""  # the line and the error, if a refused write or connection ended the run
+    refusal_advice: str = ""
     loss_scale: float | None = None  # where a GradScaler settled
 
 
@@ -87,14 +76,10 @@ class TrialError(Exception):
     """The run gave no result. It holds the reason, and the end of the standard error."""
 
 
-def project_folders(program: Program) -> list[Path]:
-    return [Path.cwd().resolve(), Path(program.target).resolve().parent]
-
-
 class Launcher:
     """Runs one program again and again, inside `with launcher.started():`.
 
-    A server process confines itself and imports torch. On Linux it then forks for each trial, which
+    A server process imports torch in a sandbox. On Linux it then forks for each trial, which
     saves seconds. Elsewhere that is unsafe, so it runs one trial itself, and is started again.
     """
 
@@ -108,11 +93,8 @@ class Launcher:
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        with (
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-            environment.caches(project_folders(self.program)) as self._caches,
-        ):
-            self._scratch = Path(scratch).resolve()
+        with sandbox(confined=self._confined, network=False) as self._sandbox:
+            self._errors = self._sandbox.scratch / "stderr"
             try:
                 yield
             finally:
@@ -128,11 +110,11 @@ class Launcher:
 
     def _run(self, texts: dict[str, str], setup: Setup | None) -> Any:
         self.runs += 1
-        trial = Trial(self.program, self.steps, texts, setup, self._scratch, self._confined)
-        trial.answer.unlink(missing_ok=True)
-        shutil.rmtree(self._scratch / "run", ignore_errors=True)
-        (self._scratch / "run" / "tmp").mkdir(parents=True, exist_ok=True)
-        (self._scratch / "stderr").write_bytes(b"")
+        answer = self._sandbox.run_folder / "answer"
+        trial = Trial(self.program, self.steps, texts, setup, answer, self._errors)
+        answer.unlink(missing_ok=True)
+        self._sandbox.reset()
+        self._errors.write_bytes(b"")
         if self._server is None or self._server.poll() is not None:
             self._stop_server()
             self._server = self._start_server()
@@ -166,14 +148,12 @@ class Launcher:
         return f"it ended with status {status} before it could report"
 
     def _start_server(self) -> subprocess.Popen[bytes]:
-        code = _SERVER.format(package=str(Path(__file__).parents[2]), confined=self._confined)
-        with (self._scratch / "stderr").open("ab") as stderr:
-            return subprocess.Popen(
-                [sys.executable, "-c", code, self._scratch, *self._caches],
+        with self._errors.open("ab") as stderr:
+            return self._sandbox.start(
+                [sys.executable, "-c", _SERVER],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                env=environment.variables(self._scratch, self._confined),
                 start_new_session=True,
             )
 

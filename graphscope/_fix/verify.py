@@ -174,8 +174,7 @@ def describe(result: FixResult, step_limit: int) -> Iterator[str]:
         yield f"  advice: {finding.fix}"
     if after.refusal:
         yield from f"The program stopped at {after.refusal}".splitlines()
-        yield "A trial may not write there or use the network, so nothing was touched."
-        yield "To let it, run fix on a copy of your files, with --allow-side-effects."
+        yield from after.refusal_advice.splitlines()
     elif after.alarms:
         if after.error:
             yield f"The program fails with {after.error}"

@@ -33,12 +33,13 @@ class Location:
     label: str = ""  # what happened here
     cell: str | None = None  # "Cell In[3]", in a notebook
     revision: str = ""  # the commit that `source` is from, in the reference of `diff --git`
+    shown: str = ""  # as much of the path as tells it from another file with the same base name
 
     def __str__(self) -> str:
         if self.cell:
             return printable(f"{self.cell}, line {self.line}")
         revision = f" ({self.revision})" if self.revision else ""
-        return printable(f"{os.path.basename(self.file)}:{self.line}{revision}")
+        return printable(f"{self.shown or os.path.basename(self.file)}:{self.line}{revision}")
 
 
 @dataclass(frozen=True)

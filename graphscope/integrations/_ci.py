@@ -88,10 +88,9 @@ def _result(finding: Finding, program: str) -> dict[str, Any]:
 def _location(place: Location) -> dict[str, Any]:
     uri = urllib.parse.quote(_in_repository(place.file), errors="replace")
     physical: dict[str, Any] = {"artifactLocation": {"uri": uri}}
-    if place.line > 0:
-        physical["region"] = {"startLine": place.line}
-        if place.end_column > place.column:
-            physical["region"].update(startColumn=place.column + 1, endColumn=place.end_column + 1)
+    physical["region"] = {"startLine": max(place.line, 1)}  # GitHub requires a line
+    if place.end_column > place.column:
+        physical["region"].update(startColumn=place.column + 1, endColumn=place.end_column + 1)
     return {"physicalLocation": physical} | (
         {"message": _message(place.label)} if place.label else {}
     )

@@ -98,7 +98,7 @@ def test_a_failure_shows_its_own_traceback_and_the_diagnosis(script, cli):
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        (["run"], "needs a script"),
+        (["run"], "name a script"),
         (["run", "nowhere.py"], "no such file"),
         (["run", "-m", "nowhere"], "no module named"),
         (["run", "--steps", "0", __file__], "positive whole number"),

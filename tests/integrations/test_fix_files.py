@@ -1,4 +1,4 @@
-"""`graphscope fix` and the user's files: what a run may write, and what `--write` may."""
+"""The user's files: what a run of `fix` or `diff` may write, and what `fix --write` may."""
 
 import os
 import select
@@ -6,20 +6,21 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from graphscope._cli.main import main
-from graphscope._cli.program import Program
 from graphscope._fix.edits.editor import Edit
 from graphscope._fix.launch import Launcher
-from graphscope._fix.sandbox import confine, environment
 from graphscope._fix.workspace import Workspace, WorkspaceError
+from graphscope._launch import caches, confine
+from graphscope._launch.program import Program
 
 # It passes on the real file system too, which is the oracle.
 BUSY = """
-    import glob, gzip, logging, os, shutil, sqlite3, tarfile, tempfile, zipfile
+    import glob, gzip, logging, os, shutil, sqlite3, subprocess, sys, tarfile, tempfile, zipfile
     from pathlib import Path
     from safetensors.torch import load_file, save_file
 
@@ -74,6 +75,13 @@ BUSY = """
     assert os.getcwd() == os.path.join(home, "runs", "a") and os.path.isfile(f"{home}/runs/a/here")
     assert Path("../../train.log").read_text() == "oldnew" and Path("../../train.py").exists()
 
+    Path(home, "generated.py").write_text("answer = 42")
+    sys.path.insert(0, home)
+    assert __import__("generated").answer == 42
+    child = "import os; assert not os.path.exists('../../data'); os.rename('here', 'there')"
+    subprocess.run([sys.executable, "-c", child], check=True)
+    assert os.listdir() == ["there"]
+
     def save(_):
         Path(home, "worker.txt").write_text("x")
     assert len(list(torch.utils.data.DataLoader([1], num_workers=1, worker_init_fn=save, multiprocessing_context="fork"))) == 1
@@ -94,6 +102,23 @@ def trial(path):
         return launcher.trace({})
 
 
+TRAINS = "nn.Linear(2, 1)(torch.ones(2)).sum().backward()"
+
+
+@pytest.fixture(params=["fix", "diff"])
+def run_to_its_end(request):
+    """Runs a program that ends in `TRAINS` under either command, which must find no fault."""
+
+    def run(path):
+        if request.param == "diff":
+            assert main(["diff", str(path), str(path)]) == 0
+        else:
+            outcome = trial(path)
+            assert (outcome.error, outcome.refusal, outcome.steps) == (None, "", 1), outcome.stderr
+
+    return run
+
+
 @pytest.fixture
 def confined():
     if obstacle := confine.find_obstacle([]):
@@ -103,7 +128,9 @@ def confined():
 @pytest.mark.slow
 @pytest.mark.usefixtures("confined")
 @pytest.mark.filterwarnings("ignore")
-def test_a_run_sees_its_own_writes_and_leaves_none(run, script, tmp_path, monkeypatch):
+def test_a_run_sees_its_own_writes_and_leaves_none(
+    run, run_to_its_end, script, tmp_path, monkeypatch
+):
     pytest.importorskip("safetensors")
     work = tmp_path / "work"
     for name in ("train.log", "notes.txt", "runs/a/model.pt", "data/rows.csv", "../outside.txt"):
@@ -116,13 +143,14 @@ def test_a_run_sees_its_own_writes_and_leaves_none(run, script, tmp_path, monkey
         assert fails(PermissionError, io.FileIO, os.path.join(home, "notes.txt"), "w")
         assert os.environ["WANDB_MODE"] == "disabled"
     """
-    path = script(BUSY, unseen, name="work/train.py")
+    path = script(BUSY, unseen, TRAINS, name="work/train.py")
     monkeypatch.chdir(work)
     before = contents(tmp_path)
-    outcome = trial(path)
-    assert (outcome.error, outcome.refusal) == (None, ""), outcome.stderr
+    run_to_its_end(path)
     assert contents(tmp_path) == before
+    monkeypatch.setattr(sys, "path", sys.path[:])
     assert run(BUSY, traced=False).error is None
+    del sys.modules["generated"]
 
 
 # None of these goes through the redirect. Each has a folder of its own, which holds `old`, `link`
@@ -171,19 +199,20 @@ ATTEMPTS = """
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("confined")
-def test_no_way_to_write_delete_or_rename_reaches_a_file(script, tmp_path, monkeypatch):
+def test_no_way_to_write_delete_or_rename_reaches_a_file(
+    run_to_its_end, script, tmp_path, monkeypatch
+):
     for folder in (tmp_path / name for name in UNSEEN):
         (folder / "empty").mkdir(parents=True)
         (folder / "old").write_text("old")
         os.utime(folder / "old", (0, 0))
         (folder / "link").symlink_to("old")
         (folder / "hard").hardlink_to(folder / "old")
-    path = script(ATTEMPTS.format(UNSEEN))
+    path = script(ATTEMPTS.format(UNSEEN), TRAINS)
     monkeypatch.chdir(tmp_path)
     before = {name: contents(tmp_path / name) for name in UNSEEN}
 
-    outcome = trial(path)
-    assert (outcome.error, outcome.refusal) == (None, ""), outcome.stderr
+    run_to_its_end(path)
     assert [name for name in UNSEEN if contents(tmp_path / name) != before[name]] == []
 
     # Each of them does its damage when the program simply runs.
@@ -249,13 +278,71 @@ def test_a_data_set_that_is_only_read_is_not_copied(script, tmp_path, monkeypatc
     assert not any((tmp_path / "data.bin").read_bytes()[:8])
 
 
-def test_a_cache_that_holds_the_project_is_not_writable(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "new" / "triton"))
-    with environment.caches([tmp_path / "project"]) as writable:
-        assert str(tmp_path) not in writable
-        assert str(tmp_path / "new" / "triton") in writable
-    assert list(tmp_path.iterdir()) == []
+@pytest.mark.slow
+def test_diff_keeps_the_network_and_runs_where_it_cannot_confine(
+    script, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    monkeypatch.chdir(tmp_path)
+    path = script("open('log.txt', 'x')", TRAINS)
+    assert main(["diff", str(path), str(path)]) == 0
+    assert capsys.readouterr().err.count("can still change your files") == 1
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("confined")
+def test_diff_connects_and_names_a_refused_write(script, cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f"import io, socket; socket.create_connection({server.getsockname()}).close()"
+        script(connect, TRAINS, "io.FileIO('side.txt', 'w').close()")
+        done = cli("diff", "train.py", "train.py")
+        assert select.select([server], [], [], 0)[0] == [server]
+        assert (done.returncode, (tmp_path / "side.txt").exists()) == (3, False)
+        assert "--allow-side-effects" in done.stderr
+
+        assert cli("diff", "--allow-side-effects", "train.py", "train.py").returncode == 0
+        assert (tmp_path / "side.txt").exists()
+
+
+@pytest.mark.slow
+def test_a_file_that_only_the_trial_has_is_no_fault_of_the_program(script, cli):
+    script("import io; open('made.txt', 'w').close()", "io.FileIO('made.txt')")
+    done = cli("fix", "--allow-side-effects", "train.py")
+    assert "The program made made.txt in this run" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("variable", "subfolder", "entry"),
+    [
+        ("HF_HUB_CACHE", "", "models--org--name/blobs"),
+        ("HF_DATASETS_CACHE", "", "json/default-1a/0.0.0/0123456789abcdef"),
+        ("HF_HOME", "datasets", "json/default-1a/0.0.0/0123456789abcdef"),
+        ("TRITON_CACHE_DIR", "", "A2" * 26),
+        ("TORCH_EXTENSIONS_DIR", "", "fused/build.ninja"),
+    ],
+)
+def test_on_a_work_disk_only_a_librarys_entries_are_writable(
+    tmp_path, monkeypatch, variable, subfolder, entry
+):
+    disk = tmp_path.resolve() / "disk"
+    cache = disk / subfolder
+    for folder in (entry, "runs/a/1.0.0/best", "downloads/corpus"):
+        (cache / folder).mkdir(parents=True)
+    for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(disk))
+    before = sorted(disk.rglob("*"))
+    with caches.prepared(tmp_path / "private") as shared:
+        writable = [
+            path
+            for path in map(Path, shared.writable)
+            if path.is_relative_to(cache) or path in cache.parents
+        ]
+        assert writable == [cache / entry.split("/")[0]]
+        private = shared.variables["HF_DATASETS_CACHE" if subfolder else variable]
+        assert Path(private, entry).samefile(cache / entry)
+    assert sorted(disk.rglob("*")) == before
 
 
 def edited(*paths):

@@ -8,8 +8,9 @@ import torch
 
 from graphscope._fix import proof
 from graphscope._fix.measurements import Effect
-from graphscope._fix.trial.measure import Measurer, seed
+from graphscope._fix.trial.measure import Measurer
 from graphscope._fix.trial.variables import sketch_of
+from graphscope._launch.seeds import seed
 
 
 class LimitReached(BaseException):

@@ -9,8 +9,6 @@ import linecache
 import math
 import os
 import pickle
-import re
-import subprocess
 import sys
 import traceback
 from dataclasses import replace
@@ -24,22 +22,20 @@ from graphscope._fix.edits import suggest
 from graphscope._fix.edits.editor import lines_of
 from graphscope._fix.launch import Alarm, Trial, TrialOutcome
 from graphscope._fix.measurements import Setup
-from graphscope._fix.sandbox.overlay import Overlay
-from graphscope._fix.trial.measure import Measurer, loss_scalers, seed
+from graphscope._fix.trial.measure import Measurer, loss_scalers
 from graphscope._fix.trial.variables import is_own_file
 from graphscope._fix.workspace import relative_name
+from graphscope._launch import refusals
+from graphscope._launch.seeds import seed
 from graphscope._record.recorder import Listener
 from graphscope._report.finding import is_alarm
 from graphscope._report.headline import coverage
 from graphscope._report.report import Report
 
 _MAX_CANDIDATES = 6
-# Compiled code and subprocesses tell of a refused write only in words.
-_REFUSED = re.compile(r"Permission denied|cannot be opened|readonly database|cross-device link")
-_MISSING = re.compile(r"No such file|does not exist|Directory nonexistent")
 
 
-def serve(files: Overlay) -> None:
+def serve() -> None:
     """Carry out the launcher's trials, each in a fork of this process if that is safe."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     for stream in (0, 1):
@@ -57,7 +53,7 @@ def serve(files: Overlay) -> None:
         replies.close()
         _install_hook(trial.texts)
         seed(0)
-        _answer(trial, _measure(trial, trial.setup, files) if trial.setup else _trace(trial, files))
+        _answer(trial, _measure(trial, trial.setup) if trial.setup else _trace(trial))
 
 
 def _answer(trial: Trial, result: object) -> NoReturn:
@@ -66,18 +62,19 @@ def _answer(trial: Trial, result: object) -> NoReturn:
     os._exit(0)
 
 
-def _measure(trial: Trial, setup: Setup, files: Overlay) -> object:
+def _measure(trial: Trial, setup: Setup) -> object:
     measurer: Measurer = Measurer(setup, trial.steps, lambda: _answer(trial, measurer.finish(None)))
     with measurer.installed():
         error = trial.program.run()
-    return measurer.finish(None if _refusal(error, trial, files) else _describe(error))
+    is_refused = refusals.explanation(error, trial.stderr())
+    return measurer.finish(None if is_refused else _describe(error))
 
 
-def _trace(trial: Trial, files: Overlay) -> TrialOutcome:
+def _trace(trial: Trial) -> TrialOutcome:
     def outcome(error: BaseException | None) -> TrialOutcome:
         session.close(error)
         scale = min((scaler.get_scale() for scaler in scalers), default=None)
-        return replace(_outcome(session.report, error, trial, files), loss_scale=scale)
+        return replace(_outcome(session.report, error, trial), loss_scale=scale)
 
     listener = Listener(at_limit=lambda: _answer(trial, outcome(None)))
     session = Session(Options(show=False, steps=trial.steps), listener=listener)
@@ -86,10 +83,9 @@ def _trace(trial: Trial, files: Overlay) -> TrialOutcome:
         return outcome(trial.program.run())
 
 
-def _outcome(
-    report: Report, error: BaseException | None, trial: Trial, files: Overlay
-) -> TrialOutcome:
-    refusal = _refusal(error, trial, files)
+def _outcome(report: Report, error: BaseException | None, trial: Trial) -> TrialOutcome:
+    # An error that the sandbox caused is no fault of the program, so the run counts up to there.
+    refusal = refusals.explanation(error, trial.stderr())
     if error is not None and not (isinstance(error, SystemExit) and isinstance(error.code, int)):
         traceback.print_exception(error, file=sys.__stderr__)
     alarms = []
@@ -112,7 +108,8 @@ def _outcome(
         doubt=report.doubt,
         faulty=report.faulty,
         stderr=trial.stderr(),
-        refusal=refusal,
+        refusal=_stopping_line(error) if error and refusal else "",
+        refusal_advice=refusal,
     )
 
 
@@ -120,23 +117,8 @@ def _describe(error: BaseException | None) -> str | None:
     return None if error is None else f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _refusal(error: BaseException | None, trial: Trial, files: Overlay) -> str:
-    """The program's line and its error, if that is a refused write or connection.
-
-    Such an error is the trial's doing and no fault of the program, so the run counts up to there.
-    """
-    if error is None or not trial.confined:
-        return ""
-    words = "".join(traceback.format_exception(error))  # with its causes
-    if isinstance(error, subprocess.CalledProcessError):
-        words += f"{error.stderr or ''} {trial.stderr()}"
-    # Code that is not redirected misses a folder that the program made in this trial.
-    paths = re.findall(r"""[^\s'",:]+""", str(error) + trial.stderr())
-    unseen = (
-        files.exists_only_here(p) for each in paths for p in (each, os.path.dirname(each)) if p
-    )
-    if not (_REFUSED.search(words) or (_MISSING.search(words) and any(unseen))):
-        return ""
+def _stopping_line(error: BaseException) -> str:
+    """The program's last line, and the error that it raised."""
     frames = traceback.extract_tb(error.__traceback__)
     last = ([each for each in frames if is_own_file(each.filename)] or frames)[-1]
     return f"{relative_name(last.filename)}:{last.lineno}: {last.line}\n  {_describe(error)}"

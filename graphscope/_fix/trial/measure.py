@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import random
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,14 +32,6 @@ from graphscope._record.intercept.nodes import edges, fitted, name_of
 
 _BACKWARDS_PER_STEP = 8  # the limit for a program that has no optimizer
 _VISIT = "graphscope.trial"  # in a node's metadata: (backward, steps by then, graph retained)
-
-
-def seed(number: int) -> None:
-    """Start the global generators of Python, torch and numpy from a known state."""
-    random.seed(number)
-    torch.manual_seed(number)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(number)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Sending this process's file operations through an `Overlay`, for as long as it lives.
 
-This is what lets an ordinary program save its checkpoints and logs in a trial. It is not what keeps
-the user's files safe: a write that no function here sees is refused by `confine`.
+This is what lets an ordinary program save its checkpoints and logs in a sandbox. A write that no
+function here sees is refused by `confine`.
+
+This module must not import `tempfile`, which would keep the real `os.unlink`.
 """
 
 from __future__ import annotations
@@ -19,7 +21,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from graphscope._fix.sandbox.overlay import Overlay
+from graphscope._launch import imports
+from graphscope._launch.overlay import Overlay
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -27,6 +30,7 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READERS = {
     **dict.fromkeys(["os:stat", "os:access", "os:chdir", "os:statvfs"], (0, "path")),
     **dict.fromkeys(["os:listxattr", "os:getxattr"], (0, "path")),
+    "io:open_code": (0, "path"),
     "torch:load": (0, "f"),
     "torch.jit:load": (0, "f"),
     "safetensors:safe_open": (0, "filename"),
@@ -45,16 +49,25 @@ _WRITERS = {
 
 Function = Callable[..., Any]
 
+installed: Redirection | None = None  # this process's, if it is in a sandbox
+
+
+def install(folder: str, writable: list[str], confined: bool) -> None:
+    global installed
+    installed = Redirection(Overlay(folder, writable), confined)
+    installed.install()
+
 
 class Redirection:
     """Replaces the functions that take a path. `shutil`, `pathlib` and numpy rest on those."""
 
-    def __init__(self, overlay: Overlay) -> None:
+    def __init__(self, overlay: Overlay, confined: bool) -> None:
+        self.confined = confined
         self._overlay = overlay
         self._thread = threading.local()
 
     def install(self) -> None:
-        """Call this before the libraries are imported."""
+        """Call this as Python starts, because a library keeps the `open` that it first finds."""
         # On Windows these are compiled, and do not go through `os.stat`.
         for name in {"exists", "lexists", "isdir", "isfile", "islink"} & set(vars(genericpath)):
             setattr(os.path, name, getattr(genericpath, name))
@@ -83,19 +96,30 @@ class Redirection:
             (_WRITERS, partial(overlay.writing, keep=False)),
         ):
             handlers |= {name: partial(self._mapped, mapping, *at) for name, at in table.items()}
-        # Python's own first: a library keeps whichever `open` it finds when it is imported.
-        own = {n: h for n, h in handlers.items() if n.partition(":")[0] in sys.stdlib_module_names}
-        self._replace(own)
-        self._replace({name: handler for name, handler in handlers.items() if name not in own})
+        by_package: dict[str, dict[str, Function]] = {}
+        for name, handler in handlers.items():
+            package = name.partition(":")[0].partition(".")[0]
+            is_standard = package in sys.stdlib_module_names
+            by_package.setdefault("" if is_standard else package, {})[name] = handler
+        self._replace(by_package.pop(""), "")
+        imports.follow_redirect()
+        for package, its_handlers in by_package.items():
+            imports.when_imported(package, partial(self._replace, its_handlers, package))
 
-    def _replace(self, handlers: dict[str, Function]) -> None:
+    def made(self, path: str) -> bool:
+        """Whether the program made this path in this run, so that only redirected code finds it."""
+        with self._inside() as overlay:
+            shown = overlay.reading(path)
+            return shown != path and os.path.exists(shown) and not os.path.exists(path)
+
+    def _replace(self, handlers: dict[str, Function], package: str) -> None:
         replacements = {}
         for name, handler in handlers.items():
             if found := _find(name):
                 original = getattr(*found)
                 replacements[id(original)] = self._wrapped(original, handler)
                 setattr(*found, replacements[id(original)])
-        _rebind(replacements)
+        _rebind(replacements, package)
 
     def _wrapped(self, original: Function, handler: Function) -> Function:
         @functools.wraps(original, updated=())
@@ -156,6 +180,8 @@ class Redirection:
             # As `numpy.memmap` opens a data set by default, though the program only reads it.
             kw["opener"] = lambda path, _: os.open(path, os.O_RDONLY)
             return _copy_at_first_write(self._open(original, file, mode, *args, **kw))
+        if "r" not in mode and (_text(file) or "").endswith(".py"):
+            importlib.invalidate_caches()  # a real folder's time does not tell of a new twin
         return self._mapped(self._for(_flags(mode)), 0, "", original, file, mode, *args, **kw)
 
     def _is_large_original(self, path: object) -> bool:
@@ -325,10 +351,11 @@ def _find(name: str) -> tuple[object, str] | None:
     return (owner, attribute) if hasattr(owner, attribute) else None
 
 
-def _rebind(replacements: dict[int, Function]) -> None:
+def _rebind(replacements: dict[int, Function], package: str) -> None:
     """Modules hold these functions under names of their own: `open`, or tarfile's `bltn_open`."""
     for name, module in list(sys.modules.items()):
-        if name not in (os.name, "_io"):  # the import system's, and it writes nothing here
+        # The built-in modules behind `os` and `io` stay as they are, for the import system.
+        if name.startswith(package) and name not in (os.name, "_io"):
             namespace = getattr(module, "__dict__", None)
             for key, value in list(namespace.items()) if isinstance(namespace, dict) else ():
                 if id(value) in replacements:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
+import functools
 import os
 import shutil
 
@@ -13,30 +15,28 @@ _MAX_LINKS = 40
 class Overlay:
     """Says which path stands for the one that the program names.
 
-    Each real path has a twin under `twins`, unless it is a device or lies in a `writable` folder.
-    The program is shown the twin if that exists, or if the program has removed the real one.
+    Each real path has a twin in `folder`, unless it is a device or lies in a `writable` folder.
+    The program is shown the twin if that exists, or if the program has removed the real one. All of
+    this is kept on disk, so every process of a run sees the same files.
     """
 
-    def __init__(self, twins: str, writable: list[str]) -> None:
-        self._twins = twins
-        self._writable = tuple(folder + os.sep for folder in writable)
+    def __init__(self, folder: str, writable: list[str]) -> None:
+        self._twins = os.path.join(folder, "files")
+        self._writable = frozenset(writable)
+        self._removals = os.path.join(folder, "removed")  # real paths, each ended by a zero byte
         self._removed: set[str] = set()
+        self._bytes_read = 0
 
     def is_writable(self, path: str) -> bool:
-        return _is_device(path) or (path + os.sep).startswith(self._writable)
+        return _is_device(path) or not self._writable.isdisjoint(_lineage(path))
 
     def is_large_original(self, path: str) -> bool:
         shown = self._shown(self._resolve(path, True))
         large = os.path.isfile(shown) and os.path.getsize(shown) > _LARGE
         return large and not self.is_writable(shown)
 
-    def exists_only_here(self, path: str) -> bool:
-        """Whether the program made this path, which code that is not redirected misses."""
-        shown = self.reading(path)
-        return shown != path and os.path.exists(shown)
-
     def reading(self, path: str, *, follow: bool = True) -> str:
-        if not (self._removed or os.path.isdir(self._twins)):  # nothing has been written yet
+        if not os.path.isdir(self._twins):  # nothing has been written or removed yet
             return path
         shown = self._shown(self._resolve(path, follow))
         untouched = os.path.realpath(path) if follow else os.path.abspath(path)
@@ -77,7 +77,7 @@ class Overlay:
         elif os.path.lexists(twin):
             os.remove(twin)
         if twin != real:
-            self._removed.add(real)
+            self._note_removed(real)
 
     def rename(self, source: str, target: str) -> None:
         moved = self._copy_whole(source)
@@ -90,7 +90,24 @@ class Overlay:
             if error.errno != errno.EXDEV:  # a cache may be on another disk than the twins
                 raise
             shutil.move(moved, destination)
-        self._removed.update(self._resolve(each, False) for each in (source, target))
+        self._note_removed(*(self._resolve(each, False) for each in (source, target)))
+
+    def _note_removed(self, *paths: str) -> None:
+        os.makedirs(self._twins, exist_ok=True)
+        with open(self._removals, "ab", buffering=0) as file:
+            file.write(b"".join(os.fsencode(path) + b"\0" for path in paths))
+        self._removed.update(paths)
+
+    def _read_removals(self) -> None:
+        """Catch up with what the other processes of this run have removed."""
+        start = self._bytes_read
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getsize(self._removals) > start:
+                with open(self._removals, "rb") as file:
+                    file.seek(start)
+                    *paths, unfinished = file.read().split(b"\0")
+                    self._removed.update(map(os.fsdecode, paths))
+                    self._bytes_read = file.tell() - len(unfinished)
 
     def _copy_whole(self, path: str) -> str:
         twin = self.writing(path, follow=False)
@@ -99,19 +116,23 @@ class Overlay:
                 self._copy_whole(os.path.join(path, name))
         return twin
 
-    def _resolve(self, path: str, follow: bool, links: int = 0) -> str:
+    def _resolve(self, path: str, follow: bool) -> str:
+        self._read_removals()
+        return self._real_path(path, follow, 0)
+
+    def _real_path(self, path: str, follow: bool, links: int) -> str:
         """`realpath` as the program sees it: through its own links, and from a twin's inside."""
         whole = path if os.path.isabs(path) else os.path.join(self.unmapped(os.getcwd()), path)
         parent, name = os.path.split(self.unmapped(whole))
         if parent == self.unmapped(whole):
             return parent
-        parent = self._resolve(parent, True, links)
+        parent = self._real_path(parent, True, links)
         real = os.path.normpath(os.path.join(parent, name))
         if not (follow and os.path.islink(shown := self._shown(real))):
             return real
         if links == _MAX_LINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
-        return self._resolve(os.path.join(parent, os.readlink(shown)), True, links + 1)
+        return self._real_path(os.path.join(parent, os.readlink(shown)), True, links + 1)
 
     def _shown(self, real: str) -> str:
         twin = self._twin(real)
@@ -136,9 +157,12 @@ class Overlay:
 
 def _is_device(path: str) -> bool:
     """Ask before following links: `/dev/stdout` means something else once it is followed."""
+    if os.path.basename(path).lower() == os.devnull:  # on Windows, "nul" is in every folder
+        return True
     return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")
 
 
-def _lineage(path: str) -> list[str]:
+@functools.lru_cache(maxsize=4096)
+def _lineage(path: str) -> tuple[str, ...]:
     parent = os.path.dirname(path)
-    return [path] if parent == path else [path, *_lineage(parent)]
+    return (path,) if parent == path else (path, *_lineage(parent))

@@ -1,12 +1,9 @@
-"""Having Linux refuse every write that a trial makes outside a few folders.
+"""Having Linux refuse every write that a run makes outside a few folders.
 
 Landlock covers creating, writing, deleting and renaming. It does not cover a file's mode, owner,
 times or extended attributes, so a seccomp filter turns those calls into no-ops. Neither needs a
-privilege, and both bind every process that the trial starts. The numbers are those of the kernel's
+privilege, and both bind every process that the run starts. The numbers are those of the kernel's
 headers: linux/landlock.h, linux/seccomp.h, linux/filter.h and asm/unistd.h.
-
-A trial imports this before its file functions are redirected. So it must not import `tempfile`,
-which would keep the real `os.unlink`.
 """
 
 from __future__ import annotations
@@ -48,7 +45,7 @@ _SYSTEM_CALLS = {
 
 
 def find_obstacle(project: Iterable[Path]) -> str | None:
-    """Why trials of a program in these folders cannot be confined, if they cannot."""
+    """Why runs of a program in these folders cannot be confined, if they cannot."""
     if sys.platform != "linux" or platform.machine() not in _SYSTEM_CALLS:
         return "that takes Linux on x86-64 or ARM64"
     if any(folder.is_relative_to(_SHARED_MEMORY) for folder in project):
@@ -60,11 +57,11 @@ def find_obstacle(project: Iterable[Path]) -> str | None:
     return None
 
 
-def confine(writable: list[str]) -> None:
-    """This binds only the calling thread and what it starts, so call it before importing torch."""
+def confine(writable: list[str], *, network: bool) -> None:
+    """This binds only the calling thread and what it starts, so call it between fork and exec."""
     version = _landlock_version()
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _restrict_writes(writable, version)
+    _restrict_writes(writable, network, version)
     calls = _SYSTEM_CALLS[platform.machine()]
     # To fail instead would break `tar` and `cp -p` in the scratch folder too.
     results = dict.fromkeys(calls.set_attribute, 0)
@@ -77,10 +74,11 @@ def _landlock_version() -> int:
     return _call("syscall", _CREATE_RULESET, 0, 0, 1)
 
 
-def _restrict_writes(writable: list[str], version: int) -> None:
+def _restrict_writes(writable: list[str], network: bool, version: int) -> None:
     overwrite = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
     change = overwrite | _REMOVE_OR_MAKE | (_REFER if version >= 2 else 0)
-    connect, scope = _CONNECT_TCP if version >= 4 else 0, _SCOPE_SIGNAL if version >= 6 else 0
+    connect = _CONNECT_TCP if version >= 4 and not network else 0
+    scope = _SCOPE_SIGNAL if version >= 6 else 0
     handled = struct.pack("=QQQ", change, connect, scope)
     ruleset = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     # CUDA names its threads through /proc, and does not start if it may not.

@@ -1,0 +1,50 @@
+"""What `graphscope diff` and the processes that it runs hand to each other, through a folder."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphscope._api.diagnosis import read_report
+from graphscope._report import storage
+from graphscope._report.report import Report
+
+_GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Handover:
+    """One run of one side. `diff` writes it, and `run --for-diff` reads it."""
+
+    folder: Path
+
+    def write(self) -> Path:
+        path = self.folder / "handover.pickle"
+        self.folder.mkdir(exist_ok=True)
+        path.write_bytes(pickle.dumps(self))
+        return path
+
+    @staticmethod
+    def read(path: str) -> Handover:
+        handover: Handover = pickle.loads(Path(path).read_bytes())
+        return handover
+
+    def leave(self, reports: Sequence[Report]) -> None:
+        """They are not masked, because the terminal shows everything."""
+        for number, report in enumerate(reports):
+            path = self.folder / f"{os.getpid()}-{number}.json"
+            storage.write_atomically(path, storage.dumps(report).encode())
+
+    def wait_for_other_ranks(self) -> None:
+        """A rank that is still in the last step's collective would fail if this one left."""
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(list(self.folder.glob("*.json"))) < ranks and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def reports(self) -> list[Report]:
+        return list(map(read_report, self.folder.glob("*.json")))

@@ -1,1 +1,0 @@
-"""Keeping a trial run away from the user's files. Nothing here imports torch."""
