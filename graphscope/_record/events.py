@@ -165,6 +165,7 @@ class CheckpointPacked:
     name: str
     tensor: Tensor
     packed: object
+    checkpoint: object = None  # the same for all the tensors of one call
 
 
 @dataclass(slots=True)

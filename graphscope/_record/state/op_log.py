@@ -70,6 +70,12 @@ class OpLog:
             return False
         return is_novel
 
+    def inner_backward_begins(self) -> None:
+        """Only its recompute shows the structure of a reentrant checkpoint."""
+        is_novel, self._is_novel = self._is_novel, False
+        if is_novel and not self._keep(self.graph, spare=0):
+            self._facts.gap(gaps.MANY_STRUCTURES)
+
     def keep(self, accused: Iterable[Op | None] = ()) -> None:
         """Keep the step of these operations. A device's numbers may come a step late."""
         ops, previous = [op for op in accused if op], self.previous
