@@ -142,7 +142,7 @@ def _checkpoint_inputs(unpack: Callable[[Any], Tensor] | None) -> list[Tensor]:
     frame = _captured(unpack and inspect.unwrap(unpack), "frame")
     if frame is None:
         return []
-    keywords = _captured(frame.recompute_fn, "kwargs") or {}
+    keywords = _captured(inspect.unwrap(frame.recompute_fn), "kwargs") or {}
     slots = getattr(frame, "saved_args", ())
     given = [slot.data if type(slot).__name__ == "SavedTensor" else slot for slot in slots]
     if saver := getattr(getattr(frame, "input_saver", None), "grad_fn", None):  # older releases
