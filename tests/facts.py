@@ -3,8 +3,8 @@
 from graphscope._api.diagnose import diagnose
 from graphscope._api.diagnosis import Loaded
 from graphscope._api.options import Options
-from graphscope._facts.chain import GradientFacts, WeightFacts
 from graphscope._facts.flow import CutKind, Op
+from graphscope._facts.history import Row, WeightChange
 from graphscope._facts.places import Place, Site
 from graphscope._facts.record import Facts
 from graphscope._facts.training import Leaf, Optimizer
@@ -31,32 +31,24 @@ class Training:
 
     def steps(self, count, rate=0.1, **norms):
         """A parameter that is not named gets no gradient."""
+        facts, clock = self.facts, self.facts.clock
         for _ in range(count):
-            clock = self.facts.clock
+            step = clock.updates + 1
+            row = Row(line(9), step, step)
             for name, leaf in self.leaves.items():
-                self._update(leaf, norms.get(name), rate, clock.updates + 1)
-            clock.updates = clock.backwards = clock.full_backwards = clock.updates + 1
-            clock.iterations = clock.updates
-            self.facts.optimizers[0].steps += 1
+                if name not in norms:
+                    row.missing |= leaf.bit
+                    continue
+                row.norms[leaf.index], row.rates[leaf.index] = norms[name], rate
+                row.changes[leaf.index] = WeightChange(1.0, rate * norms[name], True, False)
+                leaf.got_gradient_in(step)
+                facts.paths.got_gradient |= leaf.bit
+                facts.grads.ever_filled |= leaf.bit
+                facts.grads.ever_stepped |= leaf.bit
+            facts.history.add(row)
+            clock.iterations = clock.updates = clock.backwards = clock.full_backwards = step
+            facts.optimizers[0].steps += 1
         return self
-
-    def _update(self, leaf, norm, rate, step):
-        facts = self.facts
-        gradient = facts.section(GradientFacts).of[leaf.index]
-        gradient.missing_grad.note(not norm, step, step)
-        if norm is None:
-            return
-        leaf.got_gradient_in(step)
-        facts.paths.got_gradient |= leaf.bit
-        facts.grads.ever_filled |= leaf.bit
-        facts.grads.ever_stepped |= leaf.bit
-        gradient.norm, gradient.peak = norm, max(gradient.peak, norm)
-        gradient.zeros = 0 if norm else gradient.zeros + 1
-        movement = facts.section(WeightFacts).of[leaf.index]
-        movement.size, movement.step, movement.rate = 1.0, rate * norm, rate
-        movement.moved, movement.updated_at = movement.moved or bool(movement.step), line(9)
-        if norm:
-            movement.still.note(not rate, step, step)
 
     def cut(self, name, number):
         """A `.detach()` on this line, whose result goes into each loss from the next step on."""

@@ -148,7 +148,7 @@ def check_parameters_and_layers(trace, truth, named, plan):
         name: tuple(p.shape) for name, p in named.items()
     }
     (step,) = {row.step for row in trace.parameters}
-    assert step == plan.steps or (plan.every and step < plan.steps)
+    assert step == plan.steps
     for row in trace.parameters:
         norms, moves = truth.norms[row.name], truth.moves[row.name]
         assert (row.steps, row.reason) == (len(norms), None)
@@ -156,7 +156,7 @@ def check_parameters_and_layers(trace, truth, named, plan):
         assert row.lr == truth.rates[row.name] or (row.lr is None and step not in norms)
         assert (row.update or 0) == (near(update([moves[step]])) if step in moves else 0)
         assert row.history == tuple((at, near(norms.get(at))) for at, _ in row.history)
-        assert plan.every or len(row.history) == len(norms)
+        assert len(row.history) == len(norms)
     assert {row.name for row in trace.layers} == {"embed", "body", "head"}
     for row in trace.layers:
         own = [name for name in named if name.startswith(row.name) and step in truth.norms[name]]
@@ -183,7 +183,7 @@ def check_plots(trace, truth, plan):
         points = [(line.name, x, y) for line in chart.lines for x, y in line.points]
         if title == "Loss by step":
             assert points == [("loss", x, near(truth.losses.get(x))) for _, x, _ in points]
-            assert plan.every or len(points) == plan.steps
+            assert len(points) == plan.steps
         elif title.startswith("Gradient norms by step"):
             names = [r.name for r in trace.parameters if title.endswith((r.optimizer, "by step"))]
             ranks = {"largest": max, "median": statistics.median_low, "smallest": min}
@@ -221,12 +221,16 @@ def test_all_that_is_shown_is_what_plain_torch_measures(plan):
     assert all(map(torch.equal, bare.values(), named.values()))
 
     first = headline(trace._report)
+    fed = sum(plan.steps in norms for norms in truth.norms.values())
     if trace.verdict == "clean":
-        assert re.search(rf": 5 of 5 trainable parameters were updated in {plan.steps} step", first)
+        assert re.search(rf": {fed} of 5 parameters were updated in {plan.steps} step", first)
+    elif trace.verdict == "problems":
+        assert first == f"1 error. 2 of 5 parameters stopped training at step {plan.at}."
     else:
-        assert plan.event == "cut"
-        assert first == "1 error: 2 of 5 trainable parameters stopped getting a gradient"
-    assert trace.verdict != "clean" or plan.event != "cut" or plan.steps < plan.at + 10
+        assert first.startswith(f"inconclusive: 2 parameters did not train from step {plan.at} on")
+    is_cut = plan.event == "cut" and plan.steps >= plan.at
+    # A step that `every=` leaves out does not show that a cut is why the gradient is missing.
+    assert (trace.verdict != "clean") == is_cut or (plan.every and plan.steps == plan.at)
     check_parameters_and_layers(trace, truth, named, plan)
     check_terms_and_memory(trace, truth, named, plan)
     check_plots(trace, truth, plan)

@@ -9,7 +9,6 @@ from functools import cached_property, wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 from graphscope._analysis.naming import Names, root_of
-from graphscope._facts.chain import GradientFacts
 from graphscope._facts.flow import Cut, LeafSet, Module, Op, bits, union
 from graphscope._facts.gaps import CompiledRegion
 from graphscope._facts.graph import OpGraph
@@ -175,8 +174,8 @@ class Analysis:
             1 << index
             for index in bits(facts.grads.ever_assigned | facts.grads.unrecorded)
             if not (
-                (known := self.section(GradientFacts).of.get(index))
-                and known.norm == 0 == known.peak
+                (known := facts.history.of.get(index))
+                and known.gradient.norm == 0 == known.gradient.peak
             )
         )
         return facts.paths.got_gradient | given | earlier

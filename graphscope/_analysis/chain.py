@@ -12,30 +12,38 @@ from graphscope._analysis.analysis import Analysis, once
 from graphscope._facts import operations
 from graphscope._facts.chain import (
     Gradient,
-    GradientFacts,
     Movement,
     Profile,
     ProfileFacts,
     Streak,
-    WeightFacts,
 )
 from graphscope._facts.flow import LeafSet, Module, Op, bits, union
+from graphscope._facts.history import Course
 from graphscope._facts.training import Leaf
 
 MANY = 3  # steps in a row, up to the end, for which a link must be broken
 
 
+def course_of(analysis: Analysis, leaf: Leaf) -> Course:
+    return analysis.facts.history.of.get(leaf.index) or Course()
+
+
 def gradient_of(analysis: Analysis, leaf: Leaf) -> Gradient:
-    return analysis.section(GradientFacts).of.get(leaf.index) or Gradient()
+    return course_of(analysis, leaf).gradient
 
 
 def movement_of(analysis: Analysis, leaf: Leaf) -> Movement:
-    return analysis.section(WeightFacts).of.get(leaf.index) or Movement()
+    return course_of(analysis, leaf).movement
 
 
 def is_lasting(streak: Streak) -> bool:
     """GANs and pipelines skip a leaf now and then, so it must outlast what was usual for it."""
     return streak.length >= MANY and streak.length > 2 * streak.longest
+
+
+def is_undone(movement: Movement) -> bool:
+    """Whether something has put the old values back after every update."""
+    return is_lasting(movement.undone) and not movement.undone.whole
 
 
 def is_matrix(leaf: Leaf) -> bool:

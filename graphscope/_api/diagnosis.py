@@ -11,11 +11,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 from graphscope import _checks
 from graphscope._render import dot, formats, html, notebook, plots, sheets, terminal
 from graphscope._report import intent, storage, why
+from graphscope._report.distances import DistanceRow
 from graphscope._report.finding import Finding
 from graphscope._report.graph import Graph
 from graphscope._report.headline import headline
 from graphscope._report.names import printable
-from graphscope._report.report import LayerRow, MemoryRow, ParameterRow, Report, TermRow, Verdict
+from graphscope._report.report import (
+    HistoryRow,
+    LayerRow,
+    MemoryRow,
+    ParameterRow,
+    Report,
+    TermRow,
+    Verdict,
+)
 from graphscope._report.sharing import shareable
 
 if TYPE_CHECKING:
@@ -45,8 +54,13 @@ class Diagnosis:
 
     @property
     def parameters(self) -> ParameterTable:
-        """Each parameter's gradient norm, update size and history; or why it got no gradient."""
+        """Each parameter's state, gradient norm, update size and history."""
         return ParameterTable.of(self._report)
+
+    @property
+    def history(self) -> HistoryTable:
+        """Each step's loss, learning rate and gradient norm, before and after clipping."""
+        return HistoryTable.of(self._report)
 
     @property
     def layers(self) -> LayerTable:
@@ -64,6 +78,11 @@ class Diagnosis:
         return MemoryTable.of(self._report)
 
     @property
+    def distances(self) -> DistanceTable:
+        """In the result of `diff`: how far apart each layer's output, gradient and update are."""
+        return DistanceTable.of(self._report)
+
+    @property
     def graph(self) -> GraphTable:
         """The operations of one step, in order: that of the first finding, else the last."""
         return GraphTable.of(self._report)
@@ -74,7 +93,7 @@ class Diagnosis:
         return self._report.gaps
 
     def show(self, *, notes: bool = False) -> None:
-        """Show the diagnosis in the terminal or notebook. Notes are only counted, unless asked."""
+        """Show the diagnosis in the terminal or notebook. A note gets one line, unless asked."""
         report = self._report
         if notebook.is_running():
             notebook.show(notebook.bundle(report, notes=notes))
@@ -228,6 +247,15 @@ class ParameterTable(_Table[ParameterRow]):
     _name, _sheets = "parameters", (sheets.parameters,)
 
 
+class HistoryTable(_Table[HistoryRow]):
+    """A row for each step."""
+
+    _name, _sheets = "history", (sheets.history,)
+
+    def _plot(self) -> str:
+        return notebook.plots_as_images(plots.over_steps(self._report))
+
+
 class LayerTable(_Table[LayerRow]):
     """A row for each module."""
 
@@ -250,6 +278,12 @@ class MemoryTable(_Table[MemoryRow]):
     """A row for each line that keeps tensors for backward."""
 
     _name, _sheets = "memory", (sheets.memory,)
+
+
+class DistanceTable(_Table[DistanceRow]):
+    """A row for each layer that two runs share."""
+
+    _name, _sheets = "distances", (sheets.distances,)
 
 
 class GraphTable(Graph):

@@ -12,18 +12,20 @@ import functools
 import linecache
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import TypeAlias
 
 from graphscope import _probe
+from graphscope._api.alerts import PATIENCE, Alerts, tell
 from graphscope._api.debugger import Debugger
-from graphscope._api.diagnose import diagnose
+from graphscope._api.diagnose import Told, diagnose
 from graphscope._api.options import Options
 from graphscope._record.recorder import NO_LISTENER, Listener, Recorder
 from graphscope._record.values import Values
-from graphscope._report.finding import Finding, Severity
+from graphscope._report.claims import publish
+from graphscope._report.finding import Severity
 from graphscope._report.report import Report
 
 Watched: TypeAlias = tuple[object, ...]
@@ -56,6 +58,7 @@ class Session:
         self.trace: object = None  # its `Trace`, which the user is given in the debugger
         self._listener = listener
         self._debugger: Debugger | None = None
+        self._told: list[Told] = []
         self._final: Report | None = None
         self._has_no_block = False
         self._earlier_error: object = None
@@ -106,9 +109,9 @@ class Session:
 
     def _make_recorder(self) -> Recorder:
         options, listener = self.options, self._listener
-        alerts = Alerts(self._diagnose, 1 if listener.at_error or options.pdb else PATIENCE)
+        is_eager = listener.at_error or options.pdb
+        alerts = Alerts(options, 1 if is_eager else PATIENCE, is_heard=self._tells or options.pdb)
         values = [functools.partial(Values, steps=options.steps)]
-        tells = options.show or listener.shows
         if options.pdb:
             listener = listener._replace(before_backward=self._before_backward)
             self._debugger = Debugger(self.trace, _paused)
@@ -118,22 +121,28 @@ class Session:
             every=options.every,
             eager=options.eager,
             listener=listener,
-            alert=functools.partial(self._alert, alerts) if tells or options.pdb else None,
+            alert=functools.partial(self._alert, alerts),
             more=[
                 *(_probe.DETECTORS if options.probe else ()),
                 *(values if options.values else ()),
             ],
         )
 
+    @property
+    def _tells(self) -> bool:
+        return self.options.show or self._listener.shows
+
     def _alert(self, alerts: Alerts, recorder: Recorder) -> bool:
         """Pass on what is new after an update, and return whether there is an error in it."""
         news, step = alerts.news(recorder), recorder.facts.clock.iterations
-        errors = [finding for finding in news if finding.severity is Severity.ERROR]
+        errors = [each for each in news if each.claim.severity is Severity.ERROR]
+        if step >= PATIENCE:  # so that the verdict is the same whether or not anyone listens
+            self._told += errors
         if self._debugger:
-            self._debugger.wait_for(news, step)
-        else:
-            for finding in errors:
-                tell(finding, step)
+            self._debugger.wait_for([publish(each.claim) for each in news], step)
+        elif self._tells:
+            for each in errors:
+                tell(publish(each.claim), step)
         return bool(errors)
 
     def _before_backward(self, frame: FrameType) -> None:
@@ -172,7 +181,7 @@ class Session:
     def _diagnose(self, recorder: Recorder) -> Report:
         with recorder.state.guard.lock:
             try:
-                return diagnose(recorder.facts, self.options, recorder.state.guard.note)
+                return diagnose(recorder.facts, self.options, recorder.state.guard.note, self._told)
             except Exception as error:
                 recorder.state.guard.note("making the diagnosis", error)
                 gaps = tuple(gap.sentence for gap in recorder.facts.gaps if gap.sentence)
@@ -187,51 +196,3 @@ def _paused() -> Iterator[None]:
         for recorder in filter(None, (session.recorder for session in _open)):
             pauses.enter_context(recorder.paused())
         yield
-
-
-# Telling of an error while the program still runs, and not hours later.
-
-PATIENCE = 10  # iterations: the diagnosis of a shorter block comes soon enough
-_SETTLE = 5  # iterations, after which a gradient that has gone counts as gone
-_FREE_LOOKS = 8  # at a run that keeps changing; after these, each waits twice as long
-
-
-class Alerts:
-    """Makes a diagnosis when the record has changed. The recorder calls it after each update."""
-
-    def __init__(self, diagnose: Callable[[Recorder], Report], first_look: int) -> None:
-        self._diagnose = diagnose
-        self._not_before = first_look  # the iteration
-        self._due: int | None = _SETTLE
-        self._seen = (0, False, 0)
-        self._looks = 0
-        self._told: set[object] = set()
-
-    def news(self, recorder: Recorder) -> list[Finding]:
-        """The alarms that are new, other than those that later steps often withdraw."""
-        facts, monitor, now = recorder.facts, recorder.monitor, recorder.facts.clock.iterations
-        seen = (sum(map(len, facts.incidents.values())), monitor.saw_non_finite, monitor.changes)
-        is_urgent = seen[:2] != self._seen[:2]
-        if seen[2] != self._seen[2] and self._due is None:
-            self._due = now + _SETTLE
-        has_settled = self._due is not None and now >= self._due
-        if now < self._not_before or not (is_urgent or has_settled):
-            return []
-        self._due = None if has_settled else self._due
-        self._seen, self._looks = seen, self._looks + 1
-        self._not_before = now + 2 ** max(self._looks - _FREE_LOOKS, 0)
-        report = self._diagnose(recorder)
-        certain = (each for each in report.alarms if not report.kind_of(each).may_clear)
-        news = {(each.kind, each.severity, each.location): each for each in certain}
-        news = {key: finding for key, finding in news.items() if key not in self._told}
-        self._told.update(news)
-        return list(news.values())
-
-
-def tell(finding: Finding, step: int) -> None:
-    """One line on standard error."""
-    where = f" {finding.location}:" if finding.location else ""
-    line = f"graphscope: step {step:,}: error[{finding.kind}]{where} {finding.message}"
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError, ValueError):  # the program may have closed it
-            print(line, file=sys.stderr, flush=True)

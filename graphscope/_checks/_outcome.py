@@ -1,6 +1,7 @@
-"""Severity follows the outcome: the one place where an alarm becomes a note because training works.
+"""Lowering an alarm for which its check has observed a reason.
 
-A check says which outcome would make its finding harmless. Whether it came about is measured here.
+That the rest of the model learns is no reason by itself. It is a condition, because a reason for
+some parameters to be idle does not explain a model in which nothing learns.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ def settle(analysis: Analysis, claim: Claim) -> None:
             return
         case Harmless.IF_THEY_MOVE:
             claim.message += "; its optimizer moves these weights all the same"
-        case _:
-            claim.message += "; the rest of the model learns"
+        case Harmless.AS_TEACHER:
+            claim.is_finding, claim.cause = False, "it gives only the target of a loss"
     claim.severity, claim.fix = Severity.NOTE, f"nothing, if that is meant; otherwise {claim.fix}"
 
 

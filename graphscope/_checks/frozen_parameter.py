@@ -1,4 +1,4 @@
-"""A parameter that is meant to stay fixed moves.
+"""A parameter that is meant to stay fixed moves, or one that was training is frozen.
 
 ## What it finds
 
@@ -10,6 +10,9 @@ A parameter that an update moves, although:
   it applies the old gradient again, or its momentum and weight decay to one that is zero;
 - a hook or a write to `.grad` sets the gradient of some rows to zero, and weight decay or momentum
   moves those rows.
+
+It also reports parameters that are frozen after they have trained, with the step and the line. That
+is a note, unless the optimizer goes on stepping while nothing trains any more, which is an error.
 
 It is quiet about a moving average, which no optimizer writes; a flag that the program itself reads;
 pruned weights that stay at zero; rows that are put back after each step; and a mask that changes
@@ -44,7 +47,7 @@ optimizer.step()
 Setting an attribute calls nothing that can be traced, so the flag's line is found in the source;
 where several could have set it, the finding says "probably". A flag on `p.data` is only seen if it
 is set inside the block. Movement is measured on a sample of about 1,000 elements, and masked
-rows over the first five updates that have the mask, of which it takes two.
+rows over the first few updates that have the mask, of which it takes two.
 """
 
 from __future__ import annotations
@@ -52,9 +55,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from graphscope._analysis import chain, states
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._facts.flow import LeafSet
+from graphscope._facts.history import ParameterState
 from graphscope._facts.models import (
     FreezeFacts,
     FreezeFlag,
@@ -73,6 +78,7 @@ KIND = Kind("frozen-parameter", rank=142)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _frozen_midway(analysis)
     for cause, mask in analysis.section(FreezeFacts).moved.items():
         if isinstance(cause, StaleGradient):
             yield _stale(analysis, cause, mask)
@@ -83,6 +89,40 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if drift.moved and not drift.let_through:
             drifts[drift._replace(masked=0, moved=0)] |= 1 << index
     yield from (_masked(analysis, drift, mask) for drift, mask in drifts.items())
+
+
+def _frozen_midway(analysis: Analysis) -> Iterator[Claim]:
+    groups: defaultdict[tuple[Site | None, int], LeafSet] = defaultdict(int)
+    for leaf, (state, since) in states.statuses(analysis).items():
+        if state is ParameterState.FROZEN and chain.course_of(analysis, leaf).last_trained:
+            groups[leaf.frozen_at, since] |= leaf.bit
+    for (site, since), mask in groups.items():
+        who, many = chain.who(analysis, mask)
+        message = f"{who} {'were' if many else 'was'} frozen at step {since:,}"
+        is_idle, where = _nothing_trains(analysis, mask), site or analysis.facts.grads.last_backward
+        yield Claim(
+            KIND,
+            Severity.ERROR if is_idle else Severity.NOTE,
+            message + ", and no parameter has been updated since" * is_idle,
+            site=where and where.plain,
+            label="frozen here" if site else "this backward reaches none of them",
+            fix="leave the parameters that are to learn unfrozen, or unfreeze them afterwards"
+            if is_idle
+            else "nothing, if that is meant",
+            parameters=analysis.parameter_names(mask),
+            onset=since,
+        )
+
+
+def _nothing_trains(analysis: Analysis, mask: LeafSet) -> bool:
+    """Whether their optimizer went on stepping while nothing trained. Later models do not count."""
+    course = chain.course_of(analysis, analysis.leaves(mask)[0])
+    if course.state is not ParameterState.FROZEN:
+        return False  # their optimizer stopped too, as at the end of a phase
+    others = analysis.facts.history.of.values()
+    return not any(
+        each.first_turn <= course.last_turn and each.last_trained >= course.since for each in others
+    )
 
 
 def _claim(

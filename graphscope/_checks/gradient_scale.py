@@ -9,6 +9,10 @@ too large, a normalisation of a single element that leaves only round-off.
 Branches that start at zero are quiet, and so are small layer scales, a bias before a norm, and a
 loss that is scaled as a whole.
 
+A spike is a note. It is a step in which the loss, or the norm of all gradients before clipping, is
+more than 10 times the largest value of the last 32 steps. The note lists those steps, and names
+an input that left its usual range in the first of them. `t.history` marks every spike.
+
 ## Why it matters
 
 No `.grad` is `None` or zero. The early layers learn nothing, or blow up, while the loss still
@@ -51,6 +55,7 @@ from typing import NamedTuple
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import gradient_of, is_matrix, movement_of, profiles, way_back
 from graphscope._analysis.naming import definition
+from graphscope._checks import _spikes
 from graphscope._facts import operations
 from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
@@ -77,6 +82,11 @@ class _Way(NamedTuple):
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
+    yield from _across_layers(analysis)
+    yield from _spikes.claims(analysis, KIND)
+
+
+def _across_layers(analysis: Analysis) -> Iterator[Claim]:
     norms = {
         leaf.index: math.log10(norm)
         for leaf in analysis.leaves(analysis.expected_to_train)
@@ -99,7 +109,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _is_waking(analysis: Analysis, way: _Way) -> bool:
     """Behind weights that start at zero, or nearly, a gradient is small only at first."""
     gradient = gradient_of(analysis, analysis.facts.leaves.all[way.leaf])
-    return way.sign < 0 and gradient.peak > _WAKES * gradient.history.points[0][1]
+    return way.sign < 0 and gradient.peak > _WAKES * (gradient.first or 0)
 
 
 class _Search:
@@ -189,6 +199,7 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
             *((op.site, f"this {verb} it too") for orders, _, op in others[:2] if orders >= 1),
             (definition(layer)[0] if layer else None, "defined here"),
         ],
+        cause=f"the gradient {verb} on its way",
         parameters=analysis.parameter_names(way.suffering | with_biases),
         marks=[(blamed, f"the gradient {verb} here")],
         # What is left after a sudden drop is round-off, however far Adam moves the weights by it.

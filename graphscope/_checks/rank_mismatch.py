@@ -1,10 +1,15 @@
-"""Distributed ranks disagree about which parameters got a gradient.
+"""Distributed ranks disagree about which parameters got a gradient, or about their values.
 
 ## What it finds
 
-Parameters that some ranks' backward passes reached more often than others'. Each rank saves its
-own report, and `graphscope show` compares them, so graphscope adds no collective to the job. Under
-`find_unused_parameters=True` it is a note, and otherwise an error.
+Each rank saves its own report, and `graphscope show` compares the reports, so graphscope adds no
+collective to the job. It finds two faults:
+
+- The backward passes of some ranks reached a parameter more often than those of other ranks. This
+  is a note under `find_unused_parameters=True`, and otherwise an error.
+- The replicas of a `DistributedDataParallel` model hold different weights after the same number of
+  steps. This is an error. It happens, for example, when the program calls the wrapped module
+  directly, because no gradient is averaged then.
 
 ## Why it matters
 
@@ -44,14 +49,14 @@ Net()(torch.randn(16, 4)).sum().backward()
 ## When it can be wrong
 
 Ranks that train different parts on purpose, as in a pipeline, disagree too, if those parts have
-the same names.
+the same names. Local SGD lets the replicas drift apart on purpose between two averages.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from graphscope._report.finding import Finding, Kind, Location, Severity
+from graphscope._report.finding import Finding, Kind, Location, Severity, is_alarm
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
 
@@ -60,6 +65,37 @@ KIND = Kind("rank-mismatch", rank=130, always_listed=True)
 
 def compare(reports: Sequence[Report]) -> Iterator[Finding]:
     ranks = {report.rank.rank: report for report in reports if report.rank}
+    skipped = list(_skipped(ranks))
+    yield from skipped
+    if not any(map(is_alarm, skipped)):
+        yield from _drifted(ranks)
+
+
+def _drifted(ranks: dict[int, Report]) -> Iterator[Finding]:
+    if len({report.steps for report in ranks.values()}) > 1:
+        return  # a rank that was stopped early has missed the last updates
+    replicas = (report.rank.replicas for report in ranks.values() if report.rank)
+    for first, *others in zip(*replicas, strict=False):
+        names = tuple(
+            name
+            for name, checksum in first.checksums.items()
+            if any(other.checksums.get(name, checksum) != checksum for other in others)
+        )
+        if not names:
+            continue
+        message = "the replicas have drifted apart: the ranks hold different weights"
+        fix = (
+            "check that each step's last backward runs outside no_sync(), and that nothing else "
+            "changes the weights or the gradients on some ranks only"
+        )
+        if bypassed := next((each for each in (first, *others) if each.is_bypassed), None):
+            message += ". The wrapped module is called directly, so no gradient is averaged"
+            fix = "call the DistributedDataParallel wrapper here, and not the module inside it"
+        location = (bypassed or first).called
+        yield Finding(KIND.name, Severity.ERROR, message, location, parameters=names, fix=fix)
+
+
+def _skipped(ranks: dict[int, Report]) -> Iterator[Finding]:
     counts = {number: report.rank.backwards for number, report in ranks.items() if report.rank}
     # A rank that was stopped early has fewer backward passes, and has missed nothing.
     most = {number: max(each.values(), default=0) for number, each in counts.items()}

@@ -7,7 +7,7 @@ that had a gradient and did not move, from the start or for many steps up to the
 
 - The learning rate is 0, or a schedule has taken it there.
 - The step is lost to round-off: in float16 or bfloat16, or because the rate is tiny.
-- Something puts the old values back before any forward pass has used the new ones.
+- Something puts the old values back after every update, before any backward pass has used them.
 - The update runs inside an `autocast` block, whose cached casts of the weights outlive it.
 
 A warm-up from 0 is quiet, and so are the rows of an embedding that no batch used, and a
@@ -58,14 +58,21 @@ from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import MANY, gradient_of, is_lasting, matrices, movement_of
+from graphscope._analysis.chain import (
+    MANY,
+    gradient_of,
+    is_lasting,
+    is_undone,
+    matrices,
+    movement_of,
+)
 from graphscope._analysis.naming import optimizer_name
 from graphscope._facts.chain import WeightFacts
 from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.incidents import StaleCast
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf, Optimizer
-from graphscope._report.claims import Claim
+from graphscope._report.claims import Claim, excuse
 from graphscope._report.finding import Kind, Severity
 from graphscope._source import lookup
 
@@ -103,7 +110,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
     movement, gradient = movement_of(analysis, leaf), gradient_of(analysis, leaf)
-    if is_lasting(movement.undone) and not movement.undone.whole and len(leaf.shape) > 1:
+    if is_undone(movement) and len(leaf.shape) > 1:
         return _undone
     still = is_lasting(movement.still) if movement.moved else movement.still.length > 0
     if movement.rate == 0:
@@ -115,10 +122,24 @@ def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
     )
     copied = movement.rate is None and leaf.overwritten > 0  # from master weights
     if warming or copied or (gradient.norm or 0) < _CONVERGED * gradient.peak:
-        return None
+        reason = _warming_up if warming else _copied if copied else _converged
+        return reason if movement.still.length else None
     if movement.half and (still or movement.elements_moved < _FEW_ELEMENTS * movement.elements_due):
         return _half_precision
     return _round_off if still else None
+
+
+def _warming_up(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
+    site = _rate_site(analysis, mask, optimizer)
+    return excuse(KIND, (), "the learning rate is still warming up", site)
+
+
+def _copied(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
+    return excuse(KIND, (), "it is copied from master weights")
+
+
+def _converged(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
+    return excuse(KIND, (), "its gradient has all but vanished")
 
 
 def _others_move(analysis: Analysis, mask: LeafSet) -> bool:
@@ -160,6 +181,7 @@ def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         "gradients arrive and the weights do not move: the learning rate is 0",
         site=_rate_site(analysis, mask, optimizer),
         label="the learning rate comes from here",
+        cause="the learning rate is 0",
         fix="nothing, if this is a warm-up: trace more steps to see it rise"
         if young
         else "set it above 0; to freeze parameters, call requires_grad_(False) on them",
@@ -184,6 +206,7 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
         f"the updates are lost to round-off in half precision: {share:.0%} of the elements move",
         site=origin.plain if origin else movements[0].updated_at,
         label="the weights get their dtype here" if origin else "the step is rounded away here",
+        cause="round-off in half precision",
         fix="keep the weights in float32 and use torch.autocast, or give the "
         "optimizer float32 copies",
     )
@@ -220,6 +243,7 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
         * is_small,
         site=_rate_site(analysis, mask, optimizer) if is_small else movement.updated_at,
         label="the learning rate comes from here" if is_small else "this changes nothing",
+        cause="the step is too small" if is_small else "the update does not change it",
         fix="raise the learning rate, or check what scales the loss or the gradients down"
         if is_small
         else "check that the update writes to each parameter, in place",
@@ -230,7 +254,8 @@ def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING,
-        "each update is undone before any forward pass uses it",
+        "each update is undone before the next backward pass, so training always starts again",
+        cause="each update is undone",
         site=movement_of(analysis, analysis.leaves(mask)[0]).written_at,
         label="the old values are put back here",
         fix="copy in the other direction, or do this once, before the loop",

@@ -7,10 +7,15 @@ that no backward in the whole trace reaches, with no cut to blame. A layer that 
 points at its definition, and a dropped result at the call. Also one that got gradients, and then
 none for many steps up to the end.
 
-These are only notes: an idle member of a `ModuleList` or `ModuleDict` whose siblings ran; a part
-that `forward` reads on a branch which was not taken; one of several outputs, such as a pooler's,
-that the caller does not pick; a frozen parameter in an optimizer; and an optimizer whose turn never
-came.
+A module that is never called, while other code reads its `.weight`, points at the line that reads
+the weight. That is how an attention layer bypasses its LoRA adapters.
+
+The finding is only a note if graphscope has observed one of these reasons:
+
+- The layer is an idle member of a `ModuleList` or `ModuleDict` whose siblings ran.
+- The module that holds the layer ran, and its code uses the layer on a branch that was not taken.
+- The layer's result is one of several outputs, such as a pooler's, and the caller did not pick it.
+- The parameter is frozen, or its optimizer never had a turn.
 
 ## Why it matters
 
@@ -62,15 +67,9 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._analysis.missing_grads import (
-    Unreachable,
-    Unreached,
-    blames,
-    dead_ends,
-    only_penalised,
-    unreachable,
-)
+from graphscope._analysis.missing_grads import blames, dead_ends, only_penalised
 from graphscope._analysis.naming import definition
+from graphscope._analysis.unreached import Unreachable, Unreached, modules_that_ran, unreachable
 from graphscope._checks import _wording
 from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
@@ -106,7 +105,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         and (made := analysis.leaves(mask)[0].defined)
     ):
         defined = made.plain
-    is_optional = False
+    is_optional, cause = False, ""
     site, label, spans = defined, "defined here", []
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
     if fate is Unreached.DROPPED:
@@ -115,6 +114,14 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
         is_optional = _is_offered(analysis, end or _last_inside(analysis, owner))
+        cause = "its output is not used"
+    elif fate is Unreached.BYPASSED and end:
+        message = (
+            f"{who} is never called, so its trainable parameters get no gradient: "
+            f"`{end.name}` reads one of its weights directly"
+        )
+        site, label, spans = end.site, "this reads the weight", [(defined, "defined here")]
+        fix = "call the module here, because its forward uses more than that weight"
     elif fate is Unreached.UNSEEN:
         message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
         fix = "trace the whole step eagerly to find the line"
@@ -130,6 +137,9 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         message = f"{who} is never {'called' if is_layer else 'used'}, so it gets no gradient"
         if is_optional := _is_on_a_branch(analysis, owner):
             message = f"{who} is only used on a branch that was not taken, so it gets no gradient"
+            cause = "its branch was not taken"
+        elif not is_layer:
+            cause = "never used"
     if mask & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
@@ -143,7 +153,8 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         fix=fix,
         spans=spans,
         parameters=analysis.parameter_names(mask),
-        marks=[(end, "never reaches the loss")],
+        marks=[(end, "bypasses it" if fate is Unreached.BYPASSED else "never reaches the loss")],
+        cause=cause,
         harmless=Harmless.IF_OTHERS_LEARN if is_optional else None,
     )
 
@@ -180,8 +191,11 @@ def _is_on_a_branch(analysis: Analysis, owner: Module | Leaf) -> bool:
     name = owner.name
     while holder and not holder.classes:  # a container of torch's, which its own holder reads
         name, holder = holder.name, holder.parent
-    classes = [cls for module in (holder.lineage() if holder else ()) for cls in module.classes]
-    return construction.is_optional(classes, name.partition("[")[0], _functions_run(analysis))
+    if holder is None or holder not in modules_that_ran(analysis):
+        return False
+    around = [cls for module in holder.lineage() if module is not holder for cls in module.classes]
+    attribute = name.partition("[")[0]
+    return construction.is_optional(holder.classes, around, attribute, _functions_run(analysis))
 
 
 @once
@@ -268,6 +282,7 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
             parameters=analysis.parameter_names(mask),
             count=streak.length,
             onset=streak.since,
+            cause="no longer in the loss",
         )
 
 
@@ -327,6 +342,7 @@ def _waiting(analysis: Analysis) -> Iterator[Claim]:
                 f"this {optimizer.class_name} never stepped, and its parameters got no gradient",
                 site=optimizer.created,
                 label="built here",
+                cause="its optimizer had no turn",
                 fix="trace a step of it too, to have them checked",
                 parameters=analysis.parameter_names(mask),
             )

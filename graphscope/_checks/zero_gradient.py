@@ -67,7 +67,7 @@ from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.losses import ColumnFacts
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
-from graphscope._report.claims import Claim, Harmless
+from graphscope._report.claims import Claim, Harmless, excuse
 from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradient",))
@@ -111,6 +111,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _unscored_columns(analysis)
     facts, idle = analysis.facts, chain.not_learning(analysis)
     zero = all_zero = (idle.always_zero | idle.now_zero) & ~facts.flow.got_empty
+    if empty := (idle.always_zero | idle.now_zero) & facts.flow.got_empty:
+        yield excuse(KIND, analysis.parameter_names(empty), "it was given an empty batch")
     for claim, mask in (*_samplers(analysis, zero), *_made_afterwards(analysis, zero)):
         zero &= ~mask
         yield claim
@@ -125,10 +127,16 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             chain.movement_of(analysis, leaf).still.whole < 2
             for leaf in analysis.leaves(zero_initialised & ~all_zero)
         ):
-            continue  # they have a gradient, and it will open as they move
+            # They have a gradient, and this one will open as they move.
+            names = analysis.parameter_names(origin.leaves)
+            yield excuse(KIND, names, "a factor beside it starts at zero", origin.op.site)
+            continue
         if origin.operand is None and nan and nan.leaves & origin.beside:
             continue  # its input is the zero whose derivative is the NaN
-        if chain.matrices(analysis, zero_initialised & all_zero):
+        # One product may also have both of its factors among the leaves that get only zeros.
+        factors = chain.matrices(analysis, started_at_zero(analysis) & origin.leaves)
+        is_product = origin.operand is None and factors.bit_count() > 1
+        if is_product or chain.matrices(analysis, zero_initialised & all_zero):
             stuck |= origin.leaves
         else:
             yield _at_origin(analysis, origin, all_zero)
@@ -150,7 +158,7 @@ def _only_round_off(analysis: Analysis) -> LeafSet:
     }
     limit = _ROUND_OFF * max((each.peak for each in gradients.values()), default=0)
     faint = (leaf for leaf, each in gradients.items() if 0 < each.peak < limit)
-    return union(leaf.bit for leaf in faint if gradients[leaf].history.points[0][1] == 0)
+    return union(leaf.bit for leaf in faint if gradients[leaf].first == 0)
 
 
 def _is_gated(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
@@ -175,6 +183,7 @@ def _claim(
         parameters=analysis.parameter_names(mask),
         count=streak.length or max(leaf.backwards for leaf in leaves),
         onset=since,
+        cause="the gradient becomes zero",
     )
 
 
@@ -199,10 +208,8 @@ def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) ->
         who = chain.who(analysis, mask)[0]
         message = f"{who} fills part of a joined tensor, and no gradient gets to that part"
         claim = _claim(analysis, mask, True, message, op.site, "check which part this takes")
-        claim.spans, claim.harmless = (
-            [(operand.site if operand else None, "that part")],
-            Harmless.IF_FEW,
-        )
+        claim.spans = [(operand.site if operand else None, "that part")]
+        claim.harmless, claim.cause = Harmless.IF_FEW, "its part of a tensor is not picked"
         return claim
     if cancels:
         state, fix = "cancels a value against itself", "check that it has more than one element"
@@ -228,7 +235,7 @@ def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) ->
     if operand is None and (zeros := _zeros_given_to(analysis, op)):
         claim.spans.append((zeros.site, "its input is made of zeros here"))
         claim.harmless = Harmless.IF_FEW
-    claim.marks = [(op, "passes only zeros")]
+    claim.marks, claim.cause = [(op, "passes only zeros")], f"{name} passes only zeros"
     return claim
 
 
@@ -311,7 +318,9 @@ def _stuck(analysis: Analysis, mask: LeafSet) -> Claim:
         first.zeroed_at or definition(first)[0],
         "give at least one factor random starting values",
     )
-    claim.label = "starts at zero"
+    if claim.severity is Severity.WARNING:
+        claim.severity = Severity.ERROR  # no data can ever change that
+    claim.label, claim.cause = "starts at zero", "all its factors start at zero"
     return claim
 
 
@@ -332,7 +341,7 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
         analysis.facts.grads.last_backward,
         "trace a few more steps, with eager=True if the model is compiled",
     )
-    claim.label = "differentiated from here"
+    claim.label, claim.cause = "differentiated from here", "the cause is not known"
     return claim
 
 

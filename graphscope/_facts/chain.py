@@ -3,38 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from graphscope._facts.flow import LeafSet, Op
 from graphscope._facts.graph import Dag
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Optimizer
-
-MAX_POINTS = 64
-
-
-class Series:
-    """A value over the steps. A long run keeps evenly spaced steps, and the latest."""
-
-    __slots__ = ("_stride", "points")
-
-    def __init__(self) -> None:
-        self.points: list[tuple[int, float]] = []
-        self._stride = 1
-
-    def add(self, step: int, value: float) -> None:
-        """A later measurement of a step replaces an earlier one."""
-        points = self.points
-        while points and points[-1][0] >= step:
-            points.pop()
-        if len(points) > 1 and points[-1][0] - points[-2][0] < self._stride:
-            points.pop()  # it was only kept for being the latest
-        if len(points) >= MAX_POINTS:
-            points[:] = points[::2]
-            self._stride = points[1][0] - points[0][0]
-        points.append((step, value))
 
 
 @dataclass(slots=True)
@@ -56,6 +31,9 @@ class Streak:
             self.longest = self.length
         self.length, self.last_whole = 0, time
         self.whole += 1
+
+    def copy(self) -> Streak:
+        return replace(self)
 
 
 class Range:
@@ -120,18 +98,12 @@ class Loss:
         return self.backward, self.root.site
 
 
-@dataclass
+@dataclass(eq=False)
 class LossHistory:
-    """One loss, summed over the backward passes of each step."""
+    """One loss, whose values are in the steps of the history."""
 
     root: Op  # the latest
-    series: Series = field(default_factory=Series)
     trains: LeafSet = 0
-    _last: tuple[int, float] = (0, 0.0)
-
-    def add(self, step: int, value: float) -> None:
-        self._last = step, value + (self._last[1] if self._last[0] == step else 0)
-        self.series.add(*self._last)
 
 
 @dataclass(slots=True)
@@ -141,7 +113,8 @@ class Gradient:
     norm: float | None = None  # the latest, however long ago
     step: int = 0  # of that
     peak: float = 0.0
-    history: Series = field(default_factory=Series)
+    non_finite_since: int = 0  # the step
+    first: float | None = None  # the norm of the first gradient
     missing_grad: Streak = field(default_factory=Streak)  # updates that had none, or only zeros
     zeros: int = 0  # how many of those had zeros
     unapplied: Streak = field(default_factory=Streak)  # backward passes that no update followed
@@ -149,17 +122,25 @@ class Gradient:
     zeroed_later: bool = False  # than its arrival, and before its update
     changed_at: Site | None = None  # by the program, between that backward and the update
 
+    def measured(self, step: int, norm: float) -> None:
+        if self.first is None or step == self.step == 1:
+            self.first = norm
+        if not math.isfinite(norm) and math.isfinite(self.norm or 0):
+            self.non_finite_since = step
+        self.norm, self.step = norm, step
+        if self.peak < norm < math.inf:
+            self.peak = norm
+
 
 @dataclass
 class GradientFacts:
-    """The loss, and the gradients. The detector `Gradients` writes it."""
+    """The losses. The detector `Gradients` writes it."""
 
-    of: defaultdict[int, Gradient] = field(default_factory=lambda: defaultdict(Gradient))
     # Those that updates applied, by their lines and by where the optimizer was built.
     losses: dict[Any, LossHistory] = field(default_factory=dict)
     passes: dict[object, LossHistory] = field(default_factory=dict)  # for a run that applies none
     last_loss: float | None = None
-    unmeasured: LeafSet = 0
+    awaiting_update: LeafSet = 0  # filled by a loss that used to be followed by their update
 
 
 @dataclass(slots=True)
@@ -170,10 +151,12 @@ class Movement:
     step: float | None = None  # the norm of what that update changed
     at: int = 0  # the step of that update
     gradient: float | None = None  # the norm of the gradient that it used
+    is_sure: bool = True  # a step of 0 is no accident of which elements were sampled
     is_of_one_row: bool = False  # those sizes say whether it moves, and not how far
     moved: bool = False
     still: Streak = field(default_factory=Streak)  # updates with a gradient that left it as it was
     half: bool = False  # float16 or bfloat16
+    elements: int = 0  # of a half-precision leaf
     elements_due: float = 0  # of a half-precision leaf: those that had a gradient, in all updates
     elements_moved: float = 0
     leaps: int = 0  # updates that were far larger than the learning rate accounts for
@@ -204,9 +187,8 @@ class NonFiniteUpdate(NamedTuple):
 
 @dataclass
 class WeightFacts:
-    """Whether the weights move, and stay finite. The detector `Weights` writes it."""
+    """What sets the learning rate, and what broke a weight. The detector `Weights` writes it."""
 
-    of: defaultdict[int, Movement] = field(default_factory=lambda: defaultdict(Movement))
     schedulers: dict[Optimizer, Scheduler] = field(default_factory=dict)
     non_finite: NonFiniteUpdate | None = None  # the first
     initial_rate: float | None = None  # the highest that a scheduled optimizer was built with

@@ -108,8 +108,16 @@ class SymmetryFacts:
 class ChecksumFacts:
     """Of each module's own parameters and buffers, by name. The detector `Checksums` writes it."""
 
-    first: dict[Module, dict[str, float | None]] = field(default_factory=dict)
-    last: dict[Module, dict[str, float | None]] = field(default_factory=dict)  # of those alive
+    first: dict[Module, dict[str, str | None]] = field(default_factory=dict)
+    last: dict[Module, dict[str, str | None]] = field(default_factory=dict)  # of those alive
+    replicated: dict[Module, Module] = field(default_factory=dict)  # each with its DDP wrapper
+
+    def has_changed(self, leaf: Leaf) -> bool:
+        first, last = (
+            sums.get(leaf.module, {}).get(leaf.name) if leaf.module else None
+            for sums in (self.first, self.last)
+        )
+        return bool(first and last and first != last)
 
 
 @dataclass

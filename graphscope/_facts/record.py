@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Op
 from graphscope._facts.gaps import Gap
 from graphscope._facts.graph import OpGraph
+from graphscope._facts.history import History
 from graphscope._facts.incidents import Incident
 from graphscope._facts.masking import masked_message
 from graphscope._facts.places import Place, Site
@@ -44,6 +45,7 @@ class LeafFacts:
     flat: dict[int, LeafSet] = field(default_factory=dict)  # those that are views of each flat one
     inherited: LeafSet = 0  # had a `.grad` already when first seen
     parameters: LeafSet = 0  # each an `nn.Parameter`
+    shards: LeafSet = 0  # this rank has only a part of each
 
     def lasting(self, reach: LeafSet) -> LeafSet:
         """What tells a loss from another of its line. Inputs that require grad come and go."""
@@ -102,6 +104,7 @@ class Facts:
     flow: FlowFacts = field(default_factory=FlowFacts)
     paths: PathFacts = field(default_factory=PathFacts)
     grads: GradFacts = field(default_factory=GradFacts)
+    history: History = field(default_factory=History)
     ending: Ending = field(default_factory=Ending)
     optimizers: list[Optimizer] = field(default_factory=list)  # by `Optimizers`
     graphs: list[OpGraph] = field(default_factory=list)  # of the steps that `OpLog` has kept

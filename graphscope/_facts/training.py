@@ -32,7 +32,9 @@ class Leaf:
     copy_of: int | None = None
     replaces: int | None = None
     rewraps: bool = False  # made from a computed value
+    first_step: int = 1  # in which it existed
     frozen_at: Site | None = None
+    frozen_in: int = 0  # the first step that found it frozen, or 0 if that was not seen
     cast_at: Site | None = None  # to another dtype
     zeroed_at: Site | None = None
     thawed: tuple[int, Site] | None = None
@@ -42,6 +44,7 @@ class Leaf:
     backwards: int = 0  # that gave it a gradient
     steps: int = 0  # in which it got one
     last_step: int = 0
+    first_gradient_in: int = 0  # the step
     is_applied: bool = False  # an optimizer has been stepping it, so it is measured there
     waiting: int = 0  # gradients that have arrived since its last update
     most_waiting: int = 0  # at any update
@@ -53,7 +56,7 @@ class Leaf:
 
     def got_gradient_in(self, step: int) -> None:
         self.steps += self.last_step != step
-        self.last_step = step
+        self.first_gradient_in, self.last_step = self.first_gradient_in or step, step
 
 
 @dataclass(eq=False, slots=True)

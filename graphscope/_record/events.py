@@ -10,13 +10,14 @@ import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Excursion, Loss
 from graphscope._facts.flow import DetachedTerm, LeafSet, Module, ModuleCall, Op
+from graphscope._facts.history import Row
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._record.intercept.compat import Node
@@ -187,6 +188,14 @@ class CheckpointReturned:
 
 
 @dataclass(slots=True)
+class BeforeWrite:
+    """A leaf's values are about to be changed in place or through `.data`."""
+
+    leaf: Leaf
+    tensor: Tensor  # the leaf, or what shares its memory
+
+
+@dataclass(slots=True)
 class Written:
     """A leaf's values were changed in place or through `.data`, but not by an optimizer."""
 
@@ -326,15 +335,6 @@ class WeightSample:
     after: Tensor | None = None  # None too if the update changed its shape or its device
 
 
-class WeightChange(NamedTuple):
-    """What an update did to one leaf. The norms are scaled up from its sample."""
-
-    size: float  # before the update
-    step: float
-    is_sure: bool  # a step of 0 is no accident of which elements were sampled
-    is_of_one_row: bool  # so the step says whether it moves, and not how far
-
-
 @dataclass(slots=True)
 class Update:
     """An optimizer's step, a hand-written one, or one that only its traces show."""
@@ -348,9 +348,12 @@ class Update:
     backwards: int = 0  # that ran inside it, in a closure
     is_first: bool = False  # of this optimizer object
     samples: dict[Leaf, WeightSample] = field(default_factory=dict)
-    # Filled in by the time that any `later` from an `AfterUpdate` is called.
-    changes: dict[Leaf, WeightChange] = field(default_factory=dict)
     notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
+    # Its numbers have come by the time that any `later` from an `AfterUpdate` is called.
+    row: Row = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.row = Row(self.site)
 
 
 @dataclass(slots=True)
@@ -376,8 +379,17 @@ class AfterUpdate:
 
 
 @dataclass(slots=True)
+class UnrecordedBackward:
+    """A backward pass in a step that `every=` leaves out. It is taken to be like an earlier one."""
+
+    loss: Loss
+    filled: LeafSet
+    cleared: LeafSet  # their gradients from earlier passes are gone
+
+
+@dataclass(slots=True)
 class UnrecordedUpdate:
-    """An update between two samples. Of its step, only `GradientsMeasured` is emitted besides."""
+    """An update in such a step. Of that step, only the events of numbers are emitted besides."""
 
     update: Update
 
@@ -420,7 +432,14 @@ class GradientsMeasured:
     loss: Loss | None  # the latest before them
     zero: LeafSet = 0
     non_finite: LeafSet = 0
-    left_range: Excursion | None = None  # if their joint norm is outside that of the first updates
+    left_range: Excursion | None = None  # if their norm before clipping is far above the first ones
+
+
+@dataclass(slots=True)
+class RowAdded:
+    """All the numbers of an update have come, and are in the history."""
+
+    row: Row
 
 
 # The end

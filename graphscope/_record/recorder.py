@@ -28,9 +28,10 @@ from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.operators import CallType, Invocation, Observation, Observer
 from graphscope._record.observers.attributes import Attributes
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.meters import GradMeter
+from graphscope._record.observers.meters import GradMeter, LossMonitor
 from graphscope._record.observers.operations import Operations, observe_escape
-from graphscope._record.observers.step_sampler import GradMonitor, StepSampler
+from graphscope._record.observers.rows import RowMeter
+from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.updates import Updates
 from graphscope._record.observers.writes import InPlaceWrites
 from graphscope._record.state.leaves import can_track
@@ -88,7 +89,7 @@ class Recorder:
         self.state = state = State(every)
         self.facts = state.facts
         self.facts.ending.eager = eager
-        self.monitor = GradMonitor(state)
+        self.monitor = LossMonitor(state)
         self._listener = listener
         self._alert = alert
         self._limit = steps
@@ -102,7 +103,8 @@ class Recorder:
         self._backwards = Backwards(state, meter, self._backward_failed)
         observers: dict[CallType, Observer] = {}
         self._mode = mode = Mode(state.facts, state.frames, state.guard, observers)
-        self._updates = updates = Updates(state, self._backwards, meter, mode, self._updated)
+        rows = RowMeter(state)
+        self._updates = updates = Updates(state, self._backwards, meter, rows, mode, self._updated)
         self._attributes = attributes = Attributes(state, updates, meter)
         observers |= {
             CallType.OPERATION: Operations(state, InPlaceWrites(state, updates)).observe,
@@ -117,7 +119,7 @@ class Recorder:
             CallType.IS_LEAF: updates.observe_is_leaf,
         }
         if every:
-            updates.sampler = StepSampler(state, meter, self.monitor, self._mode, every)
+            updates.sampler = StepSampler(state, meter, rows, mode)
         self._hooks = contextlib.ExitStack()
         # Apart from the others: torch is iterating over these when the step limit is reached.
         self._step_hooks = contextlib.ExitStack()

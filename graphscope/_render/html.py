@@ -10,12 +10,12 @@ import html
 import re
 from collections.abc import Iterable, Iterator
 
-from graphscope._render import sheets, wording
+from graphscope._render import sheets, state_table, wording
 from graphscope._render.sheets import Cell, Sheet
 from graphscope._render.wording import Excerpt
 from graphscope._report import headline
 from graphscope._report.finding import Finding, Severity
-from graphscope._report.names import counted, printable
+from graphscope._report.names import printable
 from graphscope._report.report import Report
 
 _BADGES = {Severity.ERROR: "#c62828", Severity.WARNING: "#9a5b00", Severity.NOTE: "#45637a"}
@@ -55,15 +55,19 @@ def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
         return _table(("#", "finding", "what happened"), rows)
 
     listed = wording.listed(report, notes=notes)
-    parts = [f"<p><b>graphscope: {prose(headline.headline(report))}</b></p>", table(listed)]
+    parts = [f"<p><b>graphscope: {prose(headline.headline(report))}</b></p>"]
+    parts += [f"<p>{prose(each)}</p>" for each in headline.details(report)]
+    parts += [sheet(state_table.states(report)), table(listed)]
     if report.out_of_memory and report.memory:
         parts.append(sheet(sheets.memory(report)))
-    parts += [*(f"<p>{prose(each)}</p>" for each in headline.details(report)), *gaps(report)]
+    for number, each in enumerate(report.findings, 1):
+        if (number, each) not in listed:
+            summary = f"{title(each)} {text(str(each.location or ''))} {message(each)}"
+            parts.append(folded(summary, body(report, number)))
+    parts += gaps(report)
     if advice := headline.advice(report):
         parts.append(f"<p><b>Next:</b> {prose(advice)}</p>")
     parts.append(picture)
-    if rest := [each for each in enumerate(report.findings, 1) if each not in listed]:
-        parts.append(folded(counted(len(rest), "note"), table(rest)))
     return f'<div class="graphscope tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 

@@ -8,7 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from graphscope._facts.history import thinned
 from graphscope._render import wording
+from graphscope._report import headline
 from graphscope._report.finding import Location
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import (
@@ -22,6 +24,7 @@ from graphscope._report.names import (
 from graphscope._report.report import (
     FROZEN,
     History,
+    HistoryRow,
     LayerRow,
     MemoryRow,
     ParameterRow,
@@ -89,7 +92,17 @@ def parameters(report: Report, *, fold: bool = True) -> Sheet:
     runs = _runs(
         rows, lambda row: (row.norm, row.update), lambda row: (row.shape, row.steps, row.step), fold
     )
-    headings = ("parameter", "shape", "steps", "norm", "update", "lr", "at step", "trend")
+    headings = (
+        "parameter",
+        "shape",
+        "steps",
+        "grad norm",
+        "update / weight",
+        "lr",
+        "at step",
+        "trend",
+    )
+    remarks += _on_norms(report)
     return _sheet(headings, map(cells, runs), remarks, "No parameters were seen.")
 
 
@@ -121,8 +134,41 @@ def layers(report: Report, *, fold: bool = True) -> Sheet:
         ]
 
     runs = _runs(rows, lambda row: (row.norm, row.update), step_of, fold)
-    headings = ("layer", "norm", "log scale", "update", "at step", "saved")
+    headings = (
+        "layer",
+        "grad norm",
+        "log scale",
+        "update / weight",
+        "at step",
+        "saved for backward",
+    )
+    remarks += _on_norms(report)
     return _sheet(headings, map(cells, runs), remarks, "No modules were seen.")
+
+
+def _on_norms(report: Report) -> list[str]:
+    clipping = [f"The norms are after clipping. {each}" for each in headline.clipping(report)]
+    return [*clipping, *headline.sharding(report)]
+
+
+def history(report: Report, *, fold: bool = True) -> Sheet:
+    def cells(row: HistoryRow) -> list[Cell]:
+        figures = (row.loss, row.lr, row.grad_norm, row.clipped_norm)
+        spike = Cell("spike", 1) if row.spike else Cell()
+        return [Cell(f"{row.step:,}", row.step), *(_spread([each]) for each in figures), spike]
+
+    by_step = {row.step: row for row in report.history}
+    landmarks = {row.step for row in report.history if row.spike}
+    landmarks |= {row.since for row in report.parameters if row.since}
+    steps = thinned(list(by_step), _SHORT if fold else _MOST_NODES, landmarks)
+    remarks = headline.sharding(report)
+    if len(steps) < len(by_step):
+        remarks.append(
+            f"These are {len(steps):,} of {len(by_step):,} steps, with each spike and each step in "
+            "which a parameter's state began."
+        )
+    headings = ("step", "loss", "lr", "grad norm", "after clipping", "spike")
+    return _sheet(headings, (cells(by_step[n]) for n in steps), remarks, "No step was seen.")
 
 
 def trainable_by_module(report: Report) -> dict[str, list[ParameterRow]]:
@@ -205,6 +251,18 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
     headings = ("line", "saved", "share", "source and module")
     rows = (cells(*each) for each in shown)
     return _sheet(headings, rows, remarks, "No saved tensors were seen.")
+
+
+def distances(report: Report, *, fold: bool = True) -> Sheet:
+    rows = (
+        [Cell(row.name), *(_spread([each]) for each in (row.output, row.gradient, row.update))]
+        for row in report.distances
+    )
+    remarks = ["A distance is 0 for equal values, and 1 for unrelated ones."] * bool(
+        report.distances
+    )
+    headings = ("layer", "output", "gradient", "update")
+    return _sheet(headings, rows, remarks, "Only the result of diff() has distances.")
 
 
 def operations(report: Report) -> Sheet:

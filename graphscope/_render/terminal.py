@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
@@ -12,15 +13,16 @@ from rich import box
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.measure import Measurement
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from graphscope._render import sheets, streams, wording
+from graphscope._render import sheets, state_table, streams, wording
 from graphscope._render.sheets import Cell, Sheet, sparkline
 from graphscope._render.wording import Excerpt
 from graphscope._report import headline
 from graphscope._report.finding import Finding, Severity
-from graphscope._report.names import counted, printable
+from graphscope._report.names import printable
 from graphscope._report.report import Report, Verdict
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
@@ -70,6 +72,8 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
     style = "bold green" if report.verdict is Verdict.CLEAN else "bold"
     parts = [_labelled(f"graphscope{rank}:", _text(headline.headline(report), style))]
     parts += map(_text, headline.details(report))
+    if (table := state_table.states(report)).rows:
+        parts += ["", Padding(AsciiTable(table), (0, 0, 0, 2))]
     if len(findings) > _FEW:
         parts += ["", AsciiTable(_index(report, findings))]
     for number, finding in findings:
@@ -80,13 +84,29 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
             parts += [_labelled(" ", _text(f"{heading}:", "dim")), *map(_edited, edit.splitlines())]
     if report.out_of_memory and report.memory:
         parts += ["", AsciiTable(sheets.memory(report))]
-    remarks = [_labelled("not checked:", _text(gap)) for gap in report.gaps]
-    if hidden := len(report.findings) - len(findings):
+    remarks: list[RenderableType] = [*map(_Note, wording.brief_notes(report, notes=notes))]
+    if remarks:
         how = "t.show(notes=True)" if report.way_in == "python" else "--notes"
-        remarks.append(_text(f"{counted(hidden, 'note')} not shown: {how}", "dim"))
+        remarks.append(_text(f"{how} shows each note in full.", "dim"))
+    remarks += [_labelled("not checked:", _text(gap)) for gap in report.gaps]
     if advice := headline.advice(report):
         remarks.append(_labelled("next:", _text(advice)))
-    return Group(*parts, *([""] if findings and remarks else []), *remarks)
+    return Group(*parts, *([""] if (findings or table.rows) and remarks else []), *remarks)
+
+
+@dataclass
+class _Note:
+    """A note in one line: its place, and as many words of its message as fit."""
+
+    finding: Finding
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        where = f"{self.finding.location}: " if self.finding.location else ""
+        room = max(options.max_width - cell_len(f"note: {where}"), 20)
+        words = textwrap.shorten(
+            printable(self.finding.message), room, placeholder=" ...", break_on_hyphens=False
+        )
+        yield Text.assemble(("note: ", _STYLES[Severity.NOTE]), where, words)
 
 
 def _labelled(label: str, body: RenderableType, style: str = "dim") -> RenderableType:
@@ -192,7 +212,12 @@ def _widths(columns: list[tuple[str, ...]], room: int) -> list[int]:
     widths = [max(cell_len(line) for c in column for line in c.split("\n")) for column in columns]
     words = [[part for w in " ".join(c).split() for part in _BREAK.split(w)] for c in columns]
     longest = [max(map(cell_len, each)) for each in words]
-    for least in ([max(each, _ROOMY) for each in longest], longest, [1] * len(widths)):
+    below = [
+        max(cell_len(line) for c in column[1:] for line in c.split("\n")) for column in columns
+    ]
+    headings_wrap = list(map(max, below, longest))
+    roomy = [max(each, _ROOMY) for each in longest]
+    for least in (headings_wrap, roomy, longest, [1] * len(widths)):
         for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
             spare, at = max((width - least[at], at) for at, width in enumerate(widths))
             widths[at] -= spare > 0

@@ -35,6 +35,12 @@ def listed(report: Report, *, notes: bool) -> list[tuple[int, Finding]]:
     return [(n, f) for n, f in numbered if notes or is_alarm(f) or report.kind_of(f).always_listed]
 
 
+def brief_notes(report: Report, *, notes: bool) -> list[Finding]:
+    """The notes that are not shown in full. Each still gets one line."""
+    in_full = {number for number, _ in listed(report, notes=notes)}
+    return [each for number, each in enumerate(report.findings, 1) if number not in in_full]
+
+
 def suffering(report: Report, finding: Finding, limit: int = 4) -> str:
     names = finding.parameters
     if len(names) > 1 and set(names) == {row.name for row in report.parameters}:

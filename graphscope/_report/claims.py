@@ -20,8 +20,9 @@ _MAX_SPANS = 8
 class Harmless(enum.Enum):
     """The outcome that would show a claim to be no fault. `_checks/_outcome.py` measures it."""
 
-    IF_OTHERS_LEARN = enum.auto()  # the code shows that its parameters may be meant to be idle
+    IF_OTHERS_LEARN = enum.auto()  # the check has observed a reason for its parameters to be idle
     IF_FEW = enum.auto()  # the same, for as long as they are a small part of the model
+    AS_TEACHER = enum.auto()  # its parameters give only the target of a loss that trains others
     IF_THEY_MOVE = enum.auto()  # as fast as the others, whatever their gradient
 
 
@@ -45,6 +46,8 @@ class Claim:
     inferred: bool = False  # its link from cause to symptom was not observed
     onset: int | None = None  # the step in which it begins
     harmless: Harmless | None = None
+    cause: str = ""  # a few words for the diagnosis table, on why its parameters do not train
+    is_finding: bool = True  # if not, it only accounts for its parameters in that table
     explains: tuple[str, ...] = ()  # the kinds that fold under it, if it names all their parameters
 
     @property
@@ -52,11 +55,26 @@ class Claim:
         return self.site.place[:2] if self.site else None
 
 
+def excuse(kind: Kind, parameters: tuple[str, ...], cause: str, site: Site | None = None) -> Claim:
+    """An observed reason for parameters not to train, which needs no finding."""
+    return Claim(
+        kind,
+        Severity.NOTE,
+        cause,
+        site=site,
+        label="",
+        fix="",
+        parameters=parameters,
+        cause=cause,
+        is_finding=False,
+    )
+
+
 def consolidate(claims: Iterable[Claim]) -> list[Claim]:
     """One claim for each cause, the likeliest root first."""
     merged: dict[object, Claim] = {}
     further: defaultdict[object, list[str]] = defaultdict(list)
-    for claim in sorted(map(_hedged, claims), key=_rank):
+    for claim in sorted((_hedged(each) for each in claims if each.is_finding), key=_rank):
         key = (claim.kind, claim.line or claim.message, claim.severity is Severity.NOTE)
         first = merged.setdefault(key, claim)
         if first is not claim:

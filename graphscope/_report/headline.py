@@ -6,6 +6,7 @@ import itertools
 import math
 import statistics
 
+from graphscope._facts.history import ParameterState, is_reduced
 from graphscope._report.finding import Severity
 from graphscope._report.names import counted
 from graphscope._report.report import History, Report, Verdict
@@ -21,64 +22,70 @@ def headline(report: Report) -> str:
     if report.alarms:
         severities = [finding.severity for finding in report.alarms]
         tally = (counted(severities.count(s), s.value) for s in Severity if s in severities)
-        return f"{' and '.join(tally)}: {_divergence(report) or _harm(report)}"
+        if harm := _divergence(report) or _harm(report) or _ending(report):
+            return f"{' and '.join(tally)}. {harm[:1].upper()}{harm[1:]}."
+        return f"{' and '.join(tally)}, although {coverage(report)}."
     if _is_too_early(report):
         steps = "the only step" if report.steps == 1 else f"all {report.steps:,} steps"
         return f"too early to tell: the learning rate was 0 in {steps}"
     if report.verdict is Verdict.INCONCLUSIVE:
         doubt = "graphscope itself failed" if report.faulty else report.doubt or "no backward ran"
         return f"inconclusive: {doubt}"
-    return f"gradients flow{' in what could be seen' * bool(report.gaps)}: {coverage(report)}"
+    return f"gradients flow: {coverage(report)}"
 
 
 def coverage(report: Report) -> str:
-    """`12 of 12 trainable parameters were updated in 3 steps (76 more are frozen)`."""
+    """`12 of 12 parameters were updated in 3 steps`."""
     counts = report.counts
-    done = counts.nonzero if counts.moved is None or not counts.nonzero else counts.moved
+    done = counts.training
+    if done is None:  # the report was saved by a release that kept no states
+        done = counts.nonzero if counts.moved is None else counts.moved
     verb = "was updated" if done == 1 else "were updated"
-    # With notes to account for the rest, "46 of 76" would read as a failure.
-    is_explained = 0 < done < counts.trained <= done + counts.noted
-    subject = counted(done, "trainable parameter") if is_explained else _of(done, counts.trained)
+    noun = "parameter" if counts.trained == len(report.parameters) else "trainable parameter"
+    subject = f"{done:,} of {counted(counts.trained, noun)}"
     text = f"{subject} {verb if counts.moved is not None else 'got a gradient'}"
-    if report.steps:
-        text += f" in {counted(report.steps, report.unit)}"
-    asides = {
-        "{:,} got only zeros": 0 if is_explained else counts.reached - counts.nonzero,
-        "{:,} got a gradient but did not move": 0 if is_explained else counts.nonzero - done,
-        "{:,} more idle, as a note explains": counts.noted,
-        "{:,} more frozen": counts.frozen,
-        "{:,} more not trained": counts.apart,
-    }
-    aside = "; ".join(words.format(count) for words, count in asides.items() if count)
-    return f"{text} ({aside})" if aside else text
+    return text + f" in {counted(report.steps, report.unit)}" * bool(report.steps)
 
 
-def _of(part: int, whole: int) -> str:
-    return f"{part:,} of {whole:,} trainable parameter{'s' * (whole != 1)}"
+# What a parameter in each state does: for one parameter, and for several.
+_VERBS = {
+    ParameterState.FROZEN: ("is frozen", "are frozen"),
+    ParameterState.NO_GRADIENT: ("gets no gradient", "get no gradient"),
+    ParameterState.ZERO_GRADIENT: ("gets only zeros", "get only zeros"),
+    ParameterState.NON_FINITE: ("has a NaN or an infinity", "have a NaN or an infinity"),
+    ParameterState.NOT_OPTIMIZED: ("is not optimized", "are not optimized"),
+    ParameterState.NOT_MOVING: ("does not move", "do not move"),
+    None: ("does not train", "do not train"),
+}
 
 
 def _harm(report: Report) -> str:
-    """The first link of the training step that is broken."""
-    counts, accused = report.counts, {name for each in report.alarms for name in each.parameters}
-    stopped = sum(
-        bool(r.history) and r.norm is None for r in report.parameters if r.name in accused
-    )
-    if not report.steps or not counts.trained:
-        return report.doubt or "no trainable parameter was seen"
-    if not counts.nonzero:
-        cause = "every gradient is zero" if counts.reached else "no parameter gets a gradient"
-        return f"your model is not learning: {cause}"
-    if lacking := counts.trained - counts.nonzero:
-        zeros = counts.reached - counts.nonzero
-        what = "only zeros" if zeros == lacking else "no gradient" + ", or only zeros" * bool(zeros)
-        return f"{_of(lacking, counts.trained)} got {what}"
-    if counts.moved == 0:
-        return "your model is not learning: gradients arrive, but no weight moves"
-    if counts.moved is not None and counts.moved < counts.trained:
-        return f"{_of(counts.trained - counts.moved, counts.trained)} did not move"
-    if stopped:
-        return f"{_of(stopped, counts.trained)} stopped getting a gradient"
-    return report.doubt or "gradients arrive, but training may not do what you meant"
+    """What has become of the parameters that the errors and warnings are about."""
+    accused = {name for each in report.alarms for name in each.parameters}
+    if not report.steps:
+        return _ending(report) or "no backward ran in the block"
+    rows = [row for row in report.parameters if row.name in accused]
+    broken = [row for row in rows if row.state is not ParameterState.TRAINING]
+    if not broken:
+        return ""
+    subject = f"{len(broken):,} of {counted(len(report.parameters), 'parameter')}"
+    if len(broken) < len(rows):
+        subject = f"{len(rows):,} of {counted(len(report.parameters), 'parameter')}"
+        return f"{subject} do not train as they should"
+    since = min(row.since or 1 for row in broken)
+    if since > 1 and all(row.history and row.history[0][0] < since for row in broken):
+        if not any(row.state is ParameterState.TRAINING for row in report.parameters):
+            return f"no parameter has trained since step {since:,}"
+        return f"{subject} stopped training at step {since:,}"
+    states = {row.state for row in broken}
+    return f"{subject} {_VERBS[states.pop() if len(states) == 1 else None][len(broken) > 1]}"
+
+
+def _ending(report: Report) -> str:
+    """Only the type of an exception, because a finding or a remark below has the rest."""
+    if report.counts.failed_backwards:
+        return "the backward pass raised an error"
+    return report.doubt.partition(": ")[0]
 
 
 def _divergence(report: Report) -> str:
@@ -89,7 +96,9 @@ def _divergence(report: Report) -> str:
             step, before = broken[-1][0], loss.history[: -len(broken)]
             if not before:
                 return f"{name} was inf or NaN from the start"
-            when = "at" if before[-1][0] == step - 1 else "by"  # a long history is a sample
+            # A long curve is a sample of the steps, and the history may have the one before.
+            finite = {row.step for row in report.history if math.isfinite(row.loss or 0)}
+            when = "at" if step - 1 in {before[-1][0], *finite} else "by"
             return f"training diverged {when} step {step:,}, and {name} has been inf or NaN since"
     return ""
 
@@ -101,10 +110,19 @@ def _is_too_early(report: Report) -> bool:
 
 def details(report: Report) -> list[str]:
     """The sentences below the headline. An alarm speaks for itself."""
-    if report.alarms or report.comparison or not report.steps or _is_too_early(report):
+    if report.comparison or not report.steps or _is_too_early(report):
         return []
-    if report.verdict is Verdict.INCONCLUSIVE:
-        return [f"So far, {coverage(report)}."]
+    if report.alarms:
+        said = []
+    elif report.verdict is Verdict.INCONCLUSIVE:
+        said = [f"So far, {coverage(report)}."]
+    else:
+        said = [*_losses(report), *_lapses(report), *clipping(report)]
+    said += sharding(report)
+    return [" ".join(said)] if said else []
+
+
+def _losses(report: Report) -> list[str]:
     losses = [loss for loss in report.losses if loss.history]
     said = [] if report.stepped else ["optimizer.step() was not called."]
     if len(losses) > 1:  # they may pull against each other, so none need fall
@@ -115,9 +133,31 @@ def details(report: Report) -> list[str]:
             f"The loss {'fell' if fell else 'did not fall'} ({_course(losses[0].history)})."
         )
         said += [] if fell else _learning_rate(report)
-    elif losses:
-        said.append(f"The loss: {_course(losses[0].history)}.")
-    return [" ".join(said)] if said else []
+    elif losses and report.stepped and len(losses[0].history) > 1:
+        said.append(f"The loss went from {_course(losses[0].history, ' to ')}.")
+    return said
+
+
+def _lapses(report: Report) -> list[str]:
+    lapsed = report.counts.lapsed
+    return [f"{counted(lapsed, 'parameter')} did not train in some steps."] if lapsed else []
+
+
+def clipping(report: Report) -> list[str]:
+    """The norms in the tables are those that the updates used, so they hide what was clipped."""
+    rows = reversed(report.history)
+    last = next((row for row in rows if is_reduced(row.grad_norm, row.clipped_norm)), None)
+    if not (last and report.counts.clipped_steps):
+        return []
+    return [
+        f"The gradients were clipped in {report.counts.clipped_steps:,} of "
+        f"{counted(report.steps, 'step')}: in step {last.step:,}, from a norm of "
+        f"{last.grad_norm:.3g} to {last.clipped_norm:.3g}."
+    ]
+
+
+def sharding(report: Report) -> list[str]:
+    return ["Each norm is that of one rank's shard."] if report.is_sharded else []
 
 
 def _fell(history: History) -> bool | None:
@@ -133,9 +173,9 @@ def _fell(history: History) -> bool | None:
     return False if all(late >= early - abs(early) * _FALL / 10 for early, late in pairs) else None
 
 
-def _course(history: History) -> str:
+def _course(history: History, between: str = " -> ") -> str:
     ends = (value for _, value in dict.fromkeys((history[0], history[-1])))
-    return " -> ".join(f"{v:.2f}" if 0.1 <= abs(v) < 1000 else f"{v:.3g}" for v in ends)
+    return between.join(f"{v:.2f}" if 0.1 <= abs(v) < 1000 else f"{v:.3g}" for v in ends)
 
 
 def _learning_rate(report: Report) -> list[str]:
@@ -163,7 +203,9 @@ def advice(report: Report) -> str:
         return f"{option('pdb')} stops where it begins" if _divergence(report) else ""
     if _is_too_early(report):
         return f"run more steps ({option('steps', max(_ENOUGH_STEPS, 2 * report.steps))})"
-    if report.verdict is not Verdict.CLEAN:
+    if report.verdict is not Verdict.CLEAN or len(report.losses) != 1:
+        return ""
+    if not report.stepped or _fell(report.losses[0].history) is not False:
         return ""
     table = "--table layers" if report.way_in == "shell" else "t.layers"
     ways = [f"{table} shows each layer's gradient"]
@@ -171,4 +213,4 @@ def advice(report: Report) -> str:
         ways.append(f"{option('probe')} tests the model's structure")
     elif not any(row.output for row in report.layers):
         ways.append(f"{option('values')} adds its output")
-    return f"if it still does not learn, {', and '.join(ways)}"
+    return f"to see why the loss does not fall, {', and '.join(ways)}"

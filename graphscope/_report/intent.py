@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+from graphscope._facts.history import ParameterState
 from graphscope._report.names import did_you_mean, matching, numbered, prefixes
 from graphscope._report.report import FROZEN, Report, group
 
@@ -25,7 +26,8 @@ def changes(report: Report, what: Sequence[str]) -> str | None:
         lines.append("requires_grad_(False) does not stop a BatchNorm's statistics; .eval() does.")
     if unknown:
         lines.append(
-            f"These could not be measured, or were gone by the end: {numbered(unknown, _LISTED)}"
+            "These could not be compared, because they are sharded, were freed, or were written to "
+            f"before their module's first call: {numbered(unknown, _LISTED)}"
         )
     return "\n".join(lines) or None
 
@@ -52,6 +54,16 @@ def misdirection(report: Report, term: str, what: Sequence[str]) -> str | None:
         reason = rows[missing[0]].reason
         lines.append(
             f"`{term}` does not train {group(report, missing)}" + f": {reason}" * bool(reason)
+        )
+    idle = [n for n in wanted if n in known[term] and rows[n].state is not ParameterState.TRAINING]
+    if idle:
+        first = rows[idle[0]]
+        why = ", ".join(filter(None, (report.causes.get(first.name), str(first.location or ""))))
+        lines.append(
+            f"`{term}` has a path to {group(report, idle)}, but does not train it. "
+            f"The state of {first.name} is {first.state!r}"
+            + f" since step {first.since}" * bool(first.since)
+            + f": {why}" * bool(why)
         )
     if extra := [name for name in known[term] if name not in wanted]:
         lines.append(f"`{term}` also trains {group(report, extra)}")

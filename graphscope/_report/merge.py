@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from graphscope._facts.history import ParameterState
 from graphscope._report.finding import Finding, Severity
 from graphscope._report.graph import Graph, Mark
 from graphscope._report.names import ranks_text
@@ -40,7 +41,7 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
 
     rows: dict[str, ParameterRow] = {}
     for row in (row for report in reports for row in report.parameters):
-        rows[row.name] = max(rows.get(row.name, row), row, key=lambda each: each.steps)
+        rows[row.name] = max(rows.get(row.name, row), row, key=_progress)
     return replace(
         drawn,
         findings=tuple(finding for _, finding, _ in entries),
@@ -50,6 +51,7 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
         edits={number: edit for number, (_, _, edit) in enumerate(entries) if edit},
         rank=None,
         summary=max((report.counts for report in reports), key=lambda counts: counts.nonzero),
+        causes={k: v for report in reports for k, v in report.causes.items()},
         onsets={
             numbers[_key(finding)]: report.onsets[number]
             for report in reports
@@ -64,6 +66,11 @@ def merge(reports: Sequence[Report], disagreements: Iterable[Finding]) -> Report
         peak=fullest.peak,
         peak_moment=fullest.peak_moment,
     )
+
+
+def _progress(row: ParameterRow) -> tuple[bool, int]:
+    """A parameter that only some ranks use is trained by those."""
+    return row.state is ParameterState.TRAINING, row.steps
 
 
 def _key(finding: Finding) -> object:

@@ -117,6 +117,38 @@ def numbered(names: Iterable[str], limit: int = 4) -> str:
     return ", ".join(parts[:limit]) + (", ..." if len(parts) > limit else "")
 
 
+def compact(names: Collection[str], among: Iterable[str]) -> list[str]:
+    """`blocks.{0..3}.{norm,up}`: the modules that hold just these parameters, in few words."""
+    total = Counter(prefix for name in {*among, *names} for prefix in prefixes(name))
+    chosen = Counter(prefix for name in names for prefix in prefixes(name))
+
+    def whole(name: str) -> str:
+        """The largest module with no other parameter, by the longest name that means the same."""
+        own = [prefix for prefix in prefixes(name) if chosen[prefix] == total[prefix]]
+        return next((each for each in reversed(own) if total[each] == total[own[0]]), name)
+
+    paths = [tuple(each.split(".")) for each in dict.fromkeys(map(whole, names))]
+    for at in reversed(range(max(map(len, paths), default=0))):
+        alike: dict[tuple[tuple[str, ...], ...], list[str]] = {}
+        for path in paths:
+            # Names that share nothing are clearer in a plain list.
+            key = (path[:at], path[at + 1 :]) if at < len(path) > 1 else (path,)
+            alike.setdefault(key, []).append(path[at] if len(key) > 1 else "")
+        paths = [
+            (*key[0], _alternatives(parts), *key[1]) if len(key) > 1 else key[0]
+            for key, parts in alike.items()
+        ]
+    return [".".join(path) for path in paths]
+
+
+def _alternatives(parts: list[str]) -> str:
+    if len(parts) == 1:
+        return parts[0]
+    if all(_INDEX.fullmatch(part) for part in parts):
+        return _numbers(list(map(int, parts)))
+    return "{" + ",".join(parts) + "}"
+
+
 def _numbers(numbers: list[int]) -> str:
     if len(numbers) < 2:
         return "".join(map(str, numbers))

@@ -8,7 +8,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from graphscope._facts.history import ParameterState
 from graphscope._facts.stats import Stats
+from graphscope._report.distances import DistanceRow
 from graphscope._report.finding import Finding, Kind, Location, is_alarm
 from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
@@ -16,7 +18,7 @@ from graphscope._report.hints import FixHint
 from graphscope._report.names import summarise
 from graphscope._report.peak import PeakMoment, PeakRow
 
-# The rows of a report's four tables.
+# The rows of a report's tables.
 
 # Pairs of a step, counted from 1, and a value. A long run keeps an even sample, and the last.
 History: TypeAlias = tuple[tuple[int, float], ...]
@@ -38,6 +40,21 @@ class ParameterRow:
     lr: float | None = None  # the learning rate that its last update used
     step: int | None = None  # that `norm`, `update` and `lr` are of
     optimizer: str = ""
+    state: ParameterState = ParameterState.TRAINING  # in its last step
+    since: int | None = None  # the step from which it has had that state. Old files do not say.
+    location: Location | None = None  # of the cause, unless it trains
+
+
+@dataclass(frozen=True)
+class HistoryRow:
+    """One step. If several optimizers stepped in it, the figures are of their updates together."""
+
+    step: int
+    loss: float | None
+    lr: float | None  # the highest
+    grad_norm: float | None  # of all gradients together, before clipping
+    clipped_norm: float | None  # the same after clipping, or None if nothing clips
+    spike: bool
 
 
 @dataclass(frozen=True)
@@ -96,6 +113,15 @@ class Verdict(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class Replica:
+    """A model that DistributedDataParallel keeps equal on all ranks, as one rank left it."""
+
+    checksums: dict[str, str]  # by parameter
+    called: Location | None
+    is_bypassed: bool  # the program called the model itself, and never the wrapper
+
+
+@dataclass(frozen=True)
 class Rank:
     """Which process of a distributed job this is, and what its own backwards reached."""
 
@@ -103,6 +129,7 @@ class Rank:
     size: int
     allows_unused: bool
     backwards: dict[str, int]  # by parameter
+    replicas: tuple[Replica, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -119,6 +146,10 @@ class Summary:
     peak_lr: float | None = None  # the highest learning rate that an update used
     set_lr: float | None = None  # the one that the optimizer was built with, if it has a schedule
     warming_up: bool = False  # the rate was still rising at the end
+    training: int | None = None  # of `trained`, those that still were in their last step
+    lapsed: int = 0  # of those, the ones that did not train in several steps before that
+    failed_backwards: int = 0
+    clipped_steps: int = 0  # in which clipping made the gradients smaller
 
 
 @dataclass(frozen=True)
@@ -135,6 +166,7 @@ class Report:
     hints: dict[int, FixHint] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # "model.fc.bias" for "fc.bias"
     rank: Rank | None = None
+    is_sharded: bool = False  # each norm is that of one rank's shard
     kinds: dict[str, Kind] = field(default_factory=dict)  # by name; handed in, and never saved
     layers: tuple[LayerRow, ...] = ()
     terms: tuple[TermRow, ...] = ()
@@ -142,6 +174,9 @@ class Report:
     peak: tuple[PeakRow, ...] = ()
     peak_moment: PeakMoment | None = None
     losses: tuple[LossCurve, ...] = ()
+    history: tuple[HistoryRow, ...] = ()
+    distances: tuple[DistanceRow, ...] = ()  # of a `diff`
+    causes: dict[str, str] = field(default_factory=dict)  # why each parameter does not train
     onsets: dict[int, int] = field(default_factory=dict)  # the step at which a finding begins
     program: str = ""  # the name of the script or notebook
     doubt: str = ""  # why nothing can be concluded, should there be no alarm

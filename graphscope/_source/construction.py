@@ -176,16 +176,33 @@ def _repeated_calls(node: ast.expr) -> list[ast.Call]:
     return [n for each in made for n in ast.walk(each) if isinstance(n, ast.Call)]
 
 
-def is_optional(classes: Iterable[ClassSource], attribute: str, ran: Container[str]) -> bool:
-    """For an attribute that nothing used. `ran` has the names of the functions that were seen."""
-    by_name: defaultdict[str, list[Function]] = defaultdict(list)
-    for _, method in methods(classes):
-        by_name[method.name].append(method)
+def is_optional(
+    own: Sequence[ClassSource], around: Sequence[ClassSource], attribute: str, ran: Container[str]
+) -> bool:
+    """Whether code that a forward pass can reach would use this attribute, which nothing did use.
 
-    def mentions(name: str) -> Iterator[ast.Attribute]:
-        inside = (node for method in by_name.get(name, ()) for node in ast.walk(method))
-        return (n for n in inside if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Load))
+    That code then lies on a branch which was not taken. `own` are the classes of the module that
+    has the attribute, and `around` are those of the modules that hold that module. `ran` has the
+    names of the functions that were seen.
+    """
+    by_name: defaultdict[str, list[tuple[Source, Function, bool]]] = defaultdict(list)
+    for classes in (own, around):
+        for source, method in methods(classes):
+            by_name[method.name].append((source, method, classes is own))
+
+    def reads(name: str) -> Iterator[tuple[Source, ast.Attribute, bool]]:
+        for source, method, is_own in by_name.get(name, ()):
+            for node in ast.walk(method):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                    yield source, node, is_own
+
+    def is_use(source: Source, node: ast.Attribute, is_own: bool) -> bool:
+        # In a module further out, `self.norm` is another layer of the same name.
+        is_other = not is_own and isinstance(node.value, ast.Name) and node.value.id == "self"
+        parent = source.parent[node]
+        is_test = isinstance(parent, ast.Compare) or getattr(parent, "test", None) is node
+        return node.attr == attribute and not (is_other or is_test)
 
     entries = [name for name in by_name if name == "forward" or name in ran]
-    reached = walk(entries, lambda name: (each.attr for each in mentions(name)))
-    return any(each.attr == attribute for name in reached for each in mentions(name))
+    reached = walk(entries, lambda name: (node.attr for _, node, _ in reads(name)))
+    return any(is_use(*read) for name in reached for read in reads(name))

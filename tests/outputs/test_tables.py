@@ -33,7 +33,7 @@ def lora():
 def test_frozen_rows_and_like_layers_fold():
     table = lora().parameters
     assert len(table) == 36
-    lines = str(table).splitlines()[2:]
+    lines = str(table).partition("-\n")[2].splitlines()
     assert [line.split()[:2] for line in lines[:2]] == [
         ["base_model.model.transformer.h.{0..11}.", "[8,"],
         ["attn.c_attn.lora_A.default.weight"],

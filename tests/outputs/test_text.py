@@ -107,9 +107,12 @@ def test_piped_output_is_plain_even_in_ascii(run, monkeypatch):
     assert b"\x1b" not in output
 
 
-def test_notes_are_counted_unless_asked_for(run, capsys):
+def test_a_note_gets_one_line_unless_more_is_asked_for(run, capsys):
     trace = run(CUT.replace("hidden.detach()", "hidden"), "hidden.grad").trace
-    assert "1 note not shown" in str(trace)
+    (note,) = trace.findings
+    (line,) = [line for line in str(trace).splitlines() if line.startswith("note")]
+    assert line.startswith(f"note: {note.location}: {note.message[:30]}")
+    assert line.removesuffix(" ...").split()[-1] in note.message.split()
     trace.show(notes=True)
     assert "note[none-gradient]" in capsys.readouterr().out
 

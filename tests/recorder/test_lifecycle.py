@@ -132,7 +132,7 @@ def test_a_graph_built_before_the_block_is_a_gap():
     loss = model(torch.ones(2)).exp().sum()
     with graphscope.trace(show=False) as trace:
         loss.backward()
-    assert "gradients flow in what could be seen: 2 of 2" in str(trace)
+    assert "gradients flow: 2 of 2" in str(trace)
     assert "before the block" in trace.gaps[0]
 
 

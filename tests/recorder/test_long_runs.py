@@ -25,7 +25,7 @@ def test_only_the_samples_are_intercepted_and_nothing_changes(run):
     assert result.names["seen"] == [*range(1, 11), 50, 100, 150, 200]
     assert result.names["result"] == run(LOOP.format("pass"), traced=False).names["result"]
     assert "in 200 steps" in repr(result.trace)
-    assert "every= left out 186" in result.trace.gaps[0]
+    assert "186 of the 200 updates, which every= left out" in result.trace.gaps[0]
     assert result.trace.parameters[0].steps == 200
     assert torch.autograd.backward is backward and not torch._C._len_torch_function_stack()
 
@@ -51,7 +51,7 @@ def test_updates_that_stop_between_two_samples(run):
 
 
 def test_a_layer_whose_turn_no_sample_holds(run):
-    program = LOOP.replace("step >= 130", "step % 2 == 0 or step < 20").format("h = h.detach()")
+    program = LOOP.replace("step >= 130", "step % 2 == 0").format("h = h.detach()")
     run(program, every=10).assert_quiet()
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from graphscope._facts.flow import LeafSet, Module, union
+from graphscope._facts.history import WeightChange
 from graphscope._facts.models import FreezeFacts, FreezeFlag, MaskedDrift, MaskFacts, StaleGradient
 from graphscope._facts.places import Place, Site
 from graphscope._facts.training import Leaf
@@ -59,20 +60,20 @@ class Freezes(Detector):
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
         # An update by hand was seen to write, whether or not it was measured.
-        changes = event.update.changes if event.update.optimizer else None
+        changes = event.update.row.changes if event.update.optimizer else None
         for tensor, leaf, cause in self._suspects(event.update):
             gradient = norms.norm(tensor.grad) if isinstance(cause, StaleGradient) else None
             self.later([gradient], functools.partial(self._note, changes, leaf, cause))
 
     def _note(
         self,
-        changes: dict[Leaf, events.WeightChange] | None,
+        changes: dict[int, WeightChange] | None,
         leaf: Leaf,
         cause: FreezeFlag | StaleGradient,
         gradient: Numbers,
     ) -> None:
         if leaf.bit & self._moved or not (
-            changes is None or (leaf in changes and changes[leaf].step)
+            changes is None or (leaf.index in changes and changes[leaf.index].step)
         ):
             return
         if isinstance(cause, StaleGradient):
@@ -146,9 +147,6 @@ def _users_files() -> Iterator[str]:
     return (path for path in paths if isinstance(path, str) and owner_of(path) is Owner.USER)
 
 
-_STEPS = 4  # for which one parameter is watched
-
-
 @dataclass
 class _Watch:
     """Samples of one parameter, from the first update before which its gradient was changed."""
@@ -161,7 +159,6 @@ class _Watch:
     drifted: Tensor  # an update moved these, and the next found them changed
     arrived: Tensor  # backward gave these one, since the last update
     stepped: Tensor  # the last update moved these
-    steps: int = 0
 
     def arrive(self, gradient: Tensor | None) -> None:
         with compat.no_dispatch():
@@ -202,6 +199,7 @@ class MaskedRows(Detector):
                     self._compare(event.update, sample, watch)
             elif site := _hook_site(sample.parameter) or self._edits.get(leaf.bit):
                 self._watches[leaf.index] = self._begin(sample, site)
+                self.examine_next_steps()
 
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
@@ -240,8 +238,7 @@ class MaskedRows(Detector):
             counts = [norms.number(part.sum(dtype=torch.float32)) for part in parts]
         drift = MaskedDrift(watch.site, update.fact, _decays(update.optimizer, tensor), 0, 0, 0)
         self.later(counts, functools.partial(self._note, leaf.index, drift))
-        watch.steps += 1
-        if watch.steps == _STEPS:
+        if not self.state.schedule.is_full_step:
             self._end(leaf.index)
 
     def _note(self, index: int, drift: MaskedDrift, counts: Numbers) -> None:

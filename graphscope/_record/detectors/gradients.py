@@ -1,13 +1,12 @@
-"""The first links of the chain: the loss, each leaf's gradient, and whether anything applies it."""
+"""Which losses each update applies, and which gradients no update applies."""
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from dataclasses import dataclass
 
 from graphscope._facts.chain import GradientFacts, Loss, LossHistory
-from graphscope._facts.flow import LeafSet, bits
+from graphscope._facts.flow import LeafSet, bits, union
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Moment
@@ -27,14 +26,15 @@ class _Pass:
 
 
 class Gradients(Detector):
-    """Keeps each leaf's norms, and how long it has gone without a gradient or an update."""
+    """Follows each backward pass until an update applies its gradients, or they are cleared."""
 
-    doing = "following the gradients' sizes"
+    doing = "following the gradients to their update"
     writes = (GradientFacts,)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
         self._own = self.facts.section(GradientFacts)
+        self._history = self.facts.history
         self._waiting: dict[object, LeafSet] = {}  # what each loss has filled since their updates
         self._pending: dict[object, LeafSet] = {}  # what of that is still in `.grad`
         self._applied: dict[object, LeafSet] = {}  # what it has ever had applied
@@ -46,31 +46,21 @@ class Gradients(Detector):
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
-        own, step, time = self._own, event.step, event.time
-        applied = event.moment is Moment.APPLIED
+        """The rows have the gradients that updates apply. These are the others."""
+        if event.moment is Moment.APPLIED:
+            return
         # What an optimizer passed over has piled up in `.grad`, and is no step's gradient.
-        is_extra = event.moment is Moment.LEFT and self.facts.clock.updates > 1
+        is_piled_up = event.moment is Moment.LEFT and self.facts.clock.updates > 1
+        never_applied = {}
         for leaf, norm in event.norms.items():
-            gradient = own.of[leaf.index]
+            gradient = self._history.of[leaf.index].gradient
             if norm is None:
-                own.unmeasured |= leaf.bit
-            elif applied or not (
-                is_extra or gradient.missing_grad.whole or gradient.missing_grad.length
-            ):
-                gradient.norm, gradient.step = norm, step
-                gradient.history.add(step, norm)
-                if gradient.peak < norm < math.inf:
-                    gradient.peak = norm
-            if applied:
-                gradient.missing_grad.note(norm == 0, step, time)
-                gradient.zeros = gradient.zeros + 1 if norm == 0 else 0
-                if gradient.arrived[0] >= step:
-                    gradient.zeroed_later = norm == 0 and bool(gradient.arrived[1])
-                    gradient.arrived = 0, None
-            elif event.moment is not Moment.LEFT:
-                gradient.arrived = step, norm
-        for index in bits(event.missing) if event.missing else ():
-            own.of[index].missing_grad.note(True, step, time)
+                self._history.unmeasured |= leaf.bit
+            elif not (is_piled_up or gradient.missing_grad.whole or gradient.missing_grad.length):
+                never_applied[leaf.index] = norm
+            if event.moment is not Moment.LEFT:
+                gradient.arrived = event.step, norm
+        self._history.arrived(event.step, never_applied)
 
     @on(events.AfterBackward)
     def filled(self, event: events.AfterBackward) -> None:
@@ -79,7 +69,8 @@ class Gradients(Detector):
             return
         loss = event.backward.loss
         if not self._own.losses:
-            self._add(self._own.passes, loss.lines, loss, loss.step)
+            curve = _curve(self._own.passes, loss.lines, loss)
+            self.later([], lambda _: self._history.backward_ran(curve, loss))
         if not event.backward.accumulates:
             return
         self._passes.append(_Pass(loss, event.filled))
@@ -87,18 +78,17 @@ class Gradients(Detector):
         self._waiting[loss.lines] = self._waiting.get(loss.lines, 0) | event.filled
         self._pending[loss.lines] = self._pending.get(loss.lines, 0) | event.filled
         for index in bits(again) if again else ():
-            self._own.of[index].unapplied.note(True, loss.step, loss.root.id)
+            self._history.of[index].gradient.unapplied.note(True, loss.step, loss.root.id)
 
     @on(events.AfterUpdate)
     def applied(self, event: events.AfterUpdate) -> None:
         update = event.update
         for each in self._passes:
             if trained := each.leaves & update.unapplied:
-                key, step = (
-                    (each.loss.lines, update.fact and update.fact.created),
-                    self.state.clock.step,
-                )
-                each.history = each.history or self._add(self._own.losses, key, each.loss, step)
+                if each.history is None:  # a second optimizer does not make it a second loss
+                    key = each.loss.lines, update.fact and update.fact.created
+                    each.history = _curve(self._own.losses, key, each.loss)
+                    update.row.losses.append((each.history, each.loss))
                 each.history.trains |= trained
         self._forget_passes(update.leaves)
         for lines in list(self._waiting):
@@ -106,21 +96,11 @@ class Gradients(Detector):
                 self._applied[lines] = self._applied.get(lines, 0) | used
             self._end_wait(lines, update.leaves)
         for _, leaf in update.held:
-            streak = self._own.of[leaf.index].unapplied
+            streak = self._history.of[leaf.index].gradient.unapplied
             if not streak.whole:  # the first update shows how many passes it accumulates
                 streak.longest = leaf.backwards - 1
             if streak.length or not streak.whole:
                 streak.note(False, 0, 0)
-
-    def _add(
-        self, table: dict[object, LossHistory], key: object, loss: Loss, step: int
-    ) -> LossHistory:
-        history = table.get(key) or LossHistory(loss.root)
-        if len(table) < _MAX_LOSSES:
-            table[key] = history
-        history.root = loss.root
-        self.later([], lambda _: None if loss.value is None else history.add(step, loss.value))
-        return history
 
     def _forget_passes(self, leaves: LeafSet) -> None:
         for each in self._passes:
@@ -129,10 +109,15 @@ class Gradients(Detector):
         if self.facts.grads.held or not any(each.leaves for each in self._passes):
             self._passes = deque(waiting, _MAX_PASSES)
 
+    @on(events.UnrecordedBackward)
+    def unrecorded_backward(self, event: events.UnrecordedBackward) -> None:
+        if event.cleared:
+            self._forget_passes(event.cleared)
+        self._passes.append(_Pass(event.loss, event.filled))
+
     @on(events.UnrecordedUpdate)
-    def unrecorded(self, event: events.UnrecordedUpdate) -> None:
-        if self._waiting:
-            self.applied(events.AfterUpdate(event.update))
+    def unrecorded_update(self, event: events.UnrecordedUpdate) -> None:
+        self.applied(events.AfterUpdate(event.update))
 
     @on(events.UpdateSkipped)
     def skipped(self, event: events.UpdateSkipped) -> None:
@@ -145,12 +130,26 @@ class Gradients(Detector):
             if left := table.pop(lines, 0) & ~mask:
                 table[lines] = left
 
+    @on(events.Reporting)
+    def reporting(self, event: events.Reporting) -> None:
+        self._own.awaiting_update = union(
+            mask & self._applied.get(lines, 0) for lines, mask in self._waiting.items()
+        )
+
     @on(events.GradChanged)
     def changed(self, event: events.GradChanged) -> None:
         if not event.unused:
             return
         for index in bits(event.unused):
-            self._own.of[index].changed_at = event.site
+            self._history.of[index].gradient.changed_at = event.site
         self._forget_passes(event.unused & ~self.state.grads.unapplied)
         for lines in self._pending:
             self._pending[lines] &= self.state.grads.unapplied
+
+
+def _curve(table: dict[object, LossHistory], key: object, loss: Loss) -> LossHistory:
+    curve = table.get(key) or LossHistory(loss.root)
+    if len(table) < _MAX_LOSSES:
+        table[key] = curve
+    curve.root = loss.root
+    return curve

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from graphscope._facts.chain import Profile, ProfileFacts
 from graphscope._facts.flow import LeafSet, Op, union
-from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat, norms, samples
@@ -22,7 +21,6 @@ from graphscope._record.state.shared import State
 _MAX_FIRST = 2_000  # operations that are measured with no suspect; only the blame gets less sharp
 _MAX_KEPT = 6  # profiles of each sort
 _WIDE = 1e4  # between two weights' gradients
-_LOOKS = 3  # at the same suspects
 
 
 class _Point(NamedTuple):
@@ -37,7 +35,7 @@ class _Point(NamedTuple):
 
 
 class Profiles(Detector):
-    """Measures the first backward to reach a leaf, and the next few if one's gradient is odd."""
+    """Measures the first backward to reach a leaf, and more closely after an odd gradient."""
 
     doing = "following the gradient through the graph"
     writes = (ProfileFacts,)
@@ -48,9 +46,7 @@ class Profiles(Detector):
         self._passed: list[tuple[_Point, list[DeferredScalar]]] = []
         self._hooked = 0
         self._profiled: LeafSet = 0
-        self._looks: dict[int, int] = {}  # at each leaf, since it last had a gradient
-        self._budget = 12.0
-        self._early = _LOOKS  # measurements in which a wide spread asks for a look
+        self._found_wide: LeafSet = 0
 
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
@@ -123,31 +119,13 @@ class Profiles(Detector):
 
     @on(events.GradientsMeasured)
     def gradients_came(self, event: events.GradientsMeasured) -> None:
-        """Zeros that come and go, as an expert's do, must not make every step a close look."""
-        looks, suspects = self._looks, 0
-        self._budget = min(self._budget + 0.05, 12)
-        if self._early and event.norms:
-            self._look_at_spread(event.norms)
-        if not (looks or event.zero):
+        if not self.state.schedule.is_full_step:
             return
-        for leaf, norm in event.norms.items():
-            if norm != 0:
-                looks.pop(leaf.index, None)
-            elif looks.setdefault(leaf.index, 0) < _LOOKS:
-                suspects |= leaf.bit
-        if suspects & ~self.inspected_leaves and self._budget >= 1:
-            self._look(suspects)
-
-    def _look_at_spread(self, norms: dict[Leaf, float | None]) -> None:
-        """A first profile has one turn of each loop, and a gradient may fade over the others."""
-        self._early -= 1
-        sizes = [norm for leaf, norm in norms.items() if norm and len(leaf.shape) > 1]
-        if sizes and max(sizes) > _WIDE * min(sizes):
-            self._early = 0
-            self.inspect_all_ops(union(leaf.bit for leaf in norms))
-
-    def _look(self, suspects: LeafSet) -> None:
-        self._budget -= 1
-        for index in self._looks:
-            self._looks[index] += suspects >> index & 1
-        self.inspect_all_ops(suspects)
+        if event.zero & ~self.inspected_leaves:
+            self.inspect_all_ops(event.zero)
+        # A first profile has one turn of each loop, and a gradient may fade over the others.
+        sizes = {leaf.bit: n for leaf, n in event.norms.items() if n and len(leaf.shape) > 1}
+        is_wide = sizes and max(sizes.values()) > _WIDE * min(sizes.values())
+        if is_wide and union(sizes) & ~self._found_wide:
+            self._found_wide |= union(sizes)
+            self.inspect_all_ops(union(leaf.bit for leaf in event.norms))

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from graphscope._record.intercept import compat, norms
-from graphscope._record.intercept.norms import DeferredScalar
+from graphscope._record.intercept import compat
 
 WHOLE = 64 * 1024  # bytes: up to here a fingerprint is a copy, and past it has a row for each block
 _BLOCKS = 64
 _ROW = 64  # bytes
-_PRIME = 2**24 - 3
 
 
 class Fingerprint(NamedTuple):
@@ -80,17 +77,3 @@ def differs(before: Fingerprint, tensor: Tensor) -> bool:
         block, end = _block_size(before.size), first + extent * width
         last = _BLOCKS if end == before.size else min(end // block, _BLOCKS - 1)
         return bool(changed[-(-first // block) : last].any())
-
-
-def checksum(tensor: Tensor) -> DeferredScalar:
-    """A number that nearly any change to the elements changes, and that a float32 holds exactly."""
-    values = norms.values_of(tensor)
-    if values is None or values.is_quantized:
-        return None
-    with compat.no_dispatch():
-        flat = values.resolve_conj().contiguous().view(-1)
-        words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
-        # The CPU widens all the narrow words before it adds any.
-        parts = words.split(2**20) if words.is_cpu and words.itemsize < 4 else [words]
-        total = functools.reduce(torch.add, (part.sum(dtype=torch.int32) for part in parts))
-        return float(total) if total.is_cpu else (total % _PRIME).float()

@@ -56,6 +56,7 @@ class Attributes:
         if gradient is not None and (record := self._storages.of(gradient)):
             record.gradient_of |= leaf.bit
         if context is GradContext.CLIP and compat.is_clipping(stack(invocation.frame)):
+            self._meter.clipping()
             grads.clip(leaf.bit, site.plain)
         elif context is GradContext.SCALER:
             grads.unscale(leaf.bit)

@@ -1,4 +1,4 @@
-"""Measuring the loss, the gradients and the weights once, for all the detectors that go by them."""
+"""Measuring the loss and the gradients once, for all the detectors that go by them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from torch import Tensor
 from graphscope._facts import gaps
 from graphscope._facts.chain import Loss, Range
 from graphscope._facts.flow import LeafSet, union
+from graphscope._facts.history import Row
 from graphscope._facts.training import Leaf
 from graphscope._record import events
-from graphscope._record.events import Backward, Moment, Update, WeightChange, WeightSample
-from graphscope._record.intercept import compat, norms, samples
+from graphscope._record.bus import Subscriber
+from graphscope._record.events import Backward, Moment, Update
+from graphscope._record.intercept import compat, norms
 from graphscope._record.intercept.norms import DeferredScalar
-from graphscope._record.state.scalars import Numbers, ScalarQueue
+from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 
@@ -31,19 +33,30 @@ class GradMeter:
     def __init__(self, state: State) -> None:
         self._state = state
         self._read: dict[Leaf, DeferredScalar] = {}  # as the program read them, to update by hand
+        self._unclipped: dict[Leaf, DeferredScalar] | None = None  # since the last backward
+        self._unclipped_scale: DeferredScalar = 1.0
         self._loss: Loss | None = None
         self._zero: LeafSet = 0  # when they were last applied
         self._ranges: defaultdict[object, Range] = defaultdict(Range)
         self.may_wait = True  # for the device before a backward: the step itself does not
 
     def loss(self, this: Backward) -> None:
-        state, self._loss = self._state, this.loss
+        scale = self._state.grads.scale if this.loss.scaled else 1.0
+        self._measure_loss(this.loss, this.outputs, scale, is_loss=this.is_loss)
+
+    def unrecorded_loss(self, loss: Loss, outputs: list[Tensor], scale: object) -> None:
+        factor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
+        self._measure_loss(loss, outputs, factor, is_loss=True)
+
+    def _measure_loss(
+        self, loss: Loss, outputs: list[Tensor], scale: DeferredScalar, *, is_loss: bool
+    ) -> None:
+        state, self._loss, self._unclipped = self._state, loss, None
         self._read.clear()
-        state.scalars.is_capturing = any(map(norms.is_capturing, this.outputs))
-        are_scalars = all(output.numel() == 1 for output in this.outputs)
-        values = [norms.number(each) if are_scalars else norms.norm(each) for each in this.outputs]
-        scale = state.grads.scale if this.loss.scaled else 1.0
-        came = functools.partial(self._loss_came, this.loss, are_scalars, this.is_loss)
+        state.scalars.is_capturing = any(map(norms.is_capturing, outputs))
+        are_scalars = all(output.numel() == 1 for output in outputs)
+        values = [norms.number(each) if are_scalars else norms.norm(each) for each in outputs]
+        came = functools.partial(self._loss_came, loss, are_scalars, is_loss)
         state.scalars.later([*values, scale], came)
         state.scalars.before_backward(may_wait=self.may_wait)
 
@@ -75,6 +88,23 @@ class GradMeter:
                 self._state.bus.emit(events.GradientSeen(leaf, gradient))
         return dict(zip(leaves, norms.norms(gradients), strict=True))
 
+    def clipping(self) -> None:
+        """A clip is about to change the gradients, so this is the last chance to see their size."""
+        if self._unclipped is None:
+            state = self._state
+            filled = {leaf: p.grad for p, leaf in self._parameters() if p.grad is not None}
+            self._unclipped = dict(zip(filled, norms.norms(list(filled.values())), strict=True))
+            self._unclipped_scale = state.grads.scale if state.grads.scaled else 1.0
+
+    def _parameters(self, *, all_known: bool = False) -> list[tuple[Tensor, Leaf]]:
+        """Those that the optimizers hold. With none, the program updates its modules by hand."""
+        state = self._state
+        found = state.optimizers.all_held()
+        if all_known or not found:
+            known = (p for m, _ in state.modules for p in compat.own_parameters(m).values())
+            found += [(p, leaf) for p in known if (leaf := state.leaves.find(p))]
+        return found
+
     def changed(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves if self._read else ():
             self._read.pop(leaf, None)
@@ -94,39 +124,34 @@ class GradMeter:
         """Best before the update, which may change `.grad`."""
         if update.optimizer is None:
             read = {leaf: self._read[leaf] for _, leaf in update.held if leaf in self._read}
-            self._emit(Moment.APPLIED, read)
+            self._emit(Moment.APPLIED, read, update.row)
             return
         old = self._state.facts.grads.ever_filled & ~update.unapplied
-        leaves, gradients, missing = [], [], 0
+        leaves, gradients, row = [], [], update.row
         for parameter, leaf in update.held:
             gradient = parameter.grad
             if gradient is not None and not (old and leaf.bit & old):
                 leaves.append(leaf)
                 gradients.append(gradient)
             elif parameter.requires_grad:
-                missing |= leaf.bit
+                row.missing |= leaf.bit
+            else:
+                row.frozen |= leaf.bit
         # A fused optimizer divides the gradients by this, in place.
         scale = None if is_over else getattr(update.optimizer, "grad_scale", None)
         divisor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
-        self._emit(Moment.APPLIED, self._norms(leaves, gradients), missing, divisor)
-
-    def passed_over(self, mask: LeafSet) -> None:
-        """An update by hand had no gradient for these, which earlier ones have moved."""
-        self._emit(Moment.APPLIED, {}, mask)
+        self._emit(Moment.APPLIED, self._norms(leaves, gradients), row, divisor)
 
     def left_over(self) -> None:
         """What is in `.grad` when a report is made, and has not been applied."""
         state = self._state
-        known = (p for module, _ in state.modules for p in compat.own_parameters(module).values())
-        held = (p for optimizer, _ in state.optimizers for p, _ in state.optimizers.held(optimizer))
-        parameters = [*known, *held] if state.grads.unapplied or state.scalars.is_capturing else []
-        state.scalars.is_capturing = any(map(norms.is_capturing, parameters))
+        is_needed = state.grads.unapplied or state.scalars.is_capturing
+        parameters = self._parameters(all_known=True) if is_needed else []
+        state.scalars.is_capturing = any(norms.is_capturing(p) for p, _ in parameters)
         waiting = {
             leaf: parameter.grad
-            for parameter in parameters
-            if (leaf := state.leaves.find(parameter))
-            and leaf.bit & state.grads.unapplied & ~state.grads.scaled
-            and parameter.grad is not None
+            for parameter, leaf in parameters
+            if leaf.bit & state.grads.unapplied & ~state.grads.scaled and parameter.grad is not None
         }
         self._emit(Moment.LEFT, self._norms(list(waiting), list(waiting.values())))
 
@@ -134,9 +159,10 @@ class GradMeter:
         self,
         moment: Moment,
         readings: Mapping[Leaf, DeferredScalar],
-        missing: LeafSet = 0,
+        row: Row | None = None,
         divisor: DeferredScalar = 1.0,
     ) -> None:
+        missing = row.missing if row else 0
         if not (readings or missing):
             return
         if self._state.scalars.is_capturing:
@@ -145,10 +171,15 @@ class GradMeter:
         clock = self._state.clock
         step = clock.step if moment is Moment.APPLIED else clock.step_or_pass
         event = events.GradientsMeasured(moment, step, clock.tick(), {}, missing, self._loss)
-        came = functools.partial(self._came, event, list(readings))
+        if row and self._unclipped and readings.keys() <= self._unclipped.keys():
+            before = [*map(self._unclipped.get, readings), self._unclipped_scale]
+            self._state.scalars.later(before, functools.partial(_unclipped_came, row))
+        came = functools.partial(self._came, event, list(readings), row)
         self._state.scalars.later([*readings.values(), divisor], came)
 
-    def _came(self, event: events.GradientsMeasured, leaves: list[Leaf], numbers: Numbers) -> None:
+    def _came(
+        self, event: events.GradientsMeasured, leaves: list[Leaf], row: Row | None, numbers: Numbers
+    ) -> None:
         factor = numbers.pop() or 1.0
         if event.loss and event.moment is Moment.ARRIVED:
             factor = event.loss.scale
@@ -161,9 +192,10 @@ class GradMeter:
             event.non_finite = union(
                 leaf.bit for leaf, n in event.norms.items() if norms.badness(n)
             )
-        if event.moment is Moment.APPLIED and leaves:
+        if row and leaves:
+            row.norms = {leaf.index: norm for leaf, norm in event.norms.items()}
             usual = self._ranges[leaves[0]]
-            usual.add(event.step, math.hypot(*filter(None, numbers)))
+            usual.add(event.step, row.unclipped_norm or math.hypot(*filter(None, numbers)))
             event.left_range = usual.left
             if event.zero or self._zero:
                 # New zeros may only have been made after the gradient arrived.
@@ -172,86 +204,28 @@ class GradMeter:
         self._state.bus.emit(event)
 
 
-class WeightMeter:
-    """Fills in an update's `samples` and `changes`.
+def _unclipped_came(row: Row, numbers: Numbers) -> None:
+    scale = numbers.pop() or 1.0
+    if None not in numbers:
+        row.unclipped_norm = math.hypot(*filter(None, numbers)) / scale
 
-    An even sample of a large embedding may miss the few rows that a batch has used. So where one
-    has stood still, the next update is also measured on the row with the largest gradient.
-    """
 
-    def __init__(self, scalars: ScalarQueue) -> None:
-        self._scalars = scalars
-        self._measured: LeafSet = 0
-        self._missed: LeafSet = 0  # their last sample stood still
-        self._sparse: LeafSet = 0  # a row of them has moved while their sample stood still
+class LossMonitor:
+    """Tells the debugger of a loss that has jumped or is not finite, before its backward pass."""
 
-    def before(self, update: Update) -> None:
-        # An optimizer goes by `.grad`, and so moves a frozen parameter that still has one.
-        movable = (
-            (parameter, leaf)
-            for parameter, leaf in update.held
-            if parameter.requires_grad or not update.optimizer or parameter.grad is not None
-        )
-        rows = update.notes[self] = {}
-        with compat.no_dispatch():
-            taken = [(p, leaf, v) for p, leaf in movable if (v := samples.spread(p)) is not None]
-            copies = samples.copies([view for _, _, view in taken])
-            for (parameter, leaf, _), copy in zip(taken, copies, strict=True):
-                update.samples[leaf] = WeightSample(parameter, leaf, copy)
-                is_aimed = update.optimizer and self._may_miss(parameter, leaf)
-                if is_aimed and (index := samples.busiest(parameter.grad)) is not None:
-                    rows[leaf] = index, samples.row(parameter, index)
+    def __init__(self, state: State) -> None:
+        self._spike: str | None = None
+        state.bus.subscribe([events.LossMeasured], Subscriber(self._came, "watching the loss", ()))
 
-    def _may_miss(self, parameter: Tensor, leaf: Leaf) -> bool:
-        """Finding the row is a pass over the gradient, so at first only embeddings get one."""
-        if parameter.numel() <= samples.SIZE:
-            return False
-        if leaf.bit & self._measured:
-            return bool(leaf.bit & (self._missed | self._sparse))
-        return leaf.module is not None and "Embedding" in leaf.module.class_name
+    def _came(self, event: events.LossMeasured) -> None:
+        loss, left = event.loss, event.loss.left_range
+        if norms.badness(loss.value):
+            self._spike = f"the loss is {loss.value} in step {loss.step}"
+        elif left and left.is_jump and left.step == loss.step:
+            self._spike = (
+                f"the loss jumped from {left.before:.3g} to {left.value:.3g} in step {loss.step}"
+            )
 
-    def after(self, update: Update) -> None:
-        rows = update.notes.get(self, {})
-        with compat.no_dispatch():
-            again = [
-                (sample, view)
-                for sample in update.samples.values()
-                if (view := samples.spread_like(sample.parameter, sample.before)) is not None
-            ]
-            if not again:
-                return
-            befores, afters = [s.before for s, _ in again], samples.copies([v for _, v in again])
-            for (sample, _), after in zip(again, afters, strict=True):
-                sample.after = after
-            aimed = {
-                sample.leaf: samples.row(sample.parameter, index) - row
-                for sample, _ in again
-                for index, row in ([rows[sample.leaf]] if sample.leaf in rows else ())
-            }
-            sizes = norms.norms([*befores, *compat.foreach_sub(afters, befores), *aimed.values()])
-        shares = {sample.leaf: len(view) / sample.parameter.numel() for sample, view in again}
-        self._scalars.later(sizes, functools.partial(self._came, update.changes, shares, [*aimed]))
-
-    def _came(
-        self,
-        changes: dict[Leaf, WeightChange],
-        shares: dict[Leaf, float],
-        aimed: list[Leaf],
-        numbers: Numbers,
-    ) -> None:
-        count = len(shares)
-        of_rows = dict(zip(aimed, numbers[2 * count :], strict=True))
-        for (leaf, share), size, step in zip(
-            shares.items(), numbers, numbers[count:], strict=False
-        ):
-            if size is None or step is None:
-                continue
-            row, scale = of_rows.get(leaf), 1 / math.sqrt(share)
-            # Only the row shows that it moved, or that it is no longer finite.
-            by_row = bool(row and (not step or (math.isfinite(step) and not math.isfinite(row))))
-            is_sure = share == 1 or row is not None
-            step = row if row and by_row else step * scale
-            changes[leaf] = WeightChange(size * scale, step, is_sure, by_row)
-            self._measured |= leaf.bit
-            self._missed = self._missed & ~leaf.bit if step else self._missed | leaf.bit
-            self._sparse |= leaf.bit * by_row
+    def take_spike(self) -> str | None:
+        spike, self._spike = self._spike, None
+        return spike

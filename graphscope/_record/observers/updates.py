@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graphscope._facts import gaps
 from graphscope._facts.flow import LeafSet, Op, bits, union
+from graphscope._facts.history import Row
 from graphscope._facts.incidents import Write
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -25,7 +26,8 @@ from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.operators import Invocation, Observation
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.meters import GradMeter, WeightMeter
+from graphscope._record.observers.meters import GradMeter
+from graphscope._record.observers.rows import RowMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.state.shared import State
 
@@ -42,6 +44,7 @@ class Updates:
         state: State,
         backwards: Backwards,
         meter: GradMeter,
+        rows: RowMeter,
         mode: Mode,
         counted: Callable[[], None],
     ) -> None:
@@ -50,7 +53,7 @@ class Updates:
         self._state = state
         self._backwards = backwards
         self._meter = meter
-        self._weights = WeightMeter(state.scalars)
+        self._rows = rows
         self._mode = mode
         self._counted = counted
         self._by_hand: dict[Leaf, Update] = {}  # whose write is under way
@@ -102,11 +105,12 @@ class Updates:
             self.gradient_changed(site, mask, unused)
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self.sampler and self.sampler.is_on:
-            return
         frame = sys._getframe(1)  # our own, in a variable, would be a cycle that holds the stack
         if any(outer is optimizer for outer in _enclosing_steps(frame)):
             return  # a subclass calling super().step()
+        if self.sampler and self.sampler.is_on:
+            self.sampler.before_step(optimizer, frame, has_closure=_has_closure(args, kwargs))
+            return
         state = self._state
         self._backwards.collect_strays()
         record, held = state.optimizers.record(optimizer), state.optimizers.held(optimizer)
@@ -156,8 +160,10 @@ class Updates:
         if id(optimizer) in self._stepping:
             self._stepped(optimizer, frame, nested=bool(enclosing))
         elif self.sampler and self.sampler.is_on:
-            self.sampler.stepped(optimizer, frame, nested=bool(enclosing))
+            update = self.sampler.after_step(optimizer, nested=bool(enclosing))
             self._counted()
+            if update and update.fact and self._state.guard.active:
+                self.sampler.updated(update.fact, update.leaves)
 
     def _stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, (update, versions) = self._state, self._stepping.pop(id(optimizer))
@@ -201,7 +207,7 @@ class Updates:
                 scan_variables(state, stack(frame))
             self._counted()
             if self.sampler and state.guard.active:
-                self.sampler.stepped_in_full(fact)
+                self.sampler.updated(fact, update.leaves)
 
     def gradient_changed(self, site: Site, mask: LeafSet, unused: LeafSet) -> None:
         """`unused` are those of them that were still to be applied."""
@@ -215,6 +221,7 @@ class Updates:
         return bool(leaf.bit & grads.unapplied & grads.inspected & ~self._state.facts.grads.held)
 
     def writing_leaf(self, leaf: Leaf, tensor: Tensor, site: Site) -> None:
+        self._state.bus.emit(events.BeforeWrite(leaf, tensor))
         if self._is_by_hand(leaf) and tensor.numel() == math.prod(leaf.shape):
             self._by_hand[leaf] = update = Update(
                 site, leaf.bit, [(tensor, leaf)], unapplied=leaf.bit
@@ -248,7 +255,8 @@ class Updates:
         if self._open:
             self._ever_by_hand |= self._open
             others = self._ever_by_hand & ~self._open & state.facts.leaves.trainable_now
-            self._meter.passed_over(others & ~state.grads.unapplied)
+            if missing := others & ~state.grads.unapplied:  # earlier updates have moved them
+                self._rows.add(Row(None, missing=missing))
             self._open = 0
             state.scalars.after_update()
             self._counted()
@@ -275,12 +283,14 @@ class Updates:
             state.facts.gap(gaps.UNSEEN_UPDATE)
 
     def _begin(self, update: Update) -> None:
-        self._weights.before(update)
+        self._rows.before(update)
         self._state.bus.emit(events.BeforeUpdate(update))
 
     def _finish(self, update: Update) -> None:
-        self._weights.after(update)
+        self._rows.after(update)
         self._state.bus.emit(events.AfterUpdate(update))
+        if update.held:
+            self._rows.add(update.row)
         self._state.grads.apply(update.leaves, update.site)
 
     def release(self) -> None:

@@ -36,8 +36,8 @@ class InPlaceWrites:
         self._updates = updates
 
     def before(self, invocation: Invocation, targets: list[Tensor]) -> None:
-        """Any of these writes may be an update by hand."""
-        for tensor in targets if self._state.grads.unapplied & self._state.grads.inspected else ():
+        """Any of these writes may be to a leaf, and then an update by hand."""
+        for tensor in targets:
             record = self._state.storages.find(tensor)
             for leaf in record.leaves_in(tensor) if record and not record.gradient_of else ():
                 self._updates.writing_leaf(leaf, tensor, invocation.call.site)

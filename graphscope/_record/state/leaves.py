@@ -31,12 +31,10 @@ from graphscope._record.intercept import compat, norms, tensors
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.intercept.tensors import add_on_death, drop_on_death
 from graphscope._record.state.clock import Clock
+from graphscope._record.state.dead_models import DeadModels, FreeIndices
 from graphscope._record.state.gradients import GradState
 from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.storages import Storages
-
-# The indices of dead leaves, to be used again by the line that made them.
-FreeIndices = dict[int, object]
 
 
 class _Hook:
@@ -98,6 +96,7 @@ class Leaves:
         self._storages = storages
         self._lock = threading.RLock()
         self._free: defaultdict[tuple[Site, Shape | None], FreeIndices] = defaultdict(dict)
+        self._dead_models = DeadModels(facts)
         self.arrived = guard.guarded("reading a gradient", self._arrive)
 
     def _arrive(self, leaf: Leaf, gradient: Tensor) -> None:
@@ -199,6 +198,8 @@ class Leaves:
         entry = self.entry(tensor, site)
         leaf = entry.leaf
         leaf.defined, leaf.made = site, entry.op.id
+        if not leaf.reuse_count:
+            leaf.first_step = self._clock.step_under_way
         entry.op.site = site
         behind = union(source.detached_leaves.values()) if source else 0
         if not source or not behind:
@@ -226,6 +227,8 @@ class Leaves:
         leaf, facts = entry.leaf, self._facts
         if not tensor.requires_grad:
             leaf.frozen_at, entry.frozen_op = site, None
+            if facts.leaves.trainable_now & leaf.bit:
+                leaf.frozen_in = self._clock.step_under_way
         elif not facts.leaves.trainable_now & leaf.bit:
             leaf.thawed = (self._clock.tick(), site)
         self.refresh(tensor, leaf)
@@ -240,6 +243,8 @@ class Leaves:
         """The leaf's values live in another storage now."""
         leaf.shape = tensors.shape_of(tensor)
         self._facts.leaves.ops[leaf.index].dtype = tensors.dtype_name(tensor.dtype)
+        if (local := compat.local_shard(tensor)) is not tensor and local.shape != tensor.shape:
+            self._facts.leaves.shards |= leaf.bit
         if record := self._storages.of(tensor):
             record.leaf = leaf
             if type(offset := tensor.storage_offset()) is int and leaf.is_parameter:
@@ -252,8 +257,8 @@ class Leaves:
         shape, is_parameter = tensors.shape_of(tensor), isinstance(tensor, nn.Parameter)
         # The shape tells a line's parameters apart. That of an input changes with the batch.
         key = (site, shape if is_parameter else None) if site else None
-        if key and self._free[key]:
-            leaf = facts.leaves.all[self._free[key].popitem()[0]]
+        leaf = self._dead_models.take_record(self._free[key]) if key else None
+        if leaf:
             leaf.reuse_count += 1
             self._grads.forget(leaf.bit)
         else:

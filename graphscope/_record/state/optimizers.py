@@ -60,6 +60,9 @@ class Optimizers:
         entry = self._leaves.entry
         return [(p, entry(p).leaf) for p in _parameters(optimizer)]
 
+    def all_held(self) -> list[tuple[Tensor, Leaf]]:
+        return [pair for optimizer, _ in self for pair in self.held(optimizer)]
+
     def built(self, optimizer: torch.optim.Optimizer, site: Site, now: int) -> None:
         record = self.record(optimizer)
         if record.created is None and record.fact is None:

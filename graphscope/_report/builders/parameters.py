@@ -2,64 +2,58 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import gradient_of, movement_of
-from graphscope._analysis.mismatch import mismatches
-from graphscope._analysis.missing_grads import Unreached, blames, cover, unreachable
-from graphscope._analysis.naming import cut_phrase, cut_site
+from graphscope._analysis.states import statuses
 from graphscope._facts.chain import Movement
-from graphscope._facts.flow import Cut, Module, union
+from graphscope._facts.flow import Module, union
 from graphscope._facts.graph import Keeper, MemoryFacts
 from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Place
 from graphscope._facts.stats import Stats
 from graphscope._facts.training import Leaf, Optimizer
 from graphscope._report.builders.graph import publish_graph
+from graphscope._report.builders.states import Cause, reason
 from graphscope._report.claims import locate
 from graphscope._report.report import FROZEN, LayerRow, MemoryRow, ParameterRow
 
 
-def parameters(analysis: Analysis) -> Iterator[ParameterRow]:
-    facts = analysis.facts
-    unreached = analysis.parameters & ~analysis.reached
-    reasons: dict[int, str] = {}
-    by_cuts = cover({cut: cut.in_loss for cut in analysis.cuts}, unreached)
-    explanations = [
-        *((each.idle, "not the tensor that the model uses") for each in mismatches(analysis)),
-        *((blame.leaves, _behind(blame.cut)) for blame in (*blames(analysis), *by_cuts)),
-        *((each.leaves, _FATES[each.fate]) for each in unreachable(analysis)),
-    ]
-    for mask, reason in reversed(explanations):
-        reasons |= {leaf.index: reason for leaf in analysis.leaves(mask)}
+def parameters(analysis: Analysis, causes: Mapping[Leaf, Cause]) -> Iterator[ParameterRow]:
+    facts, points = analysis.facts, analysis.facts.history.points()
     for leaf in _in_forward_order(analysis):
-        name, shape = analysis.names.leaf(leaf.index), tuple(leaf.shape)
-        if leaf.bit & analysis.reached:
-            steps = leaf.steps if facts.clock.updates else leaf.backwards
-            step, norm, movement = _current(analysis, leaf)
-            holder = analysis.holder(leaf)
-            yield ParameterRow(
-                name,
-                shape,
-                max(steps, 1),
-                norm,
-                None,
-                _update(analysis, [leaf]),
-                tuple(gradient_of(analysis, leaf).history.points),
-                movement.rate,
-                step,
-                (holder.name or holder.class_name) if holder else "",
-            )
-        elif not leaf.bit & (facts.leaves.trainable | facts.leaves.trainable_now):
-            yield ParameterRow(name, shape, 0, None, FROZEN)
-        else:
-            yield ParameterRow(
-                name, shape, 0, None, reasons.get(leaf.index) or _other(analysis, leaf)
-            )
+        state, since = statuses(analysis)[leaf]
+        row = functools.partial(
+            ParameterRow,
+            analysis.names.leaf(leaf.index),
+            tuple(leaf.shape),
+            state=state,
+            since=since,
+            location=causes[leaf].location if leaf in causes else None,
+        )
+        if not leaf.bit & analysis.reached:
+            is_trainable = leaf.bit & (facts.leaves.trainable | facts.leaves.trainable_now)
+            yield row(steps=0, norm=None, reason=reason(analysis, leaf) if is_trainable else FROZEN)
+            continue
+        step, norm, movement = _current(analysis, leaf)
+        holder = analysis.holder(leaf)
+        yield row(
+            steps=max(leaf.steps if facts.clock.updates else leaf.backwards, 1),
+            norm=norm,
+            reason=None,
+            update=_update(analysis, [leaf]),
+            history=tuple(
+                (at.number, at.norms[leaf.index]) for at in points if leaf.index in at.norms
+            ),
+            lr=movement.rate,
+            step=step,
+            optimizer=(holder.name or holder.class_name) if holder else "",
+        )
 
 
 def layers(analysis: Analysis) -> Iterator[LayerRow]:
@@ -104,7 +98,7 @@ def _outputs(analysis: Analysis) -> dict[str, Stats | None]:
 
 
 def unchanged(analysis: Analysis) -> dict[str, bool | None]:
-    """By checksum, and for a leaf that has none, by whether an update was seen to move it."""
+    """Whether each parameter and buffer has stayed as it was. None means that this is not known."""
     facts, leaves = analysis.section(ChecksumFacts), analysis.facts.leaves.all
     found: dict[str, bool | None] = {}
     for module, first in facts.first.items():
@@ -114,9 +108,9 @@ def unchanged(analysis: Analysis) -> dict[str, bool | None]:
             name = analysis.names.member(module if index is None else leaves[index], attribute)
             found[name] = None if before is None or now is None else before == now
     for leaf in analysis.leaves(analysis.parameters):
-        name, movement = analysis.names.leaf(leaf.index), movement_of(analysis, leaf)
-        if found.get(name) is None:
-            found[name] = False if movement.moved else None
+        name = analysis.names.leaf(leaf.index)
+        # A weight that an update has moved was not fixed, even if it was put back afterwards.
+        found[name] = False if movement_of(analysis, leaf).moved else found.get(name)
     return found
 
 
@@ -175,35 +169,6 @@ def _first_uses(analysis: Analysis) -> dict[Leaf, int]:
 def _in_forward_order(analysis: Analysis) -> list[Leaf]:
     uses = _first_uses(analysis)
     return sorted(uses, key=uses.__getitem__)
-
-
-_FATES = {
-    Unreached.NEVER_CALLED: "never called",
-    Unreached.DROPPED: "its result never reaches the loss",
-    Unreached.UNSEEN: "no path from the loss",
-    Unreached.ESTIMATOR: "passed over by a straight-through estimator",
-    Unreached.IDLE: "idle: not called, though its siblings were",
-}
-
-
-def _behind(cut: Cut) -> str:
-    site = cut_site(cut)
-    return f"cut off by {cut_phrase(cut)}" + (f" at {locate(site.place)}" if site else "")
-
-
-def _other(analysis: Analysis, leaf: Leaf) -> str:
-    facts = analysis.facts
-    if not facts.clock.backwards:
-        return "no backward ran"
-    if facts.clock.failed_backwards and not facts.clock.full_backwards:
-        return "the backward failed"
-    if (
-        leaf.bit & facts.paths.had_any_path & ~facts.paths.had_path
-        and not facts.clock.full_backwards
-    ):
-        return "not among the inputs that the backward asked about"
-    used = leaf.bit & (facts.flow.used | facts.flow.used_in_forward)
-    return _FATES[Unreached.UNSEEN if used or facts.has_untraced_ops else Unreached.NEVER_CALLED]
 
 
 def memory(analysis: Analysis) -> Iterator[MemoryRow]:

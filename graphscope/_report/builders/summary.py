@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from graphscope._analysis import states
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import gradient_of, movement_of
+from graphscope._analysis.chain import MANY, course_of, gradient_of, movement_of
 from graphscope._analysis.loss_names import loss_name
 from graphscope._analysis.mismatch import mismatches
 from graphscope._analysis.naming import numbered_apart, root_of
 from graphscope._facts.chain import GradientFacts, WeightFacts
 from graphscope._facts.flow import LeafSet, Module, union
 from graphscope._facts.gaps import TRANSFORMED, UNSEEN_NODES, CompiledRegion
+from graphscope._facts.history import MAX_POINTS, ParameterState, thinned
+from graphscope._facts.models import ChecksumFacts
 from graphscope._report.claims import locate
-from graphscope._report.names import numbered
-from graphscope._report.report import LossCurve, Summary
+from graphscope._report.names import counted, numbered
+from graphscope._report.report import HistoryRow, LossCurve, Rank, Replica, Summary
 from graphscope._source import files
 
 
@@ -56,6 +60,8 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
         measured = not any(each.moved for each in updated)  # which of their parts moved is unknown
     rated = [each for leaf in leaves if (each := movement_of(analysis, leaf)).rate is not None]
     whole = union(leaf.bit for leaf in (moved if measured else flowing))
+    training = analysis.leaves(mask & states.having(analysis, ParameterState.TRAINING))
+    courses = [course_of(analysis, leaf) for leaf in training]
     return Summary(
         trained=len(leaves),
         reached=len(reached),
@@ -69,23 +75,73 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
         warming_up=any(
             each.earlier_rate is not None and (each.rate or 0) > each.earlier_rate for each in rated
         ),
+        training=len(training),
+        lapsed=sum(each.turns - each.idle.whole >= MANY for each in courses),
+        failed_backwards=facts.clock.failed_backwards,
+        clipped_steps=facts.history.clipped_steps,
     )
+
+
+def history(analysis: Analysis) -> Iterator[HistoryRow]:
+    for step in analysis.facts.history.steps():
+        yield HistoryRow(
+            step.number, step.loss, step.rate, step.grad_norm, step.clipped_norm, step.is_spike
+        )
 
 
 def losses(analysis: Analysis) -> tuple[LossCurve, ...]:
     """The one that lasted longest comes first."""
-    facts = analysis.section(GradientFacts)
-    found = [each for each in (facts.losses or facts.passes).values() if each.series.points]
-    found.sort(key=lambda each: each.series.points[0][0] - each.series.points[-1][0])
+    facts, steps = analysis.section(GradientFacts), analysis.facts.history.steps()
+    shown = {step.number for step in analysis.facts.history.points()}
+    points = {}
+    for curve in (facts.losses or facts.passes).values():
+        # A loss whose turn comes now and then, as a generator's does, may miss all the shown steps.
+        if own := {step.number: step.losses[curve] for step in steps if curve in step.losses}:
+            numbers = thinned(list(own), MAX_POINTS, shown)
+            numbers = numbers if 2 * len(numbers) > min(len(own), len(shown)) else _spaced(own)
+            points[curve] = tuple((number, own[number]) for number in numbers)
+    found = sorted(points, key=lambda curve: points[curve][0][0] - points[curve][-1][0])
     names = numbered_apart([loss_name(analysis, each.root) for each in found])
     return tuple(
-        LossCurve(name, tuple(each.series.points), analysis.parameter_names(each.trains))
+        LossCurve(name, points[each], analysis.parameter_names(each.trains))
         for name, each in zip(names, found, strict=True)
     )
 
 
-def doubt(analysis: Analysis, measured: Summary) -> str:
-    """Why a run with no alarm is not clean, or "" if it is."""
+def _spaced(steps: Collection[int]) -> list[int]:
+    return sorted({*list(steps)[:: math.ceil(len(steps) / MAX_POINTS)], max(steps)})
+
+
+def rank(analysis: Analysis) -> Rank | None:
+    facts = analysis.facts
+    if facts.ending.rank is None:
+        return None
+    leaves = analysis.leaves(analysis.parameters)
+    passes = {analysis.names.leaf(leaf.index): leaf.backwards for leaf in leaves}
+    return Rank(*facts.ending.rank, analysis.allows_unused, passes, tuple(_replicas(analysis)))
+
+
+def is_sharded(analysis: Analysis) -> bool:
+    facts = analysis.facts
+    has_shards = facts.leaves.shards or facts.leaves.flat
+    return bool(has_shards and facts.ending.rank and facts.ending.rank[1] > 1)
+
+
+def _replicas(analysis: Analysis) -> Iterator[Replica]:
+    sums = analysis.section(ChecksumFacts)
+    for model, wrapper in sums.replicated.items():
+        stepped = analysis.leaves_by_module.get(model, 0) & analysis.facts.grads.ever_stepped
+        checksums = {
+            analysis.names.leaf(leaf.index): checksum
+            for leaf in analysis.leaves(stepped)
+            if leaf.module and (checksum := sums.last.get(leaf.module, {}).get(leaf.name))
+        }
+        called = locate(model.called.own, "the model is called here") if model.called else None
+        yield Replica(checksums, called, is_bypassed=bool(called) and not wrapper.called)
+
+
+def doubt(analysis: Analysis, measured: Summary, explained: LeafSet) -> str:
+    """Why a run with no alarm is not clean, or "" if it is. Checks account for `explained`."""
     facts = analysis.facts
     ending, clock = facts.ending, facts.clock
     if ending.interrupted:
@@ -98,26 +154,38 @@ def doubt(analysis: Analysis, measured: Summary) -> str:
         return "no backward ran in the block"
     if clock.skipped and not clock.updates:
         return "the GradScaler skipped every update"
-    if analysis.section(GradientFacts).unmeasured & analysis.parameters:
+    if facts.history.unmeasured & analysis.parameters:
         return "some gradients could not be measured"
     if measured.reached and not measured.nonzero:
         return "every gradient was zero"
-    return "no weight moved" if measured.moved == 0 and measured.reached else ""
+    if measured.moved == 0 and measured.reached:
+        return "no weight moved"
+    if idle := states.unaccounted(analysis, explained):
+        since = min(states.statuses(analysis)[leaf].since for leaf in analysis.leaves(idle))
+        return (
+            f"{counted(idle.bit_count(), 'parameter')} did not train from step {since:,} on, "
+            "and the trace does not show whether that is meant"
+        )
+    training = analysis.leaves(states.having(analysis, ParameterState.TRAINING))
+    movements = [movement_of(analysis, leaf) for leaf in training]
+    if unsure := sum(not (each.moved or each.is_sure) for each in movements):
+        return f"the sampled elements of {counted(unsure, 'parameter')} did not move"
+    return ""
 
 
 def unseen(analysis: Analysis) -> Iterator[str]:
     facts = analysis.facts
     if not facts.clock.backwards and not facts.grads.ever_assigned:
         yield f"No backward ran in the block, so no gradient was checked. {_why_none(analysis)}"
-    if unmeasured := analysis.parameter_names(analysis.section(GradientFacts).unmeasured):
+    if unmeasured := analysis.parameter_names(facts.history.unmeasured):
         yield (
             f"The gradient of {numbered(unmeasured)} could not be measured: it is of a tensor "
             "subclass, or the device had no memory left. It may be zero, or not finite."
         )
     if facts.clock.unrecorded:
         yield (
-            f"Of {facts.clock.updates:,} steps, every= left out {facts.clock.unrecorded:,}: "
-            "in those, only the gradients' norms and a sample of the weights were measured."
+            f"The operations of {facts.clock.unrecorded:,} of the {facts.clock.updates:,} updates, "
+            "which every= left out. Their losses, gradients and weights were measured."
         )
 
     yield from _outdated(analysis)

@@ -1,0 +1,135 @@
+"""Why leaves got no gradient, where no cut is to blame: never called, or called in vain."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphscope._analysis import chain
+from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.mismatch import mismatches
+from graphscope._analysis.missing_grads import blames, dead_ends
+from graphscope._analysis.naming import root_of
+from graphscope._facts.flow import LeafSet, Module, Op, union
+from graphscope._facts.training import Leaf
+
+
+class Unreached(enum.Enum):
+    """Why no gradient came, where no cut is to blame."""
+
+    NEVER_CALLED = enum.auto()
+    BYPASSED = enum.auto()  # it is never called, and other code reads one of its weights
+    DROPPED = enum.auto()
+    UNSEEN = enum.auto()
+    ESTIMATOR = enum.auto()  # only a straight-through estimator takes its result
+    IDLE = enum.auto()  # a member of a collection whose siblings were reached
+
+
+class Unreachable(NamedTuple):
+    """A part of the model that no backward reached."""
+
+    fate: Unreached
+    owner: Module | Leaf  # the largest part of the model that shares the fate
+    leaves: LeafSet
+    op: Op | None  # whose result is dropped, or that reads the weight of a bypassed module
+
+
+@once
+def unreachable(analysis: Analysis) -> list[Unreachable]:
+    return list(_unreachable(analysis))
+
+
+def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
+    facts = analysis.facts
+    explained = union(each.idle for each in mismatches(analysis))
+    missing = analysis.missing_grad & ~explained & ~facts.leaves.retired
+    missing &= ~union(blame.leaves for blame in blames(analysis))
+    used = facts.flow.used_in_forward
+    groups = chain.whole_modules(analysis, missing & used)
+    never_called = chain.whole_modules if facts.has_untraced_ops else parts_never_called
+    groups |= never_called(analysis, missing & ~used)
+    estimated = union(cut.in_loss for cut in analysis.cuts if cut.added_back)
+    dropped = 0
+    for owner, mask in groups.items():
+        if mask & facts.paths.had_any_path:  # on the graph, and still no gradient came
+            yield Unreachable(Unreached.UNSEEN, owner, mask, None)
+        elif mask & estimated:
+            yield Unreachable(Unreached.ESTIMATOR, owner, mask, None)
+        elif mask & used or (mask & facts.flow.used and _is_loose(analysis, owner)):
+            dropped |= mask
+        elif not facts.has_untraced_ops and (reader := _bypass(analysis, owner)):
+            yield Unreachable(Unreached.BYPASSED, owner, mask, reader)
+        elif isinstance(owner, Module) and _has_busy_siblings(analysis, owner):
+            yield Unreachable(Unreached.IDLE, owner, mask, None)
+        else:
+            yield Unreachable(
+                Unreached.UNSEEN if facts.has_untraced_ops else Unreached.NEVER_CALLED,
+                owner,
+                mask,
+                None,
+            )
+
+    for end in dead_ends(analysis, dropped):
+        if mask := end.leaves & dropped:
+            owners = [owner for owner, own in groups.items() if own & mask]
+            around = [o for o in owners if end.module and o in set(end.module.lineage())]
+            yield Unreachable(Unreached.DROPPED, (around or owners)[-1], mask, end)
+            dropped &= ~mask
+    for owner, mask in groups.items():
+        if mask & dropped:
+            yield Unreachable(Unreached.DROPPED, owner, mask & dropped, None)
+
+
+def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
+    """Not part of a model that ran. For such a part, a use elsewhere (to log it) is no call."""
+    facts = analysis.facts
+    if isinstance(owner, Leaf):
+        return True
+    return (
+        not facts.has_untraced_ops
+        and not analysis.leaves_by_module[root_of(owner)] & facts.flow.used_in_forward
+    )
+
+
+def _has_busy_siblings(analysis: Analysis, module: Module) -> bool:
+    parent = module.parent
+    return bool(
+        parent and parent.is_collection and analysis.leaves_by_module[parent] & analysis.reached
+    )
+
+
+@once
+def modules_that_ran(analysis: Analysis) -> set[Module]:
+    """A container, or a model that is used through other methods, runs when a part of it does."""
+    ops = (op for op in analysis.ops.values() if op.module)
+    called = {op.module for op in ops} | {m for m in analysis.leaves_by_module if m.called}
+    return {each for module in called if module for each in module.lineage()}
+
+
+def parts_never_called(analysis: Analysis, mask: LeafSet) -> dict[Module | Leaf, LeafSet]:
+    """These leaves, by the largest module that did not run and has no other trainable leaf."""
+    ran = modules_that_ran(analysis)
+    groups: defaultdict[Module | Leaf, LeafSet] = defaultdict(int)
+    for whole, own in chain.whole_modules(analysis, mask).items():
+        if whole not in ran:
+            groups[whole] = own
+            continue
+        for leaf in analysis.leaves(own):
+            around = leaf.module.lineage() if leaf.module else ()
+            idle = [module for module in around if module not in ran]
+            groups[idle[-1] if idle else leaf] |= leaf.bit
+    return groups
+
+
+def _bypass(analysis: Analysis, owner: Module | Leaf) -> Op | None:
+    """An operation that reads a weight of this module, which is itself never called."""
+    inside = analysis.leaves_by_module.get(owner, 0) if isinstance(owner, Module) else 0
+    weights = analysis.leaves(inside & analysis.facts.flow.used_in_forward)
+    for graph in analysis.graphs if weights else ():
+        for weight in weights:
+            users = graph.users(analysis.facts.leaves.ops[weight.index])
+            if user := next((op for op in users if op in graph.upstream), None):
+                return user
+    return None
