@@ -337,7 +337,12 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(vars(module).get("_forward_hooks") or vars(module).get("_forward_pre_hooks"))
+    return bool(forward_hooks(module))
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    tables = (vars(module).get(name, {}) for name in ("_forward_pre_hooks", "_forward_hooks"))
+    return [hook for table in tables for hook in table.values()]
 
 
 def plain_attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
