@@ -76,6 +76,15 @@ class ForwardBegan:
 
 
 @dataclass(slots=True)
+class FirstCalled:
+    """An operation is about to run for the first time from its call site. Subscribe by its name."""
+
+    invocation: Invocation
+    operands: list[Tensor]
+    sources: list[Op | None]
+
+
+@dataclass(slots=True)
 class Computed:
     """An operation has run, on the graph or off it. Subscribe by its name."""
 
