@@ -11,6 +11,7 @@ from graphscope._analysis import chain, naming
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, root_of
 from graphscope._facts.flow import LeafSet, Module, union
+from graphscope._facts.incidents import WorkingCopiesHeld
 from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf, Optimizer, StepFacts
@@ -28,6 +29,7 @@ class MismatchKind(enum.Enum):
     THAWED_LATE = enum.auto()
     OTHER_TENSORS = enum.auto()
     OUTDATED = enum.auto()  # it holds tensors of the same shapes, which no model has any more
+    WORKING_COPIES = enum.auto()  # it holds what a wrapper puts in only for forward and backward
     TWIN = enum.auto()  # it holds an idle part of the same build
     CROSSED = enum.auto()  # it steps after another optimizer's backward
     REBUILT = enum.auto()  # the same line has built it again, without them
@@ -53,11 +55,18 @@ class Mismatch(NamedTuple):
 @once
 def mismatches(analysis: Analysis) -> list[Mismatch]:
     return [
+        *_working_copies(analysis),
         *_unheld(analysis),
         *_crossed(analysis),
         *_rebuilt(analysis),
         *_never_copied_back(analysis),
     ]
+
+
+def _working_copies(analysis: Analysis) -> Iterator[Mismatch]:
+    for held, _ in analysis.incidents(WorkingCopiesHeld):
+        optimizer, leaves = held.optimizer, held.copies | held.originals
+        yield Mismatch(MismatchKind.WORKING_COPIES, built_at(optimizer), leaves, 0, optimizer)
 
 
 def _unheld(analysis: Analysis) -> Iterator[Mismatch]:

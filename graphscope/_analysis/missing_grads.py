@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
-from graphscope._analysis.naming import root_of
-from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op, union
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.losses import TermFacts
 from graphscope._facts.places import Site
-from graphscope._facts.training import Leaf
 
 _MAX_RIVALS = 15  # of the next best cuts are looked at
 
@@ -41,10 +37,11 @@ def is_estimator(cut: Cut) -> bool:
 
 
 def cover(detached: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
-    """Few cuts that account for the wanted leaves.
+    """Greedy set cover: choose cuts until each of the wanted leaves is behind one.
 
-    The one that cuts off the most comes first: a deliberate cut, as of a carried state, tends to
-    lie upstream of the slip. Among equals, the most explicit, and then the nearest to the loss.
+    The cut with most of those leaves behind it comes first, because a deliberate cut, such as that
+    of a carried state, tends to lie upstream of the slip. Among equals the most explicit cut wins,
+    and then the one nearest to the loss.
     """
     own = {cut.site.place[:2] for cut in detached if cut.added_back and cut.site}
     # Where an estimator cuts a differentiable path, the choice beside that path is not the cause.
@@ -79,55 +76,93 @@ def cover(detached: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
 
 @once
 def blames(analysis: Analysis) -> list[Blame]:
-    facts = analysis.facts
+    """The cuts that keep gradients from parameters, those with the strongest evidence first."""
     found: dict[Cut, Blame] = {}
+
+    def add(new: Iterable[Blame]) -> None:
+        for blame in new:
+            found.setdefault(blame.cut, blame).leaves |= blame.leaves
+
+    def unexplained(mask: LeafSet) -> LeafSet:
+        return mask & ~union(blame.leaves for blame in found.values())
+
+    missing = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
+    add(_that_made_backward_raise(analysis))
+    add(_upstream_of_a_loss(analysis, unexplained(missing)))
+    add(_with_the_rest_behind_them(list(found.values()), unexplained(missing)))
+    add(_before_compiled_code(analysis, unexplained(missing)))
+    add(_that_leave_only_a_penalty(analysis))
+    add(_begun_midway(analysis))
+    add(_before_a_crash(analysis, unexplained(analysis.none_grad_crashed)))
+    add(blame for blame in _of_the_whole_loss(analysis) if blame.cut not in found)
+    if not found:
+        add(_that_left_torch(analysis, missing))
+    return list(found.values())
+
+
+def _that_made_backward_raise(analysis: Analysis) -> Iterator[Blame]:
     for site, root, wanted in _failures(analysis):
         for rank, blame in enumerate(cover(root.detached_leaves, wanted)):
             if rank == 0 or blame.cut.kind < CutKind.DISCRETE:
-                blame.failed_at = site
-                found.setdefault(blame.cut, blame)
+                yield replace(blame, failed_at=site)
 
-    missing = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
-    missing &= ~union(blame.leaves for blame in found.values())
-    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, missing):
-        found.setdefault(blame.cut, blame).leaves |= blame.leaves
-        missing &= ~blame.leaves
-    # A line that is blamed for taking values out of torch cuts off all the leaves behind it.
-    for blame in (each for each in found.values() if each.cut.escapes):
-        blame.leaves |= blame.cut.leaves & missing
-        missing &= ~blame.leaves
 
-    # A value that is off the graph cannot always be followed into compiled code.
-    if facts.has_untraced_ops:
+def _upstream_of_a_loss(analysis: Analysis, wanted: LeafSet) -> Iterator[Blame]:
+    """The ordinary case: the value that was cut off went on into a loss."""
+    return cover({cut: cut.in_loss for cut in analysis.cuts}, wanted)
+
+
+def _with_the_rest_behind_them(blamed: list[Blame], missing: LeafSet) -> Iterator[Blame]:
+    """A line that is blamed for taking values out of torch cuts off all the leaves behind it."""
+    for cut in (blame.cut for blame in blamed if blame.cut.escapes):
+        yield Blame(cut, cut.leaves & missing)
+        missing &= ~cut.leaves
+
+
+def _before_compiled_code(analysis: Analysis, missing: LeafSet) -> Iterator[Blame]:
+    """A value that is off the graph cannot always be followed into compiled code."""
+    if analysis.facts.has_untraced_ops:
         ends = {end.id for end in dead_ends(analysis, missing)}
         cuts = (op.cut for op in analysis.ops.values() if not ends.isdisjoint(op.parents))
         last = {cut: cut.leaves for cut in cuts if cut and cut.kind is CutKind.EXPLICIT}
-        for blame in cover(last, missing):
-            found.setdefault(blame.cut, replace(blame, inferred=True)).leaves |= blame.leaves
-            missing &= ~blame.leaves
+        yield from (replace(blame, inferred=True) for blame in cover(last, missing))
 
-    for blame in cover({cut: cut.in_loss for cut in analysis.cuts}, only_penalised(analysis)):
-        found.setdefault(blame.cut, replace(blame, is_penalised=True)).leaves |= blame.leaves
-    for blame in _begun_midway(analysis):
-        found.setdefault(blame.cut, blame).leaves |= blame.leaves
 
-    # A cut that takes the whole loss, in some of the steps.
+def _that_leave_only_a_penalty(analysis: Analysis) -> Iterator[Blame]:
+    for blame in _upstream_of_a_loss(analysis, only_penalised(analysis)):
+        yield replace(blame, is_penalised=True)
+
+
+def _before_a_crash(analysis: Analysis, wanted: LeafSet) -> Iterator[Blame]:
+    """The cuts of the last loss, if the program then failed for want of these leaves' gradients.
+
+    DistributedDataParallel raises in the very next step, so such a cut never gets to last.
+    """
+    graph = analysis.facts.latest_graph
+    if graph and graph.roots:
+        latest = (cut for cut in analysis.cuts if cut.last_loss > graph.roots[-1].id)
+        cuts = {cut: cut.in_loss for cut in latest if cut.kind is not CutKind.FROZEN}
+        for blame in cover(cuts, wanted & ~analysis.facts.paths.last_filled):
+            yield replace(blame, since=graph.step if blame.leaves & analysis.reached else None)
+
+
+def _of_the_whole_loss(analysis: Analysis) -> Iterator[Blame]:
+    """The cuts that leave some of the steps with no gradient at all."""
     for step, count in analysis.incidents(StepWithoutGradients):
         detached = dict(step.detached_leaves)
         behind = union(detached.values()) & analysis.reached
         if count > 1 or count * 2 >= analysis.steps_of(behind):
-            for blame in itertools.islice(cover(detached, behind), 1):
-                found.setdefault(blame.cut, blame)
+            yield from itertools.islice(cover(detached, behind), 1)
 
-    # A loss with no path to any parameter came from somewhere, and these values went somewhere.
+
+def _that_left_torch(analysis: Analysis, missing: LeafSet) -> Iterator[Blame]:
+    """A loss with no path to any parameter came from somewhere, and these values went somewhere."""
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
-    if not found and (failed or not facts.paths.had_any_path & analysis.parameters):
+    if failed or not analysis.facts.paths.had_any_path & analysis.parameters:
         escapes = {cut: cut.leaves for cut in analysis.cuts if cut.escapes}
-        for blame in cover(escapes, (analysis.held or -1) if failed else missing):
-            blame.inferred, blame.failed_at = True, failed[0] if failed else None
-            found[blame.cut] = blame
-            break
-    return list(found.values())
+        wanted = (analysis.held or -1) if failed else missing
+        for blame in itertools.islice(cover(escapes, wanted), 1):
+            yield replace(blame, inferred=True, failed_at=failed[0] if failed else None)
 
 
 def only_penalised(analysis: Analysis) -> LeafSet:
@@ -166,68 +201,6 @@ def _failures(analysis: Analysis) -> Iterator[tuple[Site | None, Op, LeafSet]]:
                 yield query.site, query.root, wanted
 
 
-class Unreached(enum.Enum):
-    """Why no gradient came, where no cut is to blame."""
-
-    NEVER_CALLED = enum.auto()
-    DROPPED = enum.auto()
-    UNSEEN = enum.auto()
-    ESTIMATOR = enum.auto()  # only a straight-through estimator takes its result
-    IDLE = enum.auto()  # a member of a collection whose siblings were reached
-
-
-class Unreachable(NamedTuple):
-    """A part of the model that no backward reached."""
-
-    fate: Unreached
-    owner: Module | Leaf  # the largest part of the model that shares the fate
-    leaves: LeafSet
-    dead_end: Op | None
-
-
-@once
-def unreachable(analysis: Analysis) -> list[Unreachable]:
-    return list(_unreachable(analysis))
-
-
-def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
-    facts = analysis.facts
-    explained = union(each.idle for each in mismatches(analysis))
-    missing = analysis.missing_grad & ~explained & ~facts.leaves.retired
-    missing &= ~union(blame.leaves for blame in blames(analysis))
-    used = facts.flow.used_in_forward
-    groups = chain.whole_modules(analysis, missing & used)
-    groups |= chain.whole_modules(analysis, missing & ~used)
-    estimated = union(cut.in_loss for cut in analysis.cuts if cut.added_back)
-    dropped = 0
-    for owner, mask in groups.items():
-        if mask & facts.paths.had_any_path:  # on the graph, and still no gradient came
-            yield Unreachable(Unreached.UNSEEN, owner, mask, None)
-        elif mask & estimated:
-            yield Unreachable(Unreached.ESTIMATOR, owner, mask, None)
-        elif mask & used or (mask & facts.flow.used and _is_loose(analysis, owner)):
-            dropped |= mask
-        elif isinstance(owner, Module) and _has_busy_siblings(analysis, owner):
-            yield Unreachable(Unreached.IDLE, owner, mask, None)
-        else:
-            yield Unreachable(
-                Unreached.UNSEEN if facts.has_untraced_ops else Unreached.NEVER_CALLED,
-                owner,
-                mask,
-                None,
-            )
-
-    for end in dead_ends(analysis, dropped):
-        if mask := end.leaves & dropped:
-            owners = [owner for owner, own in groups.items() if own & mask]
-            around = [o for o in owners if end.module and o in set(end.module.lineage())]
-            yield Unreachable(Unreached.DROPPED, (around or owners)[-1], mask, end)
-            dropped &= ~mask
-    for owner, mask in groups.items():
-        if mask & dropped:
-            yield Unreachable(Unreached.DROPPED, owner, mask & dropped, None)
-
-
 def dead_ends(analysis: Analysis, mask: LeafSet) -> list[Op]:
     """The values on the graph that these leaves lead to and nothing uses, the fullest first."""
     if not mask:
@@ -236,21 +209,3 @@ def dead_ends(analysis: Analysis, mask: LeafSet) -> list[Op]:
     used = {parent for op in ops for parent in op.parents}
     ends = [op for op in ops if op.id not in used]
     return sorted(ends, key=lambda op: (-(op.leaves & mask).bit_count(), -op.id))
-
-
-def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
-    """Not part of a model that ran. For such a part, a use elsewhere (to log it) is no call."""
-    facts = analysis.facts
-    if isinstance(owner, Leaf):
-        return True
-    return (
-        not facts.has_untraced_ops
-        and not analysis.leaves_by_module[root_of(owner)] & facts.flow.used_in_forward
-    )
-
-
-def _has_busy_siblings(analysis: Analysis, module: Module) -> bool:
-    parent = module.parent
-    return bool(
-        parent and parent.is_collection and analysis.leaves_by_module[parent] & analysis.reached
-    )

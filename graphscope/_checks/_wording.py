@@ -10,7 +10,7 @@ from graphscope._facts.incidents import Overwrite
 from graphscope._facts.places import Site
 from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.names import shape_text
-from graphscope._source import lookup
+from graphscope._source import conditions, lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
 # By the name of the operation that cuts.
@@ -20,7 +20,10 @@ _ADVICE = {
     "detach": "remove .detach() here; detach a separate copy for logging or caching",
     "data": "use the tensor itself, not its .data",
     "tensor": "use the tensor as it is, or torch.stack([...]) to combine several",
-    "Parameter": "keep the computed tensor as a plain attribute or variable",
+    "Parameter": (
+        "keep the computed tensor as a plain attribute or variable; to share a parameter, assign "
+        "that parameter itself"
+    ),
     "Variable": "use the tensor as it is: Variable is not needed",
     "state_dict": "use named_parameters(); state_dict() holds detached tensors",
     "set_grad_enabled": "use `with torch.set_grad_enabled(...)`, which puts the mode back",
@@ -47,7 +50,18 @@ _MISTAKES: dict[CutKind, Mistake] = {
 }
 
 
+def switch(cut: Cut) -> str | None:
+    """The condition of the program's that switches an explicit cut on, which may well be meant."""
+    is_explicit = cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data")
+    return conditions.switch_of(cut.site.place) if cut.site and is_explicit else None
+
+
 def advice(cut: Cut) -> str:
+    if condition := switch(cut):
+        return (
+            f"check {condition}, which switches this on; if the cut is meant, freeze what lies "
+            "before it, or leave that out of the optimizer"
+        )
     if cut.escapes and cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data"):
         return f"keep this value inside torch: {_OUTSIDE}, without {cut_name(cut)}"
     return _ADVICE.get(cut_operation(cut)) or _ADVICE_BY_KIND[cut.kind]
@@ -120,10 +134,14 @@ def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
 
 def hint(cut: Cut, rewrap: Cut | None) -> FixHint | None:
     site = cut_site(cut)
-    if site and cut.kind is CutKind.EXPLICIT:
+    if site is None or site.caller:
+        return None  # a library's line, or a wrapper's, has other callers too
+    if switch(cut):
+        return None
+    if cut.kind is CutKind.EXPLICIT:
         new_leaf = rewrap.site.place if rewrap and rewrap.site else None
         return FixHint(Mistake.EXPLICIT_CUT, site.place, (new_leaf,))
-    return FixHint(_MISTAKES[cut.kind], site.place) if site and cut.kind in _MISTAKES else None
+    return FixHint(_MISTAKES[cut.kind], site.place) if cut.kind in _MISTAKES else None
 
 
 def subject(analysis: Analysis, overwrite: Overwrite) -> str:

@@ -56,7 +56,8 @@ from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import MANY
-from graphscope._analysis.missing_grads import cover, is_estimator
+from graphscope._analysis.mismatch import MismatchKind, mismatches
+from graphscope._analysis.missing_grads import blames, cover, is_estimator
 from graphscope._analysis.naming import cut_site
 from graphscope._checks import _wording
 from graphscope._facts import operations
@@ -118,6 +119,8 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
         detached = {
             cut: mask for cut, mask in term.detached_leaves if cut.kind is not CutKind.FROZEN
         }
+        if _is_explained(analysis, term):
+            continue
         # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
         detached = {cut: mask for cut, mask in detached.items() if cut.of_computed} or detached
         blame = next(cover(detached, union(detached.values()) & analysis.expected_to_train), None)
@@ -142,6 +145,21 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
             marks=[(cut, "this term has no gradient")],
             hint=_wording.hint(cut, _wording.rewrap_after(analysis, cut, blame.leaves)),
         )
+
+
+def _is_explained(analysis: Analysis, term: DetachedTerm) -> bool:
+    """Whether the term has a path to leaves that another fault keeps from being trained.
+
+    It would then be sound but for that fault, and any other cut in it is that of a target.
+    """
+    ops, blamed = analysis.facts.leaves.ops, {blame.cut for blame in blames(analysis)}
+    unheld = union(
+        each.unheld for each in mismatches(analysis) if each.why is not MismatchKind.LEFT_OUT
+    )
+    return bool(term.leaves) and all(
+        leaf.bit & unheld or not blamed.isdisjoint(ops[leaf.index].detached_leaves)
+        for leaf in analysis.leaves(term.leaves)
+    )
 
 
 def _transplants(analysis: Analysis) -> Iterator[Claim]:

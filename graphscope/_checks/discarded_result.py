@@ -6,15 +6,17 @@
   `weight.data.clamp(...)`, `x.to(...)`, `F.relu(x)`, `self.dropout(x)`.
 - A call whose differentiable results go to names that nothing reads, while its input goes on to
   the loss: `out = self.pool(x)`, and then `x`. Also a mask that comes after its input was used.
+- A loss that a loop computes in every turn, when backward is called on only some of them, for
+  example because `backward()` stands after the loop.
 - A layer that is built and lost: its own constructor assigns the attribute again, a local variable
   takes it, or it is given to a constructor that never reads that argument.
 
 A dropped call that leaves a layer's parameters with no gradient is an `unreachable-parameter`.
 
-It is quiet about a dry run, a call that is made for its hook or its statistics, a result that is
-unread beside one that is used, a name that starts with `_`, and a head that is swapped or cut off
-a finished model. These are notes: a `.to(...)` that had nothing to change, and an unread value
-that could not stand in its input's place.
+It is quiet about a loop that picks its best or its worst loss, a dry run, a call that is made for
+its hook or its statistics, a result that is unread beside one that is used, a name that starts with
+`_`, and a head that is swapped or cut off a finished model. These are notes: a `.to(...)` that had
+nothing to change, and an unread value that could not stand in its input's place.
 
 ## Why it matters
 
@@ -55,6 +57,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.dropped import Dropped, dropped_calls
 from graphscope._facts import operations
+from graphscope._facts.losses import TurnFacts
 from graphscope._facts.models import BareCall, LayerFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
@@ -79,6 +82,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             told.add(call.site)
             yield claim
     yield from (_dropped(analysis, d) for d in dropped_calls(analysis) if d.end.site not in told)
+    yield from _lost_turns(analysis)
     yield from _lost_layers(analysis)
 
 
@@ -153,6 +157,35 @@ def _takes_its_place(case: Dropped) -> bool:
     if case.layer or (case.end.shape and not case.fate.name):
         return True
     return case.end.shape == case.given.shape and not case.site.caller
+
+
+def _lost_turns(analysis: Analysis) -> Iterator[Claim]:
+    facts = analysis.facts
+    # A single step that is unlike the others may hold a dry run.
+    usual = min(2, facts.clock.updates)
+    found = [
+        each
+        for each in analysis.section(TurnFacts).lost.values()
+        if each.steps >= usual and not (each.takes_smallest or each.takes_largest)
+    ]
+    for each in found:
+        # One loss may take several lines, and the last of them has its name.
+        if any(each.first.id in other.first.parents for other in found):
+            continue
+        loss = analysis.names.value(each.first, "this loss")
+        yield Claim(
+            KIND,
+            Severity.WARNING,
+            f"a loop computes {loss} {each.turns:,} times for one update, and backward is called "
+            f"on only {each.turns - each.lost:,} of them, so the other turns train nothing",
+            site=each.first.site,
+            label="computed in every turn",
+            fix="call backward in each turn, or add the losses up; if the other turns are only "
+            "logged, run them under torch.no_grad()",
+            spans=[(facts.grads.last_backward, "differentiated here")],
+            parameters=analysis.parameter_names(each.first.leaves),
+            marks=[(each.first, "never differentiated")],
+        )
 
 
 def _lost_layers(analysis: Analysis) -> Iterator[Claim]:

@@ -95,7 +95,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _fix(leak: FutureLeak) -> str:
     name = leak.name
     if name in operations.RECURRENT:
-        return "build it with bidirectional=False"
+        return "build it with bidirectional=False; if it is one-way already, check its batch_first"
     if name.startswith("conv") or name == "pad":
         return "pad on the left only, by (kernel_size - 1) * dilation"
     if name in operations.REGROUPS:
@@ -105,5 +105,5 @@ def _fix(leak: FutureLeak) -> str:
     if name not in operations.ATTENDS | operations.PRODUCTS:
         return "let each position use only itself and those before it"
     if leak.furthest == leak.position + 1:
-        return "the mask is off by one: position t may attend to 0..t, and not to t + 1"
+        return "check whether the mask is off by one: position t may attend to 0..t only"
     return "give it a causal mask, by which position t attends to 0..t only"

@@ -5,8 +5,12 @@
 The line at which the gradient stops: `.item()`, `float()`, `.tolist()`, `.numpy()`, `.data`,
 `.detach()`, `torch.tensor([...])`, `no_grad`, `inference_mode`, grad mode left off by an earlier
 line, argmax, a comparison, an integer cast, `.sample()`, a custom backward that returns `None`,
-or reentrant checkpointing with no input that requires grad. Also the forward line of any node
-whose backward raises.
+or reentrant checkpointing with no input that requires grad. It also finds a tensor that leaves a
+reentrant checkpoint by another way than its result, such as an attribute or a dict, because the
+gradient of that tensor's later uses is lost.
+
+When the backward of a node raises, the finding has torch's error and the node's forward line. It
+gives advice only for an error that it knows, and otherwise says that the cause is not known.
 
 A cut alone is never an alarm. It is blamed when its value goes on into a loss, and either that
 backward raises, or a parameter behind the cut gets no gradient (in the whole trace, or from some
@@ -42,10 +46,14 @@ optimizer.step()
 ## When it can be wrong
 
 A backbone that is meant to stay fixed, and is still in the optimizer, looks the same: freeze it
-or take it out. A teacher, which gives only the target of a loss, is a note. With no optimizer in
+or take it out. A teacher, which gives only the target of a loss, gets a row in the diagnosis table
+and no finding. With no optimizer in
 sight every trainable parameter counts, so the finding is a warning, or a note for a whole model
 under `no_grad`. When only the source shows how a number came back into torch, the finding says
 "probably".
+
+A `.detach()` that a condition switches on, as in `h.detach() if frozen else h`, is often meant. The
+finding then names the condition, and suggests no edit.
 """
 
 from __future__ import annotations
@@ -54,26 +62,46 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import movement_of
+from graphscope._analysis.checkpoints import side_exits
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _wording
 from graphscope._facts import operations
 from graphscope._facts.flow import CutKind, Op, union
 from graphscope._facts.graph import OpGraph
-from graphscope._facts.incidents import NodeRaised, NoGraph, Refusal, RefusalKind
+from graphscope._facts.incidents import (
+    HookDropped,
+    NodeRaised,
+    NoGraph,
+    RaiseReason,
+    Refusal,
+    RefusalKind,
+    UnfinishedReduction,
+)
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Kind, Severity
+from graphscope._report.hints import FixHint, Mistake
 from graphscope._source import lookup
 
 KIND = Kind("graph-cut", rank=20, symptom_of=("detached-leaf", "wrong-backward"), severs=True)
 
+_RAISED = {
+    RaiseReason.NO_DERIVATIVE: (
+        "use an operation that has a derivative, or detach its input if none is needed"
+    ),
+    RaiseReason.INVALID_GRADIENT: (
+        "return one gradient, or None, for each argument of forward, in that argument's shape"
+    ),
+    RaiseReason.UNKNOWN: "the cause is not known to graphscope, so start from the error's own text",
+}
 _FOR_TARGETS = (CutKind.NO_GRAD, CutKind.INFERENCE, CutKind.EXPLICIT)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for blame in blames(analysis):
         yield claim_for(analysis, blame)
+    yield from _side_exits(analysis)
     yield from _samples(analysis)
     yield from _refusals(analysis)
     yield from _raising_nodes(analysis)
@@ -102,6 +130,8 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     )
     if blame.since:
         result = _wording.missing_grad(analysis, blame.leaves, since=blame.since)
+    if blame.leaves & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
+        result += ", which DistributedDataParallel waits for"
     if blame.is_penalised:
         result += " from the data, only that of a weight penalty"
     message = (
@@ -125,12 +155,13 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         spans=spans,
         parameters=analysis.parameter_names(blame.leaves),
         count=max(cut.losses if cut.kind.is_region else cut.count, 1),
-        certain=bool(blame.failed_at),
+        certain=bool(blame.failed_at or blame.leaves & analysis.none_grad_crashed),
         inferred=blame.inferred,
         onset=blame.since,
         marks=[(cut, "the gradient stops here")],
         hint=_wording.hint(cut, rewrap),
-        harmless=Harmless.IF_OTHERS_LEARN if _is_teacher(analysis, blame) else None,
+        explains=("unreachable-parameter",),
+        harmless=Harmless.AS_TEACHER if _is_teacher(analysis, blame) else None,
     )
 
 
@@ -178,6 +209,24 @@ def _severity(analysis: Analysis, blame: Blame) -> Severity:
     return Severity.WARNING
 
 
+def _side_exits(analysis: Analysis) -> Iterator[Claim]:
+    for value, user in side_exits(analysis):
+        if value.checkpoint and (mask := value.leaves & analysis.expected_to_train):
+            yield Claim(
+                KIND,
+                Severity.ERROR,
+                f"{analysis.names.value(value)} leaves a reentrant `checkpoint` without being "
+                "returned from it, so the gradient of its later use is lost",
+                site=value.checkpoint.site,
+                label="only what the function returns has a graph",
+                fix="pass use_reentrant=False to checkpoint, or make the function return it",
+                spans=[(value.site, "computed here"), (user.site, "used here, as a constant")],
+                parameters=analysis.parameter_names(mask),
+                marks=[(value, "leaves the checkpoint without a graph")],
+                hint=FixHint(Mistake.FUNCTION_CALL, value.checkpoint.site.place),
+            )
+
+
 def _samples(analysis: Analysis) -> Iterator[Claim]:
     for cut in analysis.cuts:
         mask = cut.bypassed & analysis.expected_to_train
@@ -198,31 +247,47 @@ def _samples(analysis: Analysis) -> Iterator[Claim]:
 
 def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
     for failure, count in analysis.incidents(NodeRaised):
-        who = f"the backward of {analysis.names.actor(failure.op)}" if failure.op else "a hook"
-        fix = "use an operation that has a derivative, or detach its input if none is needed"
-        if failure.inside and failure.op:
-            fix = "return one gradient, or None, for each argument of forward, in that one's shape"
-        elif failure.inside:
-            fix = "correct the hook: it runs in the middle of backward"
-        own = failure.inside if failure.op else None  # a custom backward
-        if own:
-            own = Site(lookup.last_return(own.place) or own.place, None, own.caller)
-        yield Claim(
+        op, inside = failure.op, failure.inside
+        who = f"the backward of {analysis.names.actor(op)}" if op else "a hook"
+        claim = Claim(
             KIND,
             Severity.ERROR,
-            f"no gradient gets past {who}, which raises {failure.error}",
-            site=own or failure.site or failure.backward,
-            label="its node is made here" if failure.op and not own else "raised here",
-            fix=fix,
-            spans=[
-                (failure.site if own else None, "applied here"),
-                (failure.backward, "backward fails here"),
-            ],
-            parameters=analysis.parameter_names(failure.op.leaves if failure.op else 0),
+            f"{who if op or inside else 'backward'} raised {failure.error}",
+            site=failure.site or failure.backward,
+            label="its node is made here" if op and failure.site else "raised here",
+            fix=_RAISED[failure.reason],
+            spans=[(failure.backward if failure.site else None, "backward fails here")],
+            parameters=analysis.parameter_names(op.leaves if op else 0),
             count=count,
             certain=True,
-            marks=[(failure.op, "its backward raises")],
+            inferred=failure.is_inferred,
+            marks=[(op, "its backward raises")],
         )
+        if op and inside:  # a custom backward
+            is_answer = failure.reason is RaiseReason.INVALID_GRADIENT
+            place = lookup.last_return(inside.place) if is_answer else None
+            claim.spans.insert(0, (claim.site, "applied here"))
+            claim.site, claim.label = (
+                Site(place or inside.place, None, inside.caller),
+                "raised here",
+            )
+        elif write := _dropped_hook(analysis, failure):
+            claim.spans.insert(0, (claim.site, "its backward raises"))
+            claim.site, claim.label = write.site, "a view that has a hook is written in place here"
+            claim.message = (
+                "a write in place to a view drops the view's gradient hook, and that is probably "
+                f"why {claim.message}"
+            )
+            claim.fix = "make a new tensor instead of writing in place, so that the hook still runs"
+        yield claim
+
+
+def _dropped_hook(analysis: Analysis, failure: NodeRaised) -> Op | None:
+    """A write that took away a hook which the failing node needed, as FSDP needs its own."""
+    if failure.op is None or failure.reason is not RaiseReason.UNKNOWN:
+        return None
+    writes = (each.write for each, _ in analysis.incidents(HookDropped))
+    return next((write for write in writes if not failure.op.leaves & ~write.leaves), None)
 
 
 def _refusals(analysis: Analysis) -> Iterator[Claim]:

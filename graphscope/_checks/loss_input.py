@@ -311,6 +311,7 @@ def _all_ignored(analysis: Analysis, ignored: IgnoredTargets) -> Claim:
         parameters=analysis.parameter_names(op.leaves),
         count=times,
         marks=[(op, "every label is ignored")],
+        cause="every label is ignored",
         explains=("non-finite-gradient", "zero-gradient"),
     )
 

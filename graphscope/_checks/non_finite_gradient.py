@@ -9,8 +9,7 @@ the program's own edit of a gradient, or in the update.
 
 A NaN often comes some steps after its cause. So the finding says in which step the loss or the
 gradients rose to over ten times the size of their first three, and what was out of its own range
-then: an input, with its worst element, or else the first layer. A jump by a factor of 100 that
-passes is a note.
+then: an input, with its worst element, or else the first layer.
 
 Overflows that a `GradScaler` skips are normal, and so is a NaN that the program replaces or throws
 away. Ten such steps in a row are an alarm if no smaller scale would cure them, and twenty always.
@@ -51,7 +50,7 @@ import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import MANY, movement_of
+from graphscope._analysis.chain import MANY
 from graphscope._facts import operations
 from graphscope._facts.chain import NonFiniteUpdate, WeightFacts
 from graphscope._facts.flow import LeafSet, Op
@@ -77,8 +76,8 @@ _WORDS = {
     OriginKind.BACKWARD: (
         "the backward of {actor} makes {value}",
         "its derivative is not finite here",
-        "keep its input away from the singular point, before the operation: add an epsilon, clamp "
-        "it, or leave one element of each row unmasked. Masking the result is too late",
+        "if its input reaches a singular point, keep it away before the operation, with an epsilon "
+        "or a clamp. Masking the result is too late",
     ),
     OriginKind.FORWARD: (
         "{actor} returns {value}",
@@ -99,7 +98,7 @@ _WORDS = {
     OriginKind.EDIT: (
         "a gradient that was finite holds {value} after this line",
         "changed here",
-        "add an epsilon to what it is divided by",
+        "if this line divides by something that can be 0, add an epsilon to that",
     ),
     None: (
         "{what} {value}, whose origin was not found",
@@ -122,10 +121,6 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield _with_prelude(analysis, claim, f"{subject} {'NaN' if found.is_nan else 'infinite'}")
     elif facts.discarded:
         yield from _discarded(analysis, facts.discarded, facts.run)
-    elif spike := next(
-        (each for each in facts.spikes if each.start.is_jump and each.of_loss), None
-    ):
-        yield _passing(analysis, spike)
 
 
 def _likely_origin(analysis: Analysis, leaves: LeafSet) -> NonFiniteOrigin | None:
@@ -149,13 +144,16 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
     site = origin.site if origin else found.root and found.root.site
     message, label, fix = _WORDS[stage]
     is_nan = origin.level == 2 if origin and origin.level else found.is_nan
+    value = "NaN" if is_nan else "an infinity"
     message = message.format(
         actor=analysis.names.actor(op),
         what="the loss is" if found.in_loss else "the gradients hold",
-        value="NaN" if is_nan else "an infinity",
+        value=value,
     )
     if stage is OriginKind.FORWARD and op and (op.name in operations.ATTENDS or not _is_risky(op)):
         fix = _forward_advice(analysis, op, is_nan)
+    elif origin and stage is OriginKind.BACKWARD and op:
+        fix = _backward_advice(analysis, op, overflows=origin.overflow) or fix
     elif stage is None and analysis.facts.clock.unrecorded:
         fix = (
             f"trace the first {found.step:,} steps again, without `every`, which left this one out"
@@ -179,6 +177,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
         marks=[(op or found.root, "first not finite here")],
         inferred=origin is not found.origin,
         onset=found.step,
+        cause=f"{value} from {analysis.names.actor(op)}" if op else f"{value} of unknown origin",
     )
 
 
@@ -191,7 +190,18 @@ def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
         return "its result is past 65,504, the limit of float16: use bfloat16, or scale it down"
     if is_nan and (op.name in operations.ATTENDS or op.name in operations.LOSSES):
         return "check that each row has an element that is not masked or ignored"
-    return f"its inputs are too large: {_DIVERGES}"
+    return f"look at its inputs with values=True; if they have grown too large, {_DIVERGES}"
+
+
+def _backward_advice(analysis: Analysis, op: Op, *, overflows: bool) -> str | None:
+    """For an operation that has no singular point to keep away from."""
+    if op.grad_fn in analysis.facts.flow.custom_backwards:
+        return "its backward is a custom one: look there for a division, a root or a logarithm"
+    if op.name in operations.NORMALISES_ROWS & (operations.ATTENDS | operations.LOGARITHMS):
+        return "check that each row has an element that is not masked"
+    if overflows:
+        return "if a large gradient overflows float16 here, use bfloat16 or a GradScaler"
+    return None
 
 
 def _with_prelude(analysis: Analysis, claim: Claim, ending: str) -> Claim:
@@ -255,21 +265,6 @@ def _with_cause(
     return claim
 
 
-def _passing(analysis: Analysis, spike: Spike) -> Claim:
-    step = spike.start.step
-    has_passed = spike.until < analysis.facts.clock.iterations
-    claim = Claim(
-        KIND,
-        Severity.NOTE,
-        _rise(spike) + f", and was back in step {spike.until + 1}" * has_passed,
-        site=spike.root.site if spike.root else None,
-        label="this loss",
-        fix=f"nothing, if it is rare; otherwise {_DIVERGES}",
-        onset=step,
-    )
-    return _with_cause(analysis, claim, spike, _outlier_in(analysis.section(NonFiniteFacts), step))
-
-
 def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim]:
     """A scaler, or the program, has skipped the updates."""
     curable = found.origin is None or found.origin.overflow
@@ -283,7 +278,10 @@ def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim
 
 def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
     leaves = analysis.leaves(update.leaves)
-    holder, half = analysis.holder(leaves[0]), movement_of(analysis, leaves[0]).half
+    holder, half = (
+        analysis.holder(leaves[0]),
+        analysis.facts.leaves.ops[leaves[0].index].dtype == "float16",
+    )
     return Claim(
         KIND,
         Severity.ERROR,
@@ -299,4 +297,5 @@ def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
         ],
         parameters=analysis.parameter_names(update.leaves),
         onset=update.step,
+        cause="the update made it non-finite",
     )

@@ -54,6 +54,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import NoneRead, NonLeafHeld, Refusal, RefusalKind
 from graphscope._facts.places import Site
@@ -101,7 +102,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
                 "so its `.grad` stays None",
                 spans,
             )
-            if facts.clock.backwards > 1:
+            if facts.clock.backwards > 1 and read.subject.name in operations.ADDS:
                 claim.fix = "update the leaf in place: `with torch.no_grad(): w -= lr * w.grad`"
             yield claim
 

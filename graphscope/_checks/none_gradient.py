@@ -5,7 +5,7 @@
 A crash on a `.grad` that is `None`, with the tensor's name and the reason: it is frozen, it is not
 a leaf, no backward has run yet, `zero_grad()` has just cleared it, or the loss does not reach it.
 The finding points at the reason, or follows the finding that gives it. Also an input of
-`autograd.grad` that is not in the graph.
+`autograd.grad` that is not in the graph, or that a compiled region returns beside the output.
 
 Reading the `.grad` of a tensor that is not a leaf, with no crash, is a note.
 
@@ -41,6 +41,7 @@ The exception has to leave the block.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ from graphscope._facts.incidents import NoneRead, NotInGraph
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
-from graphscope._source import lookup
+from graphscope._source import files, lookup
 
 KIND = Kind("none-gradient", rank=140)
 _SKIP = "skip parameters whose .grad is None, as torch.nn.utils.clip_grad_norm_ does"
@@ -133,6 +134,16 @@ def _reason(analysis: Analysis, read: NoneRead) -> _Reason:
     return _Reason("the loss does not reach it", fix, backward, missed, is_cause=False)
 
 
+def _asked_about(call: Site | None) -> tuple[str | None, Site | None]:
+    """The variable that a call of `autograd.grad` has as its inputs, and where it was assigned."""
+    found = files.find(call.place) if call else None
+    match found and found[1]:
+        case ast.Call(args=[_, ast.Name(id=name), *_]) if call:
+            place = lookup.variable_definition(call.place, name)
+            return name, place and Site(place, None, call.caller)
+    return None, None
+
+
 def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
     op, root = query.subject, query.root
     name = analysis.names.value(op, "an input")
@@ -145,6 +156,17 @@ def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
         cut = next((each for each in op.detached_leaves if each.kind.cuts), None) if op else None
         if cut and cut.site:
             site, label = cut_site(cut), f"{cut_phrase(cut)} takes it off the graph"
+    elif query.is_sibling:
+        # A compiled region has no line of its own, so the source says which call returned it.
+        variable, returned = _asked_about(query.site)
+        site, label = returned or op.site or site, "one node returns both"
+        name = f"`{variable}`" if variable else name
+        message = (
+            f"`autograd.grad` was asked about {name}, but the output comes from another result "
+            "of the same node, and autograd sees no path between the two"
+        )
+        if op.name == "CompiledFunction":
+            fix = "compile the parts before and after this tensor separately"
     elif op.leaf is None and op.site:
         site, label = op.site, "this makes a new tensor"
         if root and op.leaves & root.leaves:

@@ -7,7 +7,8 @@ trained while the optimizer holds the original, a layer that was replaced, added
 the optimizer was built, modules in a plain list or dict, a layer built inside `forward`, or an
 optimizer for clones or for another model altogether. In a notebook, it names the cell that rebuilt
 the model, and the one to run again. Also one that holds a target network in place of the
-trained one, two that are swapped, and one that lists a parameter twice.
+trained one, two that are swapped, one that lists a parameter twice, and one that holds the gathered
+copies of a sharded model because it was built after a forward pass.
 
 Layers that are merely left out of the optimizer are a note: that is how one fine-tunes. A bare
 `nn.Parameter` that is left out, while the layers around it are held, is a warning.
@@ -44,6 +45,7 @@ was replaced before the block, the finding points at its definition.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from graphscope._analysis import chain, naming
@@ -107,6 +109,14 @@ _WORDS = {
         "this optimizer",
         "build the optimizer last, from the model's own parameters()",
     ),
+    MismatchKind.WORKING_COPIES: (
+        Severity.ERROR,
+        "{optimizer} holds working copies that are in the model only for forward and backward, "
+        "and their gradients move to other tensors before it steps",
+        "this optimizer",
+        "build the optimizer before the model's first forward pass; under FSDP2, calling "
+        "model.reshard() first also puts the right tensors back",
+    ),
     MismatchKind.OVERLOOKED: (
         Severity.WARNING,
         "{optimizer} holds the layers around {unheld}, and leaves that out, so it is never updated",
@@ -129,7 +139,7 @@ _WORDS = {
         Severity.WARNING,
         "{optimizer} is built again without {unheld}, whose gradients are no longer applied",
         "built again here",
-        "pass a list: a generator or a filter is empty once it has been used",
+        "check what it is given: if that is a generator or a filter, it is empty once it is used",
     ),
     MismatchKind.LEFT_OUT: (
         Severity.NOTE,
@@ -137,6 +147,13 @@ _WORDS = {
         "this optimizer",
         "add them to the optimizer, or freeze them to save the work",
     ),
+}
+_CAUSES = {
+    MismatchKind.COPY: "its optimizer holds the original",
+    MismatchKind.REPLACED: "its optimizer holds what it replaced",
+    MismatchKind.UNREGISTERED: "it is not registered with its module",
+    MismatchKind.WORKING_COPIES: "its optimizer holds a working copy",
+    MismatchKind.CROSSED: "its optimizer steps after another's backward",
 }
 
 
@@ -163,6 +180,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             spans=[(other, text) for other, text in others if other != site],
             parameters=analysis.parameter_names(unheld),
             count=max(optimizer.steps, 1),
+            cause=_CAUSES.get(why, "no optimizer holds it"),
             hint=FixHint(Mistake.UNREGISTERED, site.place)
             if site and why is MismatchKind.UNREGISTERED
             else None,
@@ -174,7 +192,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _blame_cell(analysis: Analysis, claim: Claim, unheld: LeafSet, optimizer: Optimizer) -> None:
     """In a notebook the usual cause is a model's cell that was run again."""
-    built = built_at(optimizer)
+    # Running the cell of a class again would not rebuild an object that holds the optimizer.
+    holder = re.split(r"[.\[]", optimizer.name)[0]
+    built = naming.assignment(holder, optimizer.named_in) or built_at(optimizer)
     earlier = naming.cell_number(built.place.file) if built else 0
     roots = (
         root_of(leaf.module) for leaf in analysis.leaves(unheld if earlier else 0) if leaf.module

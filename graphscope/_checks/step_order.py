@@ -153,6 +153,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
             site=wipe.backward and wipe.backward.plain,
             label="computed here",
             fix="call optimizer.step() after backward",
+            cause="no step applies its gradient",
             spans=[(wipe.site, "cleared here")],
             parameters=names,
             count=count,
@@ -170,6 +171,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         site=wipe.site and wipe.site.plain,
         label="cleared here",
         fix=f"clear them once, right after the step: {_ORDER}",
+        cause="its gradient is cleared before the step",
         spans=[
             (wipe.backward, "computed here"),
             (_step_site(analysis, tally.leaves), "the step misses them"),
@@ -184,15 +186,17 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     is_usual = tally.count * 2 >= analysis.steps_of(tally.leaves)
     lasts = tally.in_a_row >= chain.MANY and tally.count < 2 * tally.in_a_row
     when = "never" if is_usual else "no longer" if lasts else "not always"
+    is_called = any(each.cleared and each.held & tally.leaves for each in analysis.facts.optimizers)
+    fix = "call optimizer.zero_grad() once in each step, ahead of its backward"
+    if is_called:
+        fix = "the program does call zero_grad(): make sure that it runs between any two steps"
     return Claim(
         KIND,
         Severity.WARNING if is_usual or lasts else Severity.NOTE,
         f"gradients are {when} cleared, so a step also applies those of the steps before",
         site=(use.backward or use.site).plain,
         label="adds to gradients that were already applied",
-        fix="call optimizer.zero_grad() once in each step, ahead of its backward"
-        if step
-        else "set .grad = None after each update",
+        fix=fix if step else "set .grad = None after each update",
         spans=[(use.site, "applied here")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
@@ -268,6 +272,7 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
             site=site and site.plain,
             label="cleared here",
             fix=f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
+            cause="its gradient is cleared before the step",
             spans=[(_step_site(analysis, mask), "the step misses it")],
             parameters=analysis.parameter_names(mask),
             onset=since,
@@ -298,6 +303,7 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
             site=chain.movement_of(analysis, leaf).updated_at or facts.grads.last_backward,
             label="it used to be applied here",
             fix="check why this line skips it; if its training is meant to end, freeze it",
+            cause="no step applies its gradient any more",
             parameters=analysis.parameter_names(mask),
             count=streak.length,
             onset=streak.since,
@@ -347,6 +353,7 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
         message,
         site=site,
         label="nothing to apply",
+        cause="the step comes before its gradient",
         fix=fix,
         spans=spans,
         parameters=names,
@@ -369,6 +376,7 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
             site=optimizer.created or (grads.last_backward and grads.last_backward.plain),
             label="built here" if optimizer.created else "its gradients are computed here",
             fix="call its step() too",
+            cause="its optimizer never steps",
             spans=[(other.stepped_at, "another one steps here") for other in facts.optimizers],
             parameters=analysis.parameter_names(unused),
         )
@@ -389,8 +397,10 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 "this clip is given no gradients, so the updates are not limited",
                 site=site,
                 label="has no effect here",
-                fix="pass the trained parameters as a list: a generator or "
-                "filter is empty once used",
+                fix="it is given nothing: if that is a generator or a filter, it was used up "
+                "before, so pass a list"
+                if is_spent
+                else "pass it the parameters that are trained",
             )
         elif not clip.effective and clip.leaves & grads.ever_stepped:
             when = (

@@ -2,9 +2,11 @@
 
 ## What it finds
 
-A checkpointed function that gives other values when it is recomputed: a lambda that reads a loop's
-variable, or dropout that is drawn again. The first two backward passes are compared with their
-forward passes.
+A checkpointed function that does not repeat its forward pass when it is recomputed, for example
+because a lambda reads a loop's variable, dropout is drawn again, or the function keeps state on its
+module. The finding names the first operation that differs, and what that operation read. This holds
+whether torch raises `CheckpointError` or the gradients are silently wrong. Every recompute has its
+operations compared with those of its forward pass, and also a sample of its values.
 
 With `probe=True`, a custom `backward` that ignores the incoming gradient, that is off by a sign or
 a factor, that returns its gradients in the wrong order, or whose formula is wrong.
@@ -70,7 +72,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import HiddenWrite, OtherRecompute
+from graphscope._checks import _checkpoints
 from graphscope._facts.places import Site
 from graphscope._facts.probing import Forward, Slope, TestedFunction, WeightedLoss
 from graphscope._report.claims import Claim
@@ -85,43 +87,12 @@ _DECIDES = ". That is fine if it is meant as a surrogate"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    yield from _recomputes(analysis)
+    yield from _checkpoints.claims(analysis, KIND)
     weighted = {each.site.place for each, _ in analysis.incidents(WeightedLoss) if each.site}
     for tested, _ in analysis.incidents(TestedFunction):
         for slope in tested.slopes:
             if severity := _severity(tested, slope, is_weighted=tested.backward in weighted):
                 yield _claim(analysis, tested, slope, severity)
-
-
-def _recomputes(analysis: Analysis) -> Iterator[Claim]:
-    if any(analysis.incidents(HiddenWrite)):
-        return  # the write is the cause
-    names, found = (
-        analysis.names,
-        sorted(analysis.incidents(OtherRecompute), key=lambda pair: not pair[0].swapped),
-    )
-    for other, count in found:
-        message = "the checkpointed function gives other values when it is recomputed"
-        fix = "leave preserve_rng_state on; and bind a loop's variable, as in checkpoint(block, x)"
-        if other.swapped:
-            was, now = (
-                names.module(each.module) if each.module else f"`{names.leaf(each.index)}`"
-                for each in other.swapped
-            )
-            message = (
-                f"the checkpointed function ran {was} in forward, but {now} when it was recomputed"
-            )
-            fix = "a lambda reads its variable late: give checkpoint the module itself"
-        yield Claim(
-            KIND,
-            Severity.ERROR,
-            f"{message}, so the gradients are wrong",
-            site=other.site,
-            label="run again in backward",
-            fix=fix,
-            count=count,
-            marks=[(other.site, "its recompute differs")],
-        )
 
 
 def _severity(tested: TestedFunction, slope: Slope, *, is_weighted: bool) -> Severity | None:

@@ -152,6 +152,14 @@ class ModuleCall:
     parent: ModuleCall | None
 
 
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """One call of `torch.utils.checkpoint.checkpoint`."""
+
+    site: Site
+    is_reentrant: bool
+
+
 class Result(NamedTuple):
     """One of the several tensors that an operation such as `chunk` returns."""
 
@@ -182,7 +190,10 @@ class Op:
     leaf: int | None = None  # set on the stand-in for a leaf
     results: tuple[Result, ...] = ()  # all of them, if there are several; the first has its id
     result_ids: Mapping[int, int] | None = None  # by each of those tensors' `id`
+    overwrites: int | None = None  # the id of the operand whose tensor it changed in place
     operands: tuple[int, ...] = ()  # `parents` by the ids of `results`, if a parent has those
+    checkpoint: Checkpoint | None = None  # the reentrant one whose function ran it
+    returns: Checkpoint | None = None  # the reentrant one whose results it stands for
 
     @property
     def module(self) -> Module | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from graphscope._facts.flow import Cut, LeafSet, Module, Op, Shape
 from graphscope._facts.places import Place, Site
-from graphscope._facts.training import Leaf
+from graphscope._facts.training import Optimizer
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class NotInGraph(Incident):
 
     subject: Op | None = field(compare=False)
     root: Op | None = field(compare=False)
+    is_sibling: bool = False  # the output comes from another result of the same node
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,15 @@ class StepWithoutGradients(Incident):
 
 
 @dataclass(frozen=True)
+class WorkingCopiesHeld(Incident):
+    """The optimizer stepped on `copies`, whose gradients had been moved to the `originals`."""
+
+    optimizer: Optimizer
+    copies: LeafSet
+    originals: LeafSet
+
+
+@dataclass(frozen=True)
 class GraphCopiedIntoLeaf(Incident):
     """A value computed with `create_graph=True` was copied into a parameter."""
 
@@ -181,14 +191,31 @@ class StaleCast(Incident):
     callers: tuple[Place, ...]
 
 
+class RaiseReason(enum.Enum):
+    """What the text of an error from a node's backward says about its cause."""
+
+    NO_DERIVATIVE = enum.auto()
+    INVALID_GRADIENT = enum.auto()  # a custom backward returned the wrong number, or a wrong shape
+    UNKNOWN = enum.auto()
+
+
 @dataclass(frozen=True)
 class NodeRaised(Incident):
     """The backward of the operation at `site` raised; or, with no `op`, a hook there did."""
 
     backward: Site
-    inside: Site | None  # the custom backward
+    inside: Site | None  # the custom backward, or the hook
     error: str
+    reason: RaiseReason
     op: Op | None = field(compare=False)
+    is_inferred: bool = False  # the node was not seen to raise, and is the first that has not run
+
+
+@dataclass(frozen=True)
+class HookDropped(Incident):
+    """A write in place gave a view a new node. Its gradient hooks stayed on the old one."""
+
+    write: Op = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -196,15 +223,6 @@ class UnfinishedReduction(Incident):
     """DistributedDataParallel raised, still waiting for these leaves' gradients."""
 
     leaves: LeafSet
-
-
-@dataclass(frozen=True)
-class OtherRecompute(Incident):
-    """The function that is checkpointed at `site` gave other values when it was run again."""
-
-    module: Module | None = field(compare=False)  # that was running in forward
-    swapped: tuple[Leaf, Leaf] | None  # a weight of the forward's, and the one used in its place
-    apart: float = field(compare=False)
 
 
 # Layers that ran in the wrong one of `train()` and `eval()`, or may have.

@@ -78,7 +78,7 @@ class ColumnFacts:
 
 @dataclass(frozen=True)
 class NotProbabilities(Incident):
-    """`binary_cross_entropy` ended the program, as its input was outside 0 to 1."""
+    """`binary_cross_entropy` was given values outside 0 to 1, which ends the program."""
 
     source: Op | None = field(compare=False)
 
@@ -90,6 +90,26 @@ def are_crossed(first: Shape, second: Shape) -> bool:
         return False
     short, long = sorted((tuple(first), tuple(second)), key=len)
     return long != (1,) * (len(long) - len(short)) + short
+
+
+@dataclass
+class LostTurns:
+    """A line made a loss in several turns of a loop, and some of those were not differentiated."""
+
+    first: Op  # of those
+    lost: int
+    turns: int
+    steps: int = 0  # in a row, of those that were examined
+    # Whether the program read their values, and may have chosen by those in every step.
+    takes_smallest: bool = True
+    takes_largest: bool = True
+
+
+@dataclass
+class TurnFacts:
+    """By the loss's line, for as long as it lasts. The detector `Turns` writes it."""
+
+    lost: dict[Site, LostTurns] = field(default_factory=dict)
 
 
 # The addends of each loss.

@@ -67,6 +67,7 @@ LOSSES = Trait()  # it compares an output with its target
 TAKES_LOGITS, TAKES_LOG_PROBABILITIES = Trait(LOSSES), Trait(LOSSES)
 DISTANCES = Trait(LOSSES)  # element by element
 
+EXPLICIT_CUTS = named("detach data tensor as_tensor asarray new_tensor deepcopy")
 FUSED_ATTENTION = "scaled_dot_product_attention"
 ATTENTION_LAYER = "multi_head_attention_forward"
 

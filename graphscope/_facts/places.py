@@ -32,7 +32,8 @@ class Site(NamedTuple):
 
     place: Place
     torch_frame: Place | None = None  # the line of torch that acted on its behalf
-    caller: Place | None = None  # the user's line that led there, if `place` is installed code
+    # The user's line that led there, if `place` is installed code or only forwards its arguments.
+    caller: Place | None = None
 
     @property
     def via(self) -> str:

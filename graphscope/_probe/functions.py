@@ -18,7 +18,7 @@ from graphscope._probe.isolation import Copier, FakeCtx, Unsafe, isolated, names
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.intercept import compat
-from graphscope._record.intercept.frames import stack
+from graphscope._record.intercept.frames import Owner, owner_of, stack
 from graphscope._record.intercept.tensors import is_plain
 from graphscope._record.intercept.variables import local_variables
 from graphscope._record.state.shared import State
@@ -46,7 +46,13 @@ class Functions(Detector):
             return
         forwards = _forwards(torch.autograd.Function)
         frame = next((f for f in stack(event.invocation.frame) if f.f_code in forwards), None)
-        if frame and frame.f_code not in self._arguments and frame.f_code not in self._tested:
+        is_own = frame and owner_of(frame.f_code.co_filename) is not Owner.TORCH
+        if (
+            frame
+            and is_own
+            and frame.f_code not in self._arguments
+            and frame.f_code not in self._tested
+        ):
             with compat.unobserved():
                 self._arguments[frame.f_code] = _copy_arguments(frame)
 

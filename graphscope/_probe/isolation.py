@@ -100,6 +100,8 @@ class Copier:
 
     def _function(self, original: Any) -> Any:
         function = inspect.unwrap(original)  # once_differentiable, custom_bwd and their like
+        if not inspect.isfunction(function):
+            raise Unsafe(f"it uses a {type(function).__name__}, which cannot be copied")
         names = names_in(function.__code__)
         if stateful := next(filter(_STATEFUL.search, sorted(names)), None):
             raise Unsafe(f"it uses `{stateful}`")

@@ -135,9 +135,15 @@ def _running_module(event: events.OpInspected) -> nn.Module | None:
 
 
 def _keeps_statistics(event: events.OpInspected) -> bool:
+    """Whether the module has a buffer, or another plain tensor, that could hold this statistic."""
     module = _running_module(event)
-    names = [*compat.own_buffers(module), *vars(module)] if module is not None else []
-    return any("running" in name or "moving" in name for name in names)
+    if module is None:
+        return False
+    held = [*compat.own_buffers(module).values(), *dict(compat.plain_attributes(module)).values()]
+    return any(
+        type(each) is Tensor and each.is_floating_point() and each.numel() == event.output.numel()
+        for each in held
+    )
 
 
 # What happens to the data before it reaches the graph, where no gradient can follow it.

@@ -112,7 +112,7 @@ class Replay(Dag[Op]):
             self.op_of[node],
         )
         note = self.notes.get(op) if op else None
-        if name == "CheckpointFunction" or (note and note.hooked):
+        if name == compat.CHECKPOINT or (note and note.hooked):
             return HOOKED
         if SAVES not in node.metadata and name != "CopySlices" and any(compat.unpack_hooks(node)):
             return HOOKED

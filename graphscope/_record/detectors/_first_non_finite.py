@@ -84,13 +84,18 @@ def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFinite
     first = min(non_finite, key=lambda op: op.id, default=root)
     # Values that nothing saved lie between it and the last finite ones. One of those may be it.
     between = _back_to_finite(first, ops, levels)
-    unknown = [op for op in between if op.id in singular]
+    unknown = [op for op in between if op.id in singular and not _divides_by_a_number(op)]
     if not unknown and levels.get(first.id) == _INFINITE:  # any arithmetic can overflow float16
         unknown = [
             op for op in between if op.dtype == "float16" and op.name not in operations.SELECTS
         ]
     first = max(unknown, key=lambda op: op.id, default=first)
     return NonFiniteOrigin(OriginKind.FORWARD, first.site, first, levels.get(first.id, _FINITE))
+
+
+def _divides_by_a_number(op: Op) -> bool:
+    """As by the number of accumulation steps, which only passes a NaN on."""
+    return op.name in operations.DIVIDES and len(op.parents) == 1
 
 
 def _read_slots(maker: dict[Node, Op], key: object) -> Iterator[_Value]:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 
+from graphscope._facts.checkpoints import LatestRecompute, OtherRecompute
 from graphscope._facts.flow import BEFORE_THE_TRACE, CutKind, Op
 from graphscope._facts.graph import walk
 from graphscope._facts.incidents import (
@@ -39,13 +40,15 @@ class Failures(Detector):
     doing = "examining a backward that failed"
     writes = (FreedGraph, NoGraph, NotInGraph, NodeRaised)
     _freed: tuple[Site, Op] | None = None  # the last backward to free a graph, and its loss
-    _entered: tuple[Op, Site | None] | None = None  # the last node that began, of those watched
+    _entered: tuple[Op, Site | None] | None = None  # the node that is running, if it is watched
 
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
         """A backward that torch lacks raises the first time, so only new lines are watched."""
         if event.is_new:
-            self.hook_before(event.node, functools.partial(self._enter, event.op, None))
+            for node in nodes.own_nodes(event.node, self.state.key):
+                self.hook_before(node, functools.partial(self._enter, event.op, None))
+                self.hook(node, self._leave)
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
@@ -62,6 +65,7 @@ class Failures(Detector):
     def before(self, event: events.BeforeBackward) -> None:
         """Afterwards, what this very backward has freed could not be told from the rest."""
         this, self._entered = event.backward, None
+        self.facts.section(LatestRecompute).raised = False
         if (
             this.root.oldest_op_id < self.state.clock.last_free
             or this.root.oldest_op_id == BEFORE_THE_TRACE
@@ -82,14 +86,21 @@ class Failures(Detector):
             or errors.MODIFIED in message
         ):
             return
-        if errors.FREED in message:
+        latest = self.facts.section(LatestRecompute)
+        if errors.RECOMPUTE_DIFFERS.search(message) or (latest.raised and latest.difference):
+            what = type(error).__name__
+            other = OtherRecompute(
+                latest.checkpoint or this.site, latest.difference, latest.leaves, what, this.site
+            )
+            self.report(other, this.root)
+        elif errors.FREED in message:
             self._was_freed(this)
         elif errors.NO_GRAD_FN in message:
             end = next((op for op in this.ends if not op or not op.leaves), None)
             self.report(NoGraph(this.site, end), this.root)
         elif errors.NOT_IN_GRAPH.search(message):
-            subject = self._missing_input(this)
-            self.report(NotInGraph(this.site, subject, this.root), subject, this.root)
+            query = self._missing_input(this)
+            self.report(query, query.subject, this.root)
         else:
             self._raised(this, error)
 
@@ -100,14 +111,33 @@ class Failures(Detector):
             for frame, line in traceback.walk_tb(error.__traceback__)
         ]
         written = next(filter(None, reversed(inner)), None)  # a hook, or a custom backward
+        reason, is_inferred = errors.raise_reason(str(error)), not (op or written)
         if written and not backward:
             op = None
-        if op or written:
-            what = self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error))
-            inside = Site(written) if written else backward
-            self.report(
-                NodeRaised(op.site if op else inside, this.site, inside, what, op), op, this.root
-            )
+        elif is_inferred:
+            op = self._first_not_run(this)
+        inside = Site(written) if written else backward
+        raised = NodeRaised(
+            op.site if op else inside,
+            this.site,
+            inside,
+            self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error)),
+            reason,
+            op,
+            is_inferred=is_inferred and op is not None,
+        )
+        self.report(raised, op, this.root)
+
+    def _first_not_run(self, this: Backward) -> Op | None:
+        """Backward runs the latest node first, and frees what each one saved once it has run."""
+        if not (this.frees and self.state.may_read_slots()):
+            return None
+        waiting = (
+            op
+            for node, op, _ in this.walk(self.state.key)
+            if op and (nodes.name_of(node) == "NotImplemented" or any(compat.saved_values(node)))
+        )
+        return max(waiting, key=lambda op: op.id, default=None)
 
     def _freed_entries(self, this: Backward) -> list[tuple[Op | None, Op | None]]:
         """The values that lead into a part of the graph that is freed, each with its use."""
@@ -151,13 +181,17 @@ class Failures(Detector):
         users = (op for op in graph.ancestors([loss]) if shared.id in op.parents)
         return min(users, key=lambda op: op.id, default=None)
 
-    def _missing_input(self, this: Backward) -> Op | None:
+    def _missing_input(self, this: Backward) -> NotInGraph:
         reached = set(walk(this.nodes, nodes.inputs))
+        edges = {edge for node in reached for edge in nodes.pin(node)}
+        edges |= {(nodes.node_of(output), output.output_nr) for output in this.outputs}
         for tensor, op in this.inputs:
             node = nodes.node_of(tensor)
             if not op or not (op.leaves & this.root.leaves if node is None else node in reached):
-                return op
-        return None
+                return NotInGraph(this.site, op, this.root)
+            if node is not None and (node, tensor.output_nr) not in edges:
+                return NotInGraph(this.site, op, this.root, is_sibling=True)
+        return NotInGraph(this.site, None, this.root)
 
 
 class Refusals(Detector):

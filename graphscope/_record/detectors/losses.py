@@ -76,6 +76,16 @@ class LossInputs(Detector):
             if losses.are_crossed(*pair):
                 self._own.crossed[site] = pair
 
+    @on(events.FirstCalled, ["binary_cross_entropy"])
+    def called(self, event: events.FirstCalled) -> None:
+        """On CUDA a bad input is a device-side assert, after which nothing can be read."""
+        scores, source = event.operands[0], event.sources[0]
+        if scores.is_cpu or (source and source.name in operations.GIVES_PROBABILITIES):
+            return
+        low, high = norms.resolve(norms.extremes(scores)) or (None, None)
+        if low is not None and high is not None and (low < 0 or high > 1):
+            self.report(NotProbabilities(event.invocation.call.site, source), source)
+
     @on(events.Refused)
     def refused(self, event: events.Refused) -> None:
         if isinstance(event.error, RuntimeError) and errors.NOT_PROBABILITIES in str(event.error):

@@ -162,16 +162,37 @@ class NonFiniteValues(Detector):
     def _begin(self, loss: Loss, found: NonFiniteOrigin | None, afresh: bool, _: Numbers) -> None:
         if afresh:
             self._origins, self._bad_loss, self._arrived = {}, None, 0
-        ahead, self._ahead, root = self._ahead, [], loss.root
-        for origin in (*filter(None, [found]), *ahead):
-            is_behind = (
-                origin.op and origin.op.id >= root.oldest_op_id and origin.op.leaves & root.leaves
-            )
-            if is_behind:
-                self._origins.setdefault(origin.stage, origin)
+        for origin in self._take_origins(loss.root, found):
+            self._origins.setdefault(origin.stage, origin)
         if badness(loss.value):
             self._bad_loss = self._bad_loss or loss
             self.read_eagerly()
+
+    def _take_origins(self, root: Op, found: NonFiniteOrigin | None) -> list[NonFiniteOrigin]:
+        """Those that lie behind this value, of all that were noted since the last backward."""
+        noted, self._ahead = [*filter(None, [found]), *self._ahead], []
+        return [
+            origin
+            for origin in noted
+            if origin.op and origin.op.id >= root.oldest_op_id and origin.op.leaves & root.leaves
+        ]
+
+    @on(events.BeforeInnerBackward)
+    def before_inner(self, event: events.BeforeInnerBackward) -> None:
+        """The outer graph shows a reentrant checkpoint as one node, and this shows its inside."""
+        inner, found = event.backward, None
+        if badness(inner.loss.value) and any(
+            map(badness, norms.resolve(norms.norms(inner.outputs)))
+        ):
+            found = first_non_finite(self.state, inner.root, inner.outputs)
+
+        def keep_earliest(_: Numbers) -> None:
+            for origin in self._take_origins(inner.root, found):
+                known = self._origins.setdefault(origin.stage, origin)
+                if known.op and origin.op and origin.op.id < known.op.id:
+                    self._origins[origin.stage] = origin
+
+        self.later([], keep_earliest)
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:

@@ -36,6 +36,11 @@ class Overwrites(Detector):
         if this.root.oldest_op_id <= self.state.writes.last_unchecked:
             this.notes[self] = self._hidden_writes(this)
 
+    @on(events.BeforeInnerBackward)
+    def before_inner(self, event: events.BeforeInnerBackward) -> None:
+        if event.backward.root.id <= self.state.writes.last_unchecked:
+            event.outer.notes.setdefault(self, []).extend(self._hidden_writes(event.backward))
+
     @on(events.AfterBackward)
     def after(self, event: events.AfterBackward) -> None:
         for write in event.backward.notes.get(self, ()) if event.backward else ():
@@ -119,7 +124,7 @@ class Overwrites(Detector):
                         yield record, tensors.shape_of(value), write
                     break
         for save in node.metadata.get(SAVES, ()):
-            if unchecked := _unchecked_write(save, op):
+            if unchecked := _unchecked_write(save, op, started):
                 yield save.record, save.shape, unchecked
 
 
@@ -163,10 +168,10 @@ def _slot_memory(records: Records, node: Node, shape: Shape, version: int) -> St
     return max(filter(None, fitting), key=lambda record: record.written, default=None)
 
 
-def _unchecked_write(save: Save, op: Op) -> Unchecked | None:
+def _unchecked_write(save: Save, op: Op, started: int) -> Unchecked | None:
     """A write that changed what was saved through hooks."""
     for write in save.record.unchecked:
-        if write.time < op.id or write.write.op == op.id:
+        if write.time < max(op.id, started) or write.write.op == op.id:
             continue
         if save.checked and write.bypass is not Bypass.DATA:
             continue

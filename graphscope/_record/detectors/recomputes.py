@@ -1,127 +1,97 @@
-"""Whether a checkpointed function computes the same again as it did in forward."""
+"""Whether a checkpointed function computes the same values again as it did in forward."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
-from collections.abc import Sequence
-from types import FrameType
-from typing import NamedTuple
+import weakref
+from collections import deque
 
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Module
-from graphscope._facts.incidents import OtherRecompute
-from graphscope._facts.places import Site
-from graphscope._facts.stats import distance
-from graphscope._facts.training import Leaf
+from graphscope._facts.checkpoints import LatestRecompute, OtherRecompute
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat, patches, summaries
-from graphscope._record.intercept.summaries import PendingStats
+from graphscope._record.intercept import compat, norms, samples
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
-_BACKWARDS = 2  # that are examined: a fault of this kind is in every one
-_MAX_TENSORS = 2000
+# Of the larger norm. Kernels that are not deterministic stay far below it, even in bfloat16.
+_APART = 0.1
+# Outside full steps, only so many of the tensors that one checkpoint saved last are compared.
+# A difference spreads to all that is computed after it.
+_LAST_SAVED = 3
 
 
-class _Original(NamedTuple):
-    """A tensor as the forward pass had it."""
-
-    summary: PendingStats
-    checkpoint: Site
-    module: Module | None
-    leaf: Leaf | None  # whose memory it is
-
-
-class Recomputes(Detector):
-    """Compares the sketches of what the first checkpoints save, or return, in the two passes."""
+class RecomputedValues(Detector):
+    """Compares a sample of what each checkpoint saves, or returns, between its two runs."""
 
     doing = "comparing a recompute with its forward"
     writes = (OtherRecompute,)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._originals: dict[int, _Original] = {}  # by the id of what checkpoint packed
-        self._count = 0
-        self._patch = contextlib.ExitStack()
-
-    def _original(
-        self, tensor: Tensor, checkpoint: Site | None, frame: FrameType | None
-    ) -> _Original | None:
-        self._count += 1
-        summary = summaries.summarise(tensor, sketched=True) if checkpoint else None
-        module = self.state.running_module(frame) if frame else None
-        return summary and checkpoint and _Original(summary, checkpoint, module, self._leaf(tensor))
-
-    @property
-    def _is_due(self) -> bool:
-        return self.facts.clock.backwards < _BACKWARDS and self._count < _MAX_TENSORS
-
-    def _leaf(self, tensor: Tensor) -> Leaf | None:
-        record = self.state.storage_record(tensor)
-        return record.leaf if record and record.leaf and record.leaf.is_parameter else None
+        # By what torch keeps in place of the tensors, so that the samples die with the graph.
+        self._forward: weakref.WeakKeyDictionary[object, list[Tensor | None]]
+        self._forward = weakref.WeakKeyDictionary()
+        self._recent: deque[weakref.ref[object]] = deque()  # of the checkpoint that is running
+        self._checkpoint: object = None
+        self._reported: tuple[OtherRecompute, int] | None = None  # once for each backward
 
     @on(events.CheckpointPacked)
     def packed(self, event: events.CheckpointPacked) -> None:
         # What else is saved may be a workspace, or statistics that the recompute has updated.
-        if self._is_due and (event.tensor.requires_grad or event.name in operations.DROPOUTS):
-            frame = sys._getframe(1)
-            call = self.state.frames.checkpoint_call(frame)
-            if original := self._original(event.tensor, call, frame):
-                self._originals[id(event.packed)] = original
-                return
-        self._originals.pop(id(event.packed), None)
+        is_value = event.tensor.requires_grad or event.name in operations.DROPOUTS
+        if not is_value or isinstance(event.packed, Tensor):
+            return
+        self._forward[event.packed] = [_sample(event.tensor)]
+        if event.checkpoint is not self._checkpoint:
+            self._checkpoint, self._recent = event.checkpoint, deque()
+        self._recent.append(weakref.ref(event.packed))
+        if len(self._recent) > _LAST_SAVED:
+            earlier = self._recent.popleft()()
+            if earlier and not self.state.schedule.is_full:
+                self._forward.pop(earlier, None)
 
     @on(events.CheckpointUnpacked)
     def unpacked(self, event: events.CheckpointUnpacked) -> None:
-        if original := self._originals.pop(id(event.packed), None):
-            self._compare(original, event.tensor)
+        if not isinstance(event.packed, Tensor):
+            self._compare(self._forward.pop(event.packed, []), [event.tensor])
 
-    @on(events.NodeAdopted, ["CheckpointFunction"])
-    def returned(self, event: events.NodeAdopted) -> None:
-        """A reentrant one saves nothing. It hands its new result to a backward of its own."""
-        is_sole = len(compat.gradients_expected_by(event.node)) == 1
-        if (
-            self._is_due
-            and is_sole
-            and (original := self._original(event.output, event.op.site, None))
-        ):
-            self.hook_before(event.node, functools.partial(self._await_backward, original))
-            self.hook(event.node, lambda *_: self._patch.close())
+    @on(events.CheckpointReturned)
+    def returned(self, event: events.CheckpointReturned) -> None:
+        if event.is_recompute:
+            self._compare(self._forward.get(event.call, []), event.outputs)
+        else:
+            self._forward[event.call] = list(map(_sample, event.outputs))
 
-    def _await_backward(self, original: _Original, _: object) -> None:
-        def begins(outputs: Sequence[Tensor]) -> None:
-            self._patch.close()
-            self._compare(original, outputs[0])
-
-        self._patch.enter_context(patches.watch_backward(begins=self.guarded(begins)))
-
-    def _compare(self, original: _Original, tensor: Tensor) -> None:
-        first, checkpoint, module, leaf = original
-        again, other = summaries.summarise(tensor, sketched=True), self._leaf(tensor)
+    def _compare(self, forward: list[Tensor | None], recomputed: list[Tensor]) -> None:
+        latest = self.facts.section(LatestRecompute)
+        incident = OtherRecompute(latest.checkpoint, latest.difference, latest.leaves)
+        step = self.facts.clock.backwards
 
         def came(numbers: Numbers) -> None:
-            assert again is not None
-            one, two = (
-                first.stats(numbers[: len(first.numbers)]),
-                again.stats(numbers[len(first.numbers) :]),
-            )
-            if (apart := distance(one, two)) > 0.1:
-                swapped = (leaf, other) if leaf and other and leaf is not other else None
-                self.report(OtherRecompute(checkpoint.plain, module, swapped, apart))
+            apart, *sizes = (number or 0.0 for number in numbers)
+            is_new = (incident, step) != self._reported
+            if incident.site and is_new and apart > _APART * max(sizes):
+                self._reported = incident, step
+                self.report(incident)
 
-        if again:
-            self.later([*first.numbers, *again.numbers], came)
-
-    @on(events.BackwardFailed)
-    def failed(self, event: events.BackwardFailed) -> None:
-        self._patch.close()
+        for was, tensor in zip(forward, recomputed, strict=False):
+            now = None if was is None else _sample(tensor)
+            if was is not None and now is not None and was.shape == now.shape:
+                with compat.unobserved():
+                    sizes = [vector_norm(each) for each in (was - now, was, now)]
+                self.later(list(map(norms.number, sizes)), came)
 
     def release(self) -> None:
         super().release()
-        self._patch.close()
-        self._originals.clear()
+        self._forward.clear()
+
+
+def _sample(tensor: Tensor) -> Tensor | None:
+    with compat.no_dispatch():
+        sample = samples.spread(tensor)
+        if sample is None or sample.is_complex() or sample.is_quantized:
+            return None
+        return sample.float().nan_to_num(0.0, 0.0, 0.0)  # which makes a copy

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.data import dataloader
 
 Node: TypeAlias = Any  # autograd's nodes have no common class at run time
@@ -36,6 +36,8 @@ FOREACH = "_foreach_"
 MODULE_HOOK = "BackwardHookFunction"  # the node that calls a module's backward hooks
 REPLICATES = "Broadcast"  # DataParallel's: all its inputs, once for each device
 COMPILED = "CompiledFunction"  # the node of a compiled region
+CHECKPOINT = "CheckpointFunction"  # the node of a reentrant checkpoint
+CHECKPOINT_HOOKS = "_checkpoint_hook"  # in `torch.utils.checkpoint`, for any other
 # torch's own Functions that leave each row where it is, and that are there to call hooks.
 PASS_THROUGH = ("_DDPSink", MODULE_HOOK)
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
@@ -91,6 +93,16 @@ def is_transformed(tensor: Tensor) -> bool:
 
 def is_inside_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Node | None:
+    """The node whose backward this thread is in."""
+    return torch._C._current_autograd_node()
+
+
+def ends_recompute_early(error: BaseException) -> bool:
+    """torch raises this to itself once a recompute has made all that backward needs."""
+    return isinstance(error, checkpoint._StopRecomputationError)
 
 
 def autocast_may_cache() -> bool:
@@ -277,6 +289,12 @@ def gradients_expected_by(node: Node) -> list[Any]:
 
 def sequence_number_of(node: Node) -> int:
     return int(node._sequence_nr())
+
+
+def output_shape(node: Node) -> tuple[int, ...] | None:
+    """The shape of the first result of a node's operation. A nested tensor has none."""
+    results = node._input_metadata  # the inputs of a backward are the results of its forward
+    return tuple(results[0].shape) if results and not results[0].is_nested_tensor else None
 
 
 def pose_as_view(shadow: Any, base: object) -> None:

@@ -8,15 +8,23 @@ from typing import NamedTuple
 import torch
 
 from graphscope._facts.flow import Shape
-from graphscope._facts.incidents import RefusalKind
+from graphscope._facts.incidents import RaiseReason, RefusalKind
 
 FREED = "backward through the graph a second time"
 MODIFIED = "modified by an inplace operation"
 NO_GRAD_FN = "does not require grad and does not have a grad_fn"
 NOT_IN_GRAPH = re.compile("not have been used in the graph|does not require grad")
+RECOMPUTE_DIFFERS = re.compile(
+    "checkpoint: (A different number of tensors|Recomputed values|trying to save more tensors)"
+)
 NON_LEAF = "can't optimize a non-leaf Tensor"
 NOT_PROBABILITIES = "elements of input should be between 0 and 1"
 UNFINISHED_REDUCTION = "Expected to have finished reduction in the prior iteration"
+RAISE_REASONS = {
+    RaiseReason.NO_DERIVATIVE: r"derivative for .* is not implemented|must implement either the",
+    RaiseReason.INVALID_GRADIENT: r"returned an (invalid gradient|incorrect number of gradients)"
+    r"|returned a gradient different than None|expected Variable or None",
+}
 REFUSALS = {
     RefusalKind.LEAF_WRITE: r"leaf Variable that requires grad is being used in an in-place",
     RefusalKind.VIEW_WRITE: r"(is a view|view was created) .* modified inplace",
@@ -48,6 +56,11 @@ class StaleTensor(NamedTuple):
     dtype: torch.dtype | None
     was: int
     now: int
+
+
+def raise_reason(message: str) -> RaiseReason:
+    known = (reason for reason, pattern in RAISE_REASONS.items() if re.search(pattern, message))
+    return next(known, RaiseReason.UNKNOWN)
 
 
 def stale_tensor(message: str) -> StaleTensor | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import enum
 import functools
 import os
@@ -16,6 +17,7 @@ from typing import Any, TypeAlias
 import torch
 
 from graphscope._facts.places import Place, Site, is_installed
+from graphscope._source import forwarding
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = str(Path(__file__).parents[2]) + os.sep
@@ -85,6 +87,7 @@ class _Code:
         handler = code.co_name == "__torch_function__"
         self.owner = Owner.PLUMBING if handler else owner_of(code.co_filename)
         self.context = _context_of(code)
+        self.only_forwards = self.owner in (_USER, _LIBRARY) and forwarding.only_forwards(code)
         self.points: dict[int, Point] = {}
         self._by_place: dict[Place, Point] = {}
 
@@ -113,12 +116,13 @@ class Point:
     context: GradContext
     invoke: Callable[[Any, Any, Any], Any] | None = None
     own_call: CallSite | None = None  # the only one, if the line is the user's
-    calls: dict[_Stack, CallSite] = field(default_factory=dict)
+    calls: dict[Callers, CallSite] = field(default_factory=dict)
 
 
-# The innermost frames of torch, of a library, and of the user.
-_Stack: TypeAlias = tuple[Point | None, Point | None, Point | None]
-_ITSELF: _Stack = (None, None, None)
+# The innermost frames of torch, of a library, and of the user. A function of the user's that only
+# forwards its arguments counts as a library's.
+Callers: TypeAlias = tuple[Point | None, Point | None, Point | None]
+_ITSELF: Callers = (None, None, None)
 
 
 @dataclass(eq=False, slots=True)
@@ -148,6 +152,7 @@ class Frames:
         self.files_calling_torch: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
         self._by_text: dict[object, _Code] = {}
+        self._resumed: dict[FrameType, Callers] = {}
 
     def forget(self) -> None:
         """Let go of the trampolines, which hold the user's globals."""
@@ -175,7 +180,8 @@ class Frames:
         return code.points.get(frame.f_lasti) or code.add_point(frame)
 
     def call(self, frame: FrameType, point: Point) -> CallSite:
-        key = _ITSELF if point.owner is _USER else self._search(frame)
+        is_own = point.owner is _USER and not self._code(frame).only_forwards
+        key = _ITSELF if is_own else self.nearest_callers(frame)
         call = point.calls.get(key)
         if call is None:
             in_torch, in_library, user = key
@@ -192,21 +198,37 @@ class Frames:
     def site(self, frame: FrameType) -> Site:
         return self.call(frame, self.point(frame)).site
 
-    def _search(self, start: FrameType) -> _Stack:
-        codes = self._codes
+    def nearest_callers(self, start: FrameType) -> Callers:
+        codes, resumed = self._codes, self._resumed
         in_torch = in_library = None
         frame: FrameType | None = start
         while frame is not None:
-            owner = (codes.get(id(frame.f_code)) or self._code(frame)).owner
-            if owner is _USER:
+            code = codes.get(id(frame.f_code)) or self._code(frame)
+            owner = code.owner
+            if code.only_forwards and frame.f_back and self._code(frame.f_back).owner is owner:
+                if owner is _USER:
+                    in_library = in_library or self.point(frame)
+            elif owner is _USER:
                 break
-            if in_library is None:
+            elif resumed and frame in resumed:
+                _, library, user = resumed[frame]
+                return in_torch, in_library or library, user
+            elif in_library is None:
                 if owner is _LIBRARY:
                     in_library = self.point(frame)
                 elif owner is _IN_TORCH and in_torch is None:
                     in_torch = self.point(frame)
             frame = frame.f_back
         return in_torch, in_library, self.point(frame) if frame else None
+
+    @contextlib.contextmanager
+    def resuming(self, frame: FrameType, callers: Callers) -> Iterator[None]:
+        """Treat a frame as if these had called it: a recompute has the callers of its forward."""
+        self._resumed[frame] = callers
+        try:
+            yield
+        finally:
+            del self._resumed[frame]
 
     def checkpoint_call(self, start: FrameType) -> Site | None:
         """The line that called `checkpoint`, if this frame runs inside that."""

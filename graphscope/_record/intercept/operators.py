@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from graphscope._facts import operations
-from graphscope._record.intercept import compat
+from graphscope._record.intercept import compat, tensors
 from graphscope._record.intercept.frames import CallSite
 
 # Properties that compute something. Every other one is metadata, as are these methods.
@@ -45,6 +45,9 @@ class Operands(enum.Enum):
     FIRST = enum.auto()  # x.type_as(y)
     REST = enum.auto()  # x.new_zeros(...)
     PAIRED = enum.auto()  # each result has its own
+
+
+_FIRST, _REST = Operands.FIRST, Operands.REST  # an enum's attributes are slow to read
 
 
 class CallType(enum.Enum):
@@ -139,6 +142,13 @@ class Invocation:
     frame: FrameType
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def operands(self) -> list[torch.Tensor]:
+        """The tensors whose values shape the result."""
+        found, rule = tensors.gather(self.args), self.operator.operands
+        if self.kwargs:
+            found += tensors.gather(self.kwargs.values())
+        return found[:1] if rule is _FIRST else found[1:] if rule is _REST else found
 
 
 @dataclass(slots=True)

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
+import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphscope._facts import gaps
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import CutKind, LeafSet, Op, union
-from graphscope._facts.graph import Saved
+from graphscope._facts.flow import NOTHING_DETACHED, Checkpoint, CutKind, LeafSet, Op, merge, union
+from graphscope._facts.graph import Saved, walk
 from graphscope._facts.training import Accumulation, Leaf
 from graphscope._record import events
 from graphscope._record.events import Backward
 from graphscope._record.identify import scan_variables
 from graphscope._record.intercept import compat, nodes, samples, tensors
+from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.intercept.operators import Invocation, Observation, Raised
+from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.meters import GradMeter
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.pack_hooks import SAVES
@@ -40,6 +46,7 @@ class Backwards:
         self._meter = meter
         self._failed = failed
         self._structures = 0  # of losses, so far
+        self._running: list[Backward] = []  # several if threads train side by side
 
     def observe(
         self, invocation: Invocation, ready: Callable[[FrameType], None] | None = None
@@ -51,6 +58,7 @@ class Backwards:
             this = self._describe(invocation)
         try:
             with state.guard.lock:
+                self._running.append(this)
                 self._begin(this, invocation)
             if ready:
                 state.scalars.flush()
@@ -58,6 +66,7 @@ class Backwards:
             result = yield
         finally:
             with state.guard.lock:
+                self._running[:] = [each for each in self._running if each is not this]
                 clock.backward_returns()
                 state.requests.backward_returned(this.root.leaves)
         with state.guard.lock:
@@ -102,7 +111,7 @@ class Backwards:
     def _begin(self, this: Backward, invocation: Invocation) -> None:
         state, root = self._state, this.root
         self._paths.asked_about |= union(op.leaves for _, op in this.inputs if op)
-        state.flow.differentiated(root)
+        state.flow.mark_cuts_upstream_of_loss(root)
         state.optimizers.settle()
         if state.log.backward_begins([end for end in this.ends if end], is_loss=this.accumulates):
             self._structures += 1
@@ -115,6 +124,31 @@ class Backwards:
             self._compare_shared(this)
         self._meter.loss(this)
         state.bus.emit(events.BeforeBackward(this))
+
+    def begin_inner(self, results: list[Tensor], checkpoint: Checkpoint) -> None:
+        """A reentrant checkpoint has recomputed these, and is about to differentiate them."""
+        state, flow = self._state, self._state.flow
+        ends = [flow.source(result, checkpoint.site) for result in results]
+        op = flow.op_of(compat.running_node())
+        if op is None or not any(ends):
+            return
+        # The checkpoint's node now only hands on its results, which lead to its inputs.
+        op.parents, op.operands = tuple(end.id for end in ends if end), ()
+        op.returns = checkpoint
+        root = replace(op, leaves=0, detached_leaves=NOTHING_DETACHED)
+        for end in filter(None, ends):
+            root.leaves |= end.leaves
+            root.detached_leaves = merge(root.detached_leaves, end.detached_leaves)
+        # The cuts that lie before the checkpoint were counted when the outer backward began.
+        before = op.detached_leaves
+        inner = {c: m for c, m in root.detached_leaves.items() if m & ~before.get(c, 0)}
+        flow.mark_cuts_upstream_of_loss(replace(root, detached_leaves=inner))
+        running = reversed(self._running)
+        outer = next((each for each in running if each.root.leaves & op.leaves), self._running[-1])
+        found = [node for result in results if (node := nodes.node_of(result)) is not None]
+        this = replace(outer, root=root, outputs=results, ends=ends, nodes=found, notes={})
+        state.log.inner_backward_begins()
+        state.bus.emit(events.BeforeInnerBackward(this, outer))
 
     def _saved(self, this: Backward) -> dict[int, list[Saved]]:
         """What each operation keeps for backward, for the full picture."""
@@ -156,6 +190,8 @@ class Backwards:
             accumulation = Accumulation(this.site, filled, frozenset(this.detached_terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()
+            if this.creates_graph:
+                self._record_gradients(this, _accumulated(this))
         else:
             self._record_gradients(this, result)
         if not this.is_full and (this.accumulates or this.creates_graph):
@@ -166,13 +202,15 @@ class Backwards:
         state.clock.backward_succeeded(full=this.is_full, frees=this.frees)
 
     def _fail(self, this: Backward, error: BaseException) -> None:
-        self._arrivals(this.root.leaves)
+        self._arrivals(this.root.leaves if self._state.clock.running else -1)
         self._paths.had_path |= this.root.leaves
         self._state.clock.backward_failed()
+        this.nodes[:0] = _inner_roots(error)
+        this.notes.pop(nodes.by_op, None)
         self._state.bus.emit(events.BackwardFailed(this, error))
 
-    def _record_gradients(self, this: Backward, gradients: tuple[Tensor | None, ...]) -> None:
-        """The results of `autograd.grad` are values like any other."""
+    def _record_gradients(self, this: Backward, gradients: Iterable[Tensor | None]) -> None:
+        """The results of `autograd.grad`, and a `.grad` with a graph, are values like any other."""
         flow, cut = self._state.flow, self._state.facts.flow.cut
         for gradient in gradients:
             if gradient is None:
@@ -208,6 +246,24 @@ class Backwards:
                 state.facts.gap(gaps.UNSEEN_BACKWARD)
                 self._meter.arrived(arrivals, accumulates=True)
                 state.bus.emit(events.AfterBackward(None, filled))
+
+
+def _accumulated(this: Backward) -> list[Tensor | None]:
+    """The `.grad` of each leaf that a backward has reached."""
+    reached = walk(this.nodes, nodes.edges)
+    return [node.variable.grad for node in reached if type(node) is compat.AccumulateGrad]
+
+
+def _inner_roots(error: BaseException) -> Iterator[Node]:
+    """Where the backward passes began that this error came out of, such as a checkpoint's own."""
+    backward = inspect.unwrap(torch.autograd.backward).__code__
+    calls = [
+        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is backward
+    ]
+    for frame in reversed(calls[1:]):
+        for root in tensors.gather([local_variables(frame).get("tensors")]):
+            if (node := nodes.node_of(root)) is not None:
+                yield node
 
 
 def _inputs(invocation: Invocation) -> list[Tensor]:

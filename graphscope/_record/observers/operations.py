@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
-from graphscope._facts.incidents import Bypass
+from graphscope._facts.incidents import Bypass, HookDropped
 from graphscope._record import events
 from graphscope._record.intercept import compat, nodes, norms, tensors
 from graphscope._record.intercept.frames import NEVER, GradContext
@@ -24,7 +24,7 @@ from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
 
 # An enum's attributes are slow to read.
-_ALL, _PAIRED, _PLAIN = Operands.ALL, Operands.PAIRED, GradContext.NONE
+_PAIRED, _PLAIN = Operands.PAIRED, GradContext.NONE
 _MAX_VARIANTS = 256  # of one line, such as that of a sum over whichever experts were chosen
 _SAMPLERS = {"normal", "bernoulli", "poisson"}
 
@@ -49,6 +49,7 @@ class Operations:
         self._facts = state.facts
         self._bus = state.bus
         self._computed = state.bus.names_wanted(events.Computed)
+        self._first_called = state.bus.names_wanted(events.FirstCalled)
         self._wants_all = state.bus.wants(events.OpRecorded)
         self._clock = state.clock
         self._log = state.log
@@ -105,14 +106,12 @@ class Operations:
             self._in_context(invocation)
         elif self._flat_views.pending:
             self._flat_views.match()
-        operands = tensors.gather(invocation.args)
-        if invocation.kwargs:
-            operands += tensors.gather(invocation.kwargs.values())
-        if (operand_rule := operator.operands) is not _ALL and operand_rule is not _PAIRED:
-            operands = operands[:1] if operand_rule is Operands.FIRST else operands[1:]
+        operands, operand_rule = invocation.operands(), operator.operands
         source_of = self._flow.source
         sources = [source_of(operand, site) for operand in operands]
         versions = tensors.versions(operands)
+        if not invocation.call.met and operator.name in self._first_called:
+            self._bus.emit(events.FirstCalled(invocation, operands, sources), operator.name)
 
         scope = before = None
         in_function = False
@@ -128,6 +127,9 @@ class Operations:
             self._in_place.before(
                 invocation, tensors.gather(invocation.args[:1]) if many else operands[:1]
             )
+
+        may_write = operands and (operator.in_place or invocation.kwargs.get("inplace"))
+        drops_hook = may_write and _is_hooked_view(operands[0])
 
         if scope is None:
             result = yield
@@ -158,6 +160,8 @@ class Operations:
                     self._leaves.moved(weight, leaf)
         if operator.name == "data" and (record := self._storages.of(result)):
             record.bypass = Bypass.DATA
+        if drops_hook and op and op.leaves:
+            self._facts.count(HookDropped(site, op))
         for tensor in written:
             self._in_place.wrote(invocation, tensor, op, before, in_function=in_function)
         if operator.name in self._computed:
@@ -229,6 +233,9 @@ class Operations:
         for op, outputs in ((graph_op, on_graph), (off_graph_op, off_graph)):
             if op and len(outputs) > 1:
                 self._flow.note_results(op, outputs)
+            if op and done.written:
+                numbered = zip(op.operands or op.parents, operands, strict=False)
+                op.overwrites = next((n for n, each in numbered if each is outputs[0]), None)
             if op and self._wants_all:
                 made = new_nodes if op is graph_op else [None] * len(outputs)
                 self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, made))
@@ -325,6 +332,10 @@ class Operations:
 def _takes_only_the_shape(sampler: Invocation) -> bool:
     """As `torch.bernoulli(x, p=0.5)` does."""
     return sampler.operator.name == "bernoulli" and (len(sampler.args) > 1 or "p" in sampler.kwargs)
+
+
+def _is_hooked_view(tensor: Tensor) -> bool:
+    return compat.base_of(tensor) is not None and compat.has_hooks(tensor)
 
 
 def _among(tensor: Tensor, others: Sequence[Tensor]) -> bool:

@@ -19,7 +19,6 @@ from graphscope._record.intercept.variables import local_variables
 
 _MAX_OPEN_FUNCTIONS = 256
 _NO_RSAMPLE = ("Bernoulli", "Binomial", "Poisson", "Geometric", "VonMises", "MixtureSameFamily")
-_EXPLICIT_CUTS = operations.named("detach data tensor as_tensor asarray new_tensor deepcopy")
 # How a sample meets its own distribution in a log-probability or a straight-through estimator.
 _SCORES = operations.named("""
     sub rsub mul where xlogy binary_cross_entropy binary_cross_entropy_with_logits
@@ -110,7 +109,7 @@ class Cuts:
             site, name, _ = self.function_call(invocation, now)
             kind = CutKind.COMPILED if name == compat.COMPILED else CutKind.FUNCTION
             return self._cut(kind, name, site, invocation)
-        if name in _EXPLICIT_CUTS or invocation.operator.call_type is CallType.ESCAPE:
+        if name in operations.EXPLICIT_CUTS or invocation.operator.call_type is CallType.ESCAPE:
             return self._cut(CutKind.EXPLICIT, name, site, invocation)
         if torch.is_inference_mode_enabled():
             return self._cut(CutKind.INFERENCE, "inference_mode", site, invocation)

@@ -92,6 +92,8 @@ class Escapes:
         if not values and not untracked:
             return []
         borrowed = [t for t in untracked if (s := storage_of(t)) is not None and not s.resizable()]
+        if not (values or borrowed) and all(map(self._flow.is_recorded_data, untracked)):
+            return []  # the operations that made them were recorded, so the source can add nothing
         if seen := list(self._by_identity(values)):
             return _marked(seen, recognised=True)
         adds = bool(values) and invocation.operator.name in operations.SUMS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from graphscope._record.bus import Bus
 from graphscope._record.intercept import compat, nodes, tensors
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import Owner, owner_of
+from graphscope._record.state.checkpoints import Checkpoints
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.cuts import Cuts
 from graphscope._record.state.gradients import GradState
@@ -36,7 +37,9 @@ from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.storages import DataValues, Storages
 
 _ORIGINALS = "graphscope.originals"
-STARTED = "graphscope.started"  # when a custom Function's forward began
+# When a node saved its tensors, if that was not at the time of its `Op`: at the start of a custom
+# Function's forward, or in a recompute.
+STARTED = "graphscope.started"
 # torch makes these nodes by itself: after a write to the base of a view, or in gradcheck.
 _REBUILT = operations.named("""
     AsStrided View UnsafeView Select Slice Alias T Transpose Permute Expand Squeeze Unsqueeze
@@ -61,6 +64,7 @@ class Flow:
         data: DataValues,
     ) -> None:
         self.key = object()  # under which a node's metadata holds its Op
+        self.checkpoints = Checkpoints(clock)
         self._facts = facts
         self._bus = bus
         self._clock = clock
@@ -92,11 +96,23 @@ class Flow:
             if entry := self._leaves.entries.get(id(tensor)):
                 unmoved = entry.address == compat.address_of(tensor)
                 return entry.op if unmoved else self._leaves.op_of(tensor)
+            if original := self.checkpoints.input_of(tensor):
+                return original
             if tensors.is_true_leaf(tensor):
                 return self._leaves.op_of(tensor, site) if can_track(tensor) else None
         elif id(tensor) in self._leaves.entries or _is_parameter(tensor):
             return self._leaves.op_of(tensor) if can_track(tensor) else None
         return self.off_graph_source(tensor)
+
+    def known_source(self, tensor: Tensor) -> Op | None:
+        """The same as `source` for a value that has been recorded, and None for any other."""
+        if entry := self._leaves.entries.get(id(tensor)):
+            return entry.op
+        if not tensor.requires_grad:
+            return self.off_graph_source(tensor)
+        base = compat.base_of(tensor)
+        node = nodes.node_of(base if base is not None and self.is_stale(tensor, base) else tensor)
+        return None if node is None else self.op_of(node)
 
     def is_stale(self, view: Tensor, base: Tensor) -> bool:
         """Whether a view's memory may have been written since it was made.
@@ -117,12 +133,17 @@ class Flow:
         record = self._storages.find(tensor)
         return record.aliases.get(id(tensor), record.content) if record else None
 
+    def is_recorded_data(self, tensor: Tensor) -> bool:
+        """Whether a recorded operation made this tensor, which owes nothing to any leaf."""
+        op = self._data.find(tensor)
+        return op is not None and op.site is not None
+
     def derive(
         self,
         name: str,
         site: Site | None,
         call: ModuleCall | None,
-        sources: Iterable[Op | None],
+        sources: Sequence[Op | None],
         shape: Shape | None = None,
         operands: Sequence[Tensor] = (),
     ) -> Op:
@@ -158,12 +179,16 @@ class Flow:
         op.sees_data = sees_data
         if picks:
             op.operands = tuple(map(_result_id, inputs, [*operands, *[None] * len(inputs)]))
+        if self.checkpoints.running:
+            self.checkpoints.place(op, sources, operands)
         self._log.append(op)
         return op
 
     def note_results(self, op: Op, outputs: list[Tensor]) -> None:
         """It has several. The checks go by the operation, and only the report tells them apart."""
-        ids = [op.id, *(self._clock.tick() for _ in outputs[1:])]
+        ids = [each.id for each in op.results]  # a recompute has those of its forward pass
+        if len(ids) != len(outputs):
+            ids = [op.id, *(self._clock.tick() for _ in outputs[1:])]
         op.results = tuple(
             Result(number, tensors.shape_of(each), tensors.dtype_name(each.dtype))
             for number, each in zip(ids, outputs, strict=True)
@@ -174,7 +199,10 @@ class Flow:
         metadata = node.metadata
         metadata[self.key] = op
         metadata[nodes.PINNED] = node.next_functions  # as `nodes.pin` does, and for its reason
-        self._clock.last_graph_op = op.id
+        if op.checkpoint:  # its id is that of the forward pass, and it has only saved just now
+            metadata[STARTED] = self._clock.tick()
+        else:
+            self._clock.last_graph_op = op.id
 
     def hold(self, tensor: Tensor, op: Op) -> None:
         """Remember a value that is off the graph."""
@@ -191,11 +219,14 @@ class Flow:
         inside = self.off_graph_source(tensor) if compat.function_of(node) else None
         if inside:
             # Its backward may reach what its forward used, as a reentrant checkpoint's does.
+            behind = dict(inside.detached_leaves)
             for cut, mask in inside.detached_leaves.items():
-                if cut.kind is CutKind.FUNCTION and cut.site == op.site:
+                if cut.kind is CutKind.FUNCTION and (cut.site == op.site or inside.checkpoint):
                     op.leaves |= mask
                     self._facts.flow.used |= mask
-            op.detached_leaves = merge(op.detached_leaves, inside.detached_leaves)
+                    if inside.checkpoint:
+                        del behind[cut]  # the recompute will show which cuts there really are
+            op.detached_leaves = merge(op.detached_leaves, behind)
         return op
 
     def _original_of(self, replica: Tensor, node: Node) -> Op | None:
@@ -229,6 +260,8 @@ class Flow:
         applied = self._cuts.applied.pop(number, None) if function else None
         op = self.derive(name, applied[0] if applied else site, None, sources)
         op.grad_fn, op.sees_data = node.name(), True  # its other operands are unknown
+        if site and not function:  # a node that `autograd.grad(create_graph=True)` has made
+            op.shape = compat.output_shape(node)
         self._facts.flow.used |= op.leaves
         self.attach(node, op)
         if applied:
@@ -248,7 +281,8 @@ class Flow:
         if edge is None:
             return None
         if type(edge) is compat.AccumulateGrad:
-            return self._leaves.entry(edge.variable).op
+            leaf = edge.variable
+            return self.checkpoints.input_of(leaf) or self._leaves.entry(leaf).op
         return self.op_of(edge)
 
     def _unseen(self, op: Op, sequence_number: int) -> None:
@@ -258,7 +292,7 @@ class Flow:
         elif sequence_number >= self._first_recorded:
             self._facts.gap(gaps.UNSEEN_NODES)
 
-    def differentiated(self, root: Op) -> None:
+    def mark_cuts_upstream_of_loss(self, root: Op) -> None:
         """Note, on each cut in its past, that a backward begins at this value."""
         for cut, mask in root.detached_leaves.items():
             cut.losses += 1

@@ -116,7 +116,7 @@ class PackHooks:
             packed = theirs(tensor)
             note(saves, tensor, theirs, packed)
             if recomputes:
-                emit(events.CheckpointPacked(operator.name, tensor, packed))
+                emit(events.CheckpointPacked(operator.name, tensor, packed, self._region))
             return packed
 
         if not recomputes:
