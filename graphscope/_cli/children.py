@@ -30,7 +30,9 @@ from graphscope._api.diagnosis import read_report
 from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._api.trace import Trace
-from graphscope._cli.exits import HALT, ExitHandler, release_semaphores, suspend_children
+from graphscope._cli.descendants import Descendants, release_semaphores
+from graphscope._cli.exits import HALT, ExitHandler
+from graphscope._cli.open_files import OpenFiles
 from graphscope._launch.seeds import seed
 from graphscope._patching import patched
 from graphscope._record.recorder import Listener
@@ -201,16 +203,14 @@ class _TracedRun:
 
     def __call__(self) -> None:
         file = self.plan.folder / f"{self.started}-{os.getpid()}.running"
-        children = Children(self.plan)
+        children, descendants = Children(self.plan), Descendants()
+        files = OpenFiles(descendants, say=lambda _: None)  # the parent says what it waits for
 
-        def leave_report(ending: BaseException | None) -> int:
-            # torch's `spawn` answers an exception with `sys.exit(1)`.
-            failed = isinstance(ending, SystemExit) and ending.code and ending.__context__
-            session.close(failed or ending)
+        def leave_report(report: Report, ending: BaseException | None) -> int:
             # Whatever goes wrong leaves the file `.running`, which the parent tells as a gap.
             with contextlib.suppress(Exception):
-                if says := _says_something(session.report):
-                    file.write_bytes(storage.dumps(session.report).encode())
+                if says := _says_something(report):
+                    file.write_bytes(storage.dumps(report).encode())
                 file.rename(file.with_suffix(".json" if says else ".idle"))
             return 0
 
@@ -222,8 +222,11 @@ class _TracedRun:
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 self.plan.limit_mark.touch()
                 sys.stdout.flush()
+            exits.close(None)
+            files.wait_for_writers()
+            files.close()
             # One that is still starting would fail aloud on a semaphore that has been released.
-            suspend_children(but=lambda pid: any(self.plan.folder.glob(f"*-{pid}.*")))
+            descendants.suspend_children(but=lambda pid: any(self.plan.folder.glob(f"*-{pid}.*")))
             release_semaphores()
             exits.conclude(None)
             if parent := multiprocessing.parent_process():
@@ -231,13 +234,15 @@ class _TracedRun:
             exits.exit(None)
 
         session = self.plan.session(halt)
-        with ExitHandler(leave_report, halt) as exits, children.followed():
+        with ExitHandler(session, leave_report, halt) as exits, children.followed():
             with contextlib.suppress(OSError):  # the parent has gone, and the folder with it
                 file.touch()
             session.open()
             try:
                 self.own_run() if self.own_run else type(self.process).run(self.process)
             except BaseException as error:
-                exits.conclude(error)
+                # torch's `spawn` answers an exception with `sys.exit(1)`.
+                failed = isinstance(error, SystemExit) and error.code and error.__context__
+                exits.conclude(failed or error)
                 raise
             exits.conclude(None)

@@ -1,28 +1,25 @@
-"""How a traced program ends: by a signal, by `os._exit`, or by our stopping it."""
+"""Giving the diagnosis even if a signal or `os._exit` ends the process without unwinding."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
 import itertools
-import multiprocessing.synchronize
-import multiprocessing.util
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType, ModuleType
 from typing import Any, NoReturn, Self
 
-import psutil
-
+from graphscope._api.diagnose import diagnose
+from graphscope._api.session import Session
 from graphscope._patching import patched
-
-# Giving the diagnosis even if a signal or `os._exit` ends the process without unwinding.
+from graphscope._report.report import Report
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Asks a child for its report. Programs handle SIGTERM, often by saving, and leave this one alone.
@@ -30,6 +27,11 @@ HALT = getattr(signal, "SIGURG", None)
 _PATIENCE_SECONDS = 3
 _CLI = os.path.dirname(__file__)
 _PACKAGE = os.path.dirname(_CLI) + os.sep
+_LAUNCH = _PACKAGE + "_launch"
+_STUCK = (
+    "The device did not answer when the program was terminated, as happens when a collective "
+    "hangs. So what was measured on it in the last step is missing."
+)
 
 _exit, _set_handler, _get_handler = os._exit, signal.signal, signal.getsignal
 _installed: list[ExitHandler] = []
@@ -41,22 +43,24 @@ class Terminated(KeyboardInterrupt):
 
 
 class ExitHandler:
-    """Calls `callback` once, however the process ends. `run` and its children each have one.
+    """Closes a session and calls `callback` once, however the process ends.
 
-    `callback` is given what ended the program, and returns an exit status. It stands in for a
-    signal's default action only: a program that sets, reads or chains handlers never meets it.
-    `halt` is called for the signal `HALT`.
+    `run` and its children each have one. `callback` is given the report and what ended the program,
+    and returns an exit status. It stands in for a signal's default action only: a program that
+    sets, reads or chains handlers never meets it. `halt` is called for the signal `HALT`.
     """
 
     def __init__(
         self,
-        callback: Callable[[BaseException | None], int],
+        session: Session,
+        callback: Callable[[Report, BaseException | None], int],
         halt: Callable[[], NoReturn] | None = None,
     ) -> None:
+        self._session = session
         self._callback = callback
         self._halt = halt
         self._status: int | None = None
-        self._lock = threading.RLock()
+        self._closing, self._reporting = threading.RLock(), threading.RLock()
         self._is_concluding = False
         self._deferred_signal: int | None = None  # a signal that came at a bad moment
         self._undo = contextlib.ExitStack()
@@ -75,14 +79,26 @@ class ExitHandler:
         if self._deferred_signal and os.getpid() == self._pid:
             signal.raise_signal(self._deferred_signal)
 
+    def close(self, ending: BaseException | None) -> None:
+        with self._closing:
+            before, self._is_concluding = self._is_concluding, True
+            try:
+                self._session.close(ending)
+            finally:
+                self._is_concluding = before
+
     def conclude(self, ending: BaseException | None) -> int:
         if os.getpid() != self._pid:  # the program forked, and this copy has come to its end
             return 0
-        with self._lock:
+        self.close(ending)
+        return self._report(ending)
+
+    def _report(self, ending: BaseException | None) -> int:
+        with self._reporting:
             if self._status is None:
                 self._is_concluding, self._status = True, 0
                 try:
-                    self._status = self._callback(ending)
+                    self._status = self._callback(_report_so_far(self._session), ending)
                 finally:
                     self._is_concluding = False
             return self._status
@@ -138,10 +154,38 @@ class ExitHandler:
                     if time.monotonic() > deadline:
                         if self._halt and number == HALT:
                             self._halt()
-                        self.exit(Terminated(signal.Signals(number).name), 128 + number)
+                        self._exit_while_stuck(number)
                     time.sleep(0.01)
                     if not self._is_concluding:
                         _thread.interrupt_main(signal.Signals(number))
+
+    def _exit_while_stuck(self, number: int) -> NoReturn:
+        """Closing the session reads from the device, which may be the very thing that hangs."""
+        ending = Terminated(signal.Signals(number).name)
+        _thread.start_new_thread(self.exit, (ending, 128 + number))
+        time.sleep(_PATIENCE_SECONDS)
+        try:
+            self._report(ending)
+        finally:
+            _exit(128 + number)
+
+    def ignore_programs_handlers(self) -> None:
+        """From here on a signal runs none of the program, whose handler may save a checkpoint."""
+        if threading.current_thread() is threading.main_thread():
+            _set_handler(signal.SIGINT, signal.default_int_handler)
+            for number in _SIGNALS:
+                if callable(_get_handler(number)):
+                    _set_handler(number, _on_signal)
+
+
+def _report_so_far(session: Session) -> Report:
+    """A report from the facts that have arrived, made without the device or the recorder's lock."""
+    if not (session.is_open and session.recorder):
+        return session.report
+    facts = session.recorder.facts
+    facts.ending.cut_short = facts.ending.interrupted = True
+    report = diagnose(facts, session.options, session.recorder.state.guard.note)
+    return replace(report, gaps=(*report.gaps, _STUCK))
 
 
 # The replacements are functions: a forked child may hold its parent's `from os import _exit`.
@@ -178,7 +222,7 @@ def _is_recording(frame: FrameType | None) -> bool:
     """Whether the recorder is in the middle of something, such as a backward."""
     files = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
     inner = itertools.takewhile(lambda file: not file.startswith(_CLI), files)
-    return any(file.startswith(_PACKAGE) for file in inner)
+    return any(file.startswith(_PACKAGE) and not file.startswith(_LAUNCH) for file in inner)
 
 
 def _before_fork() -> None:
@@ -198,54 +242,3 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
-
-
-# Ending a program and the processes that it has started, without running any more of it.
-
-_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, no handler sees that one either
-# These free shared memory once the others have gone, and then end by themselves.
-_JANITORS = ("resource_tracker", "torch_shm_manager")
-
-
-class Descendants:
-    """Those that start after this is made. An earlier one, as in `> >(tee)`, is the shell's."""
-
-    def __init__(self) -> None:
-        self._earlier = set(psutil.Process().children())
-
-    def kill(self) -> None:
-        """SIGKILL, as a handler of SIGTERM may save a checkpoint. The caller must exit at once."""
-        suspend_children(but={child.pid for child in self._earlier}.__contains__)
-        release_semaphores()
-        doomed = []
-        for child in set(psutil.Process().children()) - self._earlier:
-            with contextlib.suppress(psutil.Error):  # it has ended meanwhile
-                doomed += [child, *child.children(recursive=True)]
-        pids = [process.pid for process in doomed if not _is_janitor(process)]
-        # Keep the GIL from here on: a thread that waits for a child would go on to its `finally`.
-        sys.setswitchinterval(1)
-        for pid in pids:
-            with contextlib.suppress(OSError):
-                os.kill(pid, _KILL)
-
-
-def suspend_children(but: Callable[[int], bool]) -> None:
-    for child in psutil.Process().children():
-        if not (but(child.pid) or _is_janitor(child)):
-            with contextlib.suppress(psutil.Error):
-                child.suspend()
-
-
-def _is_janitor(process: psutil.Process) -> bool:
-    try:
-        return any(name in " ".join(process.cmdline()) for name in _JANITORS)
-    except psutil.Error:
-        return False
-
-
-def release_semaphores() -> None:
-    """The one exit handler that still runs, or the resource tracker would warn of a leak."""
-    cleanup = multiprocessing.synchronize.SemLock._cleanup  # type: ignore[attr-defined]
-    for finalizer in list(multiprocessing.util._finalizer_registry.values()):  # type: ignore[attr-defined]
-        if finalizer._callback is cleanup:
-            finalizer()

@@ -14,14 +14,16 @@ from typing import NoReturn, TextIO
 
 from graphscope._api.options import options_of
 from graphscope._cli.children import Children, Plan, planned
-from graphscope._cli.exits import Descendants, ExitHandler, Terminated
+from graphscope._cli.descendants import Descendants
+from graphscope._cli.exits import ExitHandler, Terminated
 from graphscope._cli.handover import Handover
+from graphscope._cli.open_files import OpenFiles
 from graphscope._cli.outputs import deliver, output_paths
 from graphscope._cli.program import program_of
 from graphscope._cli.show import merged
 from graphscope._launch import refusals
 from graphscope._launch.program import wait_for_threads
-from graphscope._report.names import counted
+from graphscope._report.names import counted, printable
 from graphscope._report.report import Report
 
 _QUIET_SECONDS = 3
@@ -54,8 +56,9 @@ class _Run:
         self._output, self._errors = output, errors
         self._unset = [name for name in _RANK_VARIABLES if name not in os.environ]
         self._session = plan.session(self._end_early)
-        self._exits = ExitHandler(self._conclude)
+        self._exits = ExitHandler(self._session, self._conclude)
         self._descendants = Descendants()
+        self._files = OpenFiles(self._descendants, self._say)
         self._ends_early = False
         self._children = Children(plan)
         self._done = threading.Event()
@@ -70,7 +73,7 @@ class _Run:
             # A program that does not wait for its children may get here past their limit.
             if self._children.plan.limit_mark.exists():
                 self._end_early()
-            self._session.close(error)
+            self._exits.close(error)
             status = _failure_status(error)
             if self._children.alive:
                 self._wait_for_children()
@@ -80,7 +83,25 @@ class _Run:
     def _end_early(self) -> NoReturn:
         """No exception would do: `finally` and `atexit` would save a barely trained model."""
         self._ends_early = True
+        self._exits.ignore_programs_handlers()
+        self._exits.close(None)
+        self._stop_ticker()
+        self._wait_for_writers(None)
         self._exits.exit(None)
+
+    def _wait_for_writers(self, ending: BaseException | None) -> None:
+        # What a run of `diff` writes is thrown away.
+        if not (self._handover or isinstance(ending, Terminated)):
+            self._files.wait_for_writers()
+
+    def _say(self, line: str) -> None:
+        if self._errors:
+            print(printable(line), file=self._errors, flush=True)
+
+    def _stop_ticker(self) -> None:
+        self._done.set()
+        if self._ticker.is_alive():
+            self._ticker.join()
 
     def _wait_for_children(self) -> None:
         """As Python does on its way out: the last exit handler joins them, or terminates them."""
@@ -88,16 +109,13 @@ class _Run:
             wait_for_threads()
             atexit._run_exitfuncs()
 
-    def _conclude(self, ending: BaseException | None) -> int:
-        self._done.set()
-        if self._ticker.is_alive():
-            self._ticker.join()
-        self._session.close(ending)
+    def _conclude(self, own: Report, ending: BaseException | None) -> int:
+        self._stop_ticker()
         if self._ends_early:
             self._children.halt()
         elif self._children.alive and (ending is None or isinstance(ending, Terminated)):
             self._children.terminate()
-        reports = self._children.reports_with(self._session.report)
+        reports = self._children.reports_with(own)
         shutil.rmtree(self._children.plan.folder, ignore_errors=True)
         if self._children.count:  # set for the children, they would put a rank in the files' names
             for name in self._unset:
@@ -114,30 +132,34 @@ class _Run:
         finally:
             _flush(self._output, self._errors)
             if self._ends_early:
+                self._wait_for_writers(ending)  # one may have begun during the diagnosis
+                self._descendants.suspend_children()
+                self._files.close()
                 # Last of all: a DataLoader raises in the main thread when its worker dies.
                 self._descendants.kill()
 
     def _hand_over(
         self, handover: Handover, reports: list[Report], ending: BaseException | None
     ) -> None:
-        if self._errors and (explanation := refusals.explanation(ending)):
-            print(explanation, file=self._errors)
+        for line in refusals.explanation(ending).splitlines():
+            self._say(line)
         are_ranks = all(report.rank for report in reports)
         handover.leave(reports if are_ranks else [merged(reports)])
         if self._ends_early:
             handover.wait_for_other_ranks()
 
     def _tick(self) -> None:
-        shown = False
-        while not self._done.wait(1 if shown else _QUIET_SECONDS):
+        """Spaces clear the line, because the classic Windows console shows escape codes as text."""
+        line = ""
+        while not self._done.wait(1 if line else _QUIET_SECONDS):
             steps, children = self._session.updates, self._children.count
             traced = counted(steps, "step")
             if children and not steps:
                 traced = counted(children, "child process")
-            line = f"\x1b[Kgraphscope: {traced} traced; Ctrl-C reports\r"
-            print(line, end="", file=self._errors, flush=True)
-            shown = True
-        print("\x1b[K" if shown else "", end="", file=self._errors, flush=True)
+            line = f"graphscope: {traced} traced; Ctrl-C reports".ljust(len(line))
+            print(line, end="\r", file=self._errors, flush=True)
+        if line:
+            print(" " * len(line), end="\r", file=self._errors, flush=True)
 
 
 @contextlib.contextmanager

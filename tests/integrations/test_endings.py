@@ -1,8 +1,15 @@
 """However a program ends, `graphscope run` ends with it, and gives its diagnosis."""
 
+import gzip
 import os
 import signal
+import subprocess
+import sys
+import tarfile
+import zipfile
+from subprocess import PIPE
 
+import psutil
 import pytest
 
 import graphscope
@@ -140,6 +147,123 @@ def test_at_the_limit_no_more_of_the_program_runs(script, cli, tmp_path, flags, 
     assert done.stdout.startswith("buffered graphscope: ")
     assert "Traceback" not in done.stderr
     assert graphscope.load(tmp_path / "r.json").verdict == ("problems" if status else "clean")
+
+
+SLOW_SAVE = """
+    import gzip, json, logging, multiprocessing, subprocess, tarfile, zipfile
+    begun = multiprocessing.get_context("fork").Event()
+    def save(name, pause=0.1):
+        with open(name, "wb", buffering=0) as file:
+            begun.set()
+            for _ in range(10):
+                time.sleep(pause)
+                file.write(b"\\0")
+"""
+FOREVER = "while True: step()"
+WRITERS = {
+    "a thread": "threading.Thread(target=save, args=['last.pt']).start()",
+    "a thread that writes two files": "threading.Thread(target=lambda: (save('first.pt'), save('last.pt'))).start()",
+    "a traced child": "multiprocessing.get_context('fork').Process(target=save, args=['last.pt']).start()",
+    "a bare fork": "os.fork() or (save('last.pt'), time.sleep(999))",
+    "a command behind a pipe": """
+        command = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=open("last.pt", "wb"))
+        command.stdin.write(bytes(10))
+        begun.set()
+    """,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_at_the_limit_a_writer_finishes_its_file(script, cli, tmp_path, name):
+    path = script(BROKEN, SLOW_SAVE, WRITERS[name], "begun.wait()", FOREVER)
+    done = cli("run", "--steps", 3, path, timeout=120)
+    assert (done.returncode, (tmp_path / "last.pt").read_bytes()) == (1, bytes(10)), done.stderr
+
+
+def test_ctrl_c_ends_the_wait_and_runs_no_handler(script, tmp_path):
+    writer = """
+        signal.signal(signal.SIGINT, lambda *_: open("saved", "w"))
+        threading.Thread(target=save, args=["last.pt", 999]).start()
+        begun.wait()
+    """
+    path = script(BROKEN, SLOW_SAVE, writer, FOREVER)
+    command = [sys.executable, "-m", "graphscope", "run", "--steps=3", path]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=PIPE, stderr=PIPE, text=True) as process:
+        assert any("waiting for" in line and "last.pt" in line for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        output, errors = process.communicate(timeout=120)
+    assert ("error[graph-cut]" in output, errors) == (True, "")
+    assert not (tmp_path / "saved").exists()
+
+
+LOGS = """
+    def train():
+        with (
+            open("log.txt", "a") as text, gzip.open("log.gz", "at") as packed,
+            zipfile.ZipFile("log.zip", "a") as archive, tarfile.open("log.tgz", "w:gz") as tar,
+        ):
+            text.write("new"), packed.write("new"), archive.writestr("new", ""), tar.add("train.py")
+            loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
+            while True:
+                step()
+    parents = open("parent.txt", "w")
+    parents.write("once")
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "train()",
+        "child = multiprocessing.get_context('fork').Process(target=train); child.start(); child.join()",
+    ],
+)
+def test_at_the_limit_open_files_are_closed(script, cli, tmp_path, start):
+    (tmp_path / "log.txt").write_text("old")
+    (tmp_path / "log.gz").write_bytes(gzip.compress(b"old"))
+    with zipfile.ZipFile(tmp_path / "log.zip", "w") as archive:
+        archive.writestr("old", "")
+    path = script(BROKEN.removesuffix("    step()\n"), SLOW_SAVE, LOGS, start)
+    done = cli("run", "--steps", 3, path, timeout=120)
+    assert done.returncode == 1, done.stderr
+    assert [(tmp_path / name).read_text() for name in ("log.txt", "parent.txt")] == [
+        "oldnew",
+        "once",
+    ]
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"oldnew"
+    with (
+        zipfile.ZipFile(tmp_path / "log.zip") as archive,
+        tarfile.open(tmp_path / "log.tgz") as tar,
+    ):
+        assert (archive.namelist(), tar.getnames()) == (["old", "new"], ["train.py"])
+
+
+def test_a_process_with_a_session_of_its_own_lives_on(script, cli, tmp_path):
+    daemon = """
+        import pathlib, subprocess
+        quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+        daemon = subprocess.Popen(["sleep", "200"], start_new_session=True, **quiet)
+        pathlib.Path("pid").write_text(str(daemon.pid))
+    """
+    cli("run", "--steps", 3, script(BROKEN, daemon, FOREVER), timeout=120)
+    daemon = psutil.Process(int((tmp_path / "pid").read_text()))
+    status = daemon.status()
+    daemon.kill()
+    assert status == psutil.STATUS_SLEEPING
+
+
+def test_sigterm_gives_a_report_while_the_recorder_waits_for_the_device(script, cli):
+    """A read from the device blocks inside a hook of the recorder, which holds its lock."""
+    stuck = """
+        step()
+        from graphscope._api.session import _open
+        with _open[0].recorder.state.guard.lock:
+            threading.Timer(0.1, os.kill, [os.getpid(), 15]).start()
+            torch.futures.Future().wait()
+    """
+    done = cli("run", script(BROKEN, stuck), timeout=120)
+    assert (done.returncode, done.stdout.count("error[graph-cut]")) == (143, 1), done.stderr
+    assert "The device did not answer" in done.stdout
 
 
 def test_a_program_that_ends_before_the_limit_saves_as_usual(script, cli, tmp_path):

@@ -67,6 +67,7 @@ def test_the_sample_of_each_format_opens_whole(tmp_path, number):
     assert sample.pop("format") == number
     assert [(f.kind, f.location.line) for f in loaded.findings] == [("graph-cut", 19)]
     assert loaded.verdict == "problems"
+    assert [row.state for row in loaded.parameters] == ["no gradient"] * 4 + ["training"] * 2
     assert "cut by .detach()" in loaded.to_dot().source
     assert "- features = features.detach()" in str(loaded)
     if number == 1:

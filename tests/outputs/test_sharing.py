@@ -156,6 +156,24 @@ def test_torchs_own_exception_stays(run, tmp_path):
     assert "inconsistent tensor size" in trace.save(tmp_path / "r.json").read_text()
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        'torch.save(1, f"s3://me:{word}@bucket/last.pt")',
+        'torch._check(False, lambda: f"cannot log in with {word}")',
+        'torch._assert(False, f"cannot log in with {word}")',
+        'torch.ones(1).to(f"a{word}")',
+        'torch.ones(1).to(f"a {word}")',
+    ],
+)
+def test_torchs_exception_loses_what_it_quotes_of_the_program(run, tmp_path, line):
+    trace = run(
+        SETUP, 'word = "MadeUp" + str(9) + "Word"', 'model(x["rows"]).sum().backward()', line
+    ).trace
+    assert "MadeUp9Word" in str(trace)
+    assert "MadeUp9Word" not in written(trace, tmp_path)
+
+
 def test_an_edit_is_saved_only_if_it_can_be_applied(run, tmp_path):
     for argument, is_saved in (("0", True), ('"a SECRET"', False)):
         cut = f'h = use(model[0](x["rows"]), {argument}).detach()'
