@@ -6,10 +6,13 @@ not been checked yet, and may raise whatever a wrong type causes: the file is th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from graphscope._facts.history import ParameterState
 from graphscope._report.encoding import MalformedError, decoded
+from graphscope._report.report import FROZEN, LossCurve
 
 FORMAT = 4
 
@@ -46,9 +49,40 @@ def _name_the_loss(data: Data) -> Data:
     return data | {"curves": [{"name": "loss", "history": history}] if history else []}
 
 
+def _derive_states(data: Data) -> Data:
+    """Format 3 has no states, but its figures tell most of them. It does not say since when."""
+    stepped = data["stepped"]
+    return data | {"parameters": [row | _state_of(row, stepped) for row in data["parameters"]]}
+
+
+def _state_of(row: Data, stepped: bool) -> Data:
+    norm, history = row["norm"], row.get("history")
+    if row["reason"] is not None:
+        state = ParameterState.FROZEN if row["reason"] == FROZEN else ParameterState.NO_GRADIENT
+    elif norm is None:
+        state = ParameterState.NO_GRADIENT if history else ParameterState.TRAINING
+    elif not math.isfinite(float(norm)):
+        state = ParameterState.NON_FINITE
+    elif norm == 0:
+        state = ParameterState.ZERO_GRADIENT
+    elif stepped and row.get("optimizer") == "" and row.get("update") is None:
+        state = ParameterState.NOT_OPTIMIZED
+    else:
+        state = ParameterState.NOT_MOVING if row.get("update") == 0 else ParameterState.TRAINING
+    return {"state": state.value}
+
+
+def _list_the_steps(data: Data) -> Data:
+    """Format 3 has no history but that of each loss."""
+    curves = decoded(data, "curves", list[LossCurve]) if "curves" in data else []
+    blank = dict.fromkeys(("lr", "grad_norm", "clipped_norm")) | {"spike": False}
+    losses = curves[0].history if curves else ()
+    return data | {"history": [{"step": step, "loss": loss} | blank for step, loss in losses]}
+
+
 # The steps that lead from each format to the next.
 _STEPS: dict[int, list[Callable[[Data], Data]]] = {
     1: [_number_the_edits, _find_own_fault],
     2: [_name_the_loss],
-    3: [],
+    3: [_derive_states, _list_the_steps],
 }
