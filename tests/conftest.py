@@ -103,26 +103,24 @@ def run(script, monkeypatch, request):
     def run_(*parts, before=None, traced=True, **options):
         module = types.ModuleType("program")
         monkeypatch.setitem(sys.modules, "program", module)
+        paths = [script(before, name="setup.py")] if before else []
+        paths.append(path := script(*parts))
+        if device := request.config.getoption("device"):
+            on_device.skip_if_it_needs_the_cpu(*paths)
+        *setup, code = (compile(each.read_text(encoding="utf-8"), each, "exec") for each in paths)
         torch.manual_seed(0)
-        codes = []
-        if before:
-            setup = script(before, name="setup.py")
-            codes.append(compile(setup.read_text(encoding="utf-8"), setup, "exec"))
-            exec(codes[-1], vars(module))
-        path = script(*parts)
+        for each in setup:
+            exec(each, vars(module))
         module.__file__ = str(path)
-        codes.append(compile(path.read_text(encoding="utf-8"), path, "exec"))
         trace, error = graphscope.trace(**{"show": False, **options}), None
         try:
             with trace if traced else contextlib.nullcontext():
-                exec(codes[-1], vars(module))
+                exec(code, vars(module))
         except Exception as raised:
             error = raised
         is_of_a_check = request.path.parent.name == "checks" or request.path.name == "test_docs.py"
-        if request.config.getoption("device"):
-            if error:
-                on_device.skip_if_it_needs_the_cpu(*codes)
-        elif is_of_a_check and compat.CAN_PACK:  # an older torch shows less, and the words differ
+        # An older torch shows less, and a device has other kernels, so the words differ.
+        if is_of_a_check and compat.CAN_PACK and not device:
             for finding in trace.findings:
                 messages.compare(finding, request)
         return Run(trace, error, vars(module), path)

@@ -4,8 +4,9 @@ The name "fake" stands for the device in `stand_in`. The tests that start a comm
 download are left out, because the default device does not reach them.
 """
 
+import contextlib
 import importlib
-import sys
+import re
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,16 @@ import torch
 TESTS = Path(__file__).parent
 CHOSEN = (
     "test_programs.py",
+    "test_states.py",
+    "recorder/test_history.py",
     "checks",
     "comparing",
     "looking",
     "probing",
     "recorder/test_devices.py",
 )
+_CPU_ONLY = re.compile(r"""["']cpu["']|save_on_cpu|from_numpy|\.numpy\(""")
+_DEVICE_SIDE_ASSERT = re.compile(r"between 0 and|out of (bounds|range)|probability tensor")
 
 
 class Plugin:
@@ -50,22 +55,25 @@ class Plugin:
         torch.set_default_device(None)
 
 
-def skip_if_it_needs_the_cpu(*codes):
-    """Skip a program that ends in another way on the device than on the CPU, even untraced.
-
-    Such a program calls `.numpy()`, for example, or needs a kernel that the device lacks.
-    """
+def skip_if_it_needs_the_cpu(*paths):
+    """Skip a program that is written for the CPU, or that torch itself cannot run on the device."""
+    sources = [path.read_text(encoding="utf-8") for path in paths]
+    if named := _CPU_ONLY.search("".join(source.partition("\n")[2] for source in sources)):
+        pytest.skip(f"the program needs the CPU ({named[0]})")
 
     def ending(device):
-        namespace = {"__name__": "program", "__file__": sys.modules["program"].__file__}
+        namespace = {"__name__": "program", "__file__": str(paths[-1])}
         torch.manual_seed(0)
         try:
-            with torch.device(device), torch.enable_grad():
-                for code in codes:
-                    exec(code, namespace)
+            with torch.device(device), torch.enable_grad(), contextlib.redirect_stdout(None):
+                for path, source in zip(paths, sources):
+                    exec(compile(source, path, "exec"), namespace)
         except Exception as error:
             return f"{type(error).__name__}: {error}"[:60]
         return None
 
-    if (there := ending(torch.get_default_device())) != ending("cpu"):
+    on_cpu = ending("cpu")
+    if on_cpu and _DEVICE_SIDE_ASSERT.search(on_cpu):
+        pytest.skip("on a device, this error ends every later call in the process")
+    if (there := ending(torch.get_default_device())) != on_cpu:
         pytest.skip(f"the program needs the CPU ({there})")

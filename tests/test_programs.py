@@ -67,7 +67,7 @@ def run_unchanged(run, text, expected):
 def test_a_broken_program_is_pinpointed_and_its_twin_is_quiet(run, path):
     text = path.read_text(encoding="utf-8")
     alarms = run_unchanged(run, text, header(path, "symptom")).alarms
-    assert 1 <= len(alarms) <= 2
+    assert len(alarms) == 1
     assert alarms[0].kind == header(path, "kind")
     assert re.search(r"# (FIX: |ALSO$)", alarms[0].location.source)
     run_unchanged(run, mended(text), "none").assert_quiet()
@@ -86,11 +86,13 @@ WARM_UP = (
 
 
 def renamed(source):
-    """Its classes and variables, but for those that a keyword, an attribute or a string names."""
+    """Its classes, functions and variables, but for those that a keyword, an attribute or a string names."""
     own, spoken = set(), set()
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Name(id=name, ctx=ast.Store()) | ast.ClassDef(name=name):
+                own.add(name)
+            case ast.FunctionDef(name=name, col_offset=0):  # a method may be one that torch calls
                 own.add(name)
             case ast.keyword(arg=name) | ast.Attribute(attr=name) | ast.alias(name=name):
                 spoken.add(name)
@@ -116,9 +118,14 @@ def test_the_findings_do_not_depend_on_what_is_beside_the_point(run, path, monke
         torch.set_grad_enabled(True)
         return blamed(run(first, source, **options).trace)
 
+    def everything(source):
+        torch.set_grad_enabled(True)
+        found = run("pass", source, probe=True).trace.findings
+        return [(f.kind, f.severity, f.location and f.location.line) for f in found]
+
+    assert everything(renamed(source)) == everything(source)
     expected = findings(source)
     found = {
-        "renamed": findings(renamed(source)),
         "after a warm-up step": findings(source, WARM_UP),
         "probed": findings(source, probe=True),
         "with values": findings(source, values=True),

@@ -215,11 +215,6 @@ def numbered_apart(names: list[str]) -> list[str]:
     return numbered
 
 
-def words_in(identifier: str) -> list[str]:
-    """`fake`, `quant` and `ste`, of `FakeQuantSTE` or `fake_quant_ste`."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", identifier)]
-
-
 def assignment(name: str, seen_at: Place | None) -> Site | None:
     """A notebook's cells share their variables, so the latest cell that assigns it counts."""
     if seen_at is None:

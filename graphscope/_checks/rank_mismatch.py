@@ -56,6 +56,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from graphscope._facts.history import ParameterState
 from graphscope._report.finding import Finding, Kind, Location, Severity, is_alarm
 from graphscope._report.names import ranks_text
 from graphscope._report.report import Report
@@ -81,18 +82,26 @@ def _drifted(ranks: dict[int, Report]) -> Iterator[Finding]:
             for name, checksum in first.checksums.items()
             if any(other.checksums.get(name, checksum) != checksum for other in others)
         )
-        if not names:
+        bypassed = next((each for each in (first, *others) if each.is_bypassed), None)
+        if not names or (not bypassed and any(map(_never_reduces, ranks.values()))):
             continue
         message = "the replicas have drifted apart: the ranks hold different weights"
         fix = (
             "check that each step's last backward runs outside no_sync(), and that nothing else "
             "changes the weights or the gradients on some ranks only"
         )
-        if bypassed := next((each for each in (first, *others) if each.is_bypassed), None):
+        if bypassed:
             message += ". The wrapped module is called directly, so no gradient is averaged"
             fix = "call the DistributedDataParallel wrapper here, and not the module inside it"
         location = (bypassed or first).called
         yield Finding(KIND.name, Severity.ERROR, message, location, parameters=names, fix=fix)
+
+
+def _never_reduces(report: Report) -> bool:
+    """Whether a finding names the cause already: the reduction waits for a missing gradient."""
+    named = {name for finding in report.alarms for name in finding.parameters}
+    missing = {row.name for row in report.parameters if row.state is ParameterState.NO_GRADIENT}
+    return bool(named & missing and report.rank and not report.rank.allows_unused)
 
 
 def _skipped(ranks: dict[int, Report]) -> Iterator[Finding]:

@@ -39,8 +39,10 @@ F.cross_entropy(head(states[:, -1]), labels).backward()
 
 ## When it can be wrong
 
-The rows may be the members of one set, graph or sequence, each with a label of its own. It is only
-a note if their number changes from step to step, or if the module's name says so.
+The rows may be the members of one set, graph or sequence, each with a label of its own. The finding
+is only a note if their number changes from step to step, or if the operation standardises them as a
+BatchNorm does. The name of a module makes no difference, so mark a set of a fixed size with
+`# graphscope: ignore[sample-mixing]`.
 
 A model with an output for each position and a missing `batch_first` runs exactly as a correct
 sequence-first model does. It is found only if a `DataLoader` or shifted targets show which
@@ -50,11 +52,10 @@ dimension is the batch.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import definition, words_in
+from graphscope._analysis.naming import definition
 from graphscope._checks._wording import built_layer
 from graphscope._facts import operations
 from graphscope._facts.probing import BatchSizes, Mixing
@@ -64,11 +65,6 @@ from graphscope._report.finding import Kind, Severity
 KIND = Kind("sample-mixing", rank=132, symptom_of=("loss-input",))
 PROBED = True
 
-# Words in the name of a class or a function that say that its rows are meant to meet.
-_OF_THE_BATCH = frozenset({"batch", "minibatch", "batchnorm", "bn", "sinkhorn", "whiten"})
-_OF_A_LOSS = frozenset({"loss", "criterion"})
-_OF_A_SET = re.compile(r"(deep)?sets?|bag|mil|graph|nodes?|points?|pair|gnn|gcn|gat|equivariant")
-_OF_ONE_SAMPLE = frozenset({"layer", "layernorm", "rms", "instance", "group"})
 _DECIDES = (
     ". That is fine if the rows are one set, graph or sequence, and a fault if they are a batch"
 )
@@ -94,26 +90,15 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     if name in operations.SEQUENCE_LAYERS:
         is_batched = len(mixing.operand) == 3 and min(mixing.operand[:2]) > 1
         return Severity.WARNING if mixing.is_batch or is_batched else Severity.NOTE
-    words = _words(mixing)
     if name not in operations.NORMALISES_ROWS and _is_in_loss(analysis, mixing):
         return None
-    is_named_so = words & _OF_THE_BATCH or (words & _OF_A_LOSS and not mixing.precedes_layer)
-    if is_named_so or mixing.keeps_statistics:
-        return Severity.NOTE
-    if name not in operations.NORMALISES_ROWS | operations.POOLS:
+    if mixing.keeps_statistics or name not in operations.NORMALISES_ROWS | operations.POOLS:
         return Severity.NOTE
     has_one_axis = sum(size > 1 for size in mixing.operand) == 1
-    is_like_batch_norm = mixing.standardises and not words & _OF_ONE_SAMPLE
     is_written_out = _is_in_loss(analysis, mixing) and mixing.loss.name not in operations.LOSSES
-    if is_like_batch_norm or is_written_out or _may_be_set(analysis, mixing):
+    if mixing.standardises or is_written_out or _may_be_set(analysis, mixing):
         return Severity.NOTE
     return Severity.NOTE if has_one_axis and not mixing.is_batch else Severity.WARNING
-
-
-def _words(mixing: Mixing) -> set[str]:
-    function = mixing.site.place.function if mixing.site else ""
-    names = f"{function} {mixing.op.module.class_name if mixing.op.module else ''}"
-    return set(words_in(names))
 
 
 def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
@@ -131,11 +116,8 @@ def _may_be_set(analysis: Analysis, mixing: Mixing) -> bool:
         return False
     if mixing.is_context and mixing.name in operations.POOLS:
         return True  # as a neural process pools the points that it is given
-    lineage = mixing.op.module.lineage() if mixing.op.module else ()
-    words = _words(mixing).union(*(words_in(module.class_name) for module in lineage))
     sizes = analysis.section(BatchSizes).at[mixing.site]
-    varies = len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
-    return varies or any(map(_OF_A_SET.fullmatch, words))
+    return len(set(sizes)) > 2 or len(set(sizes)) == len(sizes) == 2  # a last batch may be short
 
 
 def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:

@@ -55,7 +55,6 @@ validation, and for the first fault an update after it.
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
@@ -75,10 +74,6 @@ from graphscope._report.finding import Kind, Severity
 from graphscope._source import files
 
 KIND = Kind("train-eval-mode", rank=146)
-
-_VALIDATES = re.compile(
-    r"(^|[._])(val|valid|validat\w+|eval|evaluat\w+|test)(_?(step|epoch|model))?$"
-)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -115,8 +110,7 @@ def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
     with_statistics = {each.cut for each in passes if each.keeps_statistics}
     for each in passes:
         cut, site = each.cut, cut_site(each.cut)
-        is_named = bool(site and _VALIDATES.search(site.place.function))
-        if not (cut in scored or is_named) or each.keeps_statistics != (cut in with_statistics):
+        if cut not in scored or each.keeps_statistics != (cut in with_statistics):
             continue
         effect = "takes its data into its statistics" if each.keeps_statistics else "drops values"
         yield Claim(
@@ -127,9 +121,8 @@ def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
             label="this turns off gradients, and not training mode",
             fix="call .eval() before the validation, and .train() after it"
             + ("" if each.keeps_statistics else "; nothing, if the noise is meant"),
-            spans=[(each.op.site, "runs in train() here"), (scored.get(cut), "scored here")],
+            spans=[(each.op.site, "runs in train() here"), (scored[cut], "scored here")],
             marks=[(each.op, "in train()")],
-            inferred=cut not in scored,
         )
 
 

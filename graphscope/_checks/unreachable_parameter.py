@@ -140,7 +140,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
             cause = "its branch was not taken"
         elif not is_layer:
             cause = "never used"
-    if mask & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
+    if has_raised := any(each.leaves & mask for each, _ in analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
     site = site or analysis.facts.grads.last_backward
@@ -148,6 +148,7 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         KIND,
         _severity(analysis, case),
         message,
+        certain=has_raised,
         site=site and site.plain,
         label=label,
         fix=fix,

@@ -117,7 +117,7 @@ class ChecksumFacts:
             sums.get(leaf.module, {}).get(leaf.name) if leaf.module else None
             for sums in (self.first, self.last)
         )
-        return bool(first and last and first != last)
+        return bool(first and last and first != last) and leaf.replaces is None
 
 
 @dataclass

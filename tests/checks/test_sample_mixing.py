@@ -176,7 +176,6 @@ def test_a_loss_may_use_the_batch(train, loss):
     ("line", "options"),
     [
         ("h = h - h.mean(0)", {"sizes": (12, 7, 9)}),
-        ("h = h - h.mean(0)", {"name": "DeepSet"}),
         ("h = (h - h.mean(0)) / h.std(0)", {}),
         ("h = h - h.amax(0)", {}),
         ("h = h + self.embed(ids).flatten(1).mean(0)", {}),
@@ -188,6 +187,13 @@ def test_rows_that_may_be_one_set_get_a_note(train, line, options):
     (note,) = mixing(train("nn.GRU(30, 4)", *body, **options))
     assert note.severity == "note"
     assert "fine if the rows are one set" in note.message
+
+
+@pytest.mark.parametrize("name", ["Net", "PointClassifier", "BatchLoss"])
+def test_the_name_of_the_class_excuses_nothing(train, name):
+    body = "h = self.project(x).flatten(1)", "h = h.softmax(0)", "return self.head(h)"
+    (finding,) = mixing(train("None", *body, name=name))
+    assert finding.severity == "warning"
 
 
 def test_frames_that_were_flattened_with_their_clips(train):

@@ -53,14 +53,14 @@ def test_a_validation_updates_batch_norm(run, switch, score):
     assert "probably" not in run(NORM, LOOP, code).assert_blames("train-eval-mode").message
 
 
-def test_a_pass_that_is_only_named_a_validation_is_inferred(run):
+def test_the_name_of_a_function_does_not_make_a_pass_a_validation(run):
     code = """
         def evaluate():
-            with torch.no_grad():  # <-
-                return model(torch.randn(8, 4)).numpy()
+            with torch.no_grad():
+                return model(torch.randn(8, 4))
         train(), evaluate()
     """
-    assert "probably" in run(NORM, LOOP, code).assert_blames("train-eval-mode").message
+    run(NORM, LOOP, code).assert_quiet()
 
 
 def test_a_validation_with_dropout_alone_is_a_note(run):

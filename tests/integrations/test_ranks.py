@@ -77,7 +77,7 @@ def test_correct_runs_are_quiet_unchanged_and_add_no_collective(torchrun, cli):
     for name in ("ddp", "fsdp"):
         shown = cli("show", f"{name}.rank0.json", f"{name}.rank1.json")
         assert shown.stdout.startswith(
-            "graphscope: gradients flow: 6 of 6 trainable parameters were updated in 3 steps"
+            "graphscope: gradients flow: 6 of 6 parameters were updated in 3 steps"
         )
 
 
@@ -89,7 +89,8 @@ def test_an_unfinished_reduction_gets_the_name_and_the_reason(torchrun, cli):
     """)
     assert done.returncode == 0, done.stderr
     shown = " ".join(cli("show", "0.json", "1.json").stdout.split())
-    assert "graphscope: 1 error:" in shown
+    assert "graphscope: 1 error." in shown
+    assert "no finding explains" not in shown
     assert (
         "`extra` (Linear) is only used on a branch that was not taken, so it gets no gradient, and Distr"
         in shown
@@ -117,3 +118,35 @@ def test_ranks_that_disagree_without_it(torchrun, cli):
     assert shown.returncode == 1
     assert "error[rank-mismatch]" in shown.stdout
     assert "on rank 1, backward" in " ".join(shown.stdout.split())
+
+
+def test_replicas_that_drift_apart_are_an_error_at_the_call_that_bypasses_the_wrapper(
+    torchrun, cli
+):
+    done = torchrun("""
+        for name in ("wrapper", "inner"):
+            net = Net()
+            model = DistributedDataParallel(net)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            with graphscope.trace(show=False) as trace:
+                for _ in range(2):
+                    optimizer.zero_grad()
+                    out = (net if name == "inner" else model)(torch.randn(8, 4) + rank, True)
+                    out.square().mean().backward()
+                    optimizer.step()
+            trace.save(name + ".json")
+        with graphscope.trace(show=False) as trace:
+            train(sharded)
+        trace.save("fsdp.json")
+    """)
+    assert done.returncode == 0, done.stderr
+    together = cli("show", "wrapper.rank0.json", "wrapper.rank1.json")
+    assert together.returncode == 0 and "shard" not in together.stdout
+    apart = cli("show", "inner.rank0.json", "inner.rank1.json")
+    assert apart.returncode == 1
+    assert "error[rank-mismatch] the replicas have drifted apart" in apart.stdout
+    assert (
+        "out = (net if name" in apart.stdout and "call the DistributedDataParallel" in apart.stdout
+    )
+    shards = cli("show", "fsdp.rank0.json", "fsdp.rank1.json")
+    assert shards.returncode == 0 and "one rank's shard" in " ".join(shards.stdout.split())

@@ -1,6 +1,9 @@
 """`assert_fixed` and `assert_trains`."""
 
+import contextlib
+
 import pytest
+import torch
 
 import graphscope
 
@@ -66,3 +69,70 @@ def test_an_unknown_name_is_never_a_pass(run):
         trace.assert_fixed("critc")
     with pytest.raises(TypeError, match="at least one"):
         trace.assert_fixed()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("size", [(4, 4), (300, 70)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "pass",
+        "w.copy_(w.clone())",
+        "w.mul_(0.5)",
+        "w.neg_()",
+        "w.copy_(w.flip(0))",
+        "w[[0, 1]] = w[[1, 0]]",
+        "w[0, :2] *= -1",
+        "w[-1, -1] += 1",
+        "w.data = w.data * 2",
+    ],
+)
+@pytest.mark.parametrize("when", ["before its first call", "at the end"])
+def test_assert_fixed_fails_exactly_when_torch_equal_does(run, dtype, size, change, when):
+    step = f"head(layer(torch.randn(2, {size[0]}, dtype=torch.{dtype}))).sum().backward()"
+    result = run(
+        *((change, step) if when == "before its first call" else (step, change)),
+        before=f"""
+            layer = nn.Linear(*{size}, dtype=torch.{dtype}).requires_grad_(False)
+            head = nn.Linear({size[1]}, 1, dtype=torch.{dtype})
+            w, start = layer.weight, layer.weight.clone()
+        """,
+    )
+    assert result.error is None
+    is_equal = torch.equal(result.names["w"], result.names["start"])
+    assert is_equal == (change in ("pass", "w.copy_(w.clone())"))
+    with contextlib.nullcontext() if is_equal else pytest.raises(AssertionError, match="weight"):
+        result.trace.assert_fixed(result.names["layer"])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("layer", ["nn.Linear(4, 4)", "nn.BatchNorm1d(4, affine=False)"])
+def test_a_checkpoint_that_is_loaded_before_the_first_call(run, layer, assign):
+    build = f"backbone, head = {layer}.eval().requires_grad_(False), nn.Linear(4, 1)"
+    block = f"""
+        state = {{name: value + 1 for name, value in {layer}.state_dict().items()}}
+        backbone.load_state_dict(state, assign={assign})
+        head(backbone(torch.randn(8, 4))).sum().backward()
+    """
+    result = run(block, before=build)
+    with pytest.raises(AssertionError):
+        result.trace.assert_fixed(result.names["backbone"])
+    # A model that the block builds and loads has no earlier state to keep.
+    result = run(build, block)
+    result.trace.assert_fixed(result.names["backbone"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"),
+    [
+        ("pass", None),
+        ("optimizer.param_groups[0]['lr'] = 0.0", "is 'not moving'"),
+        ("critic.zero_grad()", "does not train critic"),
+        ("critic.weight.grad.mul_(torch.zeros(()))", "is 'zero gradient'"),
+    ],
+)
+def test_a_path_is_not_enough_to_train(run, fault, state):
+    program = ACTOR_CRITIC.format("action.detach()")
+    trace = run(program.replace("optimizer.step()", f"{fault}; optimizer.step()")).trace
+    with pytest.raises(AssertionError, match=state) if state else contextlib.nullcontext():
+        trace.assert_trains("critic_loss", "critic")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from graphscope._facts.flow import Module
 from graphscope._facts.models import ChecksumFacts
@@ -37,15 +39,24 @@ class Checksums(Detector):
         super().__init__(state)
         self._own = self.facts.section(ChecksumFacts)
         self._early: dict[Leaf, PendingChecksum | None] = {}  # from before a write
+        self._new_buffers: Any = WeakIdKeyDictionary()  # by module, the names that the block added
 
     def start(self, hooks: ExitStack) -> None:
         replaced = self.guarded(self._parameter_assigned)
         hooks.enter_context(module_hooks.register_module_parameter_registration_hook(replaced))
+        replaced = self.guarded(self._buffer_assigned)
+        hooks.enter_context(module_hooks.register_module_buffer_registration_hook(replaced))
 
     def _parameter_assigned(self, module: nn.Module, name: str, _: object) -> None:
         old = compat.own_parameters(module).get(name)
         leaf = None if old is None else self.state.leaf_of(old)
         if leaf and leaf.made < 0:
+            self._meet(module, self.state.module_of(module))
+
+    def _buffer_assigned(self, module: nn.Module, name: str, _: object) -> None:
+        if name not in compat.own_buffers(module):
+            self._new_buffers.setdefault(module, set()).add(name)
+        elif name not in self._new_buffers.get(module, ()):
             self._meet(module, self.state.module_of(module))
 
     @on(events.BeforeWrite)
@@ -70,12 +81,11 @@ class Checksums(Detector):
             is_rebuilt = not self.state.schedule.is_full
         if is_rebuilt:
             return
-        is_older = fact.defined is None and all(leaf.made < 0 for leaf in leaves if leaf)
-        pending = {}
+        pending, new = {}, self._new_buffers.get(module, ())
         for name, tensor in _tensors(module).items():
             if (leaf := self.state.leaf_of(tensor)) in self._early:
                 pending[name] = self._early[leaf]
-            elif is_older and not leaf and self._was_written(tensor):
+            elif not leaf and name not in new and self._was_written(tensor):
                 pending[name] = None  # a buffer is not known as one until its module is met
             else:
                 pending[name] = None if fact.sharded else checksum(tensor)
@@ -120,6 +130,7 @@ class Checksums(Detector):
 
     def release(self) -> None:
         self._early.clear()
+        self._new_buffers.clear()
 
 
 def _came(sums: _Sums, name: str, pending: PendingChecksum, numbers: Numbers) -> None:

@@ -1,0 +1,95 @@
+"""`t.history`: each step's figures against plain torch, its spikes, and how it is thinned."""
+
+import pytest
+
+from graphscope._facts import history
+from graphscope._facts.history import History, Row, WeightChange
+
+LOOP = """
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=8, enabled={scaled})
+    def norm():
+        return math.hypot(*(p.grad.norm().item() for p in model.parameters()))
+    truth = []
+    for step in range(1, {steps} + 1):
+        model.zero_grad()
+        total = 0
+        for x in torch.randn({passes}, 16, 4):
+            y = x[:, :1] * 3
+            if step in {spikes}:
+                y[7] = 999.0
+            loss = F.mse_loss(model(x), y)
+            scaler.scale(loss).backward()
+            total += loss.item()
+        scaler.unscale_(optimizer)
+        before = norm()
+        {clip}
+        truth.append((step, total, schedule.get_last_lr()[0], before, norm()))
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+"""
+BY_NORM = "nn.utils.clip_grad_norm_(model.parameters(), 0.1)"
+BY_VALUE = "nn.utils.clip_grad_value_(model.parameters(), 0.01)"
+ONLY_READS = "nn.utils.clip_grad_norm_(model.parameters(), math.inf)"
+
+
+def loop(steps=25, passes=1, clip="pass", spikes=(), scaled=False):
+    return LOOP.format(steps=steps, passes=passes, clip=clip, spikes=spikes, scaled=scaled)
+
+
+@pytest.mark.parametrize("every", [None, 20])
+@pytest.mark.parametrize("clip", ["pass", ONLY_READS, BY_NORM, BY_VALUE])
+@pytest.mark.parametrize(("passes", "scaled"), [(1, False), (3, True)])
+def test_each_row_is_what_plain_torch_measures(run, passes, scaled, clip, every):
+    program = loop(passes=passes, clip=clip, scaled=scaled)
+    truth, trace = run(program, traced=False).names["truth"], run(program, every=every).trace
+    clips = clip in (BY_NORM, BY_VALUE)
+    assert len(trace.history) == len(truth)
+    for row, (*figures, after) in zip(trace.history, truth):
+        assert [row.step, row.loss, row.lr, row.grad_norm] == pytest.approx(figures, rel=1e-4)
+        assert row.clipped_norm == (pytest.approx(after, rel=1e-4) if clips else None)
+        assert not row.spike
+    for text in (trace, trace.layers, trace.parameters):
+        assert ("clipped in 25 of 25 steps" in " ".join(str(text).split())) == clips
+
+
+@pytest.mark.parametrize("every", [None, 50])
+@pytest.mark.parametrize("clip", ["pass", BY_NORM])
+def test_every_spike_is_reported(run, every, clip):
+    trace = run(loop(steps=120, clip=clip, spikes=(37, 41, 93)), every=every).trace
+    assert [row.step for row in trace.history if row.spike] == [37, 41, 93]
+    (note,) = trace.findings
+    assert (note.kind, note.severity, trace.verdict) == ("gradient-scale", "note", "clean")
+    assert "spikes at steps 37, 41, 93" in str(trace)
+    assert ("before clipping" in note.message) == (clip != "pass")
+    assert every or "held 999 at [7, 0]" in note.message
+    assert {37, 41, 93} <= {step for step, _ in trace.parameters[0].history}
+
+
+def test_backward_passes_with_no_update_are_the_steps(run):
+    result = run("""
+        w, losses = nn.Parameter(torch.ones(3)), []
+        for n in (1, 2, 3):
+            w.grad = None
+            (w * n).sum().backward()
+    """)
+    found = [(row.step, row.loss, row.grad_norm, row.lr) for row in result.trace.history]
+    assert found == [(n, 3 * n, pytest.approx(n * 3**0.5), None) for n in (1, 2, 3)]
+
+
+def test_a_long_history_is_thinned_at_the_same_steps_and_keeps_what_happened(monkeypatch):
+    monkeypatch.setattr(history, "MAX_STEPS", 256)
+    record = History()
+    for step in range(1, 5001):
+        norms = {0: 500.0 if step == 1237 else 1.0} | ({1: 1.0} if step < 3333 else {})
+        changes = dict.fromkeys(norms, WeightChange(1.0, 0.1, True, False))
+        record.add(Row(None, step, step, norms=norms, changes=changes, missing=2 * (step >= 3333)))
+    points, steps = record.points(), record.steps()
+    assert 32 <= len(points) <= 68 and 128 <= len(steps) <= 260 and len(record._steps) < 600
+    for kept in (points, steps):
+        assert {1, 1237, 3333, 5000} <= {step.number for step in kept}
+    assert all(set(step.norms) == ({0, 1} if step.number < 3333 else {0}) for step in points)
+    assert [step.number for step in steps if step.is_spike] == [1237]

@@ -1,0 +1,242 @@
+"""The state of each parameter, the step since which it has held, and the table that shows both."""
+
+import contextlib
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import graphscope
+
+LAYERS = ("a", "b", "c")
+EVENTS = ("freeze", "thaw", "cut", "mend", "skip", "use", "zero", "stall", "resume", "replace")
+schedules = st.lists(
+    st.tuples(st.integers(1, 14), st.sampled_from(EVENTS), st.sampled_from(LAYERS)), max_size=6
+)
+
+
+def train(schedule, steps, context, observe=None):
+    """Three branches and a head. `observe` is given the state of each parameter in each step."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({name: nn.Linear(3, 2) for name in (*LAYERS, "head")})
+    groups = {name: {"params": list(layer.parameters())} for name, layer in model.items()}
+    optimizer = torch.optim.SGD(groups.values(), lr=0.05)
+    held = [p for group in groups.values() for p in group["params"]]
+    ways = dict.fromkeys(LAYERS, "use")
+    with context:
+        for step in range(1, steps + 1):
+            for _, event, name in (each for each in schedule if each[0] == step):
+                if event in ("freeze", "thaw"):
+                    model[name].requires_grad_(event == "thaw")
+                elif event in ("stall", "resume"):
+                    groups[name]["lr"] = 0.05 * (event == "resume")
+                elif event != "replace":
+                    ways[name] = event
+                elif model[name].weight is groups[name]["params"][0]:
+                    model[name].weight = nn.Parameter(model[name].weight.detach().clone())
+            model.zero_grad()
+            optimizer.zero_grad()
+            x = torch.randn(8, 3)
+            y = model["head"](x)
+            for name in (name for name in LAYERS if ways[name] != "skip"):
+                h = model[name](x)
+                y = y + (h.detach() if ways[name] == "cut" else h * float(ways[name] != "zero"))
+            (y - 3).square().mean().backward()
+            before = (
+                {name: p.detach().clone() for name, p in model.named_parameters()}
+                if observe
+                else {}
+            )
+            optimizer.step()
+            for name, p in model.named_parameters() if observe else ():
+                observe(name, p, step, state_of(p, before[name], any(p is each for each in held)))
+
+
+def state_of(parameter, before, is_held):
+    if not parameter.requires_grad:
+        return "frozen"
+    parameter.was_reached = getattr(parameter, "was_reached", False) or parameter.grad is not None
+    if not is_held and parameter.was_reached:
+        return "not optimized"
+    if parameter.grad is None:
+        return "no gradient"
+    if not parameter.grad.any():
+        return "zero gradient"
+    return "not moving" if torch.equal(parameter, before) else "training"
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(schedules, st.integers(1, 14), st.sampled_from([None, None, 5]))
+def test_state_and_since_are_what_plain_torch_shows(schedule, steps, every):
+    truth, tensors = {}, {}
+
+    def observe(name, parameter, step, state):
+        if truth.get(name, (None,))[0] != state or tensors.get(name) is not parameter:
+            truth[name], tensors[name] = (state, step), parameter
+
+    train(schedule, steps, contextlib.nullcontext(), observe)
+    trace = graphscope.trace(show=False, every=every)
+    train(schedule, steps, trace)
+    found = {row.name: (row.state, row.since) for row in trace.parameters if row.name in truth}
+    assert found == truth
+    if trace.verdict == "clean":  # then nothing that stopped for good is passed over in silence
+        noted = {name for finding in trace.findings for name in finding.parameters}
+        stuck = (n for n, (state, since) in truth.items() if state not in ("training", "frozen"))
+        assert all(name in noted or truth[name][1] > 1 for name in stuck)
+
+
+NET = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head, self.is_cut = nn.Linear(4, 4), nn.Linear(4, 1), False
+        def forward(self, x):
+            h = self.body(x).tanh()
+            if self.is_cut:
+                h = h.detach()  {}
+            return self.head(h)
+    def train(steps, change=lambda model, step: None):
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(1, steps + 1):
+            change(model, step)
+            optimizer.zero_grad()
+            model(torch.randn(8, 4).requires_grad_()).square().mean().backward()
+            optimizer.step()
+    def cut(first, last=math.inf):
+        return lambda model, step: setattr(model, "is_cut", first <= step <= last)
+"""
+BLAMED, PLAIN = NET.format("# <-"), NET.format("")
+
+
+def test_the_table_accounts_for_every_parameter(run):
+    trace = run(BLAMED, "train(8, cut(3))").trace
+    lines = [line.split() for line in str(trace).splitlines()]
+    assert (
+        " ".join(lines[0]) == "graphscope: 1 error. 2 of 4 parameters stopped training at step 3."
+    )
+    assert lines[2] == ["parameters", "state", "since", "why"]
+    assert lines[4][:5] == ["head", "(2)", "training", "gradient", "norms"]
+    assert " ".join(lines[5]) == "body (2) no gradient step 3 .detach(), train.py:9"
+    assert [row.location and row.location.line for row in trace.parameters] == [9, 9, None, None]
+    assert "<td" in trace._repr_html_().partition("no gradient")[0]
+
+
+def test_if_all_parameters_train_there_is_no_table(run):
+    assert str(run(PLAIN, "train(1)").trace) == (
+        "graphscope: gradients flow: 4 of 4 parameters were updated in 1 step"
+    )
+
+
+@pytest.mark.parametrize("steps", [2, 12])
+@pytest.mark.parametrize(
+    "runs", ["train({0}, cut(1)), train({0})", "train({0}), train({0}, cut(1)), train({0})"]
+)
+def test_a_healthy_model_does_not_excuse_another_from_the_same_line(run, steps, runs):
+    result = run(BLAMED, runs.format(steps))
+    assert len(result.assert_blames("graph-cut").parameters) == 2
+    assert sum(row.state == "no gradient" for row in result.trace.parameters) == 2
+
+
+def test_a_cut_model_among_models_that_live_for_one_step_is_no_pass(run):
+    trace = run(PLAIN, "train(1), train(1, cut(1)), train(1)").trace
+    assert trace.verdict != "clean"
+    assert ".detach(), train.py:9" in str(trace)
+
+
+def test_a_sweep_over_many_models_keeps_few_rows(run):
+    result = run(PLAIN, "for _ in range(40): train(2)")
+    result.assert_quiet()
+    assert len(result.trace.parameters) <= 4 * 10
+
+
+@pytest.mark.parametrize("show", [False, True])
+def test_an_error_that_was_announced_stays_in_the_diagnosis(run, capsys, show):
+    finding = run(BLAMED, "train(30, cut(3, 20))", show=show).assert_blames("graph-cut")
+    assert "did not last to the end" in finding.message
+    assert ("error[graph-cut]" in capsys.readouterr().err) == show
+
+
+def test_a_cut_that_is_too_new_to_judge_is_no_pass(run):
+    trace = run(PLAIN, "train(5, cut(5))").trace
+    assert trace.verdict == "inconclusive"
+    assert ".detach(), train.py:9" in str(trace)
+
+
+def test_a_layer_that_is_skipped_now_and_then_is_clean(run):
+    trace = run(PLAIN, "train(8, lambda model, step: cut(0)(model, 0 - step % 2))").trace
+    assert (trace.verdict, trace.findings) == ("clean", ())
+    assert trace.parameters[0].state == "no gradient"
+
+
+FREEZE = """
+    def freeze(model, step):
+        if step == 3:
+            {}.requires_grad_(False)  # <-
+    train(6, freeze)
+"""
+
+
+@pytest.mark.parametrize("afterwards", ["pass", "train(3)"])
+def test_freezing_everything_is_an_error(run, afterwards):
+    result = run(PLAIN, FREEZE.format("model"), afterwards)
+    assert "frozen at step 3" in result.assert_blames("frozen-parameter").message
+
+
+def test_freezing_a_part_is_a_note_with_its_step_and_line(run):
+    result = run(PLAIN, FREEZE.format("model.body"))
+    (note,) = result.trace.findings
+    assert (result.trace.verdict, note.location.line) == ("clean", 23)
+    assert "note: train.py:23: `body` (Linear) was frozen at step 3" in str(result.trace)
+
+
+def test_freezing_after_the_last_step_changes_no_state(run):
+    trace = run(
+        PLAIN, "kept = []; train(3, lambda m, _: kept.append(m)); kept[0].requires_grad_(False)"
+    ).trace
+    assert {row.state for row in trace.parameters} == {"training"}
+
+
+def test_a_generator_whose_turn_has_not_come_is_still_training(run):
+    trace = run("""
+        maker, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+        makes, judges = (torch.optim.Adam(net.parameters()) for net in (maker, judge))
+        for step, x in enumerate(torch.randn(11, 8, 4), 1):
+            judges.zero_grad()
+            (F.softplus(judge(maker(x))) + F.softplus(-judge(x))).mean().backward()
+            judges.step()
+            if step % 3 == 0:
+                makes.zero_grad()
+                F.softplus(-judge(maker(x))).mean().backward()
+                makes.step()
+    """).trace
+    assert trace.verdict == "clean"
+    assert {row.state for row in trace.parameters} == {"training"}
+
+
+def test_an_optimizer_that_stops_stepping(run):
+    trace = run("""
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        first, second = (torch.optim.SGD(net.parameters(), lr=0.1) for net in (head, body))
+        for step, x in enumerate(torch.randn(9, 8, 4), 1):
+            first.zero_grad(), second.zero_grad()
+            head(body(x)).square().mean().backward()
+            first.step()
+            if step < 4:
+                second.step()
+    """).trace
+    assert [(row.state, row.since) for row in trace.parameters[:2]] == [("not optimized", 4)] * 2
+
+
+def test_a_report_keeps_the_states(run, tmp_path):
+    trace = run(BLAMED, "train(8, cut(3))").trace
+    loaded = graphscope.load(trace.save(tmp_path / "report.json"))
+    assert [(r.state, r.since) for r in loaded.parameters] == [
+        (r.state, r.since) for r in trace.parameters
+    ]
+    assert (loaded.history, str(loaded).splitlines()[:6]) == (
+        trace.history,
+        str(trace).splitlines()[:6],
+    )
