@@ -51,6 +51,7 @@ def _left_out_of_inputs(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
                 site=site,
                 label="only `inputs` get gradients here",
                 fix="list all that the optimizer holds, or take the rest out of the optimizer",
+                cause="`inputs=` leaves it out",
                 parameters=analysis.parameter_names(leaves),
             )
 
@@ -83,5 +84,6 @@ def _rebinding_updates(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
                 site=site,
                 label="updates nothing",
                 fix=f"update it in place, under torch.no_grad(): {name} -= lr * {name}.grad",
+                cause="the update makes a new tensor",
                 parameters=analysis.parameter_names(leaves),
             )

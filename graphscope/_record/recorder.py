@@ -34,6 +34,7 @@ from graphscope._record.observers.rows import RowMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.updates import Updates
 from graphscope._record.observers.writes import InPlaceWrites
+from graphscope._record.recomputes import Recomputes
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.shared import State
 
@@ -156,6 +157,7 @@ class Recorder:
         resume = guarded("resuming after an optimizer's call", self._mode.resume)
         hooks.enter_context(patches.watch_optimizer_calls(zeroing, resume))
         hooks.enter_context(patches.keep_fast_paths())
+        hooks.enter_context(Recomputes(self.state, self._mode, self._backwards).watching())
         hooks.enter_context(patches.watch(BaseProcess, "start", self._process_started))
         if self._threads:
             hooks.enter_context(patches.follow_new_threads(self._mode))

@@ -155,7 +155,7 @@ def test_mixing_that_is_spelt_out(train, layer, line):
 def test_running_statistics_lower_it_to_a_note(train):
     lines = "h = self.project(x).flatten(1)", "h = h - h.mean(0)", "return self.head(h)"
     assert [each.severity for each in mixing(train("None", *lines))] == ["warning"]
-    kept = train("None; self.running_mean = 0", *lines)
+    kept = train("None; self.centre = torch.zeros(30)", *lines)
     assert [each.severity for each in mixing(kept)] == ["note"]
 
 
