@@ -64,12 +64,14 @@ def _without_a_turn(analysis: Analysis, leaf: Leaf, course: Course) -> Status:
         return Status(ParameterState.FROZEN, max(leaf.frozen_in, leaf.first_step))
     if not leaf.bit & analysis.reached:
         return Status(ParameterState.NO_GRADIENT, leaf.first_step)
+    since = leaf.first_gradient_in or leaf.first_step
+    if not _is_applied(analysis, leaf):
+        return Status(ParameterState.NOT_OPTIMIZED, since)
     if not math.isfinite(gradient.norm or 0):
         return Status(ParameterState.NON_FINITE, gradient.non_finite_since)
     if gradient.norm == 0 == gradient.peak:
-        return Status(ParameterState.ZERO_GRADIENT, leaf.first_step)
-    state = ParameterState.TRAINING if _is_applied(analysis, leaf) else ParameterState.NOT_OPTIMIZED
-    return Status(state, leaf.first_gradient_in or leaf.first_step)
+        return Status(ParameterState.ZERO_GRADIENT, since)
+    return Status(ParameterState.TRAINING, since)
 
 
 def _is_frozen(analysis: Analysis, leaf: Leaf) -> bool:
