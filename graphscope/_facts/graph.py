@@ -6,10 +6,10 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from graphscope._facts.flow import Module, Op, Shape
-from graphscope._facts.places import Site
+from graphscope._facts.places import Place, Site
 from graphscope._facts.stats import Measured
 
 T = TypeVar("T", bound=Hashable)
@@ -108,6 +108,19 @@ class Saved:
     size: int
 
 
+class _Loss(Protocol):
+    scale: float
+
+
+@dataclass(eq=False)
+class Kept:
+    """The copies of one result and of its gradient that `keep=` asked for. They are tensors."""
+
+    tensor: Any
+    grad: Any = None
+    loss: _Loss | None = None  # whose `GradScaler` factor is still in `grad`
+
+
 @dataclass(eq=False)
 class OpGraph(Dag[Op]):
     """Every operation of one step, with the older values that they took as operands."""
@@ -121,6 +134,9 @@ class OpGraph(Dag[Op]):
     saved: dict[int, list[Saved]] = field(default_factory=dict)  # where that was read
     values: dict[int, Measured] = field(default_factory=dict)  # by result, under values=True
     applied: set[int] = field(default_factory=set)  # the leaves among those whose gradient is known
+    kept: dict[int, Kept] = field(default_factory=dict)  # by result, under keep=
+    # Under values=True or keep=, the calls that each operation's result may be returned through.
+    callers: dict[int, tuple[Place, ...]] = field(default_factory=dict)
 
     def copy(self) -> OpGraph:
         """With the operations in the order in which they ran."""
@@ -131,6 +147,10 @@ class OpGraph(Dag[Op]):
         self.roots += later.roots
         self.losses += later.losses
         self.saved |= later.saved
+        self.callers |= later.callers
+        for number, kept in later.kept.items():
+            if number not in self.kept or self.kept[number].grad is None:
+                self.kept[number] = kept
         # A leaf is in both. Its gradient is the one that its own optimizer applied.
         for number, measured in later.values.items():
             if number in later.applied or number not in self.values:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import re
 import sys
+import traceback
 from collections.abc import Iterable
 from html import escape
 
@@ -22,6 +23,12 @@ def is_running() -> bool:
 
 def cell_number() -> int:
     return int(sys.modules["IPython"].get_ipython().execution_count)
+
+
+def is_showing_result() -> bool:
+    """Whether IPython is showing a cell's last expression, and not an argument of `display`."""
+    hook = sys.modules["IPython"].core.displayhook.DisplayHook.__call__.__code__
+    return any(frame.f_code is hook for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def show(content: dict[str, str]) -> None:
@@ -51,6 +58,10 @@ def graph(report: Report) -> str:
     )
     table = html.folded("As a table", html.sheet(sheets.operations(report)))
     return f"<div>{frame}<div>{_picture(report)}</div>{table}</div>"
+
+
+def history(report: Report) -> str:
+    return plots_as_images(plots.over_steps(report))
 
 
 def plots_as_images(charts: Iterable[Chart]) -> str:
