@@ -4,7 +4,8 @@
 
 Behind torch's "Trying to backward through the graph a second time": the tensor that was carried
 over, where it was made, where it was used again, and which backward freed its graph. Across steps
-the finding points at where it was stored; within one, at where the first loss took it.
+the finding names what holds the tensor, and points at the line that stores it there. Within one
+step, it points at the line where the first loss took the tensor.
 
 ## Why it matters
 
@@ -46,69 +47,87 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.keepers import carrier_of
+from graphscope._checks._carried import carried_advice
 from graphscope._facts import operations
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
-from graphscope._source import lookup
 
 KIND = Kind("freed-graph", rank=70, symptom_of=("non-leaf-parameter",))
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for failure, count in analysis.incidents(FreedGraph):
-        carried, reused = failure.carried, failure.reused
-        name = analysis.names.value(carried)
-        made, used = (op.site if op else None for op in (carried, reused))
+        claim = _claim(analysis, failure)
+        claim.count = count
         if failure.across_iterations:
-            message = f"{name} is carried over from an earlier step, whose graph is gone"
-            fix = "detach it before the next step uses it, or compute it afresh in each step"
+            _word_as_carried(analysis, failure, claim)
         else:
-            message = f"{name} is shared by two backward passes, and the first freed its graph"
-            fix = (
-                "add the losses and call backward once; or detach it for the loss "
-                "that should not train the layers that made it"
-            )
-        spans: list[tuple[Site | None, str]] = [(used, "used again here")] if made else []
-        if failure.freed == failure.site:
-            spans.append((failure.site, "freed here, and needed here again"))
-        else:
-            spans += [
-                (failure.freed, "its graph is freed here"),
-                (failure.site, "needed again here"),
-            ]
-        is_total = made == used or (
-            carried and carried.name in operations.SUMS and not carried.shape
-        )
-        site, label = made or used or failure.site, "made here" if made else "used again here"
-        if made and failure.across_iterations and (kept := lookup.kept_at(made.place)):
-            site, label = Site(kept, None, made.caller), "stored here, with its graph"
-            spans.append((made, "made here"))
-        elif failure.taken and failure.taken.site:
-            site, label = failure.taken.site, "the first loss takes it undetached here"
-            fix = f"detach {name} here: this loss's optimizer trains nothing that it comes from"
-            spans.append((made, "made here"))
-        elif not failure.across_iterations and failure.freed != failure.site and not is_total:
-            site, label = failure.freed, "its graph is freed here"
-            spans = [(made, "made here"), *(span for span in spans if span[0] != site)]
-        is_state = carried and failure.across_iterations and analysis.is_remade(carried)
-        yield Claim(
-            KIND,
-            Severity.ERROR,
-            message,
-            site=site and site.plain,
-            label=label,
-            fix=fix,
-            spans=spans,
-            parameters=analysis.parameter_names(carried.leaves if carried else 0),
-            count=count,
-            certain=True,
-            marks=[(carried, "its graph is already freed")],
-            hint=FixHint(
-                Mistake.CARRIED_STATE, failure.site.own, (made and made.place, used and used.place)
-            )
-            if is_state and failure.site
-            else None,
-        )
+            _word_as_shared(analysis, failure, claim)
+        claim.site = claim.site and claim.site.plain
+        yield claim
+
+
+def _claim(analysis: Analysis, failure: FreedGraph) -> Claim:
+    """All the lines that take part. The wording is still to come."""
+    carried, reused = failure.carried, failure.reused
+    made, used = (op.site if op else None for op in (carried, reused))
+    spans: list[tuple[Site | None, str]] = [(used, "used again here")] if made else []
+    if failure.freed == failure.site:
+        spans.append((failure.site, "freed here, and needed here again"))
+    else:
+        spans += [(failure.freed, "its graph is freed here"), (failure.site, "needed again here")]
+    return Claim(
+        KIND,
+        Severity.ERROR,
+        "",
+        site=made or used or failure.site,
+        label="computed here" if made else "used again here",
+        fix="",
+        spans=spans,
+        parameters=analysis.parameter_names(carried.leaves if carried else 0),
+        certain=True,
+        marks=[(carried, "its graph is already freed")],
+    )
+
+
+def _word_as_carried(analysis: Analysis, failure: FreedGraph, claim: Claim) -> None:
+    carried, reused = failure.carried, failure.reused
+    assert carried is not None  # its age is what shows that it comes from an earlier step
+    keeper = carrier_of(analysis, carried, reused)
+    name = f"`{keeper.holder.name}`" if keeper else analysis.names.value(carried)
+    claim.message = f"{name} is carried over from an earlier step, whose graph is gone"
+    claim.fix = carried_advice(analysis, carried, keeper)
+    if keeper and keeper.site:
+        is_apart = carried.site is not None and carried.site.place[:2] != keeper.site.place[:2]
+        claim.spans += [(carried.site, "computed here")] if is_apart else []
+        claim.site, claim.label = keeper.site, "stored here, with its graph"
+    elif keeper:
+        claim.spans += [(each, "may be stored here") for each in keeper.candidates]
+    if analysis.is_remade(carried) and failure.site:
+        places = (op.site.place if op and op.site else None for op in (carried, reused))
+        stored = [keeper.site.place] if keeper and keeper.site else []
+        claim.hint = FixHint(Mistake.CARRIED_STATE, failure.site.own, (*places, *stored))
+
+
+def _word_as_shared(analysis: Analysis, failure: FreedGraph, claim: Claim) -> None:
+    carried, reused = failure.carried, failure.reused
+    name = analysis.names.value(carried)
+    made, used = (op.site if op else None for op in (carried, reused))
+    claim.message = f"{name} is shared by two backward passes, and the first freed its graph"
+    claim.fix = (
+        "if both losses should train the layers that computed it, add them and call backward "
+        "once; otherwise, detach it for the loss that should not"
+    )
+    is_total = made == used or (carried and carried.name in operations.SUMS and not carried.shape)
+    if failure.taken and failure.taken.site:
+        claim.site, claim.label = failure.taken.site, "the first loss takes it undetached here"
+        claim.fix = f"detach {name} here: this loss's optimizer trains nothing that it comes from"
+        claim.spans.append((made, "computed here"))
+    elif failure.freed != failure.site and not is_total:
+        claim.site, claim.label = failure.freed, "its graph is freed here"
+        others = [span for span in claim.spans if span[0] != claim.site]
+        claim.spans = [(made, "computed here"), *others]

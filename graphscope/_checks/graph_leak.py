@@ -2,13 +2,16 @@
 
 ## What it finds
 
-A value that keeps the graphs of three or more steps alive: a running total such as
-`total += loss`, a list of losses or outputs that were not detached, or an evaluation loop that
-adds up forward passes which are never differentiated.
+Something keeps more of autograd's graph alive in every step. It may be a running total such as
+`total += loss`, a running statistic that is updated with a graph, a list of losses or outputs that
+were not detached, an evaluation loop that runs with grad mode on, or a saved-tensor hook that
+makes a result hold itself. The finding gives the rate, what holds the graphs, and the line that
+stores them.
 
 ## Why it matters
 
-Memory grows with every step until the run dies, usually hours in.
+Memory grows with every step until the run dies, which is usually hours later. A graph that no
+backward has gone through also keeps all of its activations.
 
 ## Broken
 
@@ -38,9 +41,11 @@ for _ in range(4):
 
 ## When it can be wrong
 
-A total that is reset after a few steps leaks only that much. The finding is withdrawn for a pile
-that a later backward uses, such as an episode's, and for a store that stops growing, such as a
-cache or a window of recent losses.
+A total that is reset after a few steps leaks only that much, and it is still reported. The finding
+is withdrawn when a later backward uses the graphs, as at the end of an episode, and when their
+number stops growing, as that of a cache or a window does. If the trace ends early, graphs that a
+backward could still use get only a note. Tensors that pile up without a graph are a
+[memory-growth](memory-growth.md).
 """
 
 from __future__ import annotations
@@ -48,8 +53,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._facts.incidents import BoundedPile, Leak, LeakKind, PileUsed
-from graphscope._facts.places import Site
+from graphscope._checks._piles import Leak, by_line, piles
+from graphscope._facts.memory import Course, Pile, Turn
+from graphscope._facts.places import Place, Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
@@ -60,68 +66,64 @@ KIND = Kind(
     rank=150,
     symptom_of=("freed-graph", "inplace-conflict", "non-leaf-parameter"),
 )
-_STORED = (LeakKind.KEPT, LeakKind.KEPT_UNUSED)
-_UNUSED = (LeakKind.SUMMED, LeakKind.KEPT_UNUSED)
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    facts = analysis.facts
-    if facts.has_unknown_order:
-        return  # one thread's step says nothing of another's graph
-    used = {pile.site for pile, _ in analysis.incidents(PileUsed)}  # needed all along
-    leaks = [(leak, count) for leak, count in analysis.incidents(Leak) if leak.site not in used]
-    bounded = {pile.site for pile, _ in analysis.incidents(BoundedPile)}
-    leaks = [(leak, n) for leak, n in leaks if not (leak.kind in _STORED and leak.site in bounded)]
-    chained = [(leak, count) for leak, count in leaks if leak.kind not in _STORED]
-    # A chain also keeps each step's loss alive, and feeds whatever is computed from it.
-    for leak, count in _origins(analysis, chained) or leaks[:1]:
-        may_be_needed = leak.kind in _UNUSED and (
-            facts.ending.cut_short or not facts.clock.full_backwards
-        )
-        if leak.site is None or may_be_needed:
-            continue
-        name = analysis.names.value(leak.value, "this value")
-        site, label, spans = leak.site.plain, "each step's graph is added here", []
-        if leak.kind in _STORED:
-            message, label = f"{name} is stored in every step, with its graph", "made here"
-            variable = lookup.result_name(site.place)
-            for keeper in lookup.keepers(site.place, variable) if variable else ():
-                site, label, spans = (
-                    Site(keeper, None, site.caller),
-                    "stored here",
-                    [(leak.site, "made here")],
-                )
-            fix = "store .detach() or .item() of it"
-        elif leak.kind is LeakKind.SUMMED:
-            message = f"{name} holds the graphs of forward passes that are never differentiated"
-            fix = "run this loop under torch.no_grad(), or add .detach() of the value"
+    for leak in by_line(pile for pile in piles(analysis) if pile.nodes):
+        if leak.pile.hook:
+            yield _cycle(leak, leak.pile.hook)
         else:
-            message = f"{name} holds on to the graph of every step so far"
-            fix = "add .detach() or .item() of the value, not the tensor with its graph"
-        mistake = Mistake.STORED_WITH_GRAPH if leak.kind in _STORED else Mistake.SUMMED_WITH_GRAPH
-        hint = FixHint(mistake, site.place)
-        marks = [(leak.value, "keeps old graphs alive")]
-        yield Claim(
-            KIND,
-            Severity.WARNING,
-            message,
-            site=site,
-            label=label,
-            fix=fix,
-            spans=list(spans),
-            parameters=(),
-            count=count,
-            marks=list(marks),
-            hint=hint,
+            yield _kept(analysis, leak)
+
+
+def _kept(analysis: Analysis, leak: Leak) -> Claim:
+    pile, severity = leak.pile, Severity.WARNING
+    if pile.is_chain:
+        what = f"{leak.holder('hold')} the graph of every {pile.turn} so far"
+        fix, mistake = "update it with a detached value", Mistake.SUMMED_WITH_GRAPH
+    else:
+        what = f"{leak.holder('keep')} {leak.value(analysis)} with its graph"
+        fix, mistake = "store a detached value", Mistake.STORED_WITH_GRAPH
+    is_number = pile.kept is not None and pile.kept.shape == ()
+    fix += ": call .detach() or .item() on it" if is_number else ": call .detach() on it"
+    if pile.turn is Turn.FORWARD and not pile.is_spent:
+        fix = "no backward has used these graphs, so run this loop under torch.no_grad()"
+    if _may_be_needed(analysis, pile):
+        severity, fix = (
+            Severity.NOTE,
+            "nothing, if a later backward uses them; otherwise detach them",
         )
+    site = leak.site
+    return Claim(
+        KIND,
+        severity,
+        f"{leak.rate}, because {what}",
+        site=site,
+        label=leak.label,
+        fix=fix,
+        spans=leak.spans,
+        marks=[(pile.kept, "keeps old graphs alive")],
+        hint=FixHint(mistake, site.place) if site else None,
+    )
 
 
-def _origins(analysis: Analysis, leaks: list[tuple[Leak, int]]) -> list[tuple[Leak, int]]:
-    """Leave out the lines that only use a leaking value."""
-    lines = {leak.site for leak, _ in leaks}
+def _may_be_needed(analysis: Analysis, pile: Pile) -> bool:
+    """Whether the backward that these graphs are waiting for may not have come yet."""
+    is_waiting = pile.course is Course.GROWING and not (pile.is_spent or pile.in_eval)
+    return is_waiting and (analysis.facts.ending.cut_short or not pile.saw_the_end)
 
-    def feeds_itself(leak: Leak) -> bool:
-        parents = (analysis.ops.get(parent) for parent in leak.value.parents)
-        return not any(p and p.site in lines and p.site != leak.site for p in parents)
 
-    return [pair for pair in leaks if feeds_itself(pair[0])] or leaks[:1]
+def _cycle(leak: Leak, hook: Place) -> Claim:
+    """torch shows only the unpack hook, and the call that installs it names the pack hook too."""
+    installed = lookup.call_of([hook.file], "saved_tensors_hooks")
+    return Claim(
+        KIND,
+        Severity.WARNING,
+        f"{leak.rate}, because a saved-tensor hook packs a result with its graph. The result and "
+        "its node then hold each other, in a cycle that Python cannot collect",
+        site=Site(installed or hook._replace(end_line=None)),
+        label="the hooks are installed here" if installed else "this is the unpack hook",
+        fix="have the pack hook return tensor.detach(), and not the tensor itself",
+        spans=[(leak.made, "computed here")],
+        marks=[(leak.pile.kept, "holds itself through a hook")],
+    )

@@ -5,7 +5,9 @@
 Behind torch's "modified by an inplace operation": where the tensor was saved, each line that
 wrote it (through views, `inplace=True`, `out=` or `optimizer.step()`), the versions, and where it
 was needed. Every conflict in the graph is reported, not only the first that torch meets. Also a
-leaf, or a view that torch protects, written in place.
+leaf, or a view that torch protects, written in place. If an optimizer wrote the tensor, and the
+graph that needs it was carried over from an earlier step, the finding points at the line that
+stores that graph.
 
 ## Why it matters
 
@@ -41,9 +43,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.keepers import Keeper, carrier_of
+from graphscope._checks._carried import carried_advice
 from graphscope._checks._wording import subject
 from graphscope._facts import operations
+from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Conflict, Refusal, RefusalKind, Write
+from graphscope._facts.memory import CarrierFacts
 from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
@@ -81,6 +87,13 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
         label = f"{saved}; a write that was not seen made it version {conflict.version}"
     by_step = bool(writes) and _is_update(conflict, writes[0])
     site = conflict.first_write or conflict.site or conflict.needed
+    message = f"{subject(analysis, conflict)} was overwritten after {saver} saved it for backward"
+    keeper = _carrier(analysis, carried) if by_step else None
+    if keeper:
+        message = f"`{keeper.holder.name}` carries a graph over from an earlier step, and {message}"
+    if keeper and keeper.site:  # the update is right, and the old graph is what must go
+        spans.insert(0, (site, label))
+        site, label = keeper.site, "stored here, with its graph"
     hint: FixHint | None = None
     if writes and not by_step:
         saved_at = conflict.site and conflict.site.place
@@ -91,10 +104,10 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
     return Claim(
         KIND,
         Severity.ERROR,
-        f"{subject(analysis, conflict)} was overwritten after {saver} saved it for backward",
+        message,
         site=site,
         label=label,
-        fix=_stale_advice(analysis, conflict)
+        fix=_stale_advice(analysis, conflict, keeper)
         if by_step
         else _advice(writes[0] if writes else None),
         spans=spans,
@@ -128,7 +141,16 @@ def _written(analysis: Analysis, write: Write, again: str) -> str:
     return f"overwritten {again}here{by}" + (f", {write.times} times" if write.times > 1 else "")
 
 
-def _stale_advice(analysis: Analysis, conflict: Conflict) -> str:
+def _carrier(analysis: Analysis, carried: Op | None) -> Keeper | None:
+    if carried is None or carried.id not in analysis.section(CarrierFacts).of_earlier_steps:
+        return None
+    users = (op for op in analysis.ops.values() if carried.id in op.parents and op.leaves)
+    return carrier_of(analysis, carried, max(users, key=lambda op: op.id, default=None))
+
+
+def _stale_advice(analysis: Analysis, conflict: Conflict, keeper: Keeper | None) -> str:
+    if keeper and conflict.carried:
+        return carried_advice(analysis, conflict.carried, keeper)
     if conflict.carried:
         name = analysis.names.value(conflict.carried, "the value that is carried over")
         return f"detach {name} before the next step uses it, or compute it again after the update"
@@ -137,10 +159,10 @@ def _stale_advice(analysis: Analysis, conflict: Conflict) -> str:
 
 def _advice(write: Write | None) -> str:
     if write is None or write.site is None:
-        return "give this operation a .clone() of the tensor"
+        return "the write was not seen; a .clone() of the tensor for this operation would avoid it"
     if write.name in operations.RENORMALISES:
         return "max_norm rescales the weight in place: use weight.clone() where it is used directly"
-    if write.by_flag or (write.module and not write.module.classes):
+    if write.by_flag:
         return "set inplace=False"
     if write.name in _AUGMENTED:
         sign = _AUGMENTED[write.name]

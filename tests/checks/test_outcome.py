@@ -83,28 +83,15 @@ def test_a_teacher_gives_only_the_target(run):
     forward = """with torch.no_grad():  # <-
                     given = self.wide(x)
                 return {}"""
-    assert_noted(run(net(forward.format("self.narrow(x) - given[:, :2]")), train()), "graph-cut")
+    taught = run(net(forward.format("self.narrow(x) - given[:, :2]")), train())
+    assert taught.trace.verdict == "clean"
+    assert not taught.trace.findings
     run(net(forward.format("self.narrow(given[:, :8])")), train()).assert_blames("graph-cut")
 
 
 def test_bernoulli_that_takes_only_a_shape(run):
     forward = "h = self.wide(x) + self.narrow(x)[:, :1]; return h * (torch.bernoulli(h{}) == 1)"
     run(net(forward.format(", p=0.8")), train()).assert_quiet()
-
-
-def test_a_store_that_stops_growing_is_no_leak(run):
-    program = """
-        model, latest = nn.Linear(4, 1), {{}}
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for step in range(12):
-            loss = model(torch.randn(8, 4)).square().mean()  # <-
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            latest[{}] = loss
-    """
-    run(program.format("step % 4")).assert_quiet()
-    run(program.format("step")).assert_blames("graph-leak")
 
 
 def test_a_result_that_its_module_keeps_is_not_lost(run):

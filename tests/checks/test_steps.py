@@ -137,32 +137,6 @@ def test_two_losses_that_share_a_forward(run):
     run(MODEL, two.format("retain_graph=True")).assert_quiet()
 
 
-@pytest.mark.parametrize(
-    "keep",
-    [
-        "total += loss",
-        "total = 0.9 * total + 0.1 * loss",
-        "kept.append(loss)",
-        "total = total * 0.9 + model(x).mean(0)",
-    ],
-)
-def test_graphs_that_pile_up(run, keep):
-    run(MODEL, loop("zero forward spend step", f"{keep}  # <-")).assert_blames("graph-leak")
-
-
-@pytest.mark.parametrize(
-    "keep",
-    [
-        "total += loss.item()",
-        "kept.append(loss.detach())",
-        "kept = [*kept[:1], loss]",
-        "cycle = [loss]; cycle.append(cycle)",
-    ],
-)
-def test_what_does_not_pile_up(run, keep):
-    run(MODEL, loop("zero forward spend step", keep)).assert_quiet()
-
-
 def test_a_sum_of_forward_passes_leaks_unless_it_is_differentiated(run):
     summed = loop("forward", "total += loss  # <-")
     run(MODEL, loop("zero backward step"), summed).assert_blames("graph-leak")

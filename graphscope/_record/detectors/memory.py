@@ -7,20 +7,19 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
-from torch import Tensor, UntypedStorage, nn, strided
+from torch import UntypedStorage
 
 from graphscope._facts.flow import Op
 from graphscope._facts.graph import Keeper, MemoryFacts
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import nodes, norms, variables
+from graphscope._record.detectors._tensors import last_node, maker_of, storages_of
+from graphscope._record.intercept import compat, holders, nodes
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.nodes import kept_by
 from graphscope._record.state.pack_hooks import SAVES
 from graphscope._record.state.shared import State
-from graphscope._record.state.storages import storage_of
 
-_MAX_LOSSES = 8
 # A loop over small tensors is read at its two ends. In between, a line that has kept the same
 # bytes so many times in a row, at the same shapes, is taken to keep them again.
 _STEADY = 8
@@ -56,7 +55,7 @@ class Memory(Detector):
         this, root = event.backward, event.backward.root
         loss = this.site, root.site, self.facts.leaves.lasting(root.leaves)
         length = root.id - root.oldest_op_id
-        is_new = loss not in self._losses and len(self._losses) < _MAX_LOSSES
+        is_new = self.state.schedule.is_full and loss not in self._losses
         if is_new or length > 2 * self._longest:
             self._losses.add(loss)
             self._longest = max(self._longest, length)
@@ -65,15 +64,25 @@ class Memory(Detector):
     @on(events.Crashed)
     def crashed(self, event: events.Crashed) -> None:
         """The frames that the error has unwound still hold the graph."""
-        if isinstance(event.error, RuntimeError | MemoryError):  # as each allocator's error is
-            frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
-            held = (tensor for frame in frames for tensor in variables.tensors_in(frame))
-            roots = {node for t in held if (node := nodes.node_of(t)) is not None}
-            self._measure(nodes.by_op(roots, self.state.key))
-
-    def _measure(self, graph: dict[Op, list[Node]]) -> None:
-        if not self.state.may_read_slots():
+        if not compat.is_out_of_memory(event.error):
             return
+        unwound = [frame for frame, _ in traceback.walk_tb(event.error.__traceback__)]
+        found = holders.search(reversed(unwound), self.state.frames.files_calling_torch)
+        results = [each.value for each in found.tensors if last_node(each.value) is not None]
+        self._own.kept = Counter()  # an earlier step's figures say nothing about this one
+        saved = self._measure(nodes.by_op(set(map(last_node, results)), self.state.key))
+        # The operand of the failing operation is often the largest, and nothing has saved it yet.
+        for result in results:
+            if op := maker_of(self.state, result):
+                fresh = set(storages_of(result)) - saved
+                saved |= fresh
+                self._own.kept[Keeper(op.site, op.module, None)] += sum(s.nbytes() for s in fresh)
+        self._own.kept = +self._own.kept
+
+    def _measure(self, graph: dict[Op, list[Node]]) -> set[UntypedStorage]:
+        """Return the storages that were counted."""
+        if not self.state.may_read_slots():
+            return set()
         ops = sorted(graph, key=attrgetter("id"))  # a storage goes to the first that saved it
         lines: dict[object, _Line] = {}
         turns = [_line_of(op, lines) for op in ops]
@@ -107,6 +116,7 @@ class Memory(Detector):
         earlier = {k: size for k, size in self._own.kept.items() if before[k[:2]] >= now[k[:2]]}
         later = {k: size for k, size in kept.items() if before[k[:2]] < now[k[:2]]}
         self._own.kept = +Counter(earlier | later)  # without the zeros
+        return seen
 
 
 def _by_line(kept: Counter[Keeper]) -> Counter[object]:
@@ -124,18 +134,7 @@ def _line_of(op: Op, lines: dict[object, _Line]) -> _Line:
 
 
 def _storages(node: Node) -> list[UntypedStorage]:
-    found = [
-        storage_of(tensor)
-        if type(tensor) is Tensor and tensor.layout is strided
-        else _inner(tensor)
-        for tensor in kept_by(node)
-    ]
+    found = [storage for tensor in kept_by(node) for storage in storages_of(tensor)]
     # A write to a view shows no slots, and its tensors went through the recorder's own hook.
-    found += [save.record.storage() for save in node.metadata.get(SAVES, ()) if save.checked]
-    return [storage for storage in found if storage is not None]
-
-
-def _inner(tensor: Tensor) -> UntypedStorage | None:
-    """Of a sparse tensor's values, or of this rank's shard."""
-    values = None if isinstance(tensor, nn.Parameter) else norms.values_of(tensor)
-    return None if values is None else storage_of(values)
+    hooked = (save.record.storage() for save in node.metadata.get(SAVES, ()) if save.checked)
+    return found + [storage for storage in hooked if storage is not None]

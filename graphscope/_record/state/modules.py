@@ -91,6 +91,8 @@ class Modules:
         fact = known[0] if known and known[0].called else self._first_call(module, frame)
         parent = self.current_call(frame.f_back, _MAX_NESTING) if fact.parent else None
         call = variables[self._key] = ModuleCall(fact, self._frames.site(caller), parent)
+        if parent is None:
+            self._bus.emit(events.ForwardBegan(call, module, variables["args"]))
         return call
 
     @staticmethod

@@ -1,0 +1,410 @@
+"""graph-leak and memory-growth: what piles up, what holds it, and the line that stores it."""
+
+import textwrap
+
+import pytest
+
+from graphscope._record.detectors._census import Census
+from graphscope._record.intercept import compat, holders
+
+MODEL = """
+    import collections, dataclasses, functools, types
+    model = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    total, kept, table = 0, [], {}
+    log = types.SimpleNamespace(outputs=[])
+"""
+HOOK = """
+    def remember(layer, args, output):
+        {}
+    handle = model[1].register_forward_hook(remember)
+"""
+ACTIVATION = 8 * 64 * 4  # bytes
+
+
+def indented(lines):
+    return textwrap.indent("\n".join(textwrap.dedent(line).strip("\n") for line in lines), "    ")
+
+
+def train(*after, steps=8):
+    step = """
+        logits = model(torch.randn(8, 4))
+        loss = logits.square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    """
+    return f"for step in range({steps}):\n" + indented([step, *after])
+
+
+def evaluate(*body, batches=6):
+    return f"for batch in range({batches}):\n" + indented(body)
+
+
+def growth(result):
+    assert result.error is None
+    return [each for each in result.trace.findings if each.kind in ("graph-leak", "memory-growth")]
+
+
+# With a graph
+
+
+@pytest.mark.parametrize(
+    ("keep", "holder"),
+    [
+        ("total += loss", "total"),
+        ("total = 0.9 * total + 0.1 * loss", "total"),
+        ("kept.append(loss)", "kept"),
+        ("kept = [*kept, loss]", "kept"),
+        ("kept += [loss]", "kept"),
+        ("table[step] = loss", "table"),
+        ("table['loss'] = table.get('loss', 0) + loss", "table['loss']"),
+        ("table.setdefault('loss', []).append(loss)", "table['loss']"),
+        ("log.outputs.append({'loss': loss, 'step': step})", "log.outputs"),
+        ("log.outputs.append(types.SimpleNamespace(loss=loss))", "log.outputs"),
+        ("model[1].mean = 0.9 * getattr(model[1], 'mean', 0) + logits.mean()", "model[1].mean"),
+    ],
+)
+def test_the_line_that_stores_a_graph_and_its_holder_are_named(run, keep, holder):
+    finding = run(MODEL, train(f"{keep}  # <-", steps=4)).assert_blames("graph-leak")
+    assert f"because `{holder}` " in finding.message
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        "total += loss.item()",
+        "total += loss.detach()",
+        "kept = [*kept[-4:], loss]",
+        "table[step % 5] = loss",
+        "table.setdefault(step % 5, loss)",
+        "cycle = [loss]; cycle.append(cycle)",
+        "table.setdefault(0, collections.deque(maxlen=100)).append(loss)",
+    ],
+)
+def test_what_does_not_pile_up(run, keep):
+    assert not growth(run(MODEL, train(keep, steps=12)))
+
+
+def test_a_running_statistic_beside_the_loss(run):
+    program = """
+        class Norm(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("running_mean", torch.zeros(64))
+            def forward(self, x):
+                mean = x.mean(0)
+                updated = 0.9 * self.running_mean + 0.1 * mean{}
+                self.running_mean = updated  # <-
+                return x - mean
+        model.insert(1, Norm())
+    """
+    finding = run(MODEL, program.format(""), train()).assert_blames("graph-leak")
+    assert "`model[1].running_mean` holds the graph of every step" in finding.message
+    assert [span.label for span in finding.spans] == ["computed here"]
+    assert not growth(run(MODEL, program.format(".detach()"), train()))
+
+
+def test_only_the_total_is_blamed_and_not_the_mean_that_is_made_of_it(run):
+    meter = """
+        class Meter:
+            __slots__ = ("latest", "sum", "mean")
+            def update(self, value, count):
+                self.latest = value
+                self.sum = getattr(self, "sum", 0) + value  # <-
+                self.mean = self.sum / count
+        meter = Meter()
+    """
+    run(MODEL, meter, train("meter.update(loss, step + 1)")).assert_blames("graph-leak")
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 20}])
+@pytest.mark.parametrize("keep", ["kept.append(loss)", "total += loss"])
+def test_a_leak_is_found_whichever_step_it_begins_at(run, keep, options):
+    late = f"if step >= 45:\n    {keep}  # <-"
+    steps = 100 if options else 52
+    run(MODEL, train(late, steps=steps), **options).assert_blames("graph-leak")
+
+
+def test_a_leak_is_found_beside_an_ordinary_list_and_inside_a_function(run):
+    body = [
+        "losses, outputs = [], []",
+        train(
+            "losses.append(loss.detach())",
+            "if step > 20:\n    outputs.append(logits)  # <-",
+            steps=28,
+        ),
+    ]
+    result = run(MODEL, "def main():\n" + indented(body), "main()")
+    assert "`outputs` keeps `logits`" in result.assert_blames("graph-leak").message
+    assert [note.kind for note in result.notes] == ["memory-growth"]
+
+
+def test_a_leak_in_only_some_steps(run):
+    rare = "if step % 7 == 0:\n    kept.append(loss)  # <-"
+    run(MODEL, train(rare, steps=40)).assert_blames("graph-leak")
+
+
+def test_a_healthy_model_does_not_excuse_an_earlier_one(run):
+    program = f"""
+        def fit(leaks):
+            model = nn.Linear(4, 2)
+            model.outputs = []
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+{textwrap.indent(train("if leaks: model.outputs.append(loss)  # <-"), " " * 12)}
+            return model
+        models = fit(True), fit(False)
+    """
+    run(program).assert_blames("graph-leak")
+
+
+@pytest.mark.parametrize("keep", ["kept.append(logits)", "total += logits.sum()"])
+@pytest.mark.parametrize("before", ["model.eval()", train(steps=2)], ids=["alone", "after steps"])
+def test_an_evaluation_with_grad_mode_on(run, before, keep):
+    loop = evaluate("logits = model(torch.randn(8, 4))", f"{keep}  # <-")
+    finding = run(MODEL, before, loop).assert_blames("graph-leak")
+    assert "in each forward pass" in finding.message
+    assert "torch.no_grad()" in finding.fix
+
+
+def test_the_rate_counts_what_the_graphs_have_saved(run):
+    loop = evaluate("kept.append(model(torch.randn(8, 4)))  # <-")
+    finding = run(MODEL, loop).assert_blames("graph-leak")
+    batch, result = 8 * 4 * 4, 8 * 2 * 4
+    assert f"grows by {(batch + ACTIVATION + result) / 1024:.3g} KiB and 5 graph" in finding.message
+
+
+def test_graphs_that_a_later_backward_uses_are_no_leak(run):
+    episode = evaluate("kept.append(model(torch.randn(8, 4)).mean())")
+    learn = "torch.stack(kept).sum().backward(); optimizer.step(); optimizer.zero_grad()"
+    assert not growth(run(MODEL, "for _ in range(3):\n" + indented(["kept = []", episode, learn])))
+    interrupted = run(MODEL, episode, "raise ValueError")
+    assert [(f.kind, f.severity) for f in interrupted.trace.findings] == [("graph-leak", "note")]
+
+
+def test_the_losses_of_one_steps_micro_batches_are_no_leak(run):
+    accumulate = evaluate(
+        "loss = model(torch.randn(8, 4)).mean()", "loss.backward()", "total += loss"
+    )
+    step = ["total = 0", "optimizer.zero_grad()", accumulate, "optimizer.step()"]
+    assert not growth(run(MODEL, "for _ in range(3):\n" + indented(step)))
+
+
+def test_a_cycle_through_a_saved_tensor_hook(run):
+    if not compat.SLOTS_SHOW_HOOKS:
+        pytest.skip("this torch does not show a slot's hooks")
+    program = """
+        def block(x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: t{}, lambda t: t):  # <-
+                h = layers[1](layers[0](x))
+            return layers[2](h)
+        layers, model = model, functools.partial(checkpoint, block, use_reentrant=False)
+    """
+    finding = run(MODEL, program.format(""), train()).assert_blames("graph-leak")
+    assert "cycle" in finding.message
+    assert not growth(run(MODEL, program.format(".detach()"), train()))
+
+
+def test_nodes_that_a_tool_of_torchs_keeps_are_not_the_programs(run):
+    counter = "from torch.utils.flop_counter import FlopCounterMode"
+    loop = "with FlopCounterMode(display=False):\n" + indented([train(steps=10)])
+    assert not growth(run(MODEL, counter, loop))
+
+
+def test_a_holder_that_the_variables_do_not_lead_to(run):
+    hidden = "import json; json.encoder.kept = []"
+    keep = "json.encoder.kept.append(loss)"
+    result = run(MODEL, hidden, train(keep))
+    del result.names["json"].encoder.kept
+    (finding,) = result.alarms
+    assert "could not find" in finding.message
+    assert (finding.location.label, finding.location.source.strip()[:4]) == (
+        "computed here",
+        "loss",
+    )
+
+
+def test_lines_that_are_equally_likely_are_not_chosen_between(run):
+    program = """
+        def in_training(value):
+            kept.append(value)
+        def in_validation(value):
+            kept.append(value)
+    """
+    (finding,) = run(MODEL, program, train("in_training(loss)")).alarms
+    assert finding.location.label == "computed here"
+    assert [span.label for span in finding.spans] == ["may be stored here"] * 2
+
+
+# Without a graph
+
+
+@pytest.mark.parametrize("value", ["output.detach()", "output.detach().clone()"])
+def test_inner_activations_that_a_hook_piles_up(run, value):
+    finding = run(MODEL, HOOK.format(f"kept.append({value})  # <-"), train())
+    message = finding.assert_blames("memory-growth").message
+    assert f"grows by {ACTIVATION // 1024} KiB in each step, because `kept` keeps" in message
+    assert "(Tanh), an inner activation" in message
+
+
+def test_inner_activations_that_pile_up_in_an_evaluation(run):
+    loop = "with torch.no_grad():\n" + indented([evaluate("model(torch.randn(8, 4))")])
+    result = run(MODEL, HOOK.format("kept.append(output)  # <-"), loop)
+    assert "in each forward pass" in result.assert_blames("memory-growth").message
+
+
+def test_the_piles_of_all_layers_are_one_finding(run):
+    program = """
+        class Block(nn.Linear):
+            def __init__(self):
+                super().__init__(64, 64)
+                self.seen = []
+            def forward(self, x):
+                h = x.relu()
+                self.seen.append(h.detach())  # <-
+                return super().forward(h)
+        for _ in range(3):
+            model.insert(1, Block())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    """
+    message = run(MODEL, program, train()).assert_blames("memory-growth").message
+    assert f"by {3 * ACTIVATION // 1024} KiB" in message
+    assert "and 2 other holders keep `h`" in message
+
+
+def test_a_closure_is_a_holder(run):
+    program = """
+        def watch(layer):
+            seen = []
+            def hook(layer, args, output):
+                seen.append(output.detach())  # <-
+            layer.register_forward_hook(hook)
+        watch(model[1])
+    """
+    assert "`seen`" in run(MODEL, program, train()).assert_blames("memory-growth").message
+
+
+@pytest.mark.parametrize(
+    ("keep", "rate"),
+    [
+        ("loss.detach()", "4 B"),
+        ("logits.detach()", "64 B"),
+        ("logits.detach().cpu().numpy()", "64 B"),
+    ],
+)
+def test_collecting_outputs_or_losses_is_a_note_with_its_rate(run, keep, rate):
+    (note,) = growth(run(MODEL, train(f"kept.append({keep})")))
+    assert (note.kind, note.severity) == ("memory-growth", "note")
+    assert f"grows by {rate} in each step" in note.message
+    assert "kept.append" in note.location.source
+
+
+def test_a_value_that_the_model_returns_is_an_output_although_a_layer_takes_it(run):
+    program = """
+        class Encoder(nn.Sequential):
+            def forward(self, x):
+                code = self[0](x).tanh()
+                return self[2](code), code
+        model = Encoder(*model)
+        with torch.no_grad():
+            for _ in range(6):
+                kept.append(model(torch.randn(8, 4))[1])
+    """
+    assert [finding.severity for finding in growth(run(MODEL, program))] == ["note"]
+
+
+def test_activations_that_are_read_afterwards_were_collected_on_purpose(run):
+    result = run(MODEL, HOOK.format("kept.append(output.detach())"), train(), "torch.cat(kept)")
+    assert [finding.severity for finding in growth(result)] == ["note"]
+
+
+@pytest.mark.parametrize(
+    "upkeep",
+    [
+        "del kept[:-5]",
+        "if step % 6 == 5: kept.clear()",
+        "if step % 6 == 5: kept = []",
+        "if step == 5: handle.remove()",
+    ],
+)
+def test_a_window_and_a_list_that_is_emptied_get_nothing(run, upkeep):
+    hook = HOOK.format("kept.append(output.detach())")
+    assert not growth(run(MODEL, hook, train(upkeep, steps=16)))
+
+
+def test_a_cache_that_the_model_reads_gets_nothing(run):
+    program = """
+        class Decoder(nn.Sequential):
+            def forward(self, x):
+                key = self[0](x)
+                kept.append(key)
+                return self[2](torch.stack(kept).mean(0))
+        model = Decoder(*model)
+        with torch.no_grad():
+            for _ in range(8):
+                model(torch.randn(8, 4))
+    """
+    assert not growth(run(MODEL, program))
+
+
+def test_what_an_evaluation_collects_and_then_drops_gets_nothing(run):
+    program = """
+        @torch.no_grad()
+        def validate():
+            outputs = [model(torch.randn(8, 4)) for _ in range(6)]
+            return torch.cat(outputs).mean().item()
+    """
+    assert not growth(run(MODEL, program, train("if step % 3 == 0: validate()")))
+
+
+# What it costs, and what it leaves alone
+
+
+@pytest.fixture
+def censuses(monkeypatch):
+    taken, take = [], Census.take
+    monkeypatch.setattr(Census, "take", lambda *args: taken.append(None) or take(*args))
+    return taken
+
+
+def test_a_healthy_loop_takes_no_census(run, censuses):
+    recurrent = """
+        cell, state = nn.GRUCell(4, 4), torch.zeros(8, 4)
+        for x in torch.randn(20, 8, 4):
+            state = cell(x, state)
+        state.sum().backward()
+    """
+    run(MODEL, train("total += loss.item()", steps=30), recurrent).assert_quiet()
+    assert not censuses
+
+
+def test_a_pile_that_is_known_is_not_searched_for_again(run, censuses):
+    assert growth(run(MODEL, train("kept.append(loss.detach())", steps=100)))
+    assert len(censuses) <= 3
+
+
+def test_a_container_that_is_too_long_to_search_whole(run, monkeypatch):
+    monkeypatch.setattr(holders, "MAX_ITEMS", 10)
+    filled = "kept += [torch.zeros(1) for _ in range(50)]"
+    (note,) = growth(run(MODEL, filled, train("kept.append(loss.detach())")))
+    assert "grows by 4 B in each step" in note.message
+
+
+def test_the_search_runs_none_of_the_programs_code_and_keeps_nothing(run):
+    program = """
+        import weakref
+        calls = []
+        class Touchy(list):
+            def note(self, *args):
+                calls.append(args)
+                raise TypeError
+            __iter__ = __len__ = __getitem__ = __eq__ = __hash__ = __bool__ = __getattr__ = note
+        class Owner:
+            __eq__ = __hash__ = __bool__ = __getattr__ = Touchy.note
+        owner = Owner()
+        owner.outputs = Touchy()
+    """
+    dropped = "alive = weakref.ref(owner.outputs); del owner; is_freed = alive() is None"
+    result = run(MODEL, program, train("owner.outputs.append(loss)  # <-"), dropped)
+    result.assert_blames("graph-leak")
+    assert (result.names["calls"], result.names["is_freed"]) == ([], True)
