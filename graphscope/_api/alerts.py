@@ -24,6 +24,8 @@ class Alerts:
         self._not_before = first_look  # the step
         # Some errors show no symptom in the history, and last. Only a listener needs those early.
         self._due: int | None = _SETTLE if is_heard else None
+        if options.pdb:  # a block of three steps still runs the blamed line once after this look
+            self._due = 2
         self._seen = (0, False, 0)
         self._looks = 0
         self._told: set[object] = set()

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from graphscope import _checks
-from graphscope._render import dot, formats, html, notebook, plots, sheets, terminal
+from graphscope._render import dot, formats, html, notebook, peak_sheet, plots, sheets, terminal
 from graphscope._report import intent, storage, why
 from graphscope._report.distances import DistanceRow
 from graphscope._report.finding import Finding
 from graphscope._report.graph import Graph
 from graphscope._report.headline import headline
 from graphscope._report.names import printable
+from graphscope._report.peak import PeakRow
 from graphscope._report.report import (
     HistoryRow,
     LayerRow,
@@ -81,6 +82,11 @@ class Diagnosis:
     def distances(self) -> DistanceTable:
         """In the result of `diff`: how far apart each layer's output, gradient and update are."""
         return DistanceTable.of(self._report)
+
+    @property
+    def peak(self) -> PeakTable:
+        """What was alive at the peak, under `memory=True`, or when the memory ran out."""
+        return PeakTable.of(self._report)
 
     @property
     def graph(self) -> GraphTable:
@@ -165,7 +171,8 @@ class Diagnosis:
     def _ipython_display_(self) -> None:
         """A cell that leaves the block and then ends in `t` shows the diagnosis once."""
         cell, report = self._shown or (None, None)
-        if cell != notebook.cell_number() or report is not self._report:
+        is_shown = cell == notebook.cell_number() and report is self._report
+        if not (is_shown and notebook.is_showing_result()):
             notebook.show(self._repr_mimebundle_())
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
@@ -253,7 +260,7 @@ class HistoryTable(_Table[HistoryRow]):
     _name, _sheets = "history", (sheets.history,)
 
     def _plot(self) -> str:
-        return notebook.plots_as_images(plots.over_steps(self._report))
+        return notebook.history(self._report)
 
 
 class LayerTable(_Table[LayerRow]):
@@ -284,6 +291,12 @@ class DistanceTable(_Table[DistanceRow]):
     """A row for each layer that two runs share."""
 
     _name, _sheets = "distances", (sheets.distances,)
+
+
+class PeakTable(_Table[PeakRow]):
+    """A row for the live tensors that share a category, a shape and the line that made them."""
+
+    _name, _sheets = "peak", (peak_sheet.peak,)
 
 
 class GraphTable(Graph):

@@ -22,6 +22,8 @@ class Options:
     every: int | None = None
     values: bool = False
     pdb: bool = False
+    memory: bool = False
+    keep: tuple[str, ...] = ()
     way_in: Literal["python", "shell", "magic"] = "python"  # advice is spelt for it
 
     def __post_init__(self) -> None:
@@ -29,6 +31,8 @@ class Options:
             raise TypeError(
                 "ignore= takes kinds of finding and globs of parameter names, as strings"
             )
+        if not all(isinstance(name, str) and name for name in self.keep):
+            raise TypeError('keep= takes the names of variables and modules, such as ["h", "fc"]')
         for name, count in (("steps", self.steps), ("every", self.every)):
             if count is not None and (type(count) is not int or count < 1):
                 raise ValueError(f"{name}= must be a positive whole number or None, not {count!r}")
@@ -49,6 +53,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--eager", action="store_true", help="run torch.compile'd code eagerly, to see inside")
     add("--every", type=positive, metavar="N", help="record only every Nth step in full")
     add("--values", action="store_true", help="summarise each result and its gradient")
+    add("--memory", action="store_true", help="measure what is alive at the peak of a step")
+    add("--keep", action="append", default=[], metavar="NAME", help="copy this tensor, for t.graph")
     add("--pdb", action="store_true", help="stop in the debugger at the first alarm or loss spike")
 
 

@@ -22,10 +22,15 @@ from graphscope._api.alerts import PATIENCE, Alerts, tell
 from graphscope._api.debugger import Debugger
 from graphscope._api.diagnose import Told, diagnose
 from graphscope._api.options import Options
+from graphscope._record.keeper import Keeper
+from graphscope._record.monitor import Monitor
+from graphscope._record.peak import Peak
 from graphscope._record.recorder import NO_LISTENER, Listener, Recorder
 from graphscope._record.values import Values
 from graphscope._report.claims import publish
 from graphscope._report.finding import Severity
+from graphscope._report.graph import Graph
+from graphscope._report.names import spellings
 from graphscope._report.report import Report
 
 Watched: TypeAlias = tuple[object, ...]
@@ -56,8 +61,10 @@ class Session:
         self.watch = watch
         self.recorder: Recorder | None = None
         self.trace: object = None  # its `Trace`, which the user is given in the debugger
+        self.trace_variable = ""  # the user's name for that, once the block has ended
         self._listener = listener
         self._debugger: Debugger | None = None
+        self._monitor: Monitor | None = None
         self._told: list[Told] = []
         self._final: Report | None = None
         self._has_no_block = False
@@ -99,6 +106,7 @@ class Session:
         self._thread = threading.get_ident()
         _enclosing.set((*(each._token for each in _open), self._token))
         self.recorder = self._make_recorder()
+        self._monitor = Monitor(self.recorder.state) if self.options.pdb else None
         _open.append(self)
         watch, self.watch = self.watch, ()
         try:
@@ -112,8 +120,10 @@ class Session:
         is_eager = listener.at_error or options.pdb
         alerts = Alerts(options, 1 if is_eager else PATIENCE, is_heard=self._tells or options.pdb)
         values = [functools.partial(Values, steps=options.steps)]
+        names = [each for name in options.keep for each in spellings(name)]
+        keeper = [functools.partial(Keeper, names=names)]
         if options.pdb:
-            listener = listener._replace(before_backward=self._before_backward)
+            listener = listener._replace(around_backward=self._around_backward)
             self._debugger = Debugger(self.trace, _paused)
         return Recorder(
             steps=options.steps,
@@ -125,6 +135,8 @@ class Session:
             more=[
                 *(_probe.DETECTORS if options.probe else ()),
                 *(values if options.values else ()),
+                *([Peak] if options.memory else ()),
+                *(keeper if options.values or options.keep else ()),
             ],
         )
 
@@ -145,10 +157,10 @@ class Session:
                 tell(publish(each.claim), step)
         return bool(errors)
 
-    def _before_backward(self, frame: FrameType) -> None:
-        assert self.recorder is not None and self._debugger is not None
-        spike, step = self.recorder.monitor.take_spike(), self.recorder.facts.clock.iterations
-        self._debugger.before_backward(frame, spike, step)
+    def _around_backward(self, frame: FrameType) -> None:
+        assert self.recorder and self._debugger and self._monitor
+        symptom, step = self._monitor.take_symptom(), self.recorder.facts.clock.iterations
+        self._debugger.before_backward(frame, symptom, step)
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the program. Closing again does nothing."""
@@ -157,7 +169,10 @@ class Session:
         _open.remove(self)
         self._earlier_error = None
         self.recorder.stop(error)
-        self._final = self._diagnose(self.recorder)
+        self._final = replace(self._diagnose(self.recorder), trace_variable=self.trace_variable)
+        for name in self.options.keep:
+            if complaint := _not_kept(self._final.graph, name):
+                self.add_gap(complaint)
         if self._debugger:
             self._debugger.at_end(self._final.alarms, error)
 
@@ -187,6 +202,16 @@ class Session:
                 gaps = tuple(gap.sentence for gap in recorder.facts.gaps if gap.sentence)
                 errors = recorder.facts.foreign_errors
                 return Report((), (), gaps, 0, False, faulty=True, foreign_errors=errors)
+
+
+def _not_kept(graph: Graph, name: str) -> str:
+    try:
+        is_kept = graph[name].tensor is not None
+    except KeyError as error:
+        return f"Nothing was kept for {name!r}. {error.args[0]}"
+    return (
+        "" if is_kept else f"Nothing was kept for {name!r}, because its tensor could not be read."
+    )
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._api.diagnosis import Diagnosis, StrPath
+from graphscope._api.holder import holder_of
 from graphscope._api.options import Options
 from graphscope._api.session import Session
 from graphscope._record.identify import identify_all, operations_in, parts_of
@@ -37,6 +38,8 @@ def trace(
     every: int | None = None,
     values: bool = False,
     pdb: bool = False,
+    memory: bool = False,
+    keep: Iterable[str] = (),
 ) -> Trace:
     """Watch autograd in a `with` block or a decorated function, and diagnose it on leaving.
 
@@ -52,13 +55,18 @@ def trace(
         every: For a long run: record in full only the first steps, every Nth, and odd ones.
         values: Whether to summarise each result and its gradient. No tensor is kept.
         pdb: Whether to stop in the debugger at the first alarm or loss spike, or after a crash.
+        memory: Whether to follow every storage, so that `t.peak` can list those at the peak.
+        keep: Names in `t.graph` whose tensors to copy, as `node.tensor` and `node.tensor_grad`.
     """
     for thing in watch:
         check_watchable(thing)
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
+    names = (keep,) if isinstance(keep, str) else tuple(keep)
     if svg is not None:
         formats.suffix_of(svg)
-    options = Options(show, svg, patterns, steps, threads, probe, eager, every, values, pdb)
+    options = Options(
+        show, svg, patterns, steps, threads, probe, eager, every, values, pdb, memory, names
+    )
     return Trace(Session(options, watch))
 
 
@@ -77,6 +85,7 @@ class Trace(Diagnosis):
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._session.trace_variable = holder_of(self, sys._getframe())
         self._session.close(error)
         options = self._session.options
         if options.show:

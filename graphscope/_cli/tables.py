@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from graphscope._api.diagnosis import Diagnosis
 
-TABLES = ("parameters", "history", "layers", "terms", "memory", "distances", "graph")
+TABLES = ("parameters", "history", "layers", "terms", "memory", "peak", "distances", "graph")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import functools
 import os
@@ -28,8 +29,9 @@ from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.operators import CallType, Invocation, Observation, Observer
 from graphscope._record.observers.attributes import Attributes
 from graphscope._record.observers.backwards import Backwards
-from graphscope._record.observers.meters import GradMeter, LossMonitor
+from graphscope._record.observers.meters import GradMeter
 from graphscope._record.observers.operations import Operations, observe_escape
+from graphscope._record.observers.optimizer_calls import observe_optimizer_call
 from graphscope._record.observers.rows import RowMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.updates import Updates
@@ -53,7 +55,8 @@ class Listener(NamedTuple):
     at_limit: Callable[[], None] = _nothing
     at_failure: Callable[[], None] = _nothing  # a backward has raised
     at_error: Callable[[], None] | None = None  # an error is certain, and has been told
-    before_backward: Callable[[FrameType], None] | None = None  # its loss has been measured
+    # It is called when a backward's loss has been measured, and again when that has returned.
+    around_backward: Callable[[FrameType], None] | None = None
     shows: bool = False  # it will show the diagnosis itself, so errors are to be told early
 
 
@@ -90,7 +93,6 @@ class Recorder:
         self.state = state = State(every)
         self.facts = state.facts
         self.facts.ending.eager = eager
-        self.monitor = LossMonitor(state)
         self._listener = listener
         self._alert = alert
         self._limit = steps
@@ -119,6 +121,8 @@ class Recorder:
             CallType.HOOK: attributes.observe_hook,
             CallType.IS_LEAF: updates.observe_is_leaf,
         }
+        if state.bus.wants(events.OptimizerComputed):
+            mode.fallback = functools.partial(observe_optimizer_call, state)
         if every:
             updates.sampler = StepSampler(state, meter, rows, mode)
         self._hooks = contextlib.ExitStack()
@@ -199,8 +203,10 @@ class Recorder:
             yield
             return
         updates = self.facts.clock.updates
-        yield from self._backwards.observe(invocation, self._listener.before_backward)
+        yield from self._backwards.observe(invocation, self._listener.around_backward)
         self.state.schedule.backward_returned()
+        if self._listener.around_backward and not self.state.clock.is_in_backward:
+            self._listener.around_backward(invocation.frame)
         if self.facts.clock.updates > updates and self.is_recording:
             self._updated()
 
@@ -269,7 +275,7 @@ class Recorder:
         ending = self.facts.ending
         ending.cut_short = True
         ending.error = self.facts.quote(error, is_torchs=self.state.frames.raised_in_torch(error))
-        ending.interrupted = isinstance(error, KeyboardInterrupt)
+        ending.interrupted = isinstance(error, KeyboardInterrupt | bdb.BdbQuit)
         ending.out_of_memory = compat.is_out_of_memory(error)
 
     def stop(self, error: BaseException | None) -> None:

@@ -207,7 +207,12 @@ def advice(report: Report) -> str:
         return ""
     if not report.stepped or _fell(report.losses[0].history) is not False:
         return ""
-    table = "--table layers" if report.way_in == "shell" else "t.layers"
+    table = f"{report.trace_variable}.layers"
+    if report.way_in == "shell":
+        table = "--table layers"
+    elif not report.trace_variable:
+        naming = "%%graphscope t" if report.way_in == "magic" else "trace() as t"
+        table = f"t.layers (after `{naming}`)"
     ways = [f"{table} shows each layer's gradient"]
     if not report.probed:
         ways.append(f"{option('probe')} tests the model's structure")

@@ -78,6 +78,9 @@ class TermRow:
     trains: tuple[str, ...]  # the parameters to which its gradient is applied
     norm: float | None = None  # of its own gradient, under probe=True
     loss: str = ""  # the name of the loss that it is a term of
+    cosine: float | None = None  # with the gradient of the other terms, under probe=True
+    step: int | None = None  # that `value` is from
+    norm_step: int | None = None  # that `norm` and `cosine` are from
 
 
 @dataclass(frozen=True)
@@ -189,6 +192,7 @@ class Report:
     # Whether each parameter and buffer is as it was when first met; None if that is unknown.
     unchanged: dict[str, bool | None] = field(default_factory=dict)
     way_in: str = "python"  # or "shell" or "magic": advice is spelt for it
+    trace_variable: str = "t"  # that holds the trace, for advice; "" if none does
     # The texts that quote an exception which is not torch's, each with what a file gets instead.
     foreign_errors: dict[str, str] = field(default_factory=dict)
 

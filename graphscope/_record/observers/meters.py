@@ -15,7 +15,6 @@ from graphscope._facts.flow import LeafSet, union
 from graphscope._facts.history import Row
 from graphscope._facts.training import Leaf
 from graphscope._record import events
-from graphscope._record.bus import Subscriber
 from graphscope._record.events import Backward, Moment, Update
 from graphscope._record.intercept import compat, norms
 from graphscope._record.intercept.norms import DeferredScalar
@@ -208,24 +207,3 @@ def _unclipped_came(row: Row, numbers: Numbers) -> None:
     scale = numbers.pop() or 1.0
     if None not in numbers:
         row.unclipped_norm = math.hypot(*filter(None, numbers)) / scale
-
-
-class LossMonitor:
-    """Tells the debugger of a loss that has jumped or is not finite, before its backward pass."""
-
-    def __init__(self, state: State) -> None:
-        self._spike: str | None = None
-        state.bus.subscribe([events.LossMeasured], Subscriber(self._came, "watching the loss", ()))
-
-    def _came(self, event: events.LossMeasured) -> None:
-        loss, left = event.loss, event.loss.left_range
-        if norms.badness(loss.value):
-            self._spike = f"the loss is {loss.value} in step {loss.step}"
-        elif left and left.is_jump and left.step == loss.step:
-            self._spike = (
-                f"the loss jumped from {left.before:.3g} to {left.value:.3g} in step {loss.step}"
-            )
-
-    def take_spike(self) -> str | None:
-        spike, self._spike = self._spike, None
-        return spike
