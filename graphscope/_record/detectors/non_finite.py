@@ -186,8 +186,10 @@ class NonFiniteValues(Detector):
         ):
             found = first_non_finite(self.state, inner.root, inner.outputs)
 
+        root = inner.root  # `inner` has the recompute's tensors, which must not wait in the queue
+
         def keep_earliest(_: Numbers) -> None:
-            for origin in self._take_origins(inner.root, found):
+            for origin in self._take_origins(root, found):
                 known = self._origins.setdefault(origin.stage, origin)
                 if known.op and origin.op and origin.op.id < known.op.id:
                     self._origins[origin.stage] = origin
