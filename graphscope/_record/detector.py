@@ -99,6 +99,11 @@ class Detector:
         """Be sent the next result of this line too."""
         call.asked_by |= {self}
 
+    def inspect_in_repeats(self, call: CallSite) -> None:
+        """Be sent this line's first result in every step, and not only in the full ones."""
+        if self not in call.followed_by:
+            call.followed_by |= {self}
+
     @property
     def inspected_leaves(self) -> LeafSet:
         """Those of `inspect_all_ops` whose forward pass is still to end."""

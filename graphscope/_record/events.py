@@ -127,8 +127,9 @@ class NodeMade:
 class OpInspected:
     """An operation on the graph, for detectors that cannot afford to look at all of them.
 
-    Every subscriber gets a line's first result after each backward or update, and its first from
-    leaves that no backward has reached. A detector gets more with `inspect_all_ops`.
+    In a full step, every subscriber gets a line's first result after each backward or update, and
+    its first from leaves that no backward has reached. A detector gets more with `inspect_all_ops`,
+    and gets a line's first result in a repeat if it has called `inspect_in_repeats`.
     """
 
     invocation: Invocation
@@ -176,6 +177,14 @@ class CheckpointPacked:
     tensor: Tensor
     packed: object
     checkpoint: object = None  # the same for all the tensors of one call
+
+
+@dataclass(slots=True)
+class Recomputed:
+    """An operation has run again for a non-reentrant checkpoint. Its results get no `Op`."""
+
+    site: Site
+    outputs: list[Tensor]
 
 
 @dataclass(slots=True)

@@ -140,6 +140,7 @@ class CallSite:
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
     asked_by: frozenset[object] = frozenset()  # the detectors that want its next result
+    followed_by: frozenset[object] = frozenset()  # those that want its first result in a repeat
     variants: set[int] = field(default_factory=set)  # a hash of each set of inputs that it has had
     links: tuple[int, list[Place]] = (0, [])
 

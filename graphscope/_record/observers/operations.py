@@ -297,8 +297,6 @@ class Operations:
                 call.inspected, call.leaves, askers = clock.phase, leaves, None
             event = events.OpInspected(invocation, op, node, operands, sources, output, is_new)
             bus.emit(event, only=askers)
-        if op.oldest_op_id < self._clock.last_update:
-            bus.emit(events.Carried(op, sources))
         if call.has_wanted_nodes or call.operator is not invocation.operator:
             call.operator, call.has_wanted_nodes = invocation.operator, False
             for each in nodes.own_nodes(node, self._flow.key):
