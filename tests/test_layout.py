@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "_render": {*BASE, "_report"},
     "_fix.edits": {*BASE, "_report", "_fix.measurements"},
     "_launch": set(),
+    "_git": {"_launch", "_report"},
     "_fix": {*BASE, "_api", "_launch", "_record", "_report"},
 }
 MODULES = {

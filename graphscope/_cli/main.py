@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 from graphscope._api.options import add_flags, positive
 from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
+from graphscope._launch.early_variables import set_early_variables
 
 
 def _add_program(command: argparse.ArgumentParser) -> None:
@@ -73,12 +75,20 @@ def _parser() -> argparse.ArgumentParser:
     diff = commands.add_parser(
         "diff",
         help="name the line at which two runs diverge",
+        usage="%(prog)s [options] (REFERENCE | --git REV) OTHER",
         epilog='Each run is a report that has values (.json), a program such as "train.py '
         '--compile", or a torchrun command. The runs leave your files as they were. Exit status: '
         "0 if they agree, 1 if they diverge, 3 if inconclusive; 2 for misuse.",
     )
-    diff.add_argument("reference", metavar="REFERENCE", help="the run that is right")
-    diff.add_argument("other", metavar="OTHER", help="the run in which to find the line")
+    diff.add_argument(
+        "runs",
+        nargs="+",
+        metavar="REFERENCE OTHER",
+        help="the run that is right, and the run in which to find the line",
+    )
+    diff.add_argument(
+        "--git", metavar="REV", help="the reference is OTHER, with the tracked files as at REV"
+    )
     diff.add_argument("--steps", type=positive, default=5, metavar="N", help="updates to run (5)")
     diff.add_argument("--eager", action="store_true", help="run torch.compile'd code eagerly")
     _add_side_effects(diff)
@@ -107,8 +117,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    if options.command == "diff":  # its options may stand between the two runs
+        options.runs += [word for word in rest if not re.fullmatch(r"-\S*", word)]
+        rest = [word for word in rest if word not in options.runs]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     options.words = list(sys.argv[1:] if arguments is None else arguments)
+    if options.command in ("run", "fix") and options.program and not options.is_module:
+        set_early_variables(options.program[0])
     command = importlib.import_module(f"{__package__}.{options.command}")
     try:
         status: int = command.main(options)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 import psutil
 
@@ -54,7 +54,10 @@ class Command:
         return reports
 
 
-def side_of(text: str) -> Command | list[Path]:
+Side: TypeAlias = Command | list[Path]
+
+
+def side_of(text: str) -> Side:
     """A command, or the saved reports of one run. A job's ranks are `rank*.json`, or a list."""
     if os.path.exists(text):
         words = [text]

@@ -61,7 +61,7 @@ def masked(text: str) -> str:
             if token["opening"] and keeps_strings[-1] and is_plain(token["string"]):
                 return whole
             inner = token["comment"] or token["string"] or ""
-            return opening + _blanked(inner) + whole[len(opening + inner) :]
+            return opening + blanked(inner) + whole[len(opening + inner) :]
         if whole[0] in ")]}" and len(keeps_strings) > 1:
             keeps_strings.pop()
         if token["bracket"] == "[":
@@ -78,13 +78,13 @@ def masked_alone(line: str) -> str:
     """For a line whose file is not at hand: a lone triple quote may end a string, or begin one."""
     for quote in ('"""', "'''"):
         if line.count(quote) % 2:
-            return _blanked(line.partition(quote)[0]) + masked(line[line.index(quote) :])
+            return blanked(line.partition(quote)[0]) + masked(line[line.index(quote) :])
     return masked(line)
 
 
 def without_addresses(sentence: str) -> str:
     """Mask each URL after its scheme, because a URL may hold a password or a token."""
-    return _ADDRESS.sub(lambda address: _blanked(address[0]), sentence)
+    return _ADDRESS.sub(lambda address: blanked(address[0]), sentence)
 
 
 def masked_message(error: BaseException) -> str:
@@ -95,13 +95,13 @@ def masked_message(error: BaseException) -> str:
     """
 
     def hide_data(data: re.Match[str]) -> str:
-        return data[0] if is_plain(data[0].strip("'\"")) else _blanked(data[0])
+        return data[0] if is_plain(data[0].strip("'\"")) else blanked(data[0])
 
     message = str(error)
     given = {*_strings_at_hand(error), *os.environ.values(), *sys.argv}
     for text in sorted((each for each in given if each in message), key=len, reverse=True):
         if len(text) >= _MIN_SECRET and not is_plain(text):
-            message = message.replace(text, _blanked(text))
+            message = message.replace(text, blanked(text))
     return _DATA_IN_MESSAGE.sub(hide_data, message)
 
 
@@ -113,5 +113,5 @@ def _strings_at_hand(error: BaseException) -> Iterator[str]:
         yield from (value for value in values if type(value) is str)
 
 
-def _blanked(text: str) -> str:
+def blanked(text: str) -> str:
     return re.sub(r"\S", MASK, text)

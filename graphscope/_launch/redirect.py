@@ -52,9 +52,9 @@ Function = Callable[..., Any]
 installed: Redirection | None = None  # this process's, if it is in a sandbox
 
 
-def install(folder: str, writable: list[str], confined: bool) -> None:
+def install(overlay: Overlay, confined: bool) -> None:
     global installed
-    installed = Redirection(Overlay(folder, writable), confined)
+    installed = Redirection(overlay, confined)
     installed.install()
 
 

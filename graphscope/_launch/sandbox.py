@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from graphscope._launch import caches, confine
+from graphscope._launch import caches, confine, usage
 from graphscope._launch.overlay import Overlay
 from graphscope._launch.sitecustomize import SETTINGS_VARIABLE
 
@@ -46,6 +46,7 @@ class Sandbox:
         self.run_folder = scratch / "run"  # emptied before each run
         # A short name, because torch makes sockets here, and a socket's path holds only 104 bytes.
         self._temporary = scratch / "t"
+        self.watched: list[str] = []  # real paths, of the files whose use is to be recorded
         self._caches = shared
         self._confined = confined
         self._network = network or not confined
@@ -64,6 +65,7 @@ class Sandbox:
         content = {
             "folder": str(self.run_folder),
             "writable": self._writable,
+            "watched": self.watched,
             "confined": self._confined,
             "network": self._network,
         }
@@ -74,6 +76,10 @@ class Sandbox:
             )
         variables = self._variables() | {SETTINGS_VARIABLE: str(settings)}
         return subprocess.Popen(command, env=variables, **options)
+
+    def usage(self) -> usage.Usage:
+        """What the last run did with the watched files."""
+        return usage.read(str(self.run_folder), self.watched)
 
     def _variables(self) -> dict[str, str]:
         search_path = filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])

@@ -30,10 +30,13 @@ def _join_sandbox() -> None:
         return
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
     try:
-        from graphscope._launch import redirect
+        from graphscope._launch import overlay, redirect, usage
     finally:
         sys.path.pop()
-    redirect.install(settings["folder"], settings["writable"], settings["confined"])
+    files = overlay.Overlay(settings["folder"], settings["writable"])
+    redirect.install(files, settings["confined"])
+    if settings["watched"]:
+        usage.record(settings["folder"], settings["watched"], files.unmapped)
 
 
 if __name__ == "sitecustomize":

@@ -20,6 +20,9 @@ class Severity(enum.StrEnum):
         return repr(self.value)
 
 
+NOT_CODE = "<file>"  # the `function` of a line in a file that is not Python, such as a config
+
+
 @dataclass(frozen=True)
 class Location:
     """A place in the source. `source` is the whole line, and the columns index it from 0."""

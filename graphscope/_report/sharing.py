@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import linecache
-import operator
 import os
 import re
 from collections.abc import Iterable
@@ -12,13 +11,11 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from graphscope._facts.masking import MASK, masked, masked_alone, without_addresses
-from graphscope._facts.stats import Stats
-from graphscope._report.encoding import field_defaults
-from graphscope._report.finding import Location
+from graphscope._facts.masking import MASK, blanked, masked, masked_alone, without_addresses
+from graphscope._report.finding import NOT_CODE, Location
 from graphscope._report.report import Report, TermRow
+from graphscope._report.rewriting import Rewriter
 
-_NUMBERS = frozenset({int, float, bool, type(None), Stats})  # these hold no text
 # Source that a sentence quotes. A backtick inside one of its strings does not end it.
 _CODE = re.compile(r"""`((?:"[^"]*"|'[^']*'|[^`])*)(`|\Z)""")
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
@@ -36,7 +33,7 @@ _QUOTED_ERROR = re.compile(
 def shareable(report: Report) -> Report:
     """The report without absolute paths, and with the text that may hold a secret masked."""
     cleaner = _Cleaner(report.foreign_errors)
-    cleaned: Report = cleaner.clean(
+    cleaned: Report = cleaner.rewrite(
         replace(report, edits={}, hints={}, kinds={}, foreign_errors={})
     )
     # An edit with masked text could not be applied, so it is left out.
@@ -82,8 +79,8 @@ def _without_homes(text: str, homes: list[str]) -> str:
     return _ANY_HOME.sub("~", text)
 
 
-class _Cleaner:
-    """Cleans the parts of one report. It walks all of them, so that a new field cannot leak."""
+class _Cleaner(Rewriter):
+    """Masks the text in all the parts of one report."""
 
     def __init__(self, foreign_errors: dict[str, str]) -> None:
         self._errors = sorted(foreign_errors.items(), reverse=True)  # one may begin with another
@@ -92,34 +89,13 @@ class _Cleaner:
         self._homes = _homes()
         self._lines = functools.cache(_masked_lines)
 
-    def clean(self, value: Any) -> Any:
-        """The very same object if nothing in it changes, because copying every node is slow."""
-        if type(value) is str:
-            return self._sentence(value)
-        if type(value) in _NUMBERS:
-            return value
-        if isinstance(value, tuple):
-            if _NUMBERS.issuperset(map(type, value)):
-                return value
-            items = list(map(self.clean, value))
-            is_same = all(map(operator.is_, items, value))
-            return value if is_same else getattr(value, "_make", tuple)(items)
-        if isinstance(value, dict):
-            return {key: self.clean(each) for key, each in value.items()}
-        if callable(value):  # a part that is built only if someone looks at it
-            return lambda: self.clean(value())
-        changes = self._source_in(value)
-        for name in field_defaults(value.__class__) or ():
-            part = getattr(value, name)
-            is_settled = type(part) in _NUMBERS or name in changes
-            if not is_settled and (cleaned := self.clean(part)) is not part:
-                changes[name] = cleaned
-        return replace(value, **changes) if changes else value
-
-    def _source_in(self, part: object) -> dict[str, Any]:
+    def fields(self, part: object) -> dict[str, Any]:
         """The fields that are source code or paths, and not sentences, cleaned."""
         if isinstance(part, Location):
-            return {"file": self._path(part.file), "source": self._line(part, part.source)}
+            # A configuration file needs no quotes around a secret, so none of its text stays.
+            is_code = part.function != NOT_CODE
+            source = self._line(part, part.source) if is_code else blanked(part.source)
+            return {"file": self._path(part.file), "source": source}
         if isinstance(part, TermRow):
             return {"name": masked(part.name)}
         variable = getattr(part, "variable", None)
@@ -130,7 +106,7 @@ class _Cleaner:
         lines = (line[1:] for line in diff.split("\n"))
         return all(self._line(blamed, line) == line == masked_alone(line) for line in lines)
 
-    def _sentence(self, text: str) -> str:
+    def text(self, text: str) -> str:
         cleaned = self._cleaned_sentences(text)
         return text if cleaned == text else cleaned
 

@@ -70,6 +70,17 @@ def test_a_module_with_every_output_and_a_step_limit(script, cli, tmp_path):
     )
 
 
+def test_torch_sees_a_variable_that_the_script_sets_before_importing_it(cli, tmp_path):
+    lines = ["import os", "os.environ['TORCH_LOGS'] = 'guards'"]
+    lines += [
+        "import torch",
+        "print(torch._logging._internal.log_state.is_artifact_enabled('guards'))",
+    ]
+    lines += ["print(os.environ.get('LATE'))", "os.environ['LATE'] = 'set'"]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    assert cli("run", "train.py").stdout.splitlines()[:2] == ["True", "None"]
+
+
 @pytest.mark.parametrize(
     ("model", "end", "flags", "status"),
     [
