@@ -11,6 +11,11 @@ are never stepped with its gradient, such as a generator's loss on `fake.detach(
 Also a term that is exactly zero in every pass: a value minus itself, a product that starts from 0,
 or an empty selection. Any other that stays zero, as a satisfied hinge does, is a note.
 
+Also a difference whose two sides come from the same parameters and stay equal, such as a preference
+loss whose chosen and rejected texts were truncated to the same tokens. Its gradient cancels to
+round-off, on which Adam still moves the weights. With `probe=True`, also a term that has a value
+and a gradient of exactly zero, such as the residual of a PDE that has a ReLU network in it.
+
 A sum that is computed from the loss and a further term, and never differentiated, is a note.
 
 ## Why it matters
@@ -64,8 +69,9 @@ from graphscope._facts import operations
 from graphscope._facts.flow import CutKind, DetachedTerm, Op, union
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import GraphCopiedIntoLeaf
-from graphscope._facts.losses import TermFacts
+from graphscope._facts.losses import CancellingFacts, TermFacts
 from graphscope._facts.places import Site
+from graphscope._facts.probing import TermGradients
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 
@@ -75,6 +81,8 @@ KIND = Kind("constant-loss-term", rank=90, symptom_of=("detached-leaf", "graph-c
 def check(analysis: Analysis) -> Iterator[Claim]:
     yield from (_always_zero(analysis, each) for each in zero_terms(analysis))
     yield from _dead_terms(analysis)
+    yield from _without_slope(analysis)
+    yield from _cancelling(analysis)
     yield from _transplants(analysis)
     yield from _unused_sums(analysis)
 
@@ -160,6 +168,65 @@ def _is_explained(analysis: Analysis, term: DetachedTerm) -> bool:
         leaf.bit & unheld or not blamed.isdisjoint(ops[leaf.index].detached_leaves)
         for leaf in analysis.leaves(term.leaves)
     )
+
+
+def _without_slope(analysis: Analysis) -> Iterator[Claim]:
+    """Under probe=True: the terms that have a value and a path, and a gradient of exactly zero."""
+    measured = analysis.section(TermGradients).of
+    if not any(gradient.norm for gradient in measured.values()):
+        return  # no term has a gradient, which `zero-gradient` explains
+    for term in (term for group in analysis.section(TermFacts).by_line.values() for term in group):
+        values = measured[term.key].idle_values if term.key in measured else []
+        addend, mask = term.addends[-1], term.leaves & analysis.expected_to_train
+        if values and mask and addend.origin and addend.added_by:
+            # A term that rests on a bound, as free bits do, has one value for as long as it does.
+            is_fault = len(values) >= MANY and len(set(values)) > 1
+            is_derivative = any(
+                cut.kind is CutKind.HIGHER_ORDER for cut in addend.origin.detached_leaves
+            )
+            yield Claim(
+                KIND,
+                Severity.WARNING if is_fault else Severity.NOTE,
+                f"{analysis.names.value(addend.origin, 'a term of the loss')} is {values[-1]:.3g}, "
+                f"and its gradient is exactly zero in {_passes(len(values))}, so it trains nothing",
+                site=addend.origin.site or addend.added_by.site,
+                label="this term has no slope",
+                fix="if it uses a second derivative of a ReLU network, which is zero everywhere, "
+                "use a smooth activation such as tanh"
+                if is_derivative
+                else "nothing, if it rests on a bound; otherwise look for a flat operation in it, "
+                "such as round, sign or clamp",
+                spans=[(addend.added_by.site, "added to the loss here, to no effect")],
+                parameters=analysis.parameter_names(mask),
+                count=len(values),
+            )
+
+
+def _cancelling(analysis: Analysis) -> Iterator[Claim]:
+    in_losses = {op.site for graph in analysis.graphs for op in graph.tail if op.leaves}
+    zero = {each.origin.site for each in zero_terms(analysis) if each.reason}
+    for site, sides in analysis.section(CancellingFacts).equal.items():
+        is_lasting = sides.passes >= MANY
+        if site in in_losses - zero and (is_lasting or sides.since == 1):
+            yield Claim(
+                KIND,
+                Severity.WARNING if is_lasting else Severity.NOTE,
+                f"the two sides of this difference are equal in {_passes(sides.passes)}, and come "
+                "from the same parameters, so their gradients probably cancel to round-off",
+                site=site,
+                label="this is 0",
+                fix="check that the two sides get different inputs: truncation or a mask may have "
+                "removed all that differs",
+                parameters=analysis.parameter_names(sides.op.leaves),
+                count=sides.passes,
+                marks=[(sides.op, "its two sides cancel")],
+                inferred=True,
+                onset=sides.since if sides.since > 1 else None,
+            )
+
+
+def _passes(count: int) -> str:
+    return f"each of the last {count:,} passes examined" if count > 1 else "the last pass examined"
 
 
 def _transplants(analysis: Analysis) -> Iterator[Claim]:

@@ -54,7 +54,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.chain import movement_of
 from graphscope._facts import operations
+from graphscope._facts.flow import union
 from graphscope._facts.probing import Collapse, Collapses
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
@@ -70,7 +72,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for loss, seen in collapses.seen.items():
         steps = len({each.updates for each in seen})
         by_zeros = any(each.by_zeros for each in seen)
-        if loss in collapses.ended or (by_zeros and steps < _PATIENCE):
+        if loss in collapses.ended or (
+            by_zeros and (steps < _PATIENCE or _has_moved(analysis, seen[-1]))
+        ):
             continue
         first = seen[0]
         when = f"each of the {steps} steps that were probed" if steps > 1 else "the one step probed"
@@ -86,6 +90,13 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             count=len(seen),
             marks=[(first.op, "samples become equal here")],
         )
+
+
+def _has_moved(analysis: Analysis, collapse: Collapse) -> bool:
+    """Whether weights that were zero have been updated since, as after a warm-up."""
+    inputs = (analysis.ops.get(parent) for parent in collapse.op.parents)
+    weights = union(op.leaves for op in inputs if op and op.leaf is not None)
+    return any(movement_of(analysis, leaf).step for leaf in analysis.leaves(weights))
 
 
 def _actor(analysis: Analysis, collapse: Collapse) -> str:

@@ -181,7 +181,6 @@ class Op:
     leaves: LeafSet  # zero for a value that is off the graph
     detached_leaves: DetachedLeaves
     oldest_op_id: int = NO_GRAPH  # the oldest operation in its graph
-    generations: int = 0  # how many steps its graph spans
     dtype: str = ""
     grad_fn: str | None = None
     sees_data: bool = False  # it depends on a batch, and not on weights and numbers alone
@@ -194,6 +193,7 @@ class Op:
     operands: tuple[int, ...] = ()  # `parents` by the ids of `results`, if a parent has those
     checkpoint: Checkpoint | None = None  # the reentrant one whose function ran it
     returns: Checkpoint | None = None  # the reentrant one whose results it stands for
+    origin: object = None  # equal for operations that are alike as operands; `Repeats` sets it
 
     @property
     def module(self) -> Module | None:

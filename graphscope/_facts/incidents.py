@@ -115,33 +115,6 @@ class FreedGraph(Incident):
     taken: Op | None = field(compare=False)  # by the first loss, which has no use for its past
 
 
-class LeakKind(enum.Enum):
-    """How graphs pile up."""
-
-    CHAINED = enum.auto()  # each step's value is computed from the last one's
-    SUMMED = enum.auto()  # forward passes are added up and never differentiated
-    KEPT = enum.auto()  # each step's value is stored
-    KEPT_UNUSED = enum.auto()  # the same, and it was never differentiated
-
-
-@dataclass(frozen=True)
-class Leak(Incident):
-    """Graphs are piling up behind the value made at `site`."""
-
-    kind: LeakKind
-    value: Op = field(compare=False)
-
-
-@dataclass(frozen=True)
-class PileUsed(Incident):
-    """A backward went through the graphs that had piled up at `site`, as at an episode's end."""
-
-
-@dataclass(frozen=True)
-class BoundedPile(Incident):
-    """The number of graphs that are kept from `site` has stopped growing."""
-
-
 @dataclass(frozen=True)
 class NoneRead(Incident):
     """`.grad` was None at `site`."""

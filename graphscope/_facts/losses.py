@@ -133,7 +133,7 @@ class TermValue(NamedTuple):
 
     op: Op | None  # None for a constant that owes nothing to any leaf
     value: float | None  # of a vector, its sum
-    weight: float | None  # by which the loss takes each element
+    weight: float | None  # by which the loss takes each element, without a scaler's factor
 
     @property
     def size(self) -> int:
@@ -161,10 +161,47 @@ class LossTerm:
     """One addend, or all those that a loop made on one line."""
 
     addends: list[Addend]
+    key: tuple[TermKey, int]  # with its position among its line's terms; the same in every step
+    step: int
+    passes: int = 1  # of its update so far, under gradient accumulation
+    earlier: float | None = 0.0  # the sum of its values in the earlier ones of those
 
     @property
     def leaves(self) -> LeafSet:
         return union(each.op.leaves for each in self.addends if each.op)
+
+    @property
+    def value(self) -> float | None:
+        """Its share of the loss of this backward pass."""
+        total = 0.0
+        for addend in self.addends:
+            _, value, weight = addend.stages[0] if addend.stages else (None, None, None)
+            if value is None or weight is None:
+                return None
+            total += value * weight
+        return total
+
+    @property
+    def total(self) -> float | None:
+        """Its share of the loss of its update."""
+        value = self.value
+        return None if value is None or self.earlier is None else self.earlier + value
+
+
+@dataclass
+class EqualSides:
+    """The two sides of this difference have been equal in every examined pass since a step."""
+
+    op: Op
+    since: int
+    passes: int = 1
+
+
+@dataclass
+class CancellingFacts:
+    """By the line of the difference. The detector `CancellingSides` writes it."""
+
+    equal: dict[Site | None, EqualSides] = field(default_factory=dict)
 
 
 @dataclass

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from graphscope._facts.flow import Op, Shape
 from graphscope._facts.gaps import Gap
 from graphscope._facts.incidents import Incident
-from graphscope._facts.losses import LossTerm
 from graphscope._facts.places import Place, Site
 
 
@@ -119,18 +118,22 @@ class WeightedLoss(Incident):
     """The scalar result of the Function whose backward is at `site` got a gradient other than 1."""
 
 
-class TermGradient(NamedTuple):
-    """The gradient of one term, as it was in the step that was probed."""
+@dataclass
+class TermGradient:
+    """The gradient of one term over all parameters, in the last backward pass that was probed."""
 
-    term: LossTerm
-    norms: dict[int, float]  # by leaf. For a loss with no sum, before any factor on it
+    step: int
+    norm: float
+    cosine: float | None  # with the gradient of the loss's other terms, where they share parameters
+    # The term's value in each of the latest passes in which that was not 0, and its gradient was.
+    idle_values: list[float] = field(default_factory=list)
 
 
 @dataclass
 class TermGradients:
-    """By the key and the position in `TermFacts.by_line`. The detector `TermNorms` writes it."""
+    """By `LossTerm.key`. The detector `TermNorms` writes it."""
 
-    of: dict[tuple[object, int], TermGradient] = field(default_factory=dict)
+    of: dict[object, TermGradient] = field(default_factory=dict)
 
 
 def unprobed(what: str, why: str) -> Gap:

@@ -48,6 +48,7 @@ class MixingProbe:
 
     def __init__(self, step: Step, output: Output, shifts: list[Shift], clues: Clues) -> None:
         self.in_doubt = False
+        self.obstacle = ""  # why there was nothing to test
         self._step = step
         self._output = output
         self._shifts = shifts
@@ -62,6 +63,7 @@ class MixingProbe:
     def run(self) -> list[Mixing]:
         gradient = self._output.edge.gradient
         if not self._entries or self._has_one_sample():
+            self.obstacle = "it found no batch of several samples among the model's inputs"
             return []
         for fraction in _SEEDS:
             if (element := _element(gradient, fraction)) is None:

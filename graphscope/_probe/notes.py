@@ -169,8 +169,8 @@ class Clues:
 
     def loading(self, iterator: object, loader: Any) -> None:
         """A DataLoader's workers stack its batches out of sight, so its iterator is watched."""
-        batching = getattr(loader, "batch_sampler", None) or loader  # fastai's has neither
-        size = getattr(batching, "batch_size", None)
+        sampler = getattr(loader, "batch_sampler", None)  # its truth is a length that it may lack
+        size = getattr(loader if sampler is None else sampler, "batch_size", None)
         if isinstance(size, int) and size > 1:
             self.batch_sizes.add(size)
 

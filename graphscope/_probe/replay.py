@@ -51,6 +51,7 @@ class Replay(Dag[Op]):
         notes = (node.metadata.get((NOTE, key)) for node in self.order)
         self.notes: dict[Op, OpNote] = {note.op: note for note in notes if note}
         self.obstacles: dict[str, Op | None] = {}
+        self.blocked = 0  # how often any replay has had to stop
         self._refusals: dict[Node, str | None] = {}
 
     @property
@@ -75,6 +76,7 @@ class Replay(Dag[Op]):
                 made = self._call(node, got, exact)
             except Unsafe as reason:
                 self.obstacles.setdefault(str(reason), op)
+                self.blocked += 1
                 continue
             for (following, slot), gradient in zip(nodes.pin(node), made, strict=False):
                 if following is not None and gradient is not None:
@@ -113,6 +115,10 @@ class Replay(Dag[Op]):
         )
         note = self.notes.get(op) if op else None
         if name == compat.CHECKPOINT or (note and note.hooked):
+            return HOOKED
+        # Only a note can say that the hooks around an operation were graphscope's own, or none.
+        is_unknown = note is None and op is not None and op.site is not None and not function
+        if is_unknown and (SAVES in node.metadata or not compat.SLOTS_SHOW_HOOKS):
             return HOOKED
         if SAVES not in node.metadata and name != "CopySlices" and any(compat.unpack_hooks(node)):
             return HOOKED

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from typing import TypeAlias
 
 from graphscope._facts import operations, probing
-from graphscope._facts.flow import Op
+from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet, Op
+from graphscope._facts.places import Site
 from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing, SkippedToken
 from graphscope._probe import notes
 from graphscope._probe.collapse import CollapseProbe
@@ -16,6 +17,7 @@ from graphscope._probe.mixing import MixingProbe
 from graphscope._probe.notes import Clues
 from graphscope._probe.replay import SHARDED, Replay
 from graphscope._probe.step import Output, Step
+from graphscope._probe.unseen_input import may_mix_samples
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Backward
@@ -23,24 +25,37 @@ from graphscope._record.intercept import compat, nodes, patches
 from graphscope._record.state.shared import State
 
 _MAX_OPERATIONS = 50_000  # between two backward passes
+_MAX_STRUCTURES = 16
 _TRIANGLES = operations.named("tril triu")
+
+# The line of a backward, and those of all the operations behind it.
+_Structure: TypeAlias = tuple[Site, frozenset[Site | None]]
 
 
 class Structure(Detector):
-    """Notes the forward passes of a few steps, and runs the probes before their backward."""
+    """Probes each structure of a loss once, in a full step, and again while that leaves doubt.
+
+    The probes need notes of every operation of the forward pass. So a structure that first shows
+    in a pass without notes is probed the next time that it comes.
+    """
 
     doing = "probing the model's structure"
     writes = (Mixing, BatchSizes, FutureLeak, SkippedToken, Collapses)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._schedule = Schedule(self.inspect_all_ops)
         self._clues = Clues()
-        self._noted = 0
-        self._has_answer = False  # it found an output, or has said what was in the way
+        self._noted = 0  # operations, since the last backward
+        self._takes_notes = True
+        self._last_unnoted = BEFORE_THE_TRACE - 1
+        self._probed: dict[_Structure, LeafSet] = {}  # with the parameters that each had
+        self._doubted: set[_Structure] = set()  # these are probed again after the next update
+        self._again: set[_Structure] = set()
+        self._waiting: dict[_Structure, Site] = {}  # for a pass with notes, by their backward
+        self._in_doubt = False  # of the structure that is being probed
 
     def start(self, hooks: contextlib.ExitStack) -> None:
-        self._schedule.before_forward()
+        self.inspect_all_ops()
         loading = self.guarded(self._clues.loading)
         hooks.enter_context(patches.watch(compat.LoaderIterator, "__init__", loading))
 
@@ -50,12 +65,15 @@ class Structure(Detector):
 
     @on(events.Computed, {"view", "reshape"})
     def reshaped(self, event: events.Computed) -> None:
-        if self._schedule.is_open:
+        if self._takes_notes:
             self._clues.reshaped(event)
 
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
-        if not self._schedule.is_open:
+        if event.op.checkpoint:
+            return  # a recompute, inside the backward that was probed
+        if not (self._takes_notes and self.state.schedule.is_full):
+            self._last_unnoted = event.op.id
             return
         self._noted += 1
         if self._noted <= _MAX_OPERATIONS:
@@ -67,8 +85,31 @@ class Structure(Detector):
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:
         backward, noted, self._noted = event.backward, self._noted, 0
-        if not backward.nodes or not self._schedule.takes(backward):
+        if not (backward.nodes and self.state.schedule.is_full):
             return
+        lines = frozenset(op.site for op in backward.graph(self.state.key))
+        structure, leaves = (backward.site, lines), self.facts.leaves.lasting(backward.root.leaves)
+        is_new = bool(leaves & ~self._probed.get(structure, 0))
+        # A new loss may be followed by another, so notes are taken until a known one comes up.
+        self._takes_notes = is_new
+        if is_new and len(self._probed) >= _MAX_STRUCTURES:
+            self._takes_notes = False
+            self._skip(
+                None, f"its graph takes over {_MAX_STRUCTURES} forms, and these are later ones"
+            )
+        elif backward.root.oldest_op_id <= self._last_unnoted:
+            if is_new:
+                self._waiting[structure] = backward.site
+        elif is_new or structure in self._again:
+            self._probed[structure] = self._probed.get(structure, 0) | leaves
+            self._waiting.pop(structure, None)
+            self._again.discard(structure)
+            self._in_doubt = False
+            self._probe_backward(backward, noted)
+            if self._in_doubt:
+                self._doubted.add(structure)
+
+    def _probe_backward(self, backward: Backward, noted: int) -> None:
         if noted > _MAX_OPERATIONS:
             self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
             return
@@ -79,32 +120,31 @@ class Structure(Detector):
             with compat.unobserved():
                 step = Step(graph, backward)
                 for output in step.outputs:
-                    self._probe(step, output, backward)
+                    self._probe(step, output)
                 for output in step.side_outputs(backward):
-                    self._probe_mixing(step, output, [], backward)
+                    self._probe_mixing(step, output, [])
+            if backward.is_loss and not (step.outputs or graph.obstacles):
+                why = "it found no output that this loss compares with a batch of targets"
+                self._skip(None, why, f"the model's structure behind {_line(backward.site)}")
         for why, op in graph.obstacles.items():
             self._skip(op, why)
         for note in graph.notes.values() if backward.frees else ():
             note.release()
 
-    def _skip(self, op: Op | None, why: str) -> None:
-        part = "the model's structure"
+    def _skip(self, op: Op | None, why: str, part: str = "the model's structure") -> None:
         if op and op.site:
-            file, line = op.site.own[:2]
-            part = f"the part of the model that leads up to {os.path.basename(file)}:{line}"
-        self._has_answer = True
+            part = f"the part of the model that leads up to {_line(op.site)}"
         self.facts.gap(probing.unprobed(part, why))
 
-    def _probe(self, step: Step, output: Output, backward: Backward) -> None:
-        self._has_answer = True
+    def _probe(self, step: Step, output: Output) -> None:
         shifts = find_shifts(step, output)
         self._probe_collapse(step, output)
-        self._probe_mixing(step, output, shifts, backward)
+        self._probe_mixing(step, output, shifts)
         if shifts:
             probe = FutureProbe(step, output, shifts, self._clues.masks)
             if leak := probe.run():
                 self.report(leak, leak.op)
-            self._schedule.in_doubt |= probe.in_doubt and not leak
+            self._in_doubt |= probe.in_doubt and not leak
             # With several losses, one may be meant to look further ahead; so may a forecast.
             is_sole = sum(op.name in operations.LOSSES for op in step.graph.notes) == 1
             is_text = output.target is not None and not output.target.is_floating_point()
@@ -113,18 +153,27 @@ class Structure(Detector):
                     SkippedToken(output.loss.site, output.loss, probe.lags[0][0]), output.loss
                 )
 
-    def _probe_mixing(
-        self, step: Step, output: Output, shifts: list[Shift], backward: Backward
-    ) -> None:
+    def _probe_mixing(self, step: Step, output: Output, shifts: list[Shift]) -> None:
         probe = MixingProbe(step, output, shifts, self._clues)
         found = probe.run()
         for site, samples in {each.site: each.samples for each in found}.items():
             self.facts.section(BatchSizes).at[site].append(samples)
         for each in dict.fromkeys(found):
             self.report(each, each.op)
+        if probe.obstacle:
+            self._skip(None, probe.obstacle, "whether samples mix")
+        entries, known = (
+            [each.op for each in step.entries_of(output)],
+            {each.site for each in found},
+        )
+        for op in may_mix_samples(self.state.log.graph, entries):
+            if op.site and op.site not in known:
+                why = "it comes before the first trained layer, where no gradient can follow it"
+                self._skip(None, why, f"whether `{op.name}` at {_line(op.site)} mixes samples")
+                break
         # A set changes its size from step to step, and a batch does not.
         may_be_set = any(not each.is_batch and each.name not in operations.JOINS for each in found)
-        self._schedule.in_doubt |= may_be_set or (probe.in_doubt and not found)
+        self._in_doubt |= may_be_set or (probe.in_doubt and not found)
 
     def _probe_collapse(self, step: Step, output: Output) -> None:
         collapses, probe = self.facts.section(Collapses), CollapseProbe(step, output)
@@ -132,59 +181,31 @@ class Structure(Detector):
             return
         if collapse := probe.run(self.facts.clock.updates):
             collapses.seen.setdefault(output.loss.site, []).append(collapse)
-            self._schedule.in_doubt = True
+            self._in_doubt = True
         else:
             collapses.ended.add(output.loss.site)
 
     @on(events.AfterBackward)
     def after_backward(self, event: events.AfterBackward) -> None:
         self._clues.swaps.clear()
-        self._schedule.before_forward()
+        self._before_forward()
 
     @on(events.AfterUpdate)
     def after_update(self, event: events.AfterUpdate) -> None:
-        self._schedule.updated(self.facts.clock.updates + 1)
+        self._again, self._doubted = self._again | self._doubted, set()
+        self._before_forward()
+
+    def _before_forward(self) -> None:
+        self._takes_notes |= bool(self._waiting or self._again or self._doubted)
+        if self._takes_notes:
+            self.inspect_all_ops()
 
     @on(events.Reporting)
     def reporting(self, event: events.Reporting) -> None:
-        if self._schedule.probed and not self._has_answer:
-            self._skip(None, "it found no output that the loss compares with a batch of targets")
+        for site in self._waiting.values() if event.ended_normally else ():
+            why = "its graph changed in a late step, and that form did not come again"
+            self._skip(None, why, f"every form of the model behind {_line(site)}")
 
 
-# Which backward passes are probed.
-
-# After how many updates to look again, while there is doubt. The last two outlast a warm-up.
-_LATER_ROUNDS = (1, 2, 4, 16)
-_MAX_PROBED = 16
-
-
-class Schedule:
-    """Probes in rounds: each loss once, until one comes up again. `Structure` asks it."""
-
-    def __init__(self, inspect_all_ops: Callable[[], None]) -> None:
-        self.is_open = True  # forward passes are being noted
-        self.in_doubt = False  # a probe wants another round
-        self.probed = 0
-        self._inspect_all_ops = inspect_all_ops
-        self._later = list(_LATER_ROUNDS)
-        self._losses: set[tuple[object, ...]] = set()
-
-    def takes(self, backward: Backward) -> bool:
-        if not self.is_open:
-            return False
-        loss = backward.site, backward.root.leaves
-        self.is_open = loss not in self._losses and self.probed < _MAX_PROBED
-        self._losses.add(loss)
-        self.probed += self.is_open
-        return self.is_open
-
-    def before_forward(self) -> None:
-        if self.is_open:
-            self._inspect_all_ops()
-
-    def updated(self, updates: int) -> None:
-        if self.in_doubt and self._later and updates >= self._later[0]:
-            del self._later[0]
-            self.is_open, self.in_doubt = True, False
-            self._losses.clear()
-            self.before_forward()
+def _line(site: Site) -> str:
+    return f"{os.path.basename(site.own.file)}:{site.own.line}"

@@ -49,6 +49,8 @@ class Recomputes:
         operands = invocation.operands()
         read = [describe(operand, flow.known_source(operand)) for operand in operands]
         outputs = tensors.gather([(yield)])
+        if self.state.bus.wants(events.Recomputed):
+            self.state.bus.emit(events.Recomputed(invocation.call.site, outputs))
         writes = operator.in_place or invocation.kwargs.get("inplace")
         if outputs and not writes and all(any(o is each for each in operands) for o in outputs):
             return  # such as a `.to()` that changes nothing, which has no `Op` in forward either

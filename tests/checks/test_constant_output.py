@@ -40,7 +40,7 @@ def constants(result):
 )
 def test_samples_that_become_equal(train, body):
     result = train(*body)
-    assert "each of the 3 steps" in result.assert_blames("constant-output").message
+    assert "each of the 4 steps" in result.assert_blames("constant-output").message
     assert "constant-output" in result.trace.to_dot().source
 
 

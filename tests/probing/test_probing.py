@@ -182,7 +182,7 @@ def test_a_backward_that_fails_raises_as_untraced(run):
 
 
 @pytest.mark.parametrize("start", ["pass", "nn.init.zeros_(model[1].weight); rate = 0"])
-def test_a_longer_run_costs_no_more_passes(run, monkeypatch, start):
+def test_only_full_steps_cost_passes(run, monkeypatch, start):
     passes, replay = [], Replay.replay
     monkeypatch.setattr(Replay, "replay", lambda *a, **k: passes.append(1) or replay(*a, **k))
     program = """
@@ -195,11 +195,11 @@ def test_a_longer_run_costs_no_more_passes(run, monkeypatch, start):
             optimizer.step()
     """
     counts = []
-    for steps in (20, 60):
+    for steps in (33, 60):
         passes.clear()
         assert run(program.format(start, steps), probe=True).error is None
         counts.append(len(passes))
-    assert 0 < counts[0] == counts[1] <= 20
+    assert 0 < counts[0] == counts[1] <= 32
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4,)])
@@ -238,7 +238,7 @@ def test_each_term_gets_the_norm_of_its_own_gradient(run):
     ]:
         names = run(program.format(terms, ""), traced=False).names
         parameters = list(names["model"].parameters())
-        own = names["terms"] if len(names["terms"]) > 1 else [names["fit"]]
+        own = [term / 4 for term in names["terms"]]
         gradients = (torch.autograd.grad(term, parameters, retain_graph=True) for term in own)
         expected = [
             float(torch.cat([g.to_dense().flatten() for g in gs]).norm()) for gs in gradients

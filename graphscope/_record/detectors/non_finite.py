@@ -70,6 +70,7 @@ class NonFiniteValues(Detector):
         ):
             is_data = source is None or (not source.leaves and source.leaf is None)
             if is_data and operand is not event.output and (ends := norms.extremes(operand)):
+                self.inspect_in_repeats(event.invocation.call)
                 made = source or self.state.op_of_data(operand)
                 came = functools.partial(
                     self._input_came, event.invocation.call, position, op, made

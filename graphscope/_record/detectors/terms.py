@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections import Counter, defaultdict
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import DetachedTerm, Op
+from graphscope._facts.chain import Loss
+from graphscope._facts.flow import Op, union
 from graphscope._facts.losses import (
     TOO_MANY_TERMS,
     Addend,
@@ -25,6 +27,7 @@ from graphscope._facts.places import Site
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.detectors._sums import Combination, Part, combination, detached_term
+from graphscope._record.events import Backward
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.scalars import Numbers
@@ -33,8 +36,7 @@ from graphscope._record.state.shared import State
 _MAX_STEPS = 2048  # of one line, for one backward: past it, what the line adds up is one term
 _MAX_APART = 8  # addends from one line: more are a loop over time or samples, and make one term
 _MAX_LINES = 64
-_MISSES = 8  # vectors from one line that no loss was a sum of, after which it is not followed
-_IDLE = 32  # turns of a line for each that a loss took, from which on it is no longer followed
+_IDLE = 32  # turns of a line for each that a loss took, from which on it is no part of that loss
 
 
 class _Step(NamedTuple):
@@ -59,28 +61,27 @@ class Terms(Detector):
         self._key = object()  # its own, as a trace inside another sees the same nodes
         self._turns: Counter[CallSite] = Counter()  # of each line, since the last backward
         self._in_loss: Counter[Site | None] = Counter()  # of those turns
-        self._misses: Counter[CallSite] = Counter()
-        self._idle: set[CallSite] = set()  # loops over scalars that add up no loss
+        # Lines that added up no loss when they last ran. They are only followed in full steps.
+        self._idle: set[CallSite] = set()
+        self._followed: set[CallSite] = set()  # since the last loss
         self._last_seen: dict[LossKey, tuple[LossKey, int]] = {}  # as which loss, in which step
+        self._last_pass: dict[LossKey, int] = {}  # the time of each loss's latest backward
         self._keys: dict[int, str] = {}  # by the operation's id
 
     @on(events.OpInspected)
     def computed(self, event: events.OpInspected) -> None:
         op, call = event.op, event.invocation.call
-        if (
-            op.name not in operations.LINEAR
-            or call in self._idle
-            or self._turns[call] >= _MAX_STEPS
-        ):
+        if op.name not in operations.LINEAR or self._turns[call] >= _MAX_STEPS:
             return
-        if self._misses[call] > _MISSES and not event.is_new:
+        if call in self._idle and not self.state.schedule.is_full:
             return
         made = combination(event, self._made)
         if made is None:
             return
         self._made[op.id] = event.node.metadata[self._key] = made  # it dies with the node
+        self._followed.add(call)
+        self.inspect_in_repeats(call)
         if made.is_per_sample:
-            self._misses[call] += 1
             return  # a line's first vector is enough: a model may add thousands
         self.inspect_next_turn(call)
         self._turns[call] += 1
@@ -103,13 +104,14 @@ class Terms(Detector):
             self._own.latest = []
             for output, end in zip(this.outputs, this.ends, strict=True):
                 if end:
-                    found = self._take_apart(Part(end, norms.number(output)), this.detached_terms)
-                    self._keep(found, self._identify(this.site, end))
-            for call, turns in self._turns.items():
-                if turns > _IDLE * (1 + self._in_loss[call.site]):
-                    self._idle.add(call)
-            for call in [call for call in self._misses if self._in_loss[call.site]]:
-                del self._misses[call]
+                    found = self._take_apart(Part(end, norms.number(output)), this)
+                    self._keep(found, self._identify(this.site, end), this.loss)
+            self._idle = {
+                call
+                for call in self._idle | self._followed
+                if max(self._turns[call], 1) > _IDLE * self._in_loss[call.site]
+            }
+            self._followed.clear()
         self._turns.clear()
         self._in_loss.clear()
 
@@ -132,7 +134,7 @@ class Terms(Detector):
         if len(self._keys) > _MAX_STEPS:
             self._keys.clear()
 
-    def _take_apart(self, loss: Part, detached: set[DetachedTerm]) -> list[Addend]:
+    def _take_apart(self, loss: Part, this: Backward) -> list[Addend]:
         tree = self._tree(loss)
         self._in_loss.update(part.op.site for part, *_ in tree if part.op)
         sums = Counter(step.made.op.site for step in tree if step.made and step.made.adds)
@@ -153,7 +155,7 @@ class Terms(Detector):
                 addend.position = places[chain[0]]
                 addend.beside_number = adder.parts[0].op if adder.took_number else None
                 if addend.op and (term := detached_term(addend.op, adder)):
-                    detached.add(term)
+                    this.detached_terms.add(term)
             if addend.op:
                 self._note_reach(addend.op)
             found.append((addend, chain))
@@ -162,7 +164,10 @@ class Terms(Detector):
             for part, _, _, made in tree
             for reading in (made.value if made else part.value, part.weight)
         ]
-        self.later(readings, lambda numbers: _fill_in(found, list(_stages(tree, numbers))))
+        measured = this.loss  # whose scale has come by then
+        self.later(
+            readings, lambda numbers: _fill_in(found, [*_stages(tree, numbers, measured.scale)])
+        )
         return [addend for addend, _ in found]
 
     def _note_reach(self, addend: Op) -> None:
@@ -186,21 +191,29 @@ class Terms(Detector):
                 todo += reversed([(p, len(tree) - 1, n) for n, p in enumerate(made.parts)])
         return tree
 
-    def _keep(self, addends: list[Addend], loss: LossKey) -> None:
+    def _keep(self, addends: list[Addend], loss: LossKey, measured: Loss) -> None:
         lines: defaultdict[TermKey, list[Addend]] = defaultdict(list)
         for addend in addends:
             maker = addend.origin if addend.origin and addend.origin.site else addend.added_by
             lines[loss, maker.site if maker else None, addend.key].append(addend)
-        known = self._own.by_line
+        known, state = self._own.by_line, self.state
+        waiting = state.grads.unapplied & self.facts.grads.held & loss.leaves
+        accumulates = bool(waiting) and self._last_pass.get(loss, -1) > state.clock.last_update
+        self._last_pass[loss] = state.now()
         for line, group in lines.items():
             reaches = [addend.op.leaves.bit_count() if addend.op else 0 for addend in group]
             is_penalty = set(reaches) == {1} and not group[0].is_alone  # one on each parameter
             together = len(group) > _MAX_APART or (is_penalty and _are_distinct(group))
-            known[line] = [LossTerm(group)] if together else [LossTerm([each]) for each in group]
+            parts = enumerate([group] if together else [[each] for each in group])
+            terms = [LossTerm(part, (line, at), measured.step) for at, part in parts]
+            if accumulates:
+                self.later([], functools.partial(_add_up, known.get(line, []), terms))
+            known[line] = terms
             self._own.latest += known[line]
         self.later([], lambda _: self._count_zeros(lines))
         while len(known) > _MAX_LINES:
             self._own.zeros.pop(oldest := next(iter(known)), None)
+            self._last_pass.pop(oldest[0], None)
             del known[oldest]
             self.facts.gap(TOO_MANY_TERMS)
 
@@ -212,8 +225,13 @@ class Terms(Detector):
                 zeros[line] = count + 1 if is_zero else -1
 
 
+def _add_up(earlier: list[LossTerm], terms: list[LossTerm], _: Numbers) -> None:
+    for before, term in zip(earlier, terms, strict=False):
+        term.passes, term.earlier = before.passes + 1, before.total
+
+
 def _are_distinct(group: list[Addend]) -> bool:
-    return LossTerm(group).leaves.bit_count() == len(group)
+    return union(each.op.leaves for each in group if each.op).bit_count() == len(group)
 
 
 def _chain(tree: list[_Step], at: int) -> tuple[list[int], Combination | None]:
@@ -240,8 +258,8 @@ def _positions(tree: list[_Step]) -> dict[int, int]:
     return positions
 
 
-def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[TermValue]:
-    """Each step's value, and its weight in the outermost sum. Unknown numbers work as NaN."""
+def _stages(tree: list[_Step], numbers: Numbers, scale: float) -> Iterator[TermValue]:
+    """Each step's value, and its weight in the loss. Unknown numbers work as NaN."""
     values, factors = numbers[::2], [math.nan if n is None else n for n in numbers[1::2]]
     below: defaultdict[int | None, list[int]] = defaultdict(list)
     for at, step in enumerate(tree):
@@ -249,21 +267,13 @@ def _stages(tree: list[_Step], numbers: Numbers) -> Iterator[TermValue]:
         if step.part.divides:
             factors[at] = 1 / factors[at] if factors[at] else math.nan
     weights: list[float] = []
-    in_sum: list[bool] = []
     for at, (part, above, position, made) in enumerate(tree):
-        weight, is_summed = factors[at], False
-        if above is not None and (outer := tree[above].made):
-            weight *= weights[above]
-            is_summed = in_sum[above]
-            if outer.adds and not is_summed:
-                # A factor on the whole loss, as from a scaler or from accumulation, is left out.
-                weight = factors[at] * part.samples * (-1 if weights[above] < 0 else 1)
-                is_summed = True
-            if outer.overwrote_first and not position and made is None:
-                others = [(values[other], factors[other]) for other in below[above][1:]]
-                values[at] = _former(values[above], factors[at], others)
+        weight = factors[at] * (1 / scale if above is None else weights[above])
+        outer = None if above is None else tree[above].made
+        if above is not None and outer and outer.overwrote_first and not (position or made):
+            others = [(values[other], factors[other]) for other in below[above][1:]]
+            values[at] = _former(values[above], factors[at], others)
         weights.append(weight)
-        in_sum.append(is_summed)
         value = values[at]  # a vector was read as its mean
         size = TermValue(part.op, None, None).size
         yield TermValue(

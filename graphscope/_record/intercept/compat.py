@@ -70,6 +70,13 @@ def sparse_values(tensor: Tensor) -> Tensor | None:
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()
 
 
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the memory of one of another layout. Unlike coalescing, it is free."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [] if tensor.is_mkldnn else [tensor.values()]
+
+
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 

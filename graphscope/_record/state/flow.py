@@ -149,7 +149,7 @@ class Flow:
     ) -> Op:
         """Create an `Op` whose leaf sets are the union of its inputs'. Only data has no source."""
         leaves, detached, parents, inputs = 0, NOTHING_DETACHED, [], []
-        oldest, generations, start, picks = NO_GRAPH, 0, self._log.graph.start, False
+        oldest, start, picks = NO_GRAPH, self._log.graph.start, False
         sees_data = False
         for position, source in enumerate(sources):
             if source is None:
@@ -171,11 +171,9 @@ class Flow:
                 leaves = leaves | source.leaves if leaves else source.leaves
                 if source.oldest_op_id < oldest:
                     oldest = source.oldest_op_id
-                if source.generations > generations:
-                    generations = source.generations
         now = self._clock.tick()
         oldest = min(oldest, now)
-        op = Op(now, name, site, call, tuple(parents), shape, leaves, detached, oldest, generations)
+        op = Op(now, name, site, call, tuple(parents), shape, leaves, detached, oldest)
         op.sees_data = sees_data
         if picks:
             op.operands = tuple(map(_result_id, inputs, [*operands, *[None] * len(inputs)]))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.loss_names import loss_name
 from graphscope._facts.chain import GradientFacts
-from graphscope._facts.flow import LeafSet, Op, union
-from graphscope._facts.losses import Addend, LossKey, LossTerm, TermFacts, TermValue
-from graphscope._facts.probing import TermGradient, TermGradients
+from graphscope._facts.flow import Op, union
+from graphscope._facts.losses import Addend, LossTerm, TermFacts, TermValue
+from graphscope._facts.probing import TermGradients
 from graphscope._report.claims import locate
 from graphscope._report.report import TermRow
 from graphscope._source import files, lookup
@@ -21,92 +22,68 @@ def rows(analysis: Analysis) -> Iterator[TermRow]:
     seen: Counter[str] = Counter()
     gradients = analysis.section(TermGradients).of
     for line, group in list(analysis.section(TermFacts).by_line.items()):
-        for index, term in enumerate(group):
-            first, value = term.addends[0], _value(term)
-            if first.op is None and value == 0:
+        losses = analysis.section(GradientFacts).losses.items()
+        curves = [curve for (lines, _), curve in losses if lines == line[0][:2]]
+        # An actor's loss reaches its critic too, and trains it only if that gradient is applied.
+        applied = union(curve.trains for curve in curves) or -1
+        for summed in group:
+            # In a block without an update, each backward counts as a step of its own.
+            term = summed if analysis.facts.clock.updates else replace(summed, passes=1, earlier=0)
+            first = term.addends[0]
+            if first.op is None and term.total == 0:
                 continue  # the zero that the sum began with
-            name = _name(analysis, first) if len(term.addends) == 1 else _loop_name(analysis, term)
+            name = _term_name(analysis, term)
             seen[name] += 1
             site = next((op.site for op in (first.origin, first.added_by) if op and op.site), None)
+            gradient = gradients.get(term.key)
             yield TermRow(
                 name if seen[name] == 1 else f"{name}#{seen[name]}",
                 site and locate(site.place),
-                value,
-                analysis.parameter_names(term.leaves & _applied(analysis, line[0])),
-                _norm(analysis, gradients.get((line, index))),
+                term.total,
+                analysis.parameter_names(term.leaves & applied),
+                gradient.norm if gradient else None,
+                loss=loss_name(analysis, curves[0].root) if curves else "",
+                cosine=gradient.cosine if gradient else None,
+                step=term.step,
+                norm_step=gradient.step if gradient else None,
             )
 
 
-def _applied(analysis: Analysis, loss: LossKey) -> LeafSet:
-    """An actor's loss reaches its critic too, and trains it only if that gradient is applied."""
-    losses = analysis.section(GradientFacts).losses
-    return union(each.trains for (lines, _), each in losses.items() if lines == loss[:2]) or -1
-
-
-def _value(term: LossTerm) -> float | None:
-    total = 0.0
-    for addend in term.addends:
-        if not addend.stages:
-            return None
-        _, value, weight = addend.stages[0] if addend.added_by else _whole(addend)
-        if value is None or weight is None:
-            return None
-        total += value * weight
-    return total
-
-
-def _norm(analysis: Analysis, gradient: TermGradient | None) -> float | None:
-    if gradient is None:
-        return None
-    own = (norm for leaf, norm in gradient.norms.items() if analysis.parameters >> leaf & 1)
-    norm, first = math.hypot(*own), gradient.term.addends[0]
-    if first.added_by:
-        return norm
-    innermost, named = first.stages[-1].weight, _first_named(first).weight
-    return norm * abs(innermost / named) if innermost is not None and named else None
-
-
-def _first_named(loss: Addend) -> TermValue:
-    named = (stage for stage in reversed(loss.stages) if _assigned_to(stage.op))
-    return next(named, loss.stages[-1])
-
-
-def _whole(loss: Addend) -> TermValue:
-    """A loss with no sum, as the user first named it: before any scaler or division."""
-    stage = _first_named(loss)
-    return stage._replace(weight=math.copysign(1 / stage.size, stage.weight or 1))
-
-
-def _name(analysis: Analysis, addend: Addend) -> str:
-    stages = addend.stages or (TermValue(addend.origin, None, 1),)
-    if addend.added_by is None and addend.stages:
-        stages = (_whole(addend),)
-    elif addend.key:
-        return addend.key
-    elif written := _as_added(addend):
-        return _times(addend, stages[0], written)
-    for stage in stages:
-        if name := _assigned_to(stage.op):
-            return _times(addend, stage, name)
-    return _times(addend, stages[-1], _described(analysis, stages[-1].op))
-
-
-def _loop_name(analysis: Analysis, term: LossTerm) -> str:
-    """The variable of `l2 = sum(...)`. That of `loss += ...` holds the other terms too."""
+def _term_name(analysis: Analysis, term: LossTerm) -> str:
+    """The variable of `l2 = sum(...)`, for a loop. That of `loss += ...` holds other terms too."""
     last = term.addends[-1]
+    if len(term.addends) == 1:
+        return _name(analysis, last, term.passes)
     adder = last.added_by
     found = files.find(adder.site.place) if adder and adder.site else None
     if found and isinstance(found[1], ast.Call) and (name := _assigned_to(adder)):
-        return _times(last, last.stages[0], name) if last.stages else name
-    return f"sum of {_name(analysis, last)}"
+        return _times(last, last.stages[0], name, term.passes) if last.stages else name
+    return f"sum of {_name(analysis, last, term.passes)}"
 
 
-def _times(addend: Addend, stage: TermValue, name: str) -> str:
-    """The name with its weight, which leaves out a mean or a sum over samples."""
+def _name(analysis: Analysis, addend: Addend, passes: int) -> str:
+    stages = addend.stages or (TermValue(addend.origin, None, None),)
+    if addend.key:
+        return addend.key
+    if written := _as_added(addend):
+        return _times(addend, stages[0], written, passes)
+    for stage in stages:
+        if name := _assigned_to(stage.op):
+            return _times(addend, stage, name, passes)
+    return _times(addend, stages[-1], _described(analysis, stages[-1].op), passes)
+
+
+def _times(addend: Addend, stage: TermValue, name: str, passes: int) -> str:
+    """The name with its weight, which leaves out a mean or a sum over samples.
+
+    It also leaves out a mean over the passes of an update, as gradient accumulation takes one.
+    """
     if stage.weight is None:
         return name
-    weight = f"{stage.weight * stage.size / addend.samples:.3g}"
-    return {"1": name, "-1": f"-{name}"}.get(weight, f"{weight} * {name}")
+    weight = stage.weight * stage.size / addend.samples
+    is_loss_as_it_is = addend.added_by is None and f"{abs(weight):.3g}" == "1"
+    text = f"{weight * (1 if is_loss_as_it_is else passes):.3g}"
+    return {"1": name, "-1": f"-{name}"}.get(text, f"{text} * {name}")
 
 
 def _described(analysis: Analysis, op: Op | None) -> str:
