@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.keepers import keeper_of
 from graphscope._facts.checkpoints import Departure, Difference, OtherRecompute, TensorInfo
 from graphscope._facts.incidents import HiddenWrite
-from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 from graphscope._report.names import shape_text
-from graphscope._source import lookup
 
 _SAME_WORK = (
     "make the function compute the same thing in both runs: it must not depend on anything that "
@@ -50,7 +49,7 @@ def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
 
 def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
     """Point at the first operation that differs, or at the line that made it differ."""
-    how, name, site, was, now = difference
+    how, name, site, was, now, holder = difference
     first = "the first operation that differs"
     if (layers := _other_layer(analysis, was, now)) is not None:
         claim.message = "the checkpointed function ran {} in forward, but {} in its recompute"
@@ -66,13 +65,16 @@ def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
         run = "recompute" if how is Departure.ADDED else "forward pass"
         claim.message = f"only the {run} of the checkpointed function runs `{name}` here"
     elif how is Departure.LEFT_OVER and now.source:
-        value, made = analysis.names.value(now.source), now.source.site
+        value = f"`{holder.name}`" if holder else analysis.names.value(now.source)
         claim.message = f"in the recompute, `{name}` reads {value} as the forward pass left it"
-        claim.fix = "do not keep state in a checkpointed function: pass it in, and return it"
-        claim.spans.insert(0, (made, "computed here, in the forward pass"))
-        if made and (kept := lookup.kept_at(made.place)):
+        claim.fix = (
+            "do not keep state in a checkpointed function: pass it in and return it, or switch a "
+            "cache off while training"
+        )
+        claim.spans.insert(0, (now.source.site, "computed here, in the forward pass"))
+        if holder and (kept := keeper_of(holder, now.source, with_graph=False).site):
             claim.spans.insert(0, (site, first))
-            claim.site, claim.label = Site(kept, None, made.caller), "stored here"
+            claim.site, claim.label = kept, "stored here"
     else:
         verb = "returns" if how is Departure.RESULT else "reads"
         claim.message = (

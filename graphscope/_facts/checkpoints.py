@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from graphscope._facts.flow import LeafSet, Op, Shape
 from graphscope._facts.incidents import Incident
+from graphscope._facts.memory import Holder
 from graphscope._facts.places import Site
 
 
@@ -38,6 +39,7 @@ class Difference(NamedTuple):
     site: Site | None
     forward: TensorInfo | None = None
     recompute: TensorInfo | None = None
+    holder: Holder | None = None  # of a tensor that was left over
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from types import FrameType
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from graphscope._facts.checkpoints import LatestRecompute
 from graphscope._facts.flow import Checkpoint, Op
+from graphscope._facts.memory import Holder
+from graphscope._facts.places import Site
 from graphscope._record import events
-from graphscope._record.intercept import checkpoints, compat, tensors
-from graphscope._record.intercept.frames import Callers
+from graphscope._record.intercept import checkpoints, compat, holders, tensors
+from graphscope._record.intercept.frames import Callers, stack
 from graphscope._record.intercept.mode import Mode
 from graphscope._record.intercept.operators import CallType, Invocation, Observation
 from graphscope._record.observers.backwards import Backwards
@@ -33,6 +36,7 @@ class Recomputes:
         self.state = state
         self.backwards = backwards
         self.mode = mode
+        self._holders: dict[Site | None, Holder | None] = {}  # by the line that made the value
         observers = {CallType.OPERATION: self._compare}
         self.comparing_mode = Mode(state.facts, state.frames, state.guard, observers)
 
@@ -43,6 +47,17 @@ class Recomputes:
         modes = map(compat.mode_at, range(compat.mode_count()))
         is_recorded = self.state.guard.active and not self.mode.is_idle and self.mode in modes
         return _Call(self, is_reentrant) if is_recorded else None
+
+    def holder_of(self, value: Op) -> Holder | None:
+        """The attribute or container in which a forward pass has left a value. It is slow."""
+        if value.site not in self._holders:
+            found = holders.search(stack(sys._getframe(1)), self.state.frames.files_calling_torch)
+            source_of = self.state.flow.known_source
+            kept = (
+                each for each in found.tensors if each.parent and source_of(each.value) is value
+            )
+            self._holders[value.site] = next(map(found.describe, kept), None)
+        return self._holders[value.site]
 
     def _compare(self, invocation: Invocation) -> Observation:
         flow, operator = self.state.flow, invocation.operator
@@ -91,7 +106,7 @@ class _Call:
             ]
         elif state.clock.is_in_backward and not self._owner.mode.is_idle:
             inputs = {id(each): op for each, op in zip(arguments, self._inputs, strict=False) if op}
-            self._run = Recompute(self._forward, inputs)
+            self._run = Recompute(self._forward, inputs, self._owner.holder_of)
             mode = self._owner.mode if self._is_reentrant else self._owner.comparing_mode
             self._undo.enter_context(state.frames.resuming(frame, self._callers))
             mode.install()

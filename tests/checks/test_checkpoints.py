@@ -85,7 +85,7 @@ def test_state_that_the_forward_pass_leaves_behind(run, reentrant):
         run, "h = torch.cat([self.cache, h])", "self.cache = h  # <-", reentrant=reentrant
     )
     found = result.assert_blames("wrong-backward")
-    assert "`cat` reads `h` as the forward pass left it" in found.message
+    assert ".cache` as the forward pass left it" in found.message
 
 
 def test_a_mismatch_that_no_operation_shows_has_an_unknown_cause(run):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from graphscope._facts.checkpoints import Departure, Difference, TensorInfo
 from graphscope._facts.flow import Checkpoint, LeafSet, Op, union
+from graphscope._facts.memory import Holder
 from graphscope._facts.places import Site
 from graphscope._record.intercept import tensors
 from graphscope._record.state.clock import Clock
@@ -44,10 +45,13 @@ class Forward:
 class Recompute:
     """A later run. It pairs its operations with those of the first by line and by turn."""
 
-    def __init__(self, forward: Forward, inputs: dict[int, Op]) -> None:
+    def __init__(
+        self, forward: Forward, inputs: dict[int, Op], holder_of: Callable[[Op], Holder | None]
+    ) -> None:
         self.is_reentrant = forward.checkpoint.is_reentrant
         self.checkpoint = forward.checkpoint
         self.inputs = inputs  # by the id of the detached copy that the function is given
+        self._holder_of = holder_of
         self._recorded = forward.recorded
         self._made = {each.op for each in forward.recorded}
         self._waiting: defaultdict[object, deque[int]] = defaultdict(deque)
@@ -70,8 +74,10 @@ class Recompute:
         op, before = self._recorded[self._position]
         self._free_ids = [op.id + n for n in range(_SPARE_IDS, 0, -1)]
         for was, now in zip(before, operands, strict=False):
-            if how := self._compare(was, now):
-                self._differs(Difference(how, name, site, was, now))
+            if self._first is None and (how := self._compare(was, now)):
+                left = now.source if how is Departure.LEFT_OVER else None
+                holder = self._holder_of(left) if left else None
+                self._differs(Difference(how, name, site, was, now, holder))
         if result and op.dtype and not op.results and result[:2] != (op.shape, op.dtype):
             was = TensorInfo(op.shape or (), op.dtype, result.requires_grad)
             self._differs(Difference(Departure.RESULT, name, site, was, result))
