@@ -38,7 +38,7 @@ def terms(result):
         ("(a + 0.5 * b - c).backward()", {"a": "a", "0.5 * b": "0.5 * b", "-c": "-c"}),
         ("sum([a, b, 2 * c]).backward()", {"a": "a", "b": "b", "2 * c": "2 * c"}),
         ("torch.stack([a, b, c]).sum().backward()", {"a": "a", "b": "b", "c": "c"}),
-        ("((a + b) / 4).backward()", {"a": "a", "b": "b"}),
+        ("((a + b) / 4).backward()", {"0.25 * a": "a / 4", "0.25 * b": "b / 4"}),
         ("(-(a - b)).backward()", {"-a": "-a", "b": "b"}),
         ("(a + 0.1 * (b + c)).backward()", {"a": "a", "0.1 * b": "b / 10", "0.1 * c": "c / 10"}),
         (
@@ -55,9 +55,12 @@ def terms(result):
         ("(a + b.item()).backward()", {"a": "a", "b.item()": "b"}),
         ("(a * b + c).backward()", {"a * b": "a * b", "c": "c"}),
         ("torch.add(a, b, alpha=2).backward()", {"mean": "a", "2 * mean": "2 * b"}),
-        ("loss = a.clone(); loss += b; loss /= 2; loss.backward()", {"loss": "a", "b": "b"}),
+        (
+            "loss = a.clone(); loss += b; loss /= 2; loss.backward()",
+            {"0.5 * loss": "a / 2", "0.5 * b": "b / 2"},
+        ),
         ("loss = torch.zeros(1); loss += a; loss += b; loss.backward()", {"a": "a", "b": "b"}),
-        ("loss = a.exp(); (loss / 4).backward()", {"loss": "a.exp()"}),
+        ("loss = a.exp(); (loss / 4).backward()", {"0.25 * loss": "a.exp() / 4"}),
         ("loss = a.sin(); loss += b; loss.backward()", {"loss": "a.sin()", "b": "b"}),
         ("torch.amp.GradScaler('cpu').scale(a + b).backward()", {"a": "a", "b": "b"}),
         ("loss = a.exp(); torch.amp.GradScaler('cpu').scale(loss).backward()", {"loss": "a.exp()"}),
