@@ -70,6 +70,7 @@ class Truth:
     norms: dict = field(default_factory=lambda: defaultdict(dict))
     moves: dict = field(default_factory=lambda: defaultdict(dict))  # pairs of a step and a size
     terms: dict = field(default_factory=dict)
+    shares: list = field(default_factory=list)  # of the terms, in each of the latest passes
     saved: dict = field(default_factory=dict)  # bytes by storage, in the first pass
     rates: dict = field(default_factory=dict)
 
@@ -111,7 +112,9 @@ def train(plan, context, truth=None):
             scaled.backward()
             if truth:
                 truth.losses[step] += loss.item() / plan.passes
-                truth.terms = {"fit": fit.item(), "size": 0.25 * size.item()}
+                shares = {"fit": fit.item() / plan.passes, "size": 0.25 * size.item() / plan.passes}
+                truth.shares = [*truth.shares, shares][-plan.passes :]
+                truth.terms = {name: sum(each[name] for each in truth.shares) for name in shares}
 
     with context:
         for step in range(1, plan.steps + 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -133,7 +134,7 @@ class Facts:
         """An exception's type and first line. It may hold a secret, so files get a masked form."""
         kind = type(error).__name__
         text, shareable = (
-            f"{kind}: {message}".splitlines()[0].removesuffix(": ")[:200]
+            _shortened(f"{kind}: {message}".splitlines()[0].removesuffix(": "))
             for message in (str(error), masked_message(error) if is_torchs else "")
         )
         if shareable != text:
@@ -152,3 +153,8 @@ class Facts:
     def has_unknown_order(self) -> bool:
         """Whether the order of backward, update and `zero_grad` is unknown."""
         return self.clock.overlapped or any(gap.hides_order for gap in list(self.gaps))
+
+
+def _shortened(line: str) -> str:
+    """A headline may quote it, so it ends between two words."""
+    return line if len(line) <= 200 else textwrap.shorten(line, 200, placeholder=" ...")

@@ -16,6 +16,7 @@ from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
 from graphscope._report.hints import FixHint
 from graphscope._report.names import summarise
+from graphscope._report.outputs import WorstCall
 from graphscope._report.peak import PeakMoment, PeakRow
 
 # The rows of a report's tables.
@@ -65,7 +66,8 @@ class LayerRow:
     norm: float | None
     update: float | None
     saved: int  # bytes kept for backward
-    output: Stats | None = None  # under values=True
+    output: Stats | None = None  # of its worst call, under values=True
+    output_call: WorstCall | None = None
 
 
 @dataclass(frozen=True)
