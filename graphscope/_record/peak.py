@@ -83,7 +83,7 @@ class Peak(Detector):
             ledger.add(output, op.site)
         for last in filter(None, event.nodes):
             for node in nodes.own_nodes(last, self.state.key):
-                ledger.add_saved(node, op)
+                ledger.add_saved(node, op.site)
         if not self._has_begun and (op.leaves or op.call):
             self._begin()
         self._measure(Phase.BACKWARD if compat.is_inside_backward() else Phase.FORWARD, op.site)
@@ -99,11 +99,17 @@ class Peak(Detector):
     def before_backward(self, event: events.BeforeBackward) -> None:
         if not self._has_begun:
             self._begin()
-        this = event.backward
+        self._watch(event.backward)
+
+    @on(events.BeforeInnerBackward)
+    def before_inner_backward(self, event: events.BeforeInnerBackward) -> None:
+        self._watch(event.backward)
+
+    def _watch(self, this: events.Backward) -> None:
         leaves: dict[Node, Site | None] = {}
         for op, own in this.graph(self.state.key).items():
             for node in own:
-                saved = self._ledger.add_saved(node, op)
+                saved = self._ledger.add_saved(node, op.site)
                 self._after(node, self._node_ran, op.site, saved if this.frees else [])
                 leaves |= {
                     e: op.site for e in nodes.edges(node) if type(e) is compat.AccumulateGrad
@@ -127,9 +133,16 @@ class Peak(Detector):
         """The total is not taken here, because torch may have copied the gradient for our sake."""
         self._ledger.add_parameter(leaf, site)
 
+    @on(events.Recomputed)
+    def recomputed(self, event: events.Recomputed) -> None:
+        for output in event.outputs:
+            self._ledger.add(output, event.site)
+        self._measure(Phase.BACKWARD, event.site)
+
     @on(events.CheckpointUnpacked)
-    def recomputed(self, event: events.CheckpointUnpacked) -> None:
-        self._ledger.add_found(event.tensor)
+    def unpacked(self, event: events.CheckpointUnpacked) -> None:
+        """This may be a result from inside a function, which the recompute did not show."""
+        self._ledger.add_needed(event.tensor)
 
     @on(events.AfterBackward)
     def after_backward(self, event: events.AfterBackward) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from graphscope._facts.places import ClassSource, Place
 from graphscope._source import bindings, files
@@ -121,16 +121,6 @@ def last_return(function: Place) -> Place | None:
     return source.place(max(returns, key=lambda each: each.lineno, default=node))
 
 
-def keepers(place: Place, name: str) -> Iterator[Place]:
-    """The calls such as `history.append(name)` in the function around `place`."""
-    source = files.read(place.file)
-    for home, call, _ in bindings.of(source).calls.get("append", ()) if source else ():
-        uses = (n for n in ast.walk(call) if isinstance(n, ast.Name) and n.id == name)
-        is_kept_whole = any(not isinstance(home.parent[use], ast.Attribute) for use in uses)
-        if is_kept_whole and home.scope_at(place.line) in home.ancestors(call):
-            yield home.place(call)  # type: ignore[arg-type]
-
-
 def is_in_statement(place: Place, line: int) -> bool:
     """Whether the line belongs to the simple statement, or the head of the block, at `place`."""
     found = files.find(place)
@@ -149,29 +139,6 @@ def is_ignored(place: Place, kind: str) -> bool:
         if comment and (comment[1] is None or kind in re.split(r"[\s,]+", comment[1])):
             return True
     return False
-
-
-def kept_at(made: Place) -> Place | None:
-    """The statement that stores the variable made here: on an attribute, or in a container."""
-    found, name = files.find(made), result_name(made)
-    if found is None or name is None or not name.isidentifier():
-        return None
-    source, node = found
-    later = [
-        each
-        for each in ast.walk(source.scope(node))
-        if isinstance(each, ast.Assign)
-        and each.lineno > made.line
-        and any(isinstance(target, ast.Attribute | ast.Subscript) for target in each.targets)
-        and name in _as_they_are(each.value)
-    ]
-    places = [*map(source.place, later), *keepers(made, name)]
-    return min((p for p in places if p.line > made.line), key=lambda p: p.line, default=None)
-
-
-def _as_they_are(value: ast.expr) -> set[str]:
-    parts = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
-    return {part.id for part in parts if isinstance(part, ast.Name)}
 
 
 def uses_result(read: Place, line: int) -> bool:

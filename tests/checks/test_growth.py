@@ -182,6 +182,13 @@ def test_graphs_that_a_later_backward_uses_are_no_leak(run):
     assert [(f.kind, f.severity) for f in interrupted.trace.findings] == [("graph-leak", "note")]
 
 
+def test_episodes_that_get_longer_are_no_leak(run, censuses):
+    episode = evaluate("kept.append(model(torch.randn(8, 4)).mean())", batches="4 + number")
+    learn = "sum(kept).backward(); optimizer.step(); optimizer.zero_grad(); kept.clear()"
+    assert not growth(run(MODEL, "for number in range(12):\n" + indented([episode, learn])))
+    assert len(censuses) < 12
+
+
 def test_the_losses_of_one_steps_micro_batches_are_no_leak(run):
     accumulate = evaluate(
         "loss = model(torch.randn(8, 4)).mean()", "loss.backward()", "total += loss"
@@ -299,6 +306,11 @@ def test_collecting_outputs_or_losses_is_a_note_with_its_rate(run, keep, rate):
     assert "kept.append" in note.location.source
 
 
+def test_a_script_is_not_confused_with_its_runner_which_is_also_called_main(script, cli):
+    path = script(MODEL, train("kept.append(loss.detach())"))
+    assert "memory grows by 4 B in each step" in cli("run", path).stdout
+
+
 def test_a_value_that_the_model_returns_is_an_output_although_a_layer_takes_it(run):
     program = """
         class Encoder(nn.Sequential):
@@ -376,6 +388,11 @@ def test_a_healthy_loop_takes_no_census(run, censuses):
     """
     run(MODEL, train("total += loss.item()", steps=30), recurrent).assert_quiet()
     assert not censuses
+
+
+def test_garbage_that_waits_for_the_collector_is_seldom_searched(run, censuses):
+    run(MODEL, train("cycle = [loss]; cycle.append(cycle)", steps=200)).assert_quiet()
+    assert len(censuses) <= 16
 
 
 def test_a_pile_that_is_known_is_not_searched_for_again(run, censuses):

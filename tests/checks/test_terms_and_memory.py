@@ -231,6 +231,7 @@ MODELS = {
     "use_reentrant=False).square().sum()",
     "reentrant": MLP + "forward = lambda: checkpoint(model[1:], model[0](torch.ones(5, 8)), "
     "use_reentrant=True).square().sum()",
+    "double scalars": MLP + "forward = lambda: (model(torch.ones(8)).sum().double().exp() * 2)",
     "autocast": MLP + "forward = torch.autocast('cpu')(lambda: model(torch.ones(5, 8)).sum())",
 }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import gc
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -71,6 +70,16 @@ class Stock:
     def ops(self) -> list[Op]:
         return [each.op for each in self.shares if each.op]
 
+    @property
+    def members(self) -> set[int]:
+        """The ids of the operations that made its tensors; for a chain, that of the oldest."""
+        return {op.oldest_op_id if self.is_chain else op.id for op in self.ops}
+
+    def has_grown_from(self, earlier: Stock) -> bool:
+        """A list that is filled afresh in each step has not, even if it is longer each time."""
+        has_kept = not earlier.ops or not self.members.isdisjoint(earlier.members)
+        return self.count > earlier.count and self.is_chain == earlier.is_chain and has_kept
+
 
 class Census:
     """Counts each storage and each node once. It holds them, so it is dropped after `take`."""
@@ -85,12 +94,7 @@ class Census:
     def take(self, frames: Iterable[FrameType]) -> dict[Key, Stock]:
         found = holders.search(frames, self._state.frames.files_calling_torch)
         stocks = dict(self._held(found))
-        unreached = self._unreached()
-        if len(unreached) >= LEVELS and gc.isenabled():
-            del unreached
-            gc.collect()  # what only waits for the collector is no leak
-            unreached = self._unreached()
-        for hook, tensor in unreached:
+        for hook, tensor in self._unreached():
             if hook or (found.is_complete and len(self._nodes) < MAX_NODES):
                 share = self._share_of(tensor)
                 if share.size or share.nodes:

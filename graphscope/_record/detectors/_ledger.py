@@ -13,7 +13,7 @@ from types import FrameType
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from graphscope._facts.flow import Op, Shape
+from graphscope._facts.flow import Shape
 from graphscope._facts.memory import Allocation, Category
 from graphscope._facts.places import Site
 from graphscope._record.detectors._tensors import maker_of, saved_tensors, storages_of, whole_of
@@ -110,19 +110,23 @@ class Ledger:
         site = op.site if op else otherwise
         return self.add(tensor, site, Category.PARAMETERS if is_parameter else None)
 
-    def add_saved(self, node: Node, op: Op) -> list[Entry]:
-        """Follow what a node keeps for backward, which includes results that no line names."""
-        saved = saved_tensors(self._state, node)
-        entries = [entry for tensor in saved for entry in self.add_found(tensor, op.site)]
+    def add_needed(self, tensor: Tensor, site: Site | None = None) -> list[Entry]:
+        """Follow a tensor that an operation at `site` has saved for backward."""
+        entries = self.add_found(tensor, site)
         for entry in entries:
             entry.saved, entry.released = min(entry.saved, self.now()), _NEVER
         return entries
+
+    def add_saved(self, node: Node, site: Site | None) -> list[Entry]:
+        """Follow what a node keeps for backward, which includes results that no line names."""
+        saved = saved_tensors(self._state, node)
+        return [entry for tensor in saved for entry in self.add_needed(tensor, site)]
 
     def add_graphs(self, roots: Iterable[Node]) -> None:
         graph = nodes.by_op(roots, self._state.key)
         for op in sorted(graph, key=attrgetter("id")):
             for node in graph[op]:
-                self.add_saved(node, op)
+                self.add_saved(node, op.site)
 
     def add_parameter(self, parameter: Tensor, site: Site | None = None) -> None:
         """`site` made its gradient."""

@@ -44,9 +44,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 def _sparse(tensor: Tensor) -> list[Tensor]:
     with compat.unobserved():
-        if tensor.is_sparse:
-            return [tensor.indices(), tensor.values()] if tensor.is_coalesced() else []
-        return [] if tensor.is_mkldnn else [tensor.values()]
+        return compat.sparse_parts(tensor)
 
 
 def saved_tensors(state: View, node: Node) -> list[Tensor]:

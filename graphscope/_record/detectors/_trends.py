@@ -50,12 +50,13 @@ class Loop:
         self.turn = turn
         self.key = key  # which tells it from another loop of its sort
         self.turns = 0
+        self.latest = 0  # the time of the latest turn
         self.has_risen = False  # in the latest turn
         self.gauges = Gauge(), Gauge()
         self.marks: deque[int] = deque(maxlen=_MARKS)  # the times of the turns with a rise
 
     def read(self, counts: Sequence[int], now: int) -> None:
-        self.turns += 1
+        self.turns, self.latest = self.turns + 1, now
         tensors, nodes = self.gauges
         self.has_risen = tensors.read(counts[0]) | nodes.read(counts[1])
         if self.has_risen or not self.marks:
@@ -64,6 +65,23 @@ class Loop:
     @property
     def is_climbing(self) -> bool:
         return self.gauges[0].is_climbing or self.gauges[1].is_climbing
+
+
+class Patience:
+    """Spaces out the searches in one sort of loop, so that their number is logarithmic."""
+
+    def __init__(self) -> None:
+        self.turns = 0
+        self._not_before = 0
+        self._wait = 1.0
+
+    @property
+    def has_waited(self) -> bool:
+        return self.turns >= self._not_before
+
+    def searched(self, *, in_vain: bool) -> None:
+        self._not_before = self.turns + int(self._wait)
+        self._wait *= 4 if in_vain else 1.5
 
 
 class History:

@@ -10,12 +10,14 @@ From then on, the length of that one holder is read in each turn.
 from __future__ import annotations
 
 import bisect
+import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from graphscope._facts import operations
@@ -27,7 +29,7 @@ from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.detectors._census import Census, Key, Stock
 from graphscope._record.detectors._tensors import source_of
-from graphscope._record.detectors._trends import LEVELS, History, Loop
+from graphscope._record.detectors._trends import LEVELS, History, Loop, Patience
 from graphscope._record.intercept import compat, holders, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.holders import GONE, Address
@@ -35,7 +37,6 @@ from graphscope._record.state.shared import State
 
 MAX_PILES = 256
 _MAX_CALLS = 1024  # of modules, that are remembered between two backward passes
-_FREE_SEARCHES = 4  # after these, each search waits twice as many turns as the one before
 _COPIES = operations.SAME_NUMBERS | operations.SLICES
 
 
@@ -54,6 +55,7 @@ class _Search:
     loop: Loop
     turn: int
     counts: tuple[int, int]
+    piles: int  # that were known then
     censuses: int = 0
     has_found: bool = False
 
@@ -84,9 +86,9 @@ class Growing(Detector):
         self._turns = 0  # of all the loops
         self._calls: dict[object, int] = {}  # since the last backward, each with `_turns` then
         self._in_eval = False
+        self._differentiated: set[object] = set()  # calls whose passes a later backward has used
         self._search: _Search | None = None
-        self._searches = 0
-        self._not_before = 0  # a number of `_turns`
+        self._patience = {turn: Patience() for turn in Turn}
         self._taken: dict[Turn, _Taken] = {}
         self._piles: dict[Key, _Followed] = {}
         self._examine = self.guarded(self._examine_turn)  # it takes the lock
@@ -129,7 +131,8 @@ class Growing(Detector):
         is_turn = last is not None and (last == self._turns or bool(loop and loop.key == key))
         # An input with a graph continues a forward pass, as the state of a recurrent cell does.
         continues = is_turn and any(t.requires_grad for t in tensors.gather(event.inputs))
-        if is_turn and not continues and not compat.is_inside_backward():
+        is_trained = key in self._differentiated and torch.is_grad_enabled()
+        if is_turn and not (continues or is_trained or compat.is_inside_backward()):
             self._in_eval = not event.module.training
             self._turn(Turn.FORWARD, key)
         calls[key] = self._turns
@@ -139,6 +142,7 @@ class Growing(Detector):
         if loop is None or loop.key != key:
             loop = self._loops[turn] = Loop(turn, key)
         self._turns += 1
+        self._patience[turn].turns += 1
         loop.read(self._counts(), self.state.now())
         if self._piles or loop.has_risen:
             self._examine(loop)
@@ -153,21 +157,35 @@ class Growing(Detector):
         if not loop.has_risen:
             return
         if self._search is None or self._search.loop is not loop:
-            if not loop.is_climbing or self._turns < self._not_before:
+            if not (loop.is_climbing and self._patience[loop.turn].has_waited):
                 return
-            self._search = _Search(loop, loop.turns, self._counts())
-            self._searches += 1
-            self._not_before = self._turns + 2 ** max(self._searches - _FREE_SEARCHES, 0)
+            if self._was_garbage(loop):
+                self._patience[loop.turn].searched(in_vain=True)
+                return
+            self._search = _Search(loop, loop.turns, self._counts(), len(self._piles))
             self.examine_next_steps()
         self._continue_search(self._search, frames)
 
     # Finding the piles
 
+    def _was_garbage(self, loop: Loop) -> bool:
+        """Tensors in reference cycles, such as a distribution's, only wait for the collector."""
+        before = self._counts()
+        if gc.isenabled():
+            gc.collect(1)  # the young generations, which take a hundredth of the time of all
+        if self._counts() == before:
+            return False
+        for gauge, count in zip(loop.gauges, self._counts(), strict=True):
+            gauge.read(count)
+        return not loop.is_climbing
+
     def _continue_search(self, search: _Search, frames: list[FrameType]) -> None:
-        loop, counts = search.loop, self._counts()
-        stocks = Census(self.state, loop.marks).take(frames)
-        before = self._taken.get(loop.turn)
+        loop, before = search.loop, self._taken.get(search.loop.turn)
         before = before if before and before.loop is loop else None
+        unreached = before.stocks.get(None) if before else None
+        if unreached and unreached.rises and gc.isenabled():
+            gc.collect()  # the next rise would be reported, and it may be older garbage
+        counts, stocks = self._counts(), Census(self.state, loop.marks).take(frames)
         is_open = not search.censuses
         for key, stock, earlier in _risen(stocks, before):
             stock.rises = earlier.rises + 1
@@ -179,37 +197,38 @@ class Growing(Detector):
             else:
                 is_open = True
         self._taken[loop.turn] = _Taken(stocks, loop, loop.turns)
-        if not search.censuses:
-            search.counts = self._counts()  # the census may have collected garbage
         search.censuses += 1
         if search.censuses == LEVELS or (search.has_found and not is_open):
             self._search, turns = None, loop.turns - search.turn
+            self._patience[loop.turn].searched(in_vain=len(self._piles) == search.piles)
             for gauge, first, last in zip(loop.gauges, search.counts, counts, strict=True):
                 gauge.restart((last - first) / turns if search.has_found else gauge.explained)
 
     @on(events.Reporting)
     def ending(self, event: events.Reporting) -> None:
-        if not (event.ended_normally and (self._piles or self._search)):
+        if not event.ended_normally:
             return
         frames = list(stack(sys._getframe(1)))
         for key, followed in self._piles.items():
             self._follow(key, followed, None, frames)
-        if self._search:
-            self._conclude(self._search)
+        for loop in self._loops.values():
+            is_searched = self._search is not None and self._search.loop is loop
+            if is_searched or (loop.turn is Turn.STEP and loop.is_climbing):
+                self._conclude(loop, frames)
         for followed in self._piles.values():
             followed.pile.saw_the_end = True
 
-    def _conclude(self, search: _Search) -> None:
+    def _conclude(self, loop: Loop, frames: list[FrameType]) -> None:
         """The loop has ended, so the tensors' own ages must show that they pile up."""
-        self._search, loop, frames = None, search.loop, list(stack(sys._getframe(1)))
         if not loop.has_risen:
             return
-        marks, earlier = list(loop.marks), self._taken[loop.turn].stocks
+        marks, before = list(loop.marks), self._taken.get(loop.turn)
         for key, stock in Census(self.state, marks).take(frames).items():
             ages = {bisect.bisect(marks, op.id) for op in stock.ops}
             turns = stock.shares[0].turns if stock.is_chain else len(ages)
-            was_there = key in earlier and stock.count >= earlier[key].count
-            if isinstance(key, Address) and was_there and turns >= LEVELS:
+            earlier = before.stocks.get(key) if before and before.turn < loop.turns else None
+            has_stopped = earlier is not None and stock.count <= earlier.count
+            if isinstance(key, Address) and turns >= LEVELS and not has_stopped:
                 self._found(key, stock, Stock(), loop, turns, frames)
 
     def _found(
@@ -242,12 +261,11 @@ class Growing(Detector):
         baseline = self._counts()[0] - now.count
         size = self._size(key, baseline, frames)
         history = History(size or now.count, turns if before.count else 1)
-        members = {op.oldest_op_id if now.is_chain else op.id for op in now.ops}
         leaves = union(op.leaves for op in now.ops)
         if known:
             known.pile.course = Course.STOPPED  # the new pile speaks for it
         self._piles[key] = _Followed(
-            pile, loop, history, baseline, members, leaves, self.state.now()
+            pile, loop, history, baseline, now.members, leaves, self.state.now()
         )
         self.report(Growth(kept.site if kept else None, pile), kept if pile.nodes else None)
 
@@ -309,8 +327,14 @@ class Growing(Detector):
         """Graphs that a backward goes through were needed, as those of an episode are."""
         self._calls.clear()
         this = event.backward
-        if self._search and self._search.loop.turn is Turn.FORWARD:
-            self._conclude(self._search)
+        passes = self._loops.get(Turn.FORWARD)
+        if passes and this.root.oldest_op_id < passes.latest:
+            self._differentiated.add(self._loops.pop(Turn.FORWARD).key)
+        if self._search and self._search.loop is passes:
+            self._search = None
+            self._patience[Turn.FORWARD].searched(in_vain=True)
+            if Turn.FORWARD in self._loops:
+                self._conclude(self._loops[Turn.FORWARD], list(stack(sys._getframe(1))))
         for each in self._piles.values():
             reaches = each.leaves & this.root.leaves and this.root.oldest_op_id <= min(each.members)
             if reaches and (this.frees or each.pile.turn is Turn.FORWARD):
@@ -320,7 +344,7 @@ class Growing(Detector):
 def _risen(stocks: dict[Key, Stock], before: _Taken | None) -> Iterator[tuple[Key, Stock, Stock]]:
     for key, stock in stocks.items() if before else ():
         earlier = before.stocks.get(key) if before else None
-        if earlier and stock.count > earlier.count and stock.is_chain == earlier.is_chain:
+        if earlier and stock.has_grown_from(earlier):
             yield key, stock, earlier
 
 

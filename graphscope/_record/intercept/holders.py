@@ -43,7 +43,9 @@ _HOLD_NOTHING = {int, float, bool, complex, str, bytes, type(None), CodeType, Mo
 # These lead back to frames, whose variables are searched only if they are the program's.
 _HOLD_NOTHING |= {FrameType, TracebackType}
 
-Scope: TypeAlias = CodeType | str  # the code of a function, or the name of a module
+# The code of a function; or a module's name with the `id` of its globals, because a runner's own
+# module is called `__main__` too.
+Scope: TypeAlias = CodeType | tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +55,7 @@ class Reference:
     value: Any
     step: str  # `model`, `.cache` or `[3]`; or `<3>`, for a part that Python has no syntax for
     parent: Reference | None = None
-    scope: Scope = ""  # if the step is a variable
+    scope: Scope = ("", 0)  # if the step is a variable
     seen_at: Place | None = None  # a line in that scope
     length: int | None = None  # if it is a container
 
@@ -155,13 +157,14 @@ class _Program:
             here = Place(code.co_filename, frame.f_lineno or 0, function=code.co_qualname)
             if id(shared) not in scopes:
                 scopes.add(id(shared))
-                found += _variables(shared, str(shared.get("__name__")), Place(here.file, 0))
+                module = str(shared.get("__name__")), id(shared)
+                found += _variables(shared, module, Place(here.file, 0))
             local = local_variables(frame)
             if code.co_name != "<module>" or local.keys() != shared.keys():
                 found += _variables(local, code, here)
         for name, names in self._modules.items():
             if id(names) not in scopes:
-                found += _variables(names, name, Place(names["__file__"], 0))
+                found += _variables(names, (name, id(names)), Place(names["__file__"], 0))
         return sorted(found, key=lambda each: each.step == "self" or each.step.startswith("_"))
 
     def owns(self, value: object) -> bool:
@@ -333,13 +336,12 @@ def address_of(reference: Reference) -> Address:
 
 
 def _names_in(scope: Scope, frames: Iterable[FrameType]) -> dict[str, Any] | None:
-    for frame in frames:
-        if frame.f_code is scope:
-            return local_variables(frame)
-        if type(scope) is str and frame.f_globals.get("__name__") == scope:
-            return frame.f_globals
-    module = sys.modules.get(scope) if type(scope) is str else None
-    return vars(module) if module else None
+    if isinstance(scope, CodeType):
+        return next((local_variables(frame) for frame in frames if frame.f_code is scope), None)
+    name, identity = scope
+    imported = [vars(module)] if _is_module(module := sys.modules.get(name)) else []
+    running = (frame.f_globals for frame in frames)
+    return next((each for each in itertools.chain(imported, running) if id(each) == identity), None)
 
 
 def all_tensors() -> list[Tensor]:

@@ -125,7 +125,7 @@ def kept_by(node: Node) -> list[Tensor]:
     kept = []
     for name, value in saved_values(node):
         if isinstance(value, Tensor):
-            if value.dim() or value.element_size() != 8:  # torch wraps a Python number so
+            if not _is_wrapped_number(name, value):
                 kept.append(value)
         elif type(value).__module__ == _CHECKPOINT:
             kept += _checkpoint_inputs(raw_slots(node, name)[0].unpack_hook)
@@ -135,6 +135,11 @@ def kept_by(node: Node) -> list[Tensor]:
     if function and function.__module__ != _CHECKPOINT:
         kept += tensors.gather(vars(node).values())  # as in `ctx.mask = mask`
     return kept
+
+
+def _is_wrapped_number(slot: str, value: Tensor) -> bool:
+    """The 2 of `x * 2`. The seed that fused attention saves looks alike, in another slot."""
+    return slot in ("self", "other") and not value.dim() and value.element_size() == 8
 
 
 def _checkpoint_inputs(unpack: Callable[[Any], Tensor] | None) -> list[Tensor]:
