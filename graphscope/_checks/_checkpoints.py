@@ -59,6 +59,10 @@ def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
         )
         claim.spans.append((site, first))
         return
+    if how is Departure.DRAW:
+        claim.message = f"`{name}` gives other values when the checkpointed function is recomputed"
+        claim.spans.append((site, first))
+        return
     claim.spans.append((claim.site, "checkpointed here"))
     claim.site, claim.label, claim.fix = site, first, _SAME_WORK
     if was is None or now is None:

@@ -27,6 +27,7 @@ class Departure(enum.Enum):
     OPERAND = enum.auto()  # it read another tensor
     LEFT_OVER = enum.auto()  # it read a tensor that the forward pass had computed and stored
     RESULT = enum.auto()  # its result had another shape or dtype
+    DRAW = enum.auto()  # it is random, and its result had other values
     ADDED = enum.auto()  # only the recompute ran it
     SKIPPED = enum.auto()  # only the forward pass ran it
 

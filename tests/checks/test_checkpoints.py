@@ -124,3 +124,19 @@ def test_a_recompute_that_differs_only_in_one_late_step(run, reentrant):
             optimizer.step()
     """)
     result.assert_blames("wrong-backward")
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "noisy", ["F.dropout(inner(x), 0.1)", "inner(x) * torch.empty(64, 1).bernoulli_(0.5)"]
+)
+def test_other_random_numbers_behind_a_residual_connection(run, reentrant, noisy):
+    program = f"""
+        inner, last = nn.Linear(4, 32), nn.Linear(32, 4)
+        block = lambda x: x + 1e-4 * last({noisy})
+        x = torch.randn(64, 4, requires_grad=True)
+        y = checkpoint(block, x, use_reentrant={reentrant}, preserve_rng_state={{}})  # <-
+        y.square().mean().backward()
+    """
+    run(program.format(False)).assert_blames("wrong-backward")
+    run(program.format(True)).assert_quiet()

@@ -1,5 +1,7 @@
 """A fault inside a reentrant checkpoint has the same line as without the checkpoint."""
 
+import traceback
+
 import pytest
 import torch
 
@@ -79,3 +81,15 @@ def test_the_graph_has_one_copy_of_each_operation_with_its_gradient(run):
     assert [node.grad.norm for node in checkpointed] == pytest.approx(
         [node.grad.norm for node in plain], rel=1e-4
     )
+
+
+def test_a_traceback_through_a_checkpoint_is_as_untraced(run):
+    program = "checkpoint(lambda x: 1 / 0, torch.ones(1, requires_grad=True), use_reentrant=True)"
+    traced, bare = (
+        [
+            frame.name
+            for frame in traceback.extract_tb(run(program, traced=flag).error.__traceback__)
+        ]
+        for flag in (True, False)
+    )
+    assert traced == bare

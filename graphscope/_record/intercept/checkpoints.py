@@ -35,7 +35,11 @@ def watching(watcher_for: Callable[[bool], Watcher | None]) -> Iterator[None]:
     @functools.wraps(original)
     def forward(ctx: Any, function: Callable[..., Any], *args: Any) -> Any:
         watcher = watcher_for(True)
-        return original(ctx, _watched(function, watcher) if watcher else function, *args)
+        try:
+            return original(ctx, _watched(function, watcher) if watcher else function, *args)
+        except BaseException as error:
+            _hide_this_frame(error)
+            raise
 
     # A checkpoint that is not reentrant has these hooks in force during its forward pass.
     make_hooks = getattr(checkpoint, compat.CHECKPOINT_HOOKS)
@@ -61,12 +65,18 @@ def _watched(function: Callable[..., Any], watcher: Watcher) -> Callable[..., An
             result = function(*args)
         except BaseException as error:
             watcher.end(None, error)
+            _hide_this_frame(error)
             raise
         watcher.end(result, None)
         return result
 
     run.__wrapped__ = function  # type: ignore[attr-defined]
     return run
+
+
+def _hide_this_frame(error: BaseException) -> None:
+    """The traceback is then the same as without a trace."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
 class _WatchedHooks(NamedTuple):
