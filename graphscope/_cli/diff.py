@@ -120,6 +120,4 @@ def _compare_with_revision(runner: _Runner, command: Side, name: str) -> Report:
     old_usage = box.usage()
     ours = runner.run(command)
     changes = changes_used(revision, old_usage, box.usage())
-    # Python reads source through the redirect, so it was an editor or git that opened such a file.
-    unseen = {path: was for path, was in opened.items() if not old_usage.get(str(path))}
-    return with_changes(compare(merged(theirs), merged(ours)), revision, changes, unseen)
+    return with_changes(compare(merged(theirs), merged(ours)), revision, changes, opened)

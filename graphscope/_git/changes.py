@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphscope._git.revision import Revision
-from graphscope._launch.usage import Usage
+from graphscope._launch.usage import COMPILED, Usage
 from graphscope._report.finding import NOT_CODE, Location
 
 _MAX_BYTES = 2**18  # a larger file is data, and is named without a line
@@ -40,6 +40,7 @@ class Change:
 
     location: Location  # with a revision, if the statement has been removed
     statement: Statement
+    is_certain: bool  # otherwise it ran only if torch.compile compiled it
     before: Location | None = None  # the statement that it replaced
 
     def covers(self, place: Location | None) -> bool:
@@ -84,6 +85,10 @@ class _Version:
             self.statements, self.lines = [Statement(revision, range(1, 2), range(1, 2))], [""]
 
     def used(self, statement: Statement) -> bool:
+        may_be_compiled = COMPILED in (self._ran or ()) and statement.scope != "<module>"
+        return may_be_compiled or self.surely_used(statement)
+
+    def surely_used(self, statement: Statement) -> bool:
         if self._ran is None:
             return False
         return not self._is_code or not self._ran.isdisjoint(statement.runs_with)
@@ -116,8 +121,9 @@ def _changes(old: _Version, new: _Version) -> Iterator[Change]:
             if replaced:
                 removed.remove(replaced)
             before = old.locate(replaced, new) if replaced else None
-            yield Change(new.locate(statement, old), statement, before)
-        yield from (Change(old.locate(statement, new), statement) for statement in removed)
+            yield Change(new.locate(statement, old), statement, new.surely_used(statement), before)
+        for statement in removed:
+            yield Change(old.locate(statement, new), statement, old.surely_used(statement))
 
 
 def _most_alike(statement: Statement, candidates: Sequence[Statement]) -> Statement | None:

@@ -78,11 +78,9 @@ def _with_suspects(finding: Finding, changes: Sequence[Change], name: str) -> Fi
         sentence = f"This statement has changed since {name}"
     elif len(effective) == 1:
         verb = "removed" if effective[0].location.revision else "changed"
-        sentence = (
-            f"The cause is probably {effective[0].location}, the only {verb} line that was used"
-        )
+        sentence = f"The cause is probably {effective[0].location}, the only {verb} line in use"
     else:
-        sentence = f"The runs used {counted(len(changes), 'line')} changed since {name}"
+        sentence = f"Since {name}, {counted(len(changes), 'line')} in use changed"
         sentence += f", of which the nearest {_MAX_LISTED} are listed" * (
             len(changes) > _MAX_LISTED
         )
@@ -106,6 +104,7 @@ def _line(finding: Finding) -> int | None:
 
 def _labelled(change: Change, name: str) -> Location:
     use = "was read" if change.statement.scope == NOT_CODE else "ran"
+    use = use if change.is_certain else "may have run under torch.compile"
     if change.location.revision:
         label = f"{use} in the reference, and has been removed"
     else:

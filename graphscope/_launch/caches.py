@@ -89,19 +89,17 @@ def _caches(base: Path) -> list[_Cache]:
 
 
 def _is_prepared_dataset(entry: Path) -> bool:
-    """`datasets` writes NAME/CONFIG/VERSION/HASH, and names its downloads after their hashes.
+    """`datasets` writes NAME/CONFIG/VERSION, and names its downloads after their hashes.
 
-    Only the first entry of each level is looked at, because a user's folder may be huge.
+    Only the folder's first entry is looked at, because a user's folder may be huge.
     """
-    names: list[str] = []
-    with contextlib.suppress(OSError, StopIteration):
-        while len(names) < 3:
-            with os.scandir(entry.joinpath(*names)) as listing:
-                names.append(next(listing).name)
-    layout = r"[^/]+/\d+\.\d+\.\d+/[0-9a-f]{16}.*"
-    if entry.name == "downloads":
-        layout = r"(extracted/)?[0-9a-f]{64}.*|"
-    return bool(re.fullmatch(layout, "/".join(names)))
+    with contextlib.suppress(OSError, StopIteration), os.scandir(entry) as listing:
+        first = Path(next(listing).path)
+        if entry.name == "downloads":
+            return bool(re.fullmatch(r"extracted|[0-9a-f]{64}(\.\w+)?", first.name))
+        patterns = ("[0-9]*.*.*/dataset_info.json", "[0-9]*.*.*/*/dataset_info.json")
+        return any(any(first.glob(pattern)) for pattern in patterns)
+    return False
 
 
 def _is_extension(entry: Path) -> bool:

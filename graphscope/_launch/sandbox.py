@@ -18,7 +18,7 @@ from typing import Any
 
 from graphscope._launch import caches, confine, usage
 from graphscope._launch.overlay import Overlay
-from graphscope._launch.sitecustomize import SETTINGS_VARIABLE
+from graphscope._launch.startup import sitecustomize
 
 # A tracker would record a run that exists only to be compared. Without the network it would retry
 # for minutes, or end the program.
@@ -74,7 +74,7 @@ class Sandbox:
             options["preexec_fn"] = functools.partial(
                 confine.confine, self._writable, network=self._network
             )
-        variables = self._variables() | {SETTINGS_VARIABLE: str(settings)}
+        variables = self._variables() | {sitecustomize.SETTINGS_VARIABLE: str(settings)}
         return subprocess.Popen(command, env=variables, **options)
 
     def usage(self) -> usage.Usage:
@@ -82,7 +82,8 @@ class Sandbox:
         return usage.read(str(self.run_folder), self.watched)
 
     def _variables(self) -> dict[str, str]:
-        search_path = filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
+        startup = os.path.dirname(sitecustomize.__file__)
+        search_path = filter(None, [startup, os.environ.get("PYTHONPATH")])
         return {
             **os.environ,
             **self._caches.variables,
@@ -90,7 +91,7 @@ class Sandbox:
             **({} if self._network else _HUB_OFFLINE),
             "MLFLOW_TRACKING_URI": f"sqlite:///{self.run_folder / 'mlflow.db'}",
             "TMPDIR": str(self._temporary),
-            "PYTHONPATH": os.pathsep.join(search_path),  # for sitecustomize.py
+            "PYTHONPATH": os.pathsep.join(search_path),
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONHASHSEED": "0",
             "PYTHONIOENCODING": "utf-8",

@@ -18,15 +18,19 @@ from typing import Any, TypeAlias
 Usage: TypeAlias = dict[str, set[int]]
 
 _LOG = "usage"
-_OPENED = 0  # in place of a line's number
+# These two stand in place of a line's number.
+_OPENED = 0
+COMPILED = -1  # torch.compile was used, and Python does not see the lines that it compiles
 
 
 def read(folder: str, files: list[str]) -> Usage:
     usage: Usage = {}
+    compiled: set[int] = set()
     with contextlib.suppress(FileNotFoundError), open(os.path.join(folder, _LOG), "rb") as log:
         for file, line in (map(int, entry.split()) for entry in log):
-            usage.setdefault(files[file], set()).update({line} - {_OPENED})
-    return usage
+            (compiled if line == COMPILED else usage.setdefault(files[file], set())).add(line)
+    executed = {file: lines - {_OPENED} for file, lines in usage.items()}
+    return {file: lines | compiled if lines else lines for file, lines in executed.items()}
 
 
 def record(folder: str, files: list[str], unmapped: Callable[[str], str]) -> None:
@@ -63,9 +67,15 @@ def record(folder: str, files: list[str], unmapped: Callable[[str], str]) -> Non
         if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
             if (number := number_of(os.fsdecode(arguments[0]))) is not None:
                 note(number, _OPENED)
+        elif event == "exec":
+            on_exec(getattr(arguments[0], "co_filename", ""))
+
+    def on_exec(filename: str) -> None:
         # Tracing slows every call, so it begins only when one of the files is about to run.
-        elif event == "exec" and tracer_for(getattr(arguments[0], "co_filename", "")):
+        if tracer_for(filename):
             threading.settrace(on_call)
             sys.settrace(on_call)
+        elif filename.startswith("<eval_with_key>"):  # how torch.fx names the code of a graph
+            note(0, COMPILED)
 
     sys.addaudithook(on_audit)

@@ -147,6 +147,16 @@ def test_the_reference_reads_the_old_config_which_files_do_not_quote(repo, capsy
 
 
 @pytest.mark.slow
+def test_a_compiled_line_is_a_suspect(repo):
+    repo.edit("train.py", "Net()", "torch.compile(Net(), backend='eager', fullgraph=True)")
+    repo.commit()
+    repo.edit("src/net/model.py", "tanh", "relu")
+    status, report = repo.diff("HEAD")
+    (finding,) = report.findings
+    assert (status, "model.py:11" in map(str, (finding.location, *finding.spans))) == (1, True)
+
+
+@pytest.mark.slow
 def test_a_moved_module_agrees(repo):
     repo.git("mv", "src/net", "src/models")
     repo.edit("train.py", "net.model", "models.model")

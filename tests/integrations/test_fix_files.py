@@ -79,7 +79,7 @@ BUSY = """
     sys.path.insert(0, home)
     assert __import__("generated").answer == 42
     child = "import os; assert not os.path.exists('../../data'); os.rename('here', 'there')"
-    subprocess.run([sys.executable, "-c", child], check=True)
+    subprocess.run([sys.executable, "-c", child], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
     assert os.listdir() == ["there"]
 
     def save(_):
@@ -316,8 +316,8 @@ def test_a_file_that_only_the_trial_has_is_no_fault_of_the_program(script, cli):
     ("variable", "subfolder", "entry"),
     [
         ("HF_HUB_CACHE", "", "models--org--name/blobs"),
-        ("HF_DATASETS_CACHE", "", "json/default-1a/0.0.0/0123456789abcdef"),
-        ("HF_HOME", "datasets", "json/default-1a/0.0.0/0123456789abcdef"),
+        ("HF_DATASETS_CACHE", "", "json/default-1a/0.0.0/dataset_info.json"),
+        ("HF_HOME", "datasets", "json/default-1a/0.0.0/01ab/dataset_info.json"),
         ("TRITON_CACHE_DIR", "", "A2" * 26),
         ("TORCH_EXTENSIONS_DIR", "", "fused/build.ninja"),
     ],

@@ -11,6 +11,7 @@ import os
 import sys
 
 SETTINGS_VARIABLE = "GRAPHSCOPE_SANDBOX"
+_HERE = os.path.dirname(__file__)
 
 
 def _refuse_connections(event: str, arguments: "tuple[object, ...]") -> None:
@@ -22,13 +23,15 @@ def _refuse_connections(event: str, arguments: "tuple[object, ...]") -> None:
 
 
 def _join_sandbox() -> None:
+    if SETTINGS_VARIABLE not in os.environ:  # the program has given this process other variables
+        return
     with open(os.environ[SETTINGS_VARIABLE], encoding="utf-8") as file:
         settings = json.load(file)
     if not settings["network"]:
         sys.addaudithook(_refuse_connections)
     if sys.hexversion < 0x030B0000:
         return
-    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    sys.path.append(os.path.abspath(os.path.join(_HERE, "..", "..", "..")))
     try:
         from graphscope._launch import overlay, redirect, usage
     finally:
@@ -41,11 +44,12 @@ def _join_sandbox() -> None:
 
 if __name__ == "sitecustomize":
     # Make way for the installation's own file of this name. Python ignores it if there is none.
-    sys.path.remove(os.path.dirname(__file__))
+    sys.path.remove(_HERE)
     del sys.modules[__name__]
     try:
         __import__(__name__)
     finally:
+        sys.path.insert(0, _HERE)  # Inductor makes its workers' PYTHONPATH from `sys.path`
         try:
             _join_sandbox()
         except Exception as error:  # Python would print this one and go on, without the redirect
