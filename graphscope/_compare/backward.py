@@ -1,4 +1,9 @@
-"""Where the gradients, the updates or the buffers part, given that the forward passes agree."""
+"""Where the gradients diverge, given that the forward passes agree.
+
+The search begins at the last weight whose gradient differs, walks towards the loss up to the last
+value whose gradient differs, and blames what takes that value. If the gradients still agree when
+backward ends, it looks at the lines that change `.grad` afterwards.
+"""
 
 from __future__ import annotations
 
@@ -6,282 +11,474 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from graphscope._compare.pairing import ROUND_OFF, SAME, Index, StepPair
-from graphscope._compare.parting import Parting, difference, inside, labelled, lines_of, name_of
-from graphscope._facts.stats import Stats, distance
+from graphscope._compare import forward
+from graphscope._compare.matching import Way
+from graphscope._compare.pairing import StepPair
+from graphscope._compare.result import Divergence, labelled
+from graphscope._compare.step import Step, size_of
+from graphscope._compare.tolerance import CEILING, GROWTH, LEAST, factor
+from graphscope._compare.wording import (
+    Setting,
+    difference,
+    difference_of_sums,
+    inside,
+    listed,
+    name_of,
+    other_settings,
+)
+from graphscope._facts.graph import walk
+from graphscope._facts.stats import UNRELATED, Stats, distance
+from graphscope._facts.values import BACKWARD
 from graphscope._report.finding import Location
-from graphscope._report.first_steps import Change, Group, StepRecord
-from graphscope._report.graph import Graph, Node, Role
+from graphscope._report.first_steps import Access
+from graphscope._report.graph import Node, Role
 
-# Where the backward passes part, given that the forward passes agree.
+_MAX_SENDERS = 32
+_LEAVES = (Role.PARAMETER, Role.LEAF)
+_AFTERWARDS = "what is done to `.grad` after backward"
 
-_SLACK = 4  # a gradient has been through twice the operations, and sums cancel in it
+
+def cancellation(pair: StepPair, node: Node, twin: Node) -> float:
+    """How much larger than a bias's gradient the terms are that it is the sum of.
+
+    The terms of a bias in front of a normalisation add up to zero, and leave only round-off.
+    """
+    sizes = [
+        each.norm
+        for each in (_after_backward(pair.other, node), _after_backward(pair.reference, twin))
+        if each
+    ]
+    if len(node.shape or ()) > 1 or not pair.other.is_weight(node):
+        return 1.0
+    users = walk([node], lambda n: pair.other.users[n] if n in pair.other.made_of else ())
+    terms = max(
+        (n.grad.norm for n in users if n.grad and n.grad.finite and n is not node), default=0.0
+    )
+    return max(terms / max(sizes), 1.0) if any(sizes) and math.isfinite(max(sizes)) else 1.0
 
 
-class GradientPairs:
-    """The parameters' gradients of one step, as the updates used them."""
+def _edits(step: Step, node: Node) -> Sequence[Access]:
+    return step.record_of(node).edits.get(node.name, ())
+
+
+def _after_backward(step: Step, node: Node) -> Stats | None:
+    return next((edit.stats for edit in _edits(step, node) if edit.stats), node.grad)
+
+
+def agrees_after_backward(pair: StepPair, node: Node, twin: Node) -> bool:
+    ours, theirs = _after_backward(pair.other, node), _after_backward(pair.reference, twin)
+    allowed = min(pair.gradient_tolerance(node, twin), CEILING) * cancellation(pair, node, twin)
+    return bool(ours and theirs and distance(ours, theirs) <= allowed)
+
+
+def search(pair: StepPair, differing: Sequence[tuple[Node | None, Node | None]]) -> Divergence:
+    """`differing` has each weight whose gradient differs, with its twin. Either may be lacking."""
+    names = tuple(dict.fromkeys(node.name for node, _ in differing if node))
+    paired = [(node, twin) for node, twin in differing if node and twin]
+    wrong = [
+        node
+        for node, twin in differing
+        if node and not (twin and agrees_after_backward(pair, node, twin))
+    ]
+    if not names:
+        theirs = listed(f"`{twin.name}`" for _, twin in differing if twin)
+        how = f"The reference trains {theirs}, and this run uses no such weights."
+        return Divergence("the backward pass", how, "use the same layers in both runs")
+    found = _in_operations(pair, wrong) if wrong else None
+    if found is None and paired:
+        node, twin = next(((n, t) for n, t in reversed(paired) if n in wrong), paired[0])
+        found = _in_grad(pair, node, twin) if wrong else _in_edits(pair, node, twin)
+    found = found or _at_weight(pair, wrong[-1], None)
+    found.parameters = names
+    return found
+
+
+# In the operations
+
+
+class _Gradients:
+    """Whether the gradient of each value is that of its twin."""
 
     def __init__(self, pair: StepPair) -> None:
         self._pair = pair
-        ours, theirs = (_gradients(step.graph) for step in (pair.other, pair.reference))
-        largest = max((each.norm for each in theirs.values() if each.finite), default=0)
-        self._tolerance = _SLACK * pair.tolerance
-        # That of a bias before a norm is all round-off, and so is the last part of any other.
-        self._floor = largest * max(
-            10 * pair.round_off if pair.round_off < 1e-6 else pair.round_off / 4, pair.drift
+        # Ranks average their gradients afterwards, so each has a multiple of the reference's.
+        ours, theirs = (
+            [n for n in range(1, len(step.records) + 1) if len(step.records) % n == 0]
+            for step in (pair.other, pair.reference)
         )
-        self.count = len(ours)
-        self.apart = 0.0  # the furthest that any is which agrees
-        self.twins: dict[Node, Sequence[Node]] = {}  # with the same elements in the same order
-        extra, missing = self._unpaired(ours, theirs, note=True), self._unpaired(theirs, ours)
-        self.differing = (
-            [] if self._are_regrouped(extra, missing) else self._of_other(extra, missing)
-        )
-        self.are_different = bool(extra or missing) and not self._are_regrouped(extra, missing)
+        self._factors = {m / n for m in ours for n in theirs}
 
-    def _unpaired(
-        self, these: dict[Node, Stats], those: dict[Node, Stats], *, note: bool = False
-    ) -> dict[Node, Stats]:
-        pairs = [(stats, node) for node, stats in those.items()]
-        ordered, unordered = Index(pairs), Index(pairs, ordered=False)
-        by_name = {node.name: (stats, node) for stats, node in pairs}
-        unpaired = {}
-        for node, stats in these.items():
-            if stats.norm <= self._floor:
-                continue
-            allowed = self._tolerance + self._floor / stats.norm if stats.finite else 0
-            match = ordered.nearest(stats, [by_name[node.name]] if node.name in by_name else [])
-            if match.distance <= allowed and note:
-                self.twins[node] = match.things
-                self.apart = max(self.apart, match.distance - self._floor / stats.norm)
-            if match.distance > allowed and not self._is_transposed(
-                node, stats, unordered, allowed
-            ):
-                unpaired[node] = stats
-        return unpaired
+    def sums(self, node: Node) -> list[tuple[Node, Sequence[float], Sequence[float]]]:
+        """Each twin that has a gradient, with the sums of both gradients."""
+        match = self._pair.matches.get(node)
+        if match and node.grad and match.way is Way.WHOLE:
+            return [(n, node.grad.sketch, n.grad.sketch) for n in match.twins if n.grad]
+        found: list[tuple[Node, Sequence[float], Sequence[float]]] = []
+        for overlap in match.overlaps if match else ():
+            if sums := overlap.gradients():
+                is_part = overlap.part.node is node
+                twin = (overlap.whole if is_part else overlap.part).node
+                found.append((twin, sums[0], sums[1]) if is_part else (twin, sums[1], sums[0]))
+        return found
 
-    def _is_transposed(self, node: Node, stats: Stats, index: Index[Node], allowed: float) -> bool:
-        found = index.nearest(stats)
-        twins = (each for each in found.things if each.value and node.value)
-        laid_out_otherwise = any(distance(node.value, t.value) > SAME for t in twins)  # type: ignore[arg-type]
-        return found.distance <= allowed and laid_out_otherwise
-
-    def _are_regrouped(self, extra: dict[Node, Stats], missing: dict[Node, Stats]) -> bool:
-        """As three projections against one. The next step's loss is the sharper test of that."""
-        if not (extra and missing) or len(extra) == len(missing):
-            return False
-        norms = [math.hypot(*(each.norm for each in side.values())) for side in (extra, missing)]
-        return math.isclose(*norms, rel_tol=self._tolerance, abs_tol=self._floor)
-
-    def _of_other(self, extra: dict[Node, Stats], missing: dict[Node, Stats]) -> list[Node]:
-        """The other run's parameters whose gradient differs, or is not there."""
-        leaves = (node for node in self._pair.graph if node.role is Role.PARAMETER)
-        return [
-            node
-            for node in leaves
-            if node in extra
-            or (node not in self.twins and any(n in missing for n in self._pair.match(node).things))
-        ]
-
-    def search(self) -> Parting:
-        """Blame what takes the last value whose gradient is wrong."""
-        graph, names = self._pair.graph, tuple(node.name for node in self.differing)
-        onward = graph.descendants(
-            self.differing, lambda n: n in self.differing or self._verdict(n) is not True
-        )
-        wrong = [node for node in onward if node in self.differing or self._verdict(node) is False]
-        last = max(wrong, key=lambda node: (node.role is Role.OPERATION, node.id), default=None)
-        if last is None:
-            how = "The reference has gradients for parameters that have no counterpart here."
-            return Parting("the backward pass", how, "check which parameters require grad")
-        suspects = self._senders(last)
-        twins = [each for each in self._twins(last) if each.grad]
-        how = (
-            difference(last.grad, twins[-1].grad if twins else None) if last.grad else "is missing"
-        )
-        blamed = suspects[0] if suspects else last
-        lines = [line for node in suspects[:3] for line in _lines(graph, node)]
-        if blamed.checkpoint is not None and all(twin.checkpoint is None for twin in twins):
-            lines.insert(0, graph.locations[blamed.checkpoint])  # the reference recomputes nothing
-        users = (user for twin in twins for user in twin.users if user.location)
-        return Parting(
-            f"the backward pass{inside(blamed)}",
-            f"The forward passes agree, and the gradient of {name_of(last)} {how}.",
-            "look for a detach, a hook, a custom backward, or a recompute that is not its forward",
-            labelled(next(iter(lines), None), "its gradient comes from here"),
-            next((user.location for user in users), None),
-            [
-                *(
-                    labelled(line, "random numbers are drawn here")
-                    for line in self._draws_in(blamed)
-                ),
-                *(labelled(line, "or through here") for line in lines[1:]),
-                labelled(last.location, "made here"),
-            ],
-            blamed,
-            names,
-        )
-
-    def _twins(self, node: Node) -> list[Node]:
-        match = self._pair.match(node)
-        agreeing = match.things if match.distance <= self._pair.tolerance else ()
-        return [each for each in agreeing if each.live]
-
-    def _verdict(self, node: Node) -> bool | None:
-        """Whether its gradient is that of its counterpart. None if it has none to go by."""
-        theirs = [each.grad for each in self._twins(node) if each.grad]
-        if not (node.live and theirs and node.value and node.value.size > 1):
+    def agrees(self, node: Node) -> bool | None:
+        """None if there is nothing to go by."""
+        pair = self._pair
+        if not node.live or size_of(node) == 1 or pair.other.is_weight(node):
             return None
         if node.grad is None:
-            return False if node.role is Role.PARAMETER or node.users else None
-        return any(distance(node.grad, each) <= self._tolerance for each in theirs)
+            has_one = any(twin.grad and twin.grad.norm for twin in pair.twins(node))
+            is_cut_off = not any(user.grad for user in pair.other.users[node])
+            return False if has_one and is_cut_off and pair.other.users[node] else None
+        found = self.sums(node)
+        return any(self._are_equal(node, *each) for each in found) if found else None
 
-    def _senders(self, value: Node) -> list[Node]:
-        """What stands between a value and the right gradients, the likeliest culprit first."""
-        graph = self._pair.graph
-        ahead = graph.descendants(
-            [value], lambda n: n is value or (n.live and self._verdict(n) is None)
-        )
-        found = [node for node in itertools.islice(ahead, 32) if node is not value]
-        found = [node for node in found if node.live or (node.cut and node.users)]
-        # A custom backward may overwrite the gradient that it shares with another operand.
-        found += [each for user in value.users for each in user.inputs if each.backward is not None]
-        # What the reference does too, with the same gradient, is the least likely.
-        return sorted(
-            dict.fromkeys(found),
-            key=lambda n: (n.backward is None, n.live, self._verdict(n) is True),
+    def _are_equal(
+        self, node: Node, twin: Node, ours: Sequence[float], theirs: Sequence[float]
+    ) -> bool:
+        tolerance = min(self._pair.gradient_tolerance(node, twin), CEILING)
+        return len(ours) == len(theirs) and any(
+            _apart(ours, [times * each for each in theirs]) <= tolerance for times in self._factors
         )
 
-    def _draws_in(self, node: Node) -> list[Location | None]:
-        start = max(
-            (each.id for each in node.inputs if each.role is Role.OPERATION), default=node.id
-        )
-        draws = (draw for draw in self._pair.other.draws if start < draw.id <= node.id)
-        return [draw.location for draw in draws][:1]
+
+def _apart(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    size = max(math.hypot(*ours), math.hypot(*theirs))
+    return min(math.dist(ours, theirs) / size, UNRELATED) if size else 0.0
 
 
-def _gradients(graph: Graph) -> dict[Node, Stats]:
-    return {node: node.grad for node in graph if node.role is Role.PARAMETER and node.grad}
-
-
-def _lines(graph: Graph, node: Node) -> list[Location]:
-    own = [] if node.backward is None else [graph.locations[node.backward]]
-    return [*own, *lines_of(graph, node)[:1]]
-
-
-# Where the updates part, given that the gradients agree; and the buffers.
-
-_UPDATE_SLACK = 20  # Adam divides by a gradient's small elements, round-off and all
-
-
-def of_parameters(pair: StepPair, gradients: GradientPairs) -> Parting | None:
-    """Those that are laid out otherwise have other samples, and show in the next step."""
-    found: list[tuple[Node, Change, Change]] = []
-    for node, twins in gradients.twins.items():
-        ours = pair.other.updates.get(node.name)
-        changes = [
-            c for t in twins if t.shape == node.shape and (c := pair.reference.updates.get(t.name))
-        ]
-        if (
-            ours
-            and changes
-            and not any(_are_alike(pair, node, ours.stats, c.stats) for c in changes)
-        ):
-            found.append((node, ours, changes[0]))
-    if not found:
+def _in_operations(pair: StepPair, weights: Sequence[Node]) -> Divergence | None:
+    step, gradients = pair.other, _Gradients(pair)
+    onward = walk(weights, lambda n: step.users[n] if gradients.agrees(n) is not True else ())
+    last = max(
+        (n for n in onward if gradients.agrees(n) is False), key=lambda n: n.id, default=None
+    )
+    if last is None:
         return None
-    node, ours, theirs = found[0]
-    group, twin = _group(pair.other, ours), _group(pair.reference, theirs)
-    parting = Parting(
-        "the update",
-        f"The gradients agree, and the step of `{node.name}` "
-        f"{difference(ours.stats, theirs.stats)}.",
-        "check the optimizer's state: it may have been reset, or not loaded",
-        group and labelled(group.stepped, "updated here"),
-        twin and twin.stepped,
-        [labelled(group.built, "built here")] if group else [],
-        node,
-        tuple(each.name for each, _, _ in found),
+    senders = _senders(pair, gradients, last)
+    if found := _hidden_in_forward(pair, senders):
+        return found
+    compared = gradients.sums(last)
+    how = "is missing" if last.grad is None else "matches none in the reference"
+    if compared and len(compared[-1][1]) == len(compared[-1][2]):
+        _, ours, theirs = compared[-1]
+        how = difference_of_sums(ours, theirs, _apart(ours, theirs))
+    blamed = senders[0] if senders else last
+    custom = step.location(blamed, blamed.backward)
+    lines = [line for node in senders for line in step.lines_of(node)[:1]]
+    place = custom or (blamed.location if blamed.cut else pair.lines.likeliest(lines))
+    fix = "compare how this line passes the gradient on with the reference"
+    draws = _draws_in(step, blamed)
+    if custom and draws and _draws_in_backward(step) and not _draws_in_backward(pair.reference):
+        place, draws = draws[0], [custom]
+        how += ". The custom backward draws new random numbers, and the reference's does not"
+        fix = "restore the generator's state for the recompute, as torch.utils.checkpoint does"
+    elif custom:
+        fix = "check this custom backward with torch.autograd.gradcheck"
+    elif blamed.cut:
+        fix = f"{blamed.cut} stops the gradient here: use it in both runs, or in neither"
+    if blamed.checkpoint is not None and all(twin.checkpoint is None for twin in pair.twins(last)):
+        place = step.location(blamed, blamed.checkpoint)  # the reference recomputes nothing
+        fix = "make sure that the recompute in backward does exactly what the forward did"
+    users = (user for twin in pair.twins(last) for user in pair.reference.users[twin])
+    return Divergence(
+        f"the backward pass{inside(blamed)}",
+        f"The forward passes agree, but the gradient of {name_of(last)} {how}.",
+        fix,
+        labelled(place or last.location, "its gradient comes from here"),
+        next((user.location for user in users if user.location), None),
+        [
+            *(labelled(line, "random numbers are drawn here") for line in draws),
+            *(labelled(line, "or through here") for line in lines[:3]),
+            labelled(last.location, "made here"),
+        ],
+        blamed,
+        rank=step.rank[blamed],
+        is_numerical=last.grad is not None,
     )
-    if group and twin and (name := _other_setting(group, twin)):
-        ours_is, theirs_is = (each.settings.get(name, each.optimizer) for each in (group, twin))
-        parting.how += f" Its {name} is {ours_is}, against {theirs_is}."
-        is_scheduled = name == "lr" and (pair.number > 1 or not group.built)
-        place = (is_scheduled and group.scheduled) or group.built or group.stepped
-        parting.location, parting.spans = labelled(place, "it is set here"), [parting.location]
-        parting.counterpart = (is_scheduled and twin.scheduled) or twin.built
-        parting.fix = f"give it the reference's {name}"
-        parting.fix += "; after resuming, load the scheduler's state too" * bool(
-            place is group.scheduled
+
+
+def _senders(pair: StepPair, gradients: _Gradients, value: Node) -> list[Node]:
+    """What stands between a value and the right gradients, the likeliest culprit first."""
+    step = pair.other
+
+    def onward(node: Node) -> list[Node]:
+        is_open = node is value or (node.live and gradients.agrees(node) is None)
+        return [user for user in step.users[node] if user in step.upstream] if is_open else []
+
+    found = list(itertools.islice(walk([value], onward), 1, _MAX_SENDERS))
+    # A custom backward may overwrite the gradient that it shares with another operand.
+    found += [n for user in step.users[value] for n in step.inputs[user] if n.backward is not None]
+
+    def is_own_cut(node: Node) -> bool:
+        return bool(node.cut) and not any(twin.cut for twin in pair.twins(node))
+
+    # What the reference does too, with the same gradient, is the least likely.
+    return sorted(
+        (node for node in dict.fromkeys(found) if node.live or node.cut),
+        key=lambda n: (
+            n.backward is None,
+            not is_own_cut(n),
+            not n.live,
+            gradients.agrees(n) is True,
+        ),
+    )
+
+
+def _hidden_in_forward(pair: StepPair, senders: Sequence[Node]) -> Divergence | None:
+    """Other targets or settings may change a mean, such as the loss, by less than its tolerance."""
+    sums = [node for node in senders if size_of(node) == 1 and node.live]
+    if not sums:
+        return None
+    suspects = forward.Suspects(pair, sums, pair.reference.losses)
+    for node in suspects.ours:
+        twin = suspects.counterpart(node)
+        if twin and twin.name == node.name and node.role is Role.OPERATION and node in senders:
+            settings = other_settings(node.settings, twin.settings, with_defaults=True)
+            if settings := [each for each in settings if not each.name.isdecimal()]:
+                return forward.other_setting(pair, node, twin, settings[0])
+        if twin and node not in pair.matches and size_of(node) > 1:
+            return forward.search(pair, [node], pair.reference.losses)
+    return None
+
+
+def _draws_in(step: Step, node: Node) -> list[Location | None]:
+    computed = (each.id for each in node.inputs if each.role is Role.OPERATION)
+    start = max(computed, default=node.id)
+    return [draw.location for draw in step.record_of(node).draws if start < draw.id <= node.id][:1]
+
+
+def _draws_in_backward(step: Step) -> bool:
+    return any(draw.name == BACKWARD for record in step.records for draw in record.draws)
+
+
+# In `.grad`
+
+
+def _in_grad(pair: StepPair, node: Node, twin: Node) -> Divergence:
+    """Every value has the right gradient, and yet `.grad` differs when backward ends."""
+    step = pair.other
+    ours, theirs = _after_backward(step, node), _after_backward(pair.reference, twin)
+    if not (ours and theirs and ours.size == theirs.size):
+        return _at_weight(pair, node, twin)
+    tolerance = min(pair.gradient_tolerance(node, twin), CEILING)
+    if found := _not_reduced(pair, node, theirs, tolerance) or _left_over(
+        pair, node, twin, tolerance
+    ):
+        return found
+    # The ranks' gradients may be summed in one place, and averaged in another.
+    times = factor(ours.sketch, theirs.sketch, tolerance)
+    if times and len(pair.ranks) > 1:
+        return Divergence(
+            "the reduction of the gradients",
+            f"The reduced gradient of {name_of(node)} is {times:.4g} times the reference's.",
+            "average the ranks' gradients exactly once: DDP and FSDP already do that",
+            labelled(_backward(step, node), "the gradients are reduced here"),
+            _backward(pair.reference, twin),
+            node=node,
         )
-    else:
-        blame_write(pair, parting)
-    return parting
+    return _at_weight(pair, node, twin)
 
 
-def _are_alike(pair: StepPair, parameter: Node, one: Stats, other: Stats) -> bool:
-    """A step is a difference of two weights, and so has their round-off."""
-    weights, size = parameter.value, max(one.norm, other.norm)
-    if weights is None or not size:
-        return True
-    round_off = ROUND_OFF.get(parameter.dtype, 2**-23)
-    floor = 2 * round_off * weights.norm * math.sqrt(one.size / weights.size) / size
-    allowed = _UPDATE_SLACK * pair.tolerance + (floor if math.isfinite(floor) else 0)
-    return distance(one, other) <= allowed
+def _backward(step: Step, node: Node) -> Location | None:
+    return next(reversed(step.record_of(node).backwards), None)
 
 
-def _group(step: StepRecord, change: Change) -> Group | None:
-    return next((g for n, g in enumerate(step.groups) if n == change.group), None)
-
-
-def _other_setting(ours: Group, theirs: Group) -> str | None:
-    shared = (name for name in ours.settings if name in theirs.settings)
-    differing = (name for name in shared if ours.settings[name] != theirs.settings[name])
-    return next(differing, "class" if ours.optimizer != theirs.optimizer else None)
-
-
-def blame_write(pair: StepPair, parting: Parting) -> None:
-    """In an update that is written out, the first write to these weights that has no equal."""
-    weights = (n for n in pair.graph if n.role is Role.PARAMETER and n.name in parting.parameters)
-    writes = (n for weight in weights for n in weight.users if not n.live and n.name.endswith("_"))
-    limit = max(10 * pair.round_off, 3 * pair.drift)
-    if write := next((n for n in writes if n.location and pair.match(n).distance > limit), None):
-        parting.spans.insert(0, parting.location)
-        parting.location = labelled(write.location, "the first value that differs")
-        parting.fix = "compare this line with the reference's update"
-
-
-def of_buffers(pair: StepPair) -> Parting | None:
-    """One that only one run has, such as a mask or a cache, is none of its state."""
-    ours, theirs = (
-        _unpaired(a, b, pair.tolerance)
-        for a, b in itertools.permutations((pair.other, pair.reference))
+def _not_reduced(pair: StepPair, node: Node, theirs: Stats, tolerance: float) -> Divergence | None:
+    step = pair.other
+    ranks = [rank[node.name] for rank in step.weights if node.name in rank]
+    parts = [each.sketch for each in (_after_backward(step, n) for n in ranks) if each]
+    if len(parts) < 2 or all(_apart(parts[0], each) <= tolerance for each in parts):
+        return None
+    total = [sum(each) for each in zip(*parts, strict=True)]
+    if not any(
+        _apart([each / n for each in total], theirs.sketch) <= tolerance for n in (1, len(parts))
+    ):
+        return None
+    if all(
+        each.grad and ranks[0].grad and distance(each.grad, ranks[0].grad) <= tolerance
+        for each in ranks
+    ):
+        return _in_edits(pair, node, pair.twins(node)[0])  # the program reduces them by itself
+    used = max(step.users[node], key=lambda user: user.id, default=node)
+    call = next(reversed(step.lines_of(used)), None)
+    return Divergence(
+        "the reduction of the gradients",
+        f"The gradient of {name_of(node)} was not reduced: each rank has that of its own samples.",
+        "call the model through its DistributedDataParallel wrapper, and outside no_sync() in the "
+        "last backward pass of a step; or all-reduce the gradients",
+        labelled(call, "the model is called here"),
+        None,
+        [labelled(_backward(step, node), "this backward did not reduce it")],
+        node,
     )
-    for name, buffer in ours.items():
-        alike = {n: each for n, each in theirs.items() if each.stats.size == buffer.stats.size}
-        ending = name.rpartition(".")[2]
-        twin = alike.get(name) or next((b for n, b in alike.items() if n.endswith(ending)), None)
-        if twin:
-            return Parting(
-                "a buffer",
-                f"The losses and the gradients agree, and `{name}` "
-                f"{difference(buffer.stats, twin.stats)}.",
-                "check its momentum, and how often its module runs: a recompute updates it again",
-                labelled(buffer.location, "its module is called here"),
-                twin.location,
+
+
+def _left_over(pair: StepPair, node: Node, twin: Node, tolerance: float) -> Divergence | None:
+    """The gradients differ by just the gradient of the step before."""
+    previous = pair.history.previous
+    ours, theirs = _after_backward(pair.other, node), _after_backward(pair.reference, twin)
+    earlier = previous and previous.other.weights[pair.other.rank[node]].get(node.name)
+    if not (earlier and earlier.grad and ours and theirs and earlier.grad.size == ours.size):
+        return None
+    for run, larger, smaller in (("this run", ours, theirs), ("the reference", theirs, ours)):
+        total = [a + b for a, b in zip(smaller.sketch, earlier.grad.sketch, strict=True)]
+        if _apart(larger.sketch, total) <= tolerance:
+            return Divergence(
+                "the backward pass",
+                f"In {run}, the gradient of {name_of(node)} still holds that of the step before.",
+                "clear the gradients once in each step, in both runs",
+                labelled(_backward(pair.other, node), "backward adds to `.grad` here"),
+                _backward(pair.reference, twin),
+                node=node,
             )
     return None
 
 
-def _unpaired(one: StepRecord, other: StepRecord, tolerance: float) -> dict[str, Change]:
-    index = Index((each.stats, name) for name, each in other.buffers.items())
-
-    def is_paired(name: str, stats: Stats) -> bool:
-        likely = [(other.buffers[name].stats, name)] if name in other.buffers else []
-        # The running mean of a centred value is small, beside the round-off of what it averages.
-        return (
-            index.nearest(stats, likely).distance <= _UPDATE_SLACK * tolerance
-            or stats.norm < tolerance
+def _at_weight(pair: StepPair, node: Node, twin: Node | None) -> Divergence:
+    step = pair.other
+    users = [user for user in step.users[node] if user in step.upstream] or step.users[node]
+    lines = [line for user in users for line in step.lines_of(user)[:1]]
+    fix = "look for a hook on this parameter, or for another use of it"
+    if twin is None and node.name in pair.weights.only_ours:
+        how, fix = "has no counterpart in the reference", "use the same layers in both runs"
+        how = f"This run trains {name_of(node)}, which {how}."
+    elif twin and not (node.grad and twin.grad):
+        lacking = twin if node.grad else node
+        run = "this run" if node.grad else "the reference"
+        how = f"{name_of(node)} gets a gradient only in {run}."
+        fix = (
+            "give it the same requires_grad in both runs"
+            if not lacking.live
+            else "check where its gradient is cleared, or cut off"
         )
+    else:
+        theirs = twin and _after_backward(pair.reference, twin)
+        how = f"The forward passes agree, but the gradient of {name_of(node)} "
+        how += f"{difference(_after_backward(step, node), theirs)}."
+    return Divergence(
+        f"the backward pass{inside(node)}",
+        how,
+        fix,
+        labelled(pair.lines.likeliest(lines), "it is used here"),
+        next((n.location for n in pair.reference.users[twin] if n.location), None)
+        if twin
+        else None,
+        [labelled(_backward(step, node), "backward is called here")],
+        node,
+        rank=step.rank[node],
+        is_numerical=bool(twin and node.grad and twin.grad),
+    )
 
-    return {name: each for name, each in one.buffers.items() if not is_paired(name, each.stats)}
+
+# After backward
+
+
+def _changes(step: Step, node: Node) -> list[tuple[Access, Stats, Stats]]:
+    """Each line that changed the gradient, with the gradient before and after it."""
+    found, before, latest = [], None, None
+    edits = _edits(step, node)
+    for edit, stats in [*((each, each.stats) for each in edits), (None, node.grad)]:
+        if stats and before and latest and distance(stats, before) > LEAST:
+            found.append((latest, before, stats))
+        before, latest = stats or before, edit
+    return found
+
+
+def _in_edits(pair: StepPair, node: Node, twin: Node) -> Divergence:
+    ours, theirs = _changes(pair.other, node), _changes(pair.reference, twin)
+    tolerance = min(pair.gradient_tolerance(node, twin), CEILING)
+    bounds = [e for e in _edits(pair.reference, twin) if e.settings]
+    for edit in _edits(pair.other, node):
+        for other in bounds:
+            for setting in other_settings(edit.settings, other.settings)[:1]:
+                return other_bound(edit, other, setting)
+    # The first line after the last state of the gradient that the reference has too.
+    states = [
+        each for each in (_after_backward(pair.reference, twin), *(c[2] for c in theirs)) if each
+    ]
+    shared = [
+        n
+        for n, (_, before, _) in enumerate(ours)
+        if any(distance(before, s) <= tolerance for s in states)
+    ]
+    change = ours[shared[-1] if shared else 0] if ours else None
+    result = f"the gradient of {name_of(node)} {difference(node.grad, twin.grad)}"
+    counterpart = theirs[-1][0].location if theirs else None
+    if change is None:
+        how = f"The gradients agree after backward. Only the reference changes them, so {result}."
+        stepped = (group.stepped for group in pair.other.record_of(node).groups)
+        lines = [*(edit.location for edit in _edits(pair.other, node)), *stepped]
+        place = labelled(next(iter(lines), _backward(pair.other, node)), "they are unchanged here")
+        return Divergence(
+            _AFTERWARDS,
+            how,
+            "change them in both runs, or in neither",
+            place,
+            counterpart,
+            node=node,
+        )
+    edit = change[0]
+    how, fix = f"After this line, {result}.", "change the gradients in the same way in both runs"
+    if agrees_after_backward(pair, node, twin):
+        how = f"The gradients agree after backward. {how}"
+    if reason := _on_ranks(pair, node, change, tolerance):
+        how, fix = f"{how} {reason[0]}", reason[1]
+    readers = (each.location for each in _edits(pair.other, node) if each is not edit)
+    return Divergence(
+        _AFTERWARDS,
+        how,
+        fix,
+        labelled(edit.location, "it is changed here"),
+        counterpart,
+        [labelled(line, "and read here") for line in readers],
+        node,
+        rank=pair.other.rank[node],
+    )
+
+
+def _on_ranks(
+    pair: StepPair, node: Node, change: tuple[Access, Stats, Stats], tolerance: float
+) -> tuple[str, str] | None:
+    """A sentence and a fix for the two usual faults of a job's own code."""
+    (edit, before, after), step = change, pair.other
+    count = len(step.records)
+    times = factor(after.sketch, before.sketch, tolerance)
+    if count > 1 and times and math.isclose(times, count, rel_tol=tolerance):
+        how = (
+            f"It was reduced twice: the {count} ranks already had the same gradient, and add it up."
+        )
+        return how, "remove this reduction, because DDP and FSDP reduce the gradients in backward"
+    if len(factors := _shard_factors(step, node.name, edit)) > 1 and max(factors) - min(
+        factors
+    ) > GROWTH * LEAST * max(factors):
+        how = (
+            f"The ranks multiply their shards by {listed(f'{each:.3g}' for each in factors)}, "
+            "as when each takes the clipping norm of its own shard."
+        )
+        return how, "use torch.nn.utils.clip_grad_norm_, which takes the norm of all the shards"
+    return None
+
+
+def _shard_factors(step: Step, name: str, edit: Access) -> list[float]:
+    """The number that this line multiplies each rank's own shard of a gradient by."""
+    factors = []
+    for record in step.shards:
+        final = (node.grad for node in record.graph if node.name == name and node.role in _LEAVES)
+        states = [(each.location, each.stats) for each in record.edits.get(name, ())]
+        at = max((n for n, (line, _) in enumerate(states) if line == edit.location), default=0)
+        before = next((stats for _, stats in states[at::-1] if stats), None)
+        after = next(filter(None, (*(stats for _, stats in states[at + 1 :]), *final)), None)
+        if before and after and before.shard and before.norm:
+            factors.append(after.norm / before.norm)
+    return factors
+
+
+def other_bound(edit: Access, twin: Access, setting: Setting) -> Divergence:
+    return Divergence(
+        _AFTERWARDS,
+        f"The gradients are clipped with {setting}.",
+        f"give {setting.name} the same value in both runs",
+        labelled(edit.location, "clipped here"),
+        twin.location,
+    )

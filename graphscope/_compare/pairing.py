@@ -1,202 +1,292 @@
-"""Pairing the values of two runs by what they hold, whatever made them and in whichever order."""
+"""One step of both runs: which values are equal, and how much round-off each may have.
+
+Round-off creeps, and a fault jumps. So a value's tolerance is that of its precision, or a few
+times the distance that was measured at the values that it was computed from.
+"""
 
 from __future__ import annotations
 
-import bisect
 import functools
-import itertools
 import math
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from graphscope._facts.stats import UNRELATED, Stats, distance, joined, unordered_distance
-from graphscope._report.first_steps import StepRecord
-from graphscope._report.graph import Graph, Node, Role
+from graphscope._compare.lines import ReferenceLines
+from graphscope._compare.matching import Index, Match, Query, Way
+from graphscope._compare.rows import Layouts
+from graphscope._compare.step import Layer, Step, pool, size_of
+from graphscope._compare.tolerance import (
+    GROWTH,
+    LEAST,
+    SINGLE,
+    apart,
+    scale,
+    spread,
+    tolerance_for,
+)
+from graphscope._compare.weights import WeightPairs, pair_weights
+from graphscope._facts import operations
+from graphscope._facts.operations import named
+from graphscope._facts.stats import UNRELATED, Stats, distance
+from graphscope._report.graph import Node, Role
 
-T = TypeVar("T")
-_NEIGHBOURS = 6  # on each side in a sorted list, which bounds the work for each value
-
-
-def factor(value: Stats, reference: Stats) -> float | None:
-    """The number that `value` is `reference` times, if that is all that tells them apart."""
-    if value.size < 2 or len(value.sketch) != len(reference.sketch):
-        return None
-    square = sum(each * each for each in reference.sketch)
-    if not 0 < square < math.inf:
-        return None
-    times = sum(map(operator.mul, value.sketch, reference.sketch)) / square
-    rest = math.dist(value.sketch, [times * each for each in reference.sketch])
-    return times if rest < 0.02 * abs(times - 1) * math.sqrt(square) and times else None
-
-
-class Match(NamedTuple, Generic[T]):
-    """The things that hold the nearest value. Several do, if some are views of the others."""
-
-    distance: float
-    things: Sequence[T]
-
-
-class Index(Generic[T]):
-    """The reference's values, sorted so that the nearest to any other is found in log n."""
-
-    def __init__(self, values: Iterable[tuple[Stats, T]], *, ordered: bool = True) -> None:
-        self._measure = distance if ordered else unordered_distance
-        self._key = _by_sketch if ordered else _by_range
-        groups: dict[object, tuple[Stats, list[T]]] = {}
-        for stats, thing in values:
-            key = self._key(stats), stats.sketch if ordered else ()
-            groups.setdefault(key, (stats, []))[1].append(thing)
-        self._sorted = sorted(groups.values(), key=lambda group: self._key(group[0]))
-        self._keys = [self._key(stats) for stats, _ in self._sorted]
-
-    def nearest(self, stats: Stats, likely: Iterable[tuple[Stats, T]] = ()) -> Match[T]:
-        """`likely` ones are tried too: among thousands, round-off moves one far down the list."""
-        at = bisect.bisect_left(self._keys, self._key(stats))
-        near = self._sorted[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
-        near += [(each, [thing]) for each, thing in likely]
-        found = sorted(
-            (Match(self._measure(stats, each), things) for each, things in near),
-            key=lambda match: match.distance,
-        )
-        if not found or found[0].distance >= UNRELATED:
-            return Match(UNRELATED, ())
-        # A cast, or a copy that another kernel made, is the same value too.
-        alike = (match.things for match in found if match.distance <= 2 * found[0].distance)
-        return Match(found[0].distance, [thing for things in alike for thing in things[:16]])
+_MAX_LIKELY = 8
+# The result can be much smaller than the operands, and keeps their absolute error.
+_CANCELS = named("add sub rsub neg sum mean nanmean")
+# The result depends on the operand's spread, and not on its mean.
+_CENTRES = named("""
+    softmax log_softmax softmin cross_entropy layer_norm batch_norm group_norm instance_norm std var
+""")
+# The derivative jumps, so an element that round-off moves across gets a wholly other gradient.
+_KINKS = named("""
+    relu relu6 leaky_relu prelu rrelu threshold hardtanh hardswish hardsigmoid hardshrink softshrink
+    selu clamp clamp_min clamp_max abs l1_loss max min amax amin maximum minimum topk sort median
+    max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+    rnn_relu
+""")
+# The value itself jumps.
+_JUMPS = named("argmax argmin argsort topk sort max min gt ge lt le sign round floor ceil")
 
 
-def _by_sketch(stats: Stats) -> tuple[int, float]:
-    return stats.size, _sortable(stats.sketch[0] if stats.sketch else 0)
+@dataclass
+class History:
+    """What the steps so far have shown. The keys are the names of the other run's weights."""
 
-
-def _by_range(stats: Stats) -> tuple[int, float]:
-    return stats.size, _sortable(stats.max - 0.7 * stats.min + stats.std + stats.mean)
-
-
-def _sortable(number: float) -> float:
-    return number if math.isfinite(number) else 0.0
-
-
-ROUND_OFF = {"bfloat16": 2**-7, "float16": 2**-10}
-_LEAST_TOLERANCE = 1e-4
-SAME = 0.05  # a value that is nearer than this to another is meant to be that one
+    weights: WeightPairs | None = None
+    drift: dict[str, float] = field(default_factory=dict)  # the norm of the runs' difference
+    gradient_noise: dict[str, float] = field(default_factory=dict)  # the largest distance so far
+    previous: StepPair | None = None
+    drawn_at: set[object] = field(default_factory=set)  # the lines that have drawn random numbers
 
 
 class StepPair:
-    """The searches in `forward`, `backward` and `update` all ask it."""
+    """The results and the searches all ask it. A node is the other run's unless it is a twin."""
 
-    def __init__(self, reference: StepRecord, other: StepRecord, drift: float) -> None:
-        """`drift` is how far apart the step before was. Round-off grows from step to step."""
-        self.reference, self.other = reference, other
-        self.graph: Graph = other.graph
-        self.number = other.graph.step or 1
-        dtypes = {node.dtype for step in (reference, other) for node in step.graph}
-        self.round_off = max(ROUND_OFF.get(dtype, 2**-23) for dtype in [*dtypes, ""])
-        self.tolerance = max(_LEAST_TOLERANCE, 4 * self.round_off, 10 * drift)
-        self.drift = drift
-        values = [(node.value, node) for node in reference.graph if node.value]
-        self._ordered = Index(values)
-        self._unordered = Index([*values, *_pooled(reference.graph)], ordered=False)
-        self._by_turn = {turn: node for node, turn in _turns(reference.graph).items()}
-        self._turns = _turns(other.graph)
-        self._pools = {node: stats for stats, node in _pooled(other.graph)}
-        self.match = functools.cache(self._match)
-        self.apart = functools.cache(self._apart)
+    def __init__(
+        self, reference: Step, other: Step, number: int, history: History, rtol: float | None
+    ) -> None:
+        self.reference, self.other, self.number = reference, other, number
+        self.history, self.rtol = history, rtol
+        self.is_partial = False  # one run ended in the middle of it, so what that lacks is no fault
+        self.is_last = False
+        self.drift: dict[str, float] = {}  # as `History` has it, after this step's updates
+        self.weights = pair_weights(reference, other, history.weights)
+        self.lines = ReferenceLines(reference.records)
+        self.like_layers = self._like_layers()
+        self.layouts = Layouts() if self._is_rebatched() else None
+        self.matches: dict[Node, Match] = {}
+        self.reordered: dict[Node, Node] = {}
+        self.shared: set[Node] = set()  # the reference's nodes that have an equal
+        self._tolerance: dict[Node, float] = {}
+        self._noise: dict[Node, float] = {}  # the distance that a value may pass on
+        self._share: dict[Node, float] = {}  # of the rows that are no padding
+        self._index = Index(reference.nodes, self.layouts, reference.pools if self.layouts else {})
+        self._by_turn = {turn: node for node, turn in _turns(reference)}
+        self._match_weights()
+        for node, turn in _turns(other):
+            if node not in self._noise:
+                self._match(node, self._by_turn.get(turn))
 
-    def _match(self, node: Node) -> Match[Node]:
-        """The reference's nodes that are nearest to this one, element by element."""
-        if node.value is None:
-            return Match(UNRELATED, ())
-        twin = self._by_turn.get(self._turns[node])
-        return self._ordered.nearest(
-            node.value, [(twin.value, twin)] if twin and twin.value else []
+    @property
+    def is_rebatched(self) -> bool:
+        """Whether the runs divide or pad their batch in different ways."""
+        return self.layouts is not None
+
+    @property
+    def ranks(self) -> list[tuple[int, int]]:
+        """Each rank of the other run with one of the reference. No rank of either is left out."""
+        ours, theirs = len(self.other.records), len(self.reference.records)
+        return [(n % ours, n % theirs) for n in range(max(ours, theirs))]
+
+    def _like_layers(self) -> list[tuple[list[Layer], list[Layer]]]:
+        """The calls, in each run, of one operation with one set of weights."""
+        groups: defaultdict[object, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
+        for side, step in enumerate((self.other, self.reference)):
+            for layer in step.layers:
+                names = layer.weights if side else map(self.weights.twins.get, layer.weights)
+                if layer.output not in step.unused_results:
+                    groups[layer.output.name, frozenset(names)][side].append(layer)
+        return [group for group in groups.values() if all(group)]
+
+    def _is_rebatched(self) -> bool:
+        def shapes(layers: Sequence[Layer]) -> set[object]:
+            return {layer.input.shape for layer in layers}
+
+        groups = self.like_layers or [(self.other.layers, self.reference.layers)]
+        return any(shapes(ours) != shapes(theirs) for ours, theirs in groups)
+
+    def twin_weights(self) -> Iterator[tuple[Node, Node]]:
+        """Each paired weight, on each rank."""
+        for ours, theirs in self.ranks:
+            for name, twin in self.weights.twins.items():
+                nodes = self.other.weights[ours].get(name), self.reference.weights[theirs].get(twin)
+                if nodes[0] and nodes[1]:
+                    yield nodes[0], nodes[1]
+
+    def _match_weights(self) -> None:
+        """Round-off in the updates moves the weights apart, and they pass that on."""
+        of_matrices = 0.0
+        for node, twin in self.twin_weights():
+            drift = distance(node.value, twin.value) if node.value and twin.value else 0.0
+            self.matches[node] = Match(Way.WHOLE, drift, [twin])
+            self._noise[node] = GROWTH * drift
+            self.shared.add(twin)
+            of_matrices = max(of_matrices, drift if len(node.shape or ()) > 1 else 0.0)
+        for node in (each for rank in self.other.weights for each in rank.values()):
+            self._noise.setdefault(node, GROWTH * of_matrices)
+
+    def _match(self, node: Node, same_turn: Node | None) -> None:
+        inputs, round_off = self.other.inputs[node], self.other.round_off[node]
+        inherited = max((self._passed_on(each, node) for each in inputs), default=0.0)
+        self._tolerance[node] = min(max(tolerance_for(round_off), inherited), UNRELATED)
+        # Padding may come in with the data. From then on, no further row may be lost.
+        computed = (self._share.get(each, 1.0) for each in inputs if each.role is not Role.DATA)
+        is_first = not any(each in self.other.predictions for each in inputs)
+        needed = 0.0 if is_first else min(computed, default=1.0)
+        likely = [*filter(None, [same_turn]), *self._next_in_reference(node)]
+        match = self._index.find(self.query(node, likely))
+        if match and match.way is Way.REORDERED:
+            self.reordered[node], match = match.twins[0], None
+        if match and match.share >= needed:
+            self.matches[node] = match
+            self.shared.update(match.twins)
+            self._share[node] = match.share
+            is_measured = match.way is not Way.LOOSELY
+            self._noise[node] = max(GROWTH * match.distance, 0.0 if is_measured else inherited)
+            return
+        self._share[node] = needed or 1.0
+        own = GROWTH * round_off if node.role is Role.OPERATION else 0.0
+        self._noise[node] = (
+            UNRELATED if self._may_have_jumped(node, likely) else max(inherited, own)
         )
 
-    def _apart(self, node: Node) -> float:
-        """From the nearest value of the reference, which may be laid out or batched otherwise."""
-        if node.value is None:
-            return UNRELATED
-        if self.reordered(node):
-            return UNRELATED
-        rearranged = [node.value, *([self._pools[node]] if node in self._pools else [])]
-        others = (self._unordered.nearest(each) for each in rearranged)
-        # With as many elements in the same shape, the order is known, and counts.
-        loose = (m.distance for m in others if not _is_shaped_like(m.things, node, self._pools))
-        return min(self.match(node).distance, *loose, UNRELATED)
+    def _next_in_reference(self, node: Node) -> list[Node]:
+        """What the reference does with the values that this operation takes."""
+        given = (each for each in self.other.inputs[node] if each not in self.other.made_of)
+        twins = (twin for each in given for twin in self.twins(each)[:_MAX_LIKELY])
+        return [user for twin in twins for user in self.reference.users[twin][:_MAX_LIKELY]]
 
-    def reordered(self, node: Node) -> Node | None:
-        """The reference's value of this shape, if it has the same elements in another order."""
-        ordered = self.match(node)
-        if node.value is None or (
-            ordered.distance <= self.tolerance
-            and any(n.shape == node.shape for n in ordered.things)
-        ):
-            return None
-        found = self._unordered.nearest(node.value)
-        alike = (each for each in found.things if each.shape == node.shape and each.value)
-        twin = next(alike, None) if found.distance <= _LEAST_TOLERANCE else None
-        is_far = twin and twin.value and distance(node.value, twin.value) > SAME
-        return twin if is_far else None
+    def _passed_on(self, source: Node, node: Node) -> float:
+        """The noise that an operand gives to a result, relative to the result."""
+        noise, value, result = self._noise[source], source.value, node.value
+        if not (noise and value and result and value.finite and result.finite):
+            return noise
+        round_off, is_weight = self.other.round_off[node], source in self.other.made_of
+        size = value.norm if self.other.is_weight(source) else scale(value, round_off)
+        is_bias = is_weight and len(source.shape or ()) < 2 and node not in self.other.made_of
+        if node.name in _CANCELS or (is_bias and node.name not in operations.ARITHMETIC):
+            terms = max(value.size / result.size, 1) if node.name == "sum" else 1
+            ours = scale(result, round_off) / math.sqrt(result.size)
+            return noise * size * math.sqrt(terms / value.size) / ours if ours else UNRELATED
+        if node.name in _CENTRES and not is_weight and spread(value):
+            return noise * size / spread(value)
+        return noise
+
+    def _may_have_jumped(self, node: Node, likely: Sequence[Node]) -> bool:
+        """In a low precision, round-off alone changes some results of an `argmax` or its like."""
+        if node.name not in _JUMPS or self.rtol is not None:
+            return False
+        inputs = self.other.inputs[node]
+        is_noisy = any(self._noise[each] > LEAST for each in inputs)
+        is_same = any((n.name, n.settings) == (node.name, node.settings) for n in likely)
+        return is_noisy and is_same and all(each in self.matches for each in inputs)
 
     def agrees(self, node: Node) -> bool:
-        return self.apart(node) <= self.tolerance
+        match = self.matches.get(node)
+        is_other_weight = self.number == 1 and self.other.is_weight(node)
+        return bool(match and not (is_other_weight and match.distance > self.forward_tolerance))
 
-    def counterpart(self, node: Node) -> Node | None:
-        """For a value that differs: the one of its size that the reference makes of its inputs."""
-        if node.value is None:
-            return None
-        if twin := self.reordered(node):
-            return twin
-        graph, size = self.reference.graph, node.value.size
-        inputs = sorted(node.inputs, key=lambda each: each.role is not Role.PARAMETER)
-        starts = [self.match(each).things for each in inputs if self.match(each).distance < SAME]
-        votes: Counter[Node] = Counter()
-        for things in starts:
-            ahead = graph.descendants(things, lambda n: n in things or n not in self.shared)  # noqa: B023
-            fitting = (
-                n for n in ahead if n.value and n.value.size == size and n not in self.shared
-            )
-            votes.update(itertools.islice(fitting, 4))
-        near = self.match(node)
-        if near.distance < SAME and near.things[0] not in self.shared:
-            return near.things[0]
-        best = max(votes, key=lambda n: (votes[n], n.name == node.name, -n.id), default=None)
-        twin = self._by_turn.get(self._turns[node])
-        return best or (twin if twin not in self.shared else None)
+    def twins(self, node: Node) -> Sequence[Node]:
+        match = self.matches.get(node)
+        return match.twins if match else ()
+
+    def round_off(self, node: Node, twin: Node) -> float:
+        return max(self.other.round_off[node], self.reference.round_off.get(twin, SINGLE))
+
+    def tolerance(self, node: Node, twin: Node) -> float:
+        if self.rtol is not None:
+            return self.rtol
+        round_off = self.round_off(node, twin)
+        tolerance = max(self._tolerance.get(node, LEAST), tolerance_for(round_off))
+        perturbed = self.reference.perturbed and self.reference.perturbed_twin(twin)
+        if perturbed and perturbed.value and twin.value:
+            return max(tolerance, GROWTH * apart(twin.value, perturbed.value, round_off))
+        return tolerance
+
+    def query(self, node: Node, likely: Sequence[Node], parts: Sequence[Node] = ()) -> Query:
+        """For looking this node up in the reference. `parts` are those of its batch, if known."""
+        together: Stats | None = None
+        if self.is_rebatched:
+            together = pool(parts) if len(parts) > 1 else self.other.pools.get(node)
+        return Query(
+            node,
+            functools.partial(self.round_off, node),
+            functools.partial(self.tolerance, node),
+            likely,
+            together,
+        )
+
+    def reverse_query(
+        self, twin: Node, likely: Sequence[Node], parts: Sequence[Node] = ()
+    ) -> Query:
+        """For looking one of the reference's nodes up in the other run."""
+        together: Stats | None = None
+        if self.is_rebatched:
+            together = pool(parts) if len(parts) > 1 else self.reference.pools.get(twin)
+
+        def round_off(node: Node) -> float:
+            return self.reference.round_off[twin] if node is twin else self.round_off(node, twin)
+
+        return Query(twin, round_off, lambda node: self.tolerance(node, twin), likely, together)
+
+    def gradient_tolerance(self, node: Node, twin: Node) -> float:
+        """A gradient has been through the operations twice, and depends on every value."""
+        if self.rtol is not None:
+            return self.rtol
+        round_off = max(
+            self.other.gradient_round_off[node], self.reference.gradient_round_off[twin]
+        )
+        tolerance = GROWTH * max(tolerance_for(round_off), self._noise_of_layers)
+        # A share of the elements that is as large as the noise has crossed each kink.
+        if crossed := self._noise_at_kinks[node]:
+            tolerance = max(tolerance, math.sqrt(max(crossed, LEAST)))
+        perturbed = self.reference.perturbed_twin(twin)
+        if perturbed and perturbed.grad and twin.grad:
+            return max(tolerance, GROWTH * distance(twin.grad, perturbed.grad))
+        return tolerance
 
     @functools.cached_property
-    def shared(self) -> set[Node]:
-        """The reference's nodes whose values the other run has too."""
-        matches = map(self.match, self.graph)
-        return {
-            node for match in matches if match.distance <= self.tolerance for node in match.things
-        }
+    def _noise_of_layers(self) -> float:
+        outputs = (each.output for each in self.other.layers if each.output in self.other.upstream)
+        return max((self._noise[node] for node in outputs if node in self.matches), default=0.0)
+
+    @functools.cached_property
+    def _noise_at_kinks(self) -> dict[Node, float]:
+        """For each value, summed over the kinks between it and the loss."""
+        found: dict[Node, float] = {}
+        for node in reversed(self.other.nodes):
+            users = (user for user in self.other.users[node] if user in self.other.upstream)
+            found[node] = max(
+                (found[user] + self._noise[node] * (user.name in _KINKS) for user in users),
+                default=0.0,
+            )
+        return found
+
+    @functools.cached_property
+    def forward_tolerance(self) -> float:
+        """The widest that any layer of this step has."""
+        if self.rtol is not None:
+            return self.rtol
+        steps = (self.other, self.reference)
+        round_offs = (step.round_off[layer.output] for step in steps for layer in step.layers)
+        return max(tolerance_for(max(round_offs, default=SINGLE)), self._noise_of_layers)
 
 
-def _turns(graph: Graph) -> dict[Node, object]:
-    """Each node as the nth of its name and shape, which is what it is in a run of the same code."""
-    seen: Counter[object] = Counter()
-    turns: dict[Node, object] = {}
-    for node in graph:
-        kind = node.name, node.shape
+def _turns(step: Step) -> Iterator[tuple[Node, object]]:
+    """Each node, and which one of its kind it is. The same program has the same in each run."""
+    seen = Counter[object]()
+    for node in step.nodes:
+        kind = step.rank[node], node.name, node.module, size_of(node)
         seen[kind] += 1
-        turns[node] = kind, seen[kind]
-    return turns
-
-
-def _pooled(graph: Graph) -> Iterator[tuple[Stats, Node]]:
-    """The results of a line that runs once for each micro-batch, with the Stats of them all."""
-    lines: defaultdict[object, list[Node]] = defaultdict(list)
-    for node in graph:
-        if node.value and node.where is not None:
-            lines[node.where, node.name, node.module].append(node)
-    for turns in lines.values():
-        if len(turns) > 1:
-            whole = joined([node.value for node in turns if node.value])
-            yield from ((whole, node) for node in turns)
-
-
-def _is_shaped_like(things: Sequence[Node], node: Node, pools: Container[Node]) -> bool:
-    return node not in pools and any(each.shape == node.shape for each in things)
+        yield node, (kind, seen[kind])

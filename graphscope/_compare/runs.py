@@ -1,137 +1,232 @@
-"""Two runs, step by step, up to the first thing that differs; and the report on that."""
+"""`compare`: the report on two runs."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePath
+from typing import Any, TypeAlias
 
-from graphscope._compare import backward, forward
-from graphscope._compare.pairing import SAME, StepPair
-from graphscope._compare.parting import Parting
-from graphscope._report.finding import COUNTERPART, Finding, Severity
-from graphscope._report.graph import Graph, Mark, Node, Role
-from graphscope._report.names import counted
+from graphscope._compare.pairing import StepPair
+from graphscope._compare.result import Divergence, Phase, labelled
+from graphscope._compare.run import Run
+from graphscope._compare.verdict import Comparison, compare_results
+from graphscope._compare.wording import listed, other_settings
+from graphscope._report.distances import DistanceRow
+from graphscope._report.finding import COUNTERPART, Finding, Location, Severity
+from graphscope._report.graph import Graph, Mark, Node
+from graphscope._report.names import counted, ranks_text
 from graphscope._report.report import Report
 
 KIND = "divergence"
 _MAX_SPANS = 8
 
+Side: TypeAlias = Report | Sequence[Report]
 
-def compare(reference: Report, other: Report) -> Report:
-    """The other run's report, with the divergence as its only finding. Raises `ValueError`."""
-    for name, report in (("reference", reference), ("other", other)):
-        _check_has_values(name, report)
-    drift, compared, earlier = 0.0, 0, set[object]()
-    parting: Parting | None = None
-    pair: StepPair | None = None
-    for ours, theirs in zip(other.first_steps, reference.first_steps, strict=False):
-        if drift > SAME:
-            break  # from here on, round-off would hide anything
-        previous, pair = pair, StepPair(theirs, ours, drift)
-        gradients = backward.GradientPairs(pair)
-        if parting := _parting(pair, gradients, earlier):
-            if previous and parting.location is None:
-                backward.blame_write(previous, parting)
-            break
-        drift = max(drift, gradients.apart)
-        compared += sum(bool(node.value) and pair.agrees(node) for node in ours.graph)
-        earlier.update((draw.location for draw in ours.draws), ours.graph.by_id)
-    assert pair is not None
-    if parting:
-        comparison, doubt = f"the runs part in step {pair.number}", ""
-    else:
-        closely = f"to within {drift:.1g}" if drift else "to within round-off"
-        doubt = _doubt(reference, other, compared)
-        comparison = f"the runs agree in {counted(pair.number, 'step')}, {closely}"
-        comparison += f" ({counted(compared, 'value')} paired)"
-    return replace(
-        other,
-        findings=(_finding(parting),) if parting else (),
-        gaps=tuple(dict.fromkeys(_gaps(reference, other, 0 if parting else pair.number))),
-        steps=max(other.steps, 1),
-        draw=functools.partial(_picture, pair, parting),
-        record=tuple,
-        edits={},
-        hints={},
-        onsets={0: pair.number} if parting else {},
-        doubt=doubt,
-        faulty=reference.faulty or other.faulty,
-        foreign_errors=reference.foreign_errors | other.foreign_errors,
-        comparison=comparison,
+
+def compare(
+    reference: Side,
+    other: Side,
+    *,
+    rtol: float | None = None,
+    rerun: Callable[[], Side | None] | None = None,
+) -> Report:
+    """The other run's report, with the divergence as its only finding. Raises `ValueError`.
+
+    `rerun` runs the reference again under `perturbed_weights`. It is called at most once, to tell
+    whether a numerical difference is any larger than what one rounding of the weights causes.
+    """
+    if rtol is not None and not 0 < rtol < math.inf:
+        raise ValueError(f"rtol must be a positive number, not {rtol}")
+    theirs, ours = Run("the reference", reference), Run("the other run", other)
+    if doubt := _missing_ranks(theirs, ours):
+        return _report(theirs, ours, doubt=doubt, comparison="the runs were not compared")
+    found, divergence = _search(theirs, ours, rtol)
+    if divergence and divergence.is_numerical and rtol is None and rerun and (again := rerun()):
+        theirs.perturbed = Run("the perturbed reference", again)
+        found, divergence = _search(theirs, ours, rtol)
+        found.gaps += [_WITHIN_NOISE] * (divergence is None)
+    if divergence:
+        _lead_with_own_error(divergence, found, theirs, ours)
+    return _report(
+        theirs,
+        ours,
+        found.gaps,
+        findings=(_finding(divergence, theirs, ours),) if divergence else (),
+        draw=functools.partial(_picture, found.pair, divergence),
+        onsets={0: found.pair.number} if divergence else {},
+        doubt="" if divergence else found.doubt,
+        comparison=_headline(found),
+        distances=_distances(found),
     )
 
 
-def _check_has_values(name: str, report: Report) -> None:
-    if not report.first_steps:
-        raise ValueError(f"the {name} run has no values: trace it with values=True, or --values")
-    if not any(node.value and node.role is Role.OPERATION for node in report.first_steps[0].graph):
-        why = report.doubt if "ended with" in report.doubt else "no parameter was used in it"
-        raise ValueError(f"the {name} run has nothing to compare: {why}")
+_WITHIN_NOISE = (
+    "The runs differ by more than the usual tolerance, but by no more than the reference differs "
+    "from itself when its weights are changed by one rounding."
+)
 
 
-def _parting(
-    pair: StepPair, gradients: backward.GradientPairs, earlier: set[object]
-) -> Parting | None:
-    is_whole = pair.reference.loss is not None and pair.other.loss is not None
-    differ = is_whole and gradients.are_different
-    # A loss near zero is a difference of larger numbers, so equal gradients speak for it.
-    by_loss = forward.loss_differs(pair, slack=100 if gradients.count and not differ else 1)
-    if (by_loss or differ) and (found := forward.search(pair, earlier, by_loss=by_loss)):
-        return found
-    if differ:
-        return gradients.search()
-    return backward.of_parameters(pair, gradients) or backward.of_buffers(pair)
+def _search(reference: Run, other: Run, rtol: float | None) -> tuple[Comparison, Divergence | None]:
+    found = compare_results(reference, other, rtol)
+    return found, found.differing[0].explain() if found.differing else None
 
 
-def _finding(parting: Parting) -> Finding:
+def _missing_ranks(reference: Run, other: Run) -> str:
+    """The same ranks of two jobs can be compared with each other, but not with a whole run."""
+    if (reference.size, reference.ranks) == (other.size, other.ranks):
+        return ""
+    for run in (other, reference):
+        if missing := run.missing_ranks:
+            reports = "report" if len(missing) == 1 else "reports"
+            return (
+                f"{run.name} has {run.size} ranks, and lacks the {reports} of {ranks_text(missing)}"
+            )
+    return ""
+
+
+def _report(reference: Run, other: Run, gaps: Sequence[str] = (), **parts: Any) -> Report:
+    reports = [*reference.reports, *other.reports]
+    nothing: dict[str, Any] = {"findings": (), "onsets": {}, "edits": {}, "hints": {}, "rank": None}
+    return replace(
+        other.reports[0],
+        gaps=tuple(dict.fromkeys([*gaps, *_own_gaps(reference, other)])),
+        steps=max(other.reports[0].steps, 1),
+        record=tuple,
+        program=" vs ".join(filter(None, (run.reports[0].program for run in (reference, other)))),
+        faulty=any(report.faulty for report in reports),
+        foreign_errors={k: v for report in reports for k, v in report.foreign_errors.items()},
+        **nothing | parts,
+    )
+
+
+def _own_gaps(reference: Run, other: Run) -> Iterator[str]:
+    for run in (reference, other):
+        if run.record is None:
+            yield (
+                f"{run.name.capitalize()} was saved by an older graphscope. It has no record of "
+                "the operations' settings, of moving averages or of its last update."
+            )
+        gaps = (gap for report in run.reports for gap in report.gaps)
+        yield from (gap for gap in gaps if gap.startswith(("torch.compile", "graphscope")))
+    if other.missing_ranks and other.ranks == reference.ranks:
+        yield f"Only {ranks_text(other.ranks)} of the {other.size} ranks of each job was compared."
+
+
+def _headline(found: Comparison) -> str:
+    if found.differing:
+        count, total = len(found.differing), max(len(found.results), len(found.differing))
+        results = f"{count:,} of its {counted(total, 'result')} differ{'s' * (count == 1)}"
+        if found.differing[0] not in found.results:
+            return f"the runs diverge after step {found.steps}"
+        return f"the runs diverge in step {found.pair.number}: {results}"
+    closely = f"agree to within {_rounded_up(found.distance)}" if found.distance else "are equal"
+    steps = counted(found.steps, "step")
+    return f"the runs agree in {steps}: all {found.compared:,} results {closely}"
+
+
+def _rounded_up(distance: float) -> str:
+    unit = 10.0 ** math.floor(math.log10(distance))
+    return f"{math.ceil(distance / unit) * unit:.1g}".replace("e-0", "e-")
+
+
+def _distances(found: Comparison) -> tuple[DistanceRow, ...]:
+    """The largest of each layer, over the steps that were compared."""
+    rows: dict[str, dict[str, float]] = {}
+    for (name, column), distance in found.cells.items():
+        rows.setdefault(name, {})[column] = distance
+    return tuple(DistanceRow(name, **columns) for name, columns in rows.items())
+
+
+def _lead_with_own_error(
+    divergence: Divergence, found: Comparison, reference: Run, other: Run
+) -> None:
+    """An error that only one run has, such as a missing `zero_grad()`, is the likely cause."""
+    if found.differing[0].phase < Phase.BACKWARD:
+        return
+    for run, opposite in ((other, reference), (reference, other)):
+        known = {each.kind for report in opposite.reports for each in report.alarms}
+        errors = (each for report in run.reports for each in report.alarms)
+        own = (
+            each for each in errors if each.severity is Severity.ERROR and each.kind not in known
+        )
+        if error := next((each for each in own if _concerns(each, divergence, run is other)), None):
+            name = "this run" if run is other else "the reference"
+            cause = f"Only {name} has an error of its own ({error.kind}): {error.message}."
+            divergence.how, divergence.fix = (
+                f"{cause} {divergence.how}",
+                error.fix or divergence.fix,
+            )
+            if run is reference:
+                divergence.counterpart = error.location or divergence.counterpart
+            elif error.location:
+                divergence.spans.insert(0, divergence.location)
+                divergence.location = labelled(error.location, error.location.label)
+            return
+
+
+def _concerns(error: Finding, divergence: Divergence, has_same_names: bool) -> bool:
+    if not (has_same_names and error.parameters and divergence.parameters):
+        return True
+    return not set(error.parameters).isdisjoint(divergence.parameters)
+
+
+def _finding(divergence: Divergence, reference: Run, other: Run) -> Finding:
     """Its first span is the reference's counterpart, which the renderers show beside it."""
-    location = parting.location
-    spans = {(each.file, each.line): each for each in reversed(parting.spans) if each}
-    if location:
-        spans.pop((location.file, location.line), None)
-    ordered = [each for each in parting.spans if each and spans.get((each.file, each.line)) is each]
-    counterpart = [replace(parting.counterpart, label=COUNTERPART)] if parting.counterpart else []
+    location, counterpart = divergence.location, labelled(divergence.counterpart, COUNTERPART)
+    spans: dict[object, Location] = {}
+    for span in filter(None, divergence.spans):
+        if location is None or (span.file, span.line) != (location.file, location.line):
+            spans.setdefault((span.file, span.line), span)
+    places = [*filter(None, [counterpart]), *spans.values()][:_MAX_SPANS]
+    files = {each.file for each in (*places, *filter(None, [location]))}
+    where = divergence.where
+    if divergence.rank is not None and other.size > 1:
+        where += f", on rank {other.ranks[divergence.rank]}"
+    how = " ".join(filter(None, (divergence.how, _other_flags(reference, other)))).removesuffix(".")
+    how = how[0].lower() + how[1:]
     return Finding(
         KIND,
         Severity.ERROR,
-        f"in {parting.where}: {parting.how[0].lower()}{parting.how[1:].removesuffix('.')}"
-        if location
-        else parting.how[0].lower() + parting.how[1:].removesuffix("."),
-        location,
-        (*counterpart, *ordered)[:_MAX_SPANS],
-        parting.parameters,
-        parting.fix,
+        f"in {where}: {how}" if location else how,
+        location and _told_apart(location, files),
+        tuple(_told_apart(each, files) for each in places),
+        divergence.parameters,
+        divergence.fix,
     )
 
 
-def _doubt(reference: Report, other: Report, compared: int) -> str:
-    for name, report in (("reference", reference), ("other", other)):
-        if report.doubt.startswith(("the block ended with", "the block was interrupted")):
-            return f"the runs agree until the {name} one {report.doubt.removeprefix('the block ')}"
-    if reference.stepped != other.stepped:
-        return "only one of the runs has an update"
-    if len({run.first_steps[0].loss is None for run in (reference, other)}) > 1:
-        return "only one of the runs has a loss"
-    return "" if compared else "no value could be paired"
+def _other_flags(reference: Run, other: Run) -> str:
+    ours, theirs = (run.record.process if run.record else {} for run in (other, reference))
+    found = [
+        f"{s.name} ({s.ours}, and {s.theirs} in the reference)"
+        for s in other_settings(ours, theirs)
+    ]
+    return f"The runs also differ in {listed(found)}." if found else ""
 
 
-def _gaps(reference: Report, other: Report, agreed: int) -> Iterator[str]:
-    ran = max(reference.steps, other.steps)
-    if agreed and agreed < ran and other.stepped:
-        yield (
-            f"Only the first {agreed} of {ran:,} steps were compared: one run has no record of the "
-            "rest, or round-off had grown too large in them."
-        )
-    for report in (reference, other):
-        yield from (gap for gap in report.gaps if gap.startswith(("torch.compile", "graphscope")))
+def _told_apart(location: Location, files: set[str]) -> Location:
+    """With as much of its path as tells it from another file with the same base name."""
+    parts = PurePath(location.file).parts
+    name = os.path.basename(location.file)
+    others = [PurePath(f).parts for f in files - {location.file} if os.path.basename(f) == name]
+    for count in range(2, len(parts) + 1) if others else ():
+        if all(each[-count:] != parts[-count:] for each in others):
+            return replace(location, shown="/".join(parts[-count:]))
+    return location
 
 
-def _picture(pair: StepPair, parting: Parting | None) -> Graph:
+def _picture(pair: StepPair, divergence: Divergence | None) -> Graph:
+    blamed = divergence and divergence.node
+
     def coloured(node: Node) -> Node:
-        marks = (Mark(0, "the runs part here"),) if parting and node is parting.node else ()
-        value, grad = (each and replace(each, sketch=()) for each in (node.value, node.grad))
+        marks = (Mark(0, "the runs diverge here"),) if node is blamed else ()
+        value, grad = (each and each.without_sketches() for each in (node.value, node.grad))
         agrees = pair.agrees(node) if node.value else None
-        return replace(node, agrees=agrees, marks=marks, value=value, grad=grad)
+        return replace(node, agrees=agrees, marks=marks, value=value, grad=grad, settings=None)
 
-    return replace(pair.graph, nodes=tuple(map(coloured, pair.graph)))
+    graph = pair.other.records[pair.other.rank.get(blamed, 0) if blamed else 0].graph
+    return replace(graph, nodes=tuple(map(coloured, graph)))

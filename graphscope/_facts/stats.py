@@ -4,11 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphscope._facts.places import Site
 
 UNRELATED = 1.0  # the distance between values that have nothing to do with each other
+ROW_SUMS = 4
+_LINEAR, _SKETCHES = ("min", "max", "mean", "std", "norm"), ("sketch", "samples", "rows")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Says that a summary is of one rank's part of a DTensor, and which parts make the whole."""
+
+    size: int  # of the whole
+    ranks: tuple[int, ...]  # whose sketches add up to the sketch of the whole
+    is_partial: bool = False  # the part is a term of a sum, and not some of the elements
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,11 @@ class Stats:
     # A few sums of the elements with random weights. Two sketches are about as far apart as their
     # tensors, so runs can be compared without those. Only a trace's first steps have them.
     sketch: tuple[float, ...] = field(default=(), repr=False)
+    # The same for each part, so that a batch can be compared with a share of it: `row_sums(width)`
+    # numbers for each index of the first axis, and for each vector along the last axis.
+    samples: tuple[float, ...] = field(default=(), repr=False)
+    rows: tuple[float, ...] = field(default=(), repr=False)
+    shard: Shard | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         text = f"{self.min:.4g}"
@@ -39,18 +55,26 @@ class Stats:
         return round(self.size * (1 - self.non_finite))
 
     def times(self, factor: float) -> Stats:
-        """For a positive factor."""
-        scaled = (each * factor for each in (self.min, self.max, self.mean, self.std, self.norm))
-        low, high, mean, std, norm = scaled
-        sketch = tuple(each * factor for each in self.sketch)
-        return Stats(low, high, mean, std, norm, self.zeros, self.non_finite, self.size, sketch)
+        """The summary of the same elements, each multiplied by a positive factor."""
+        numbers = {name: getattr(self, name) * factor for name in _LINEAR}
+        for name in _SKETCHES:
+            numbers[name] = tuple(each * factor for each in getattr(self, name))
+        return replace(self, **numbers)
+
+    def without_sketches(self) -> Stats:
+        return replace(self, sketch=(), samples=(), rows=(), shard=None) if self.sketch else self
+
+
+def row_sums(width: int) -> int:
+    """How many numbers stand for a row: never so many that they would give its elements away."""
+    return min(width // 2, ROW_SUMS)
 
 
 def joined(parts: Sequence[Stats]) -> Stats:
     """Those of all these elements together, as of a batch from its pieces. It has no sketch."""
     size, finite = sum(part.size for part in parts), [part for part in parts if part.finite]
     count = sum(part.finite for part in finite)
-    zeros = sum(part.zeros * part.size for part in parts) / size
+    zeros = sum(part.zeros * part.size for part in parts) / max(size, 1)
     if not count:
         value = sum(part.mean for part in parts)
         return Stats(value, value, value, math.nan, abs(value), zeros, 1.0, size)
@@ -76,6 +100,8 @@ class Measured:
     value: Stats | None = None
     grad: Stats | None = None
     checkpoint: Site | None = None  # the call that will compute it again
+    settings: dict[str, str] | None = None  # the operation's arguments that are not tensors
+    uses_tf32: bool = False
 
 
 def distance(one: Stats, other: Stats) -> float:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from graphscope._facts.chain import Loss
@@ -14,67 +16,93 @@ from graphscope._facts.flow import Shape
 from graphscope._facts.stats import Measured
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
+from graphscope._record.gradient_sum import GradientSum
 from graphscope._record.intercept import compat, nodes, summaries, tensors
 from graphscope._record.intercept.compat import Node
+from graphscope._record.intercept.operators import Invocation
 from graphscope._record.intercept.summaries import PendingStats
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
 _MAX_DATA = 2**27  # elements of an operand that was made unseen, such as a whole data set
+_MAX_WAITING = 4096  # summaries on a device: a loop with no backward would else pile them up
+_MAX_ROW_SUMS = 2_000_000  # in a whole trace
+_COPIES = frozenset({"to", "copy_", "type"})
+
+
+class _Waiting(NamedTuple):
+    """A summary whose numbers are still on their device, and where it is to go."""
+
+    summary: PendingStats
+    rows: dict[str, Tensor]
+    into: Measured
+    part: str
+    loss: Loss | None  # whose scale it is to be divided by
 
 
 class OpValues(Detector):
-    """Fills in `OpGraph.values`, in each step for which `takes_values` is true."""
+    """Fills in `OpGraph.values`."""
 
     doing = "summarising values"
     writes: ClassVar[tuple[type, ...]] = (Measured,)
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._waiting: list[tuple[PendingStats, Measured, str, Loss | None]] = []  # on a device
-        self._loss: Loss | None = None  # whose backward is running
+        self.takes_sketches = True
+        self._waiting: list[_Waiting] = []
+        self._loss: Loss | None = None  # whose backward is running, or was the last
+        self._is_retained = False  # that backward leaves the graph for another
+        self._row_sums = 0
 
-    @property
-    def takes_values(self) -> bool:
-        """Whether the current step is summarised. A subclass may choose only some steps."""
-        return True
-
-    @property
-    def takes_sketches(self) -> bool:
-        """Whether the summaries have sketches too, which only `diff` needs."""
-        return False
-
-    def _measure(self, tensor: Tensor, into: Measured, part: str, loss: Loss | None = None) -> None:
-        summary = summaries.summarise(tensor, sketched=self.takes_sketches)
-        if summary and tensor.is_cpu and not (loss and loss.scaled):
-            setattr(into, part, summary.stats(summary.numbers))
-        elif summary:
-            self._waiting.append((summary, into, part, loss))
+    def _measure(
+        self,
+        tensor: Tensor,
+        into: Measured,
+        part: str = "value",
+        loss: Loss | None = None,
+        *,
+        with_rows: bool = False,
+        weighted_by: Tensor | None = None,
+    ) -> None:
+        summary = summaries.summarise(tensor, sketched=self.takes_sketches, weighted_by=weighted_by)
+        if summary is None:
+            return
+        rows = {}
+        if with_rows and self.takes_sketches and self._row_sums < _MAX_ROW_SUMS:
+            rows = summaries.of_parts(tensor, with_rows=part == "value")
+            self._row_sums += sum(map(len, rows.values()))
+        waiting = _Waiting(summary, rows, into, part, loss)
+        if tensor.is_cpu and not (loss and loss.scaled):
+            _fill_in(waiting, summary.numbers, {k: tuple(v.tolist()) for k, v in rows.items()})
+            return
+        self._waiting.append(waiting)
+        if len(self._waiting) > _MAX_WAITING and not compat.is_inside_backward():
+            self._hand_over()
+            self.read_now()
 
     def _hand_over(self) -> None:
         """As one request, which is read when the step waits for its device anyway."""
         waiting, self._waiting = self._waiting, []
 
         def came(numbers: Numbers) -> None:
-            rest = iter(numbers)
-            for summary, into, part, loss in waiting:
-                stats = summary.stats(list(itertools.islice(rest, len(summary.numbers))))
-                setattr(into, part, stats.times(1 / loss.scale) if loss and loss.scaled else stats)
+            rest, sums = iter(numbers), _fetch([t for w in waiting for t in w.rows.values()])
+            for each in waiting:
+                own = list(itertools.islice(rest, len(each.summary.numbers)))
+                _fill_in(each, own, {name: sums[id(part)] for name, part in each.rows.items()})
 
         if waiting:
-            self.later([number for summary, *_ in waiting for number in summary.numbers], came)
+            self.later([number for each in waiting for number in each.summary.numbers], came)
 
     @on(events.OpRecorded)
     def recorded(self, event: events.OpRecorded) -> None:
-        if not self.takes_values:
-            return
         op, values = event.op, self.state.log.graph.values
         for number, operand in zip(op.operands or op.parents, event.operands, strict=False):
             if number not in values and not any(operand is each for each in event.outputs):
                 self._meet(number, operand)
         numbers = [each.id for each in op.results] or [op.id]
         for number, output, node in zip(numbers, event.outputs, event.nodes, strict=False):
-            self._follow(number, output, node)
+            source = _source_of_copy(event.invocation, output)
+            self._follow(number, output, node, source)
 
     def _meet(self, number: int, tensor: Tensor) -> None:
         """A leaf, or a value that was made unseen or in an earlier step."""
@@ -87,35 +115,39 @@ class OpValues(Detector):
             is_result = op and op.leaves and op.leaf is None and compat.base_of(tensor) is None
             self._follow(number, tensor, nodes.node_of(tensor) if is_result else None)
 
-    def _follow(self, number: int, tensor: Tensor, node: Node | None) -> None:
-        measured = self.state.log.graph.values[number] = Measured()
-        self._measure(tensor, measured, "value")
+    def _follow(
+        self, number: int, tensor: Tensor, node: Node | None, source: Tensor | None = None
+    ) -> None:
+        """`source` is read in place of a `tensor` that may not have arrived yet."""
+        graph = self.state.log.graph
+        measured = graph.values[number] = Measured()
+        op = graph.by_id.get(number)
+        is_batch = op is None or op.sees_data or (op.leaf is not None and not _is_weight(tensor))
+        self._measure(tensor if source is None else source, measured, with_rows=is_batch)
         if node is not None:
-            shape = tensors.shape_of(tensor)
-            self.hook_before(
-                node, functools.partial(self._reached, measured, tensor.output_nr, shape)
-            )
+            result = tensor.output_nr, tensors.shape_of(tensor), GradientSum()
+            self.hook_before(node, functools.partial(self._reached, measured, *result))
 
-    def _reached(self, into: Measured, slot: int, shape: Shape, gradients: Sequence[Any]) -> None:
+    def _reached(
+        self, into: Measured, slot: int, shape: Shape, sum_: GradientSum, gradients: Sequence[Any]
+    ) -> None:
         gradient = gradients[slot] if slot < len(gradients) else None
         # The node of a write to a view is its base's, and gets the gradient of all of that.
         if self._loss and gradient is not None and tensors.shape_of(gradient) == shape:
-            self._measure(gradient, into, "grad", self._loss)
+            into.grad = None
+            if (total := sum_.add(gradient, is_retained=self._is_retained)) is not None:
+                self._measure(total, into, "grad", self._loss, with_rows=True)
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:
         this = event.backward
-        self._loss = this.loss if this.is_loss else None
-        if not self.takes_values:
-            return
+        self._loss, self._is_retained = this.loss if this.is_loss else None, not this.frees
         for end, output in zip(this.ends, this.outputs, strict=True):
             if end and end.id not in self.state.log.graph.values:
                 self._meet(end.id, output)
 
     @on(events.GradientSeen)
     def gradient_seen(self, event: events.GradientSeen) -> None:
-        if not self.takes_values:
-            return
         graph, number = self.state.log.graph, self.facts.leaves.ops[event.leaf.index].id
         earlier = self.state.log.previous
         known = graph.values.get(number) or (earlier and earlier.values.get(number))
@@ -137,3 +169,37 @@ class OpValues(Detector):
     @on(events.Finishing)
     def finishing(self, event: events.Finishing) -> None:
         self._hand_over()
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _fill_in(waiting: _Waiting, numbers: Sequence[Any], rows: dict[str, Any]) -> None:
+    stats, loss = waiting.summary.stats(numbers), waiting.loss
+    stats = replace(stats, **rows) if rows else stats
+    setattr(
+        waiting.into, waiting.part, stats.times(1 / loss.scale) if loss and loss.scaled else stats
+    )
+
+
+def _fetch(parts: list[Tensor]) -> dict[int, tuple[float, ...]]:
+    """The numbers in each of these flat tensors, by its `id`, with one transfer for each device."""
+    fetched: dict[int, tuple[float, ...]] = {}
+    with compat.no_dispatch():
+        for device in {part.device for part in parts}:
+            there = [part for part in parts if part.device == device]
+            numbers = iter(torch.cat(there).tolist())
+            fetched |= {id(part): tuple(itertools.islice(numbers, len(part))) for part in there}
+    return fetched
+
+
+def _source_of_copy(invocation: Invocation, output: Tensor) -> Tensor | None:
+    """The device's tensor, if `output` is its copy on the host and was made without waiting."""
+    if invocation.operator.name not in _COPIES or not output.is_cpu:
+        return None
+    if not (invocation.kwargs.get("non_blocking") or any(a is True for a in invocation.args)):
+        return None
+    source = next((each for each in tensors.gather(invocation.args) if not each.is_cpu), None)
+    with compat.no_dispatch():
+        return None if source is None else source.detach().to(output.dtype).expand(output.shape)

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import final, overload
+from typing import Any, final, overload
 
 from graphscope._facts.graph import Dag, Saved, walk
 from graphscope._facts.stats import Stats
@@ -68,9 +68,22 @@ class Node:
     backward: int | None = None  # where its custom backward returns
     value: Stats | None = None
     grad: Stats | None = None
+    settings: dict[str, str] | None = None  # for `diff`: its arguments that are not tensors
+    uses_tf32: bool = False
     agrees: bool | None = None  # in a `diff`: whether the reference has an equal value
     data: tuple[int, ...] | None = None  # formats 1 and 2: the shape of an operand that is data
+    aliases: tuple[str, ...] = ()  # other variables that hold it, such as a caller's
     location: Location | None = field(default=None, init=False)
+
+    @property
+    def tensor(self) -> Any:
+        """A detached copy of the value if `keep=` named it, or else None."""
+        return self._graph.copies.get(self.id, (None, None))[0]
+
+    @property
+    def tensor_grad(self) -> Any:
+        """The same for its gradient, summed over the backward passes of the step."""
+        return self._graph.copies.get(self.id, (None, None))[1]
 
     @property
     def inputs(self) -> list[Node]:
@@ -96,6 +109,13 @@ class Node:
         return printable(f"<{'  '.join(filter(None, parts))}>")
 
 
+class Nodes(list[Node]):
+    """A list that prints one node on each line."""
+
+    def __repr__(self) -> str:
+        return "[" + ",\n ".join(map(repr, self)) + "]"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph(Dag[Node], Sequence[Node]):
     """The operations of one step, in the order in which they ran."""
@@ -108,6 +128,8 @@ class Graph(Dag[Node], Sequence[Node]):
     step: int | None = None
     left_out: int = 0  # operations, for the cap
     variable: str = ""  # that holds the model, if the names of its parts leave that out
+    # By a node's id, its value and its gradient. Being no argument, this is never saved.
+    copies: dict[int, tuple[Any, Any]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         """Its nodes are copies that know their graph."""
@@ -159,7 +181,7 @@ class Graph(Dag[Node], Sequence[Node]):
             if c.where is not None and is_there(self.locations[c.where])
         }
         results = {node for call, node in self.outputs.items() if call in calling}
-        return [node for node in self.nodes if node in results or is_there(node.location)]
+        return Nodes(node for node in self.nodes if node in results or is_there(node.location))
 
     def path(self, start: Node | str, end: Node | str) -> list[Node]:
         """The shortest way from `start` to `end` along which a gradient can flow back, or `[]`."""
@@ -168,7 +190,7 @@ class Graph(Dag[Node], Sequence[Node]):
             raise ValueError("path() takes names, or nodes of this very graph")
         behind = (node for node in self.ancestors([last], lambda node: node.live) if node.live)
         nearness = {node: rank for rank, node in enumerate(behind)}
-        way = [first] if first in nearness else []
+        way = Nodes([first] if first in nearness else [])
         while way and way[-1] is not last:
             users = (user for user in self.users(way[-1]) if user in nearness)
             way.append(min(users, key=nearness.__getitem__))
@@ -211,6 +233,8 @@ class Graph(Dag[Node], Sequence[Node]):
         if self.variable:
             named |= {f"{self.variable}.{name}".rstrip("."): node for name, node in named.items()}
         for node in self.nodes:
-            named |= dict.fromkeys(node.variable.split(", ") if node.variable else (), node)
+            # Older reports give all the names of an unpacked tuple to each of its results.
+            own = node.variable.split(", ") if node.variable else []
+            named |= dict.fromkeys([*own, *node.aliases], node)
         named.pop("", None)
         return named

@@ -56,7 +56,7 @@ def compare(run):
 def test_a_harmless_difference(compare, old, new):
     diagnosis, _ = compare(old, new)
     diagnosis.assert_clean()
-    assert "the runs agree in 4 steps, to within" in str(diagnosis)
+    assert "the runs agree in 4 steps: all " in str(diagnosis)
 
 
 def test_micro_batches_against_one_batch(compare):
@@ -76,7 +76,7 @@ def test_micro_batches_against_one_batch(compare):
         ("(y))\n            return x + y", "(y))\n            return y", "through `add`"),
         ("return x + y", "return x.detach() + y", "backward pass"),
         ("torch.randn(6, 5, 8)", "torch.randn(6, 5, 8) * (1 + (step == 2))", "the data"),
-        ("momentum=0.9", "momentum=0.5", "momentum is 0.5, against 0.9"),
+        ("momentum=0.9", "momentum=0.5", "momentum=0.5, and 0.9"),
         ("pass", "torch.rand(1)", "random draws"),
         ("pass", "list(torch.utils.data.DataLoader(range(2)))", "random draws"),
     ],

@@ -1,24 +1,20 @@
-"""Reducing a whole tensor to its `Stats` and its sketch, in chunks so that little is copied."""
+"""Reducing a whole tensor to its `Stats` and its sketch, in pieces so that little is copied."""
 
 from __future__ import annotations
 
-import functools
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from graphscope._facts.stats import Stats, joined
-from graphscope._record.intercept import compat, norms
+from graphscope._facts.stats import Shard, Stats, joined
+from graphscope._record.intercept import compat, norms, shards, sketches
 from graphscope._record.intercept.norms import DeferredScalar
 
-SKETCH = 16  # sums. A tensor with no more elements is its own sketch.
-_COLUMNS, _ROWS = 1021, 1024  # a prime, so that no axis of a tensor lines up with them
-_CHUNK = _COLUMNS * _ROWS
+_PIECE = 2**20  # elements
 _MOMENTS = 8  # numbers that `_moments` gives
 
 
@@ -26,46 +22,102 @@ class PendingStats(NamedTuple):
     """A tensor's numbers, which may still be on their device."""
 
     size: int
-    counts: list[int]  # of each chunk's elements. Together they are fewer if it is sparse.
+    counts: list[int]  # of each piece's elements. Together they are fewer if it is sparse.
     numbers: list[DeferredScalar]
+    shard: Shard | None = None
 
     def stats(self, numbers: Sequence[Any]) -> Stats:
         """`numbers` are its own, once they have come."""
         chunks = (numbers[_MOMENTS * n : _MOMENTS * (n + 1)] for n in range(len(self.counts)))
         parts = list(map(_chunk_stats, self.counts, chunks))
-        if implied := self.size - sum(self.counts):
+        if (implied := self.size - sum(self.counts)) or not parts:
             parts.append(Stats(0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, implied))
         whole = parts[0] if len(parts) == 1 else joined(parts)
         sketch = numbers[_MOMENTS * len(self.counts) :]
-        return replace(whole, sketch=tuple(sketch)) if sketch else whole
+        return replace(whole, sketch=tuple(sketch), shard=self.shard) if sketch else whole
 
 
-def summarise(tensor: Tensor, *, sketched: bool) -> PendingStats | None:
-    """None for a tensor with no elements, or whose elements cannot be read."""
+def summarise(
+    tensor: Tensor, *, sketched: bool, weighted_by: Tensor | None = None
+) -> PendingStats | None:
+    """None for a tensor with no elements, or whose elements cannot be read.
+
+    With `weighted_by`, which is dense and of the same shape, each element is first multiplied by
+    the magnitude of the element at its position there.
+    """
     values = norms.values_of(tensor)
     if values is None or values.is_quantized or not tensor.numel():
         return None
+    try:
+        with compat.no_dispatch(), compat.no_autocast():
+            return _summarise(tensor, values, norms.values_of(weighted_by), sketched=sketched)
+    except RuntimeError as error:  # a dtype with no cast to float32, or no memory for a piece
+        if compat.is_device_lost(error):
+            raise
+        return None
+
+
+def _summarise(
+    tensor: Tensor, values: Tensor, weights: Tensor | None, *, sketched: bool
+) -> PendingStats:
+    part = shards.part_of(tensor, values) if sketched else None
+    sketch = sketches.Sketch(part.size if part else values.numel(), values) if sketched else None
+    if not (sketched or values.is_contiguous()):  # any order will do, and this needs fewer copies
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    counts: list[int] = []
+    numbers: list[DeferredScalar] = []
+    factors, start = None if weights is None else pieces(weights), 0
+    for each in pieces(values) if values.numel() else ():
+        piece = each * next(factors).abs() if factors else each
+        real = piece.abs() if piece.is_complex() else piece
+        moments = _plain_moments(real) if real.is_cpu else None
+        if moments is None:
+            moments, piece = _moments(real), piece.nan_to_num(0.0, 0.0, 0.0)
+        counts.append(len(piece))
+        numbers += moments
+        if sketch:
+            sketch.add(piece, part.positions(start, len(piece)) if part else start)
+        start += len(piece)
+    if sketch:
+        sums = sketch.sums() * part.factor if part and part.factor != 1 else sketch.sums()
+        numbers += sums.tolist() if sums.is_cpu else sums.clone().unbind()
+    size = tensor.numel() if tensor.layout is not torch.strided else values.numel()
+    return PendingStats(size, counts, numbers, part.shard if part else None)
+
+
+def of_parts(tensor: Tensor, *, with_rows: bool) -> dict[str, Tensor]:
+    """The `samples` and the `rows` of a tensor's `Stats`, as far as it has them."""
+    values = norms.values_of(tensor) if tensor.is_floating_point() else None
+    if values is None or not (shards.is_whole(tensor) and sketches.has_sums_for(values.shape)):
+        return {}
+    count, width = len(values), values.size(-1)
     with compat.no_dispatch(), compat.no_autocast():
-        if values.is_complex():
-            values = values.abs()
-        elif not (sketched or values.is_contiguous()):  # any order will do, and this needs no copy
-            values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
-        flat, counts, numbers, sketch = values.reshape(-1), [], [], None
-        for number, start in enumerate(range(0, len(flat), _CHUNK)):
-            chunk = flat if len(flat) <= _CHUNK else flat[start : start + _CHUNK]
-            chunk = chunk if chunk.dtype is torch.float64 else chunk.float()
-            moments = _plain_moments(chunk) if chunk.is_cpu else None
-            if moments is None:
-                moments, chunk = _moments(chunk), chunk.nan_to_num(0.0, 0.0, 0.0)
-            counts.append(len(chunk))
-            numbers += moments
-            if sketched:
-                part = chunk if len(flat) <= SKETCH else _sketch(chunk, number)
-                sketch = part if sketch is None else sketch + part
-        if sketch is not None:
-            numbers += sketch.tolist() if sketch.is_cpu else sketch.clone().unbind()
-    size = tensor.numel() if tensor.layout is not torch.strided else len(flat)
-    return PendingStats(size, counts, numbers)
+        finite = (piece.nan_to_num(0.0, 0.0, 0.0) for piece in pieces(values))
+        sums = [sketches.of_rows(piece, width) for piece in finite]
+        rows = sums[0] if len(sums) == 1 else torch.cat(sums)
+        parts = {"samples": sketches.of_samples(rows, count, values.numel() // count)}
+        if with_rows and count < len(rows) <= sketches.MAX_ROWS and width > 1:
+            parts["rows"] = sketches.trimmed(rows, width)
+        elif with_rows and count == len(rows) and values.dim() > 2:
+            parts["rows"] = parts["samples"]
+    return parts
+
+
+def pieces(values: Tensor) -> Iterator[Tensor]:
+    """The elements in order, as flat tensors in at least single precision.
+
+    Only one piece at a time is copied, even of a transposed or an expanded tensor.
+    """
+    if values.numel() <= _PIECE:
+        flat = values.reshape(-1)
+        if flat.is_complex():
+            yield flat.resolve_conj().to(torch.promote_types(flat.dtype, torch.complex64))
+        else:
+            yield (flat if flat.dtype is torch.float64 else flat.float()).contiguous()
+        return
+    count = _PIECE // (values.numel() // len(values))
+    for start in range(0, len(values), count or 1):
+        yield from pieces(values[start : start + count] if count else values[start])
 
 
 def stats_now(tensor: Tensor) -> Stats | None:
@@ -119,29 +171,3 @@ def _chunk_stats(size: int, moments: Sequence[float]) -> Stats:
     mean, deviation = mean * scale, deviation * scale
     std, norm = deviation / math.sqrt(max(finite - 1, 1)), math.hypot(deviation, mean * finite**0.5)
     return Stats(low, high, mean, std, norm, 1 - nonzero / size, 1 - finite / size, size)
-
-
-def _sketch(chunk: Tensor, number: int) -> Tensor:
-    """An element's weight is its row's times its column's, so one pass over them is enough."""
-    by_row, by_column = _weights(chunk.device, chunk.dtype)
-    rows, rest = divmod(len(chunk), _COLUMNS)
-    by_row = by_row[number % _ROWS :]
-    if not rows:
-        return by_column[:, :rest].mv(chunk * by_row[0] if number else chunk)
-    columns = chunk[: rows * _COLUMNS].view(rows, _COLUMNS).t().mv(by_row[:rows])
-    columns[:rest] += by_row[rows] * chunk[rows * _COLUMNS :]
-    return by_column.mv(columns)
-
-
-@functools.cache
-def _weights(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Python's generator gives the same on every machine, and torch's own is left where it is."""
-    draw = random.Random(0).random
-
-    def table(count: int) -> Tensor:
-        # Of unequal sizes, or two elements could trade places unnoticed.
-        numbers = [math.copysign(0.46 + draw(), draw() - 0.5) for _ in range(count)]
-        return torch.tensor(numbers, dtype=dtype, device="cpu").to(device)
-
-    with torch.inference_mode(False):
-        return table(2 * _ROWS), table(SKETCH * _COLUMNS).view(SKETCH, -1) / math.sqrt(SKETCH)

@@ -16,6 +16,7 @@ from graphscope._facts.graph import OpGraph, Saved
 from graphscope._facts.models import BufferFacts
 from graphscope._facts.places import Place, Site
 from graphscope._facts.stats import Measured
+from graphscope._report.builders.variables import Holders, copies, holders
 from graphscope._report.claims import Claim, locate
 from graphscope._report.finding import Severity
 from graphscope._report.graph import Call, Graph, Mark, Node, Role
@@ -95,7 +96,9 @@ def publish_graph(
     sketches: bool = False,
 ) -> Graph:
     """With `sketches` it is for `diff`, which needs every pass of a step that has no update."""
-    return _Builder(analysis, step, marks, exits, sketches).build()
+    graph = _Builder(analysis, step, marks, exits, sketches).build()
+    graph.copies.update(copies(step))
+    return graph
 
 
 class _Builder:
@@ -116,13 +119,13 @@ class _Builder:
         self._modules: dict[str, str] = {}
         self._calls: dict[ModuleCall, int] = {}
         self._published_calls: list[Call] = []
-        self._variable_at = functools.cache(lookup.result_name)
         # With no update, each backward is a step. Any other step shows all its passes.
         self._roots = (
             step.roots if analysis.facts.clock.updates or sketches else _last_of_each(step.roots)
         )
         self._losses = set(step.losses or step.roots).intersection(self._roots)
         self._ops = self._shown()
+        self._holders = holders(step, self._ops)
         self._present = {op.id for op in self._ops}
         self._present |= {result.id for op in self._ops for result in op.results}
 
@@ -157,6 +160,8 @@ class _Builder:
             op.id for op in upstream if op.leaf is None and not op.is_data and op.id > start
         )
         first = min(computed, default=first_live)
+        if self._sketches:  # an evaluation between two steps has results too
+            first = min([first, *(op.id for op in ops if _is_forward(op))])
         shown = set(
             step.ancestors(
                 [*upstream, *(op for op in ops if op.id >= first and not op.is_data)], has_inputs
@@ -183,6 +188,7 @@ class _Builder:
         for each in module.lineage() if module else ():
             self._modules[self._names.path(each)] = each.class_name
         parents = dict.fromkeys(op.operands or op.parents) if _has_inputs(analysis, op) else {}
+        own = self._holders.get(op.id, Holders())
         node = Node(
             op.id,
             role,
@@ -191,7 +197,7 @@ class _Builder:
             None if op.shape is None else tuple(op.shape),
             self._names.path(module),
             self._where(site),
-            self._variable(op) if name == op.name else None,
+            own.variable or self._data_variable(op) if name == op.name else None,
             live=live,
             cut=cut_name(cut) if cut and cut.kind.cuts else None,
             is_loss=op in self._losses,
@@ -202,31 +208,36 @@ class _Builder:
             caller=self._where(Site(site.caller)) if site and site.caller else None,
             backward=self._where(self._backwards.get(op.grad_fn)),
             call=self._call(call),
-            **self._values(op.id),
+            aliases=own.aliases,
+            **self._values(op, op.id),
         )
         if not op.results:
             yield node
-        variables = node.variable.split(", ") if node.variable else []
         for position, result in enumerate(op.results):
+            own = self._holders.get(result.id, Holders())
             yield replace(
                 node,
                 id=result.id,
                 shape=tuple(result.shape),
                 dtype=result.dtype,
-                variable=variables[position]
-                if len(variables) == len(op.results)
-                else node.variable,
+                variable=own.variable,
+                aliases=own.aliases,
                 saved=() if position else node.saved,
                 marks=() if position else node.marks,
-                **self._values(result.id),
+                **self._values(op, result.id),
             )
 
-    def _values(self, number: int) -> dict[str, Any]:
+    def _values(self, op: Op, number: int) -> dict[str, Any]:
         measured = self._step.values.get(number) or Measured()
         parts: dict[str, Any] = {"value": measured.value, "grad": measured.grad}
         if self._sketches:
-            return parts | {"checkpoint": self._where(measured.checkpoint)}
-        return {name: stats and replace(stats, sketch=()) for name, stats in parts.items()}
+            call = self._step.values.get(op.id) or measured
+            return parts | {
+                "checkpoint": self._where(call.checkpoint),
+                "settings": call.settings,
+                "uses_tf32": call.uses_tf32,
+            }
+        return {name: stats and stats.without_sketches() for name, stats in parts.items()}
 
     @functools.cached_property
     def _backwards(self) -> dict[str | None, Site]:
@@ -257,17 +268,13 @@ class _Builder:
             self._published_calls.append(Call(path, parent, self._where(call.site)))
         return None if call is None else self._calls[call]
 
-    def _variable(self, op: Op) -> str | None:
-        """Of the operations that one call of torch's ran, only the last made what it returned."""
+    def _data_variable(self, op: Op) -> str | None:
+        """The name of a batch that no assignment made, such as the target of a `for`."""
         users = self._step.users(op)
-        if op.leaf is not None or any(_is_same_expression(op, user) for user in users):
+        if not (op.is_data and users) or (op.site and op.site == users[0].site):
             return None
-        written = self._variable_at(op.site.place) if op.site else None
-        if op.is_data and not written and users:
-            return self._data_variables.get(
-                (_likeness(op), users[0].site, users[0].parents.index(op.id))
-            )
-        return written
+        use = _likeness(op), users[0].site, users[0].parents.index(op.id)
+        return self._data_variables.get(use)
 
     @functools.cached_property
     def _data_variables(self) -> dict[object, str]:
@@ -303,6 +310,11 @@ class _Builder:
         return _likeness(op), op.grad_fn, op.shape, op.dtype, *operands
 
 
+def _is_forward(op: Op) -> bool:
+    """Whether it applies weights to data, and does not write the data into them."""
+    return op.sees_data and not op.is_data and not op.name.endswith("_")
+
+
 def _last_of_each(roots: list[Op]) -> list[Op]:
     return sorted({root.site: root for root in roots}.values(), key=lambda root: root.id)
 
@@ -312,10 +324,3 @@ def _has_inputs(analysis: Analysis, op: Op) -> bool:
     if op.leaf is None:
         return op.id not in analysis.section(BufferFacts).owners
     return analysis.facts.leaves.all[op.leaf].rewraps
-
-
-def _is_same_expression(earlier: Op, later: Op) -> bool:
-    if earlier.site is None or later.site is None:
-        return False
-    is_loop = earlier.site == later.site and earlier.module is later.module
-    return earlier.site.place == later.site.place and not is_loop
