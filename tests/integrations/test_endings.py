@@ -266,6 +266,19 @@ def test_sigterm_gives_a_report_while_the_recorder_waits_for_the_device(script, 
     assert "The device did not answer" in done.stdout
 
 
+def test_the_progress_line_has_no_escape_codes(script):
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "graphscope", "run", script(BROKEN, "input()")]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=terminal) as process:
+        os.close(terminal)  # so that reading fails if the command has ended
+        shown = b""
+        while b"1 step traced" not in shown:
+            shown += os.read(screen, 4096)
+        process.communicate(b"\n", timeout=120)
+    os.close(screen)
+    assert b"\x1b" not in shown
+
+
 def test_a_program_that_ends_before_the_limit_saves_as_usual(script, cli, tmp_path):
     saves = "import atexit, pathlib; atexit.register(pathlib.Path('model.pt').write_text, 'new')"
     cli("run", "--steps", 3, script(BROKEN, saves))
