@@ -67,6 +67,7 @@ from collections.abc import Iterator
 from graphscope._analysis.analysis import Analysis
 from graphscope._checks._piles import Leak, by_line, piles
 from graphscope._facts.memory import Course, Use
+from graphscope._facts.places import is_installed
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 
@@ -81,12 +82,20 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if _is_inner(leak) and leak.pile.use is None:
             severity, message = Severity.WARNING, f"{message}, an inner activation"
             fix = "store it only when something will use it, and remove it once it has been used"
+        elif _is_a_librarys_variable(leak):
+            continue
         else:
             severity = Severity.NOTE
             fix = "nothing, if they are all needed; otherwise keep a summary, or only the latest"
         yield Claim(
             KIND, severity, message, site=leak.site, label=leak.label, fix=fix, spans=leak.spans
         )
+
+
+def _is_a_librarys_variable(leak: Leak) -> bool:
+    """Such as the scores that `generate` collects, in order to return them."""
+    scope = leak.pile.holder.scope if leak.pile.holder else None
+    return scope is not None and scope.function != "<module>" and is_installed(scope.file)
 
 
 def _is_inner(leak: Leak) -> bool:

@@ -32,7 +32,7 @@ def peak(report: Report, *, fold: bool = True) -> Sheet:
     if rest := lines[len(shown) :]:
         size = size_text(sum(map(_size, rest)))
         remarks.insert(0, f"and {counted(len(rest), 'more row')}, with {size}")
-    headings = ("category", "size", "share", "largest tensor", "made by")
+    headings = ("category", "size", "share", "tensors, and the line that made them")
     return Sheet(headings, [_cells(rows, total) for rows in shown], tuple(remarks))
 
 
@@ -51,19 +51,18 @@ def _size(rows: list[PeakRow]) -> int:
 def _cells(rows: list[PeakRow], total: int) -> list[Cell]:
     size, count = _size(rows), sum(row.tensors for row in rows)
     largest = max(rows, key=lambda row: row.bytes / (row.tensors or 1))
-    shape = shape_text(largest.shape) + (f", 1 of {count:,}" if count > 1 else "")
+    what = shape_text(largest.shape) + (f" and {count - 1:,} more" if count > 1 else "")
     if len(rows) > 1 and largest.category in _OF_PARAMETERS:
-        origin = Cell()
-    elif largest.location:
-        origin = Cell(str(largest.location), code=wording.snippet(largest.location, _CODE))
+        origin = Cell(what)
+    elif place := largest.location:
+        origin = Cell(f"{what}, {place}", code=wording.snippet(place, _CODE))
     else:
-        origin = Cell(f"not seen; held by {largest.holder}" if largest.holder else "not seen")
+        origin = Cell(f"{what}, held by {largest.holder}" if largest.holder else what)
     share = size / (total or 1)
     return [
         Cell(largest.category),
         Cell(size_text(size), size),
         Cell(wording.share(share), share),
-        Cell(shape, count),
         origin,
     ]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from graphscope._facts.memory import Holder
 from graphscope._facts.places import Place, is_installed
-from graphscope._source import files
-from graphscope._source.files import Positioned, Source
+from graphscope._source import bindings, files
+from graphscope._source.files import Function, Positioned, Source
 
 _FILLS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
 _SETS_BY_NAME = {"setattr", "register_buffer"}
@@ -39,7 +39,8 @@ def likeliest(holder: Holder, trail: Sequence[Place], *, with_graph: bool) -> li
         # Parsing is slow, and few files mention the name at all.
         mentions = any(holder.identifier in line for line in linecache.getlines(file))
         source = files.read(file) if mentions else None
-        for store in _stores(source) if source else ():
+        stores = list(_stores(source)) if source else []
+        for store in [*stores, *(call for each in stores for call in _calls_of(each))]:
             if _is_into(store, holder) and _may_hold_a_result(store.value, with_graph):
                 place = store.source.place(store.node)
                 ranked[place] = _rank(store, place, holder, trail)
@@ -65,6 +66,17 @@ def _stores(source: Source) -> Iterator[_Store]:
                 files.called_name(node) in _SETS_BY_NAME
             ):
                 yield _Store(source, node, ast.Attribute(ast.Name("self"), name), value, False)
+
+
+def _calls_of(store: _Store) -> Iterator[_Store]:
+    """A function that fills one of its arguments stores into whatever each call passes for it."""
+    source, function = store.source, store.source.scope(store.node)
+    if store.fills and isinstance(store.target, ast.Name) and isinstance(function, Function):
+        parameter = bindings.Parameter(source, function, store.target.id)
+        for call in bindings.of(source).calls.get(function.name, ()):
+            for argument in parameter.arguments(call):
+                if isinstance(call.node, ast.Call) and isinstance(argument.node, ast.expr):
+                    yield store._replace(node=call.node, target=argument.node)
 
 
 def _paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:

@@ -62,6 +62,10 @@ def growth(result):
         ("table.setdefault('loss', []).append(loss)", "table['loss']"),
         ("log.outputs.append({'loss': loss, 'step': step})", "log.outputs"),
         ("log.outputs.append(types.SimpleNamespace(loss=loss))", "log.outputs"),
+        (
+            "vars(model[0].bias).setdefault('past', []); model[0].bias.past.append(loss)",
+            "model[0].bias.past",
+        ),
         ("model[1].mean = 0.9 * getattr(model[1], 'mean', 0) + logits.mean()", "model[1].mean"),
     ],
 )
@@ -84,6 +88,32 @@ def test_the_line_that_stores_a_graph_and_its_holder_are_named(run, keep, holder
 )
 def test_what_does_not_pile_up(run, keep):
     assert not growth(run(MODEL, train(keep, steps=12)))
+
+
+def test_a_helper_that_fills_its_argument_is_blamed_at_its_call(run):
+    helper = "def record(history, value):\n    history.append(value)"
+    run(MODEL, helper, train("record(kept, loss)  # <-")).assert_blames("graph-leak")
+
+
+def test_a_cache_that_is_keyed_by_tensors(run):
+    (finding,) = run(
+        MODEL, "number = functools.cache(torch.Tensor.item)", train("number(loss)")
+    ).alarms
+    assert "because `number` keeps `loss`" in finding.message
+
+
+def test_an_evaluation_between_the_steps_does_not_take_over_their_leak(run):
+    validate = evaluate("with torch.no_grad(): log.outputs.append(model(torch.randn(8, 4)))")
+    between = "if step % 4 == 3:\n" + indented([validate, "log.outputs.clear()"])
+    finding = run(MODEL, train("kept.append(loss)  # <-", between, steps=16)).assert_blames(
+        "graph-leak"
+    )
+    assert "grows by 4 B and 7 graph nodes in each step" in finding.message
+
+
+def test_an_evaluation_of_a_model_that_has_no_modules(run):
+    loop = evaluate("total += (model[0].weight @ torch.randn(4)).square().sum()  # <-")
+    assert "forward pass" in run(MODEL, train(), loop).assert_blames("graph-leak").message
 
 
 def test_a_running_statistic_beside_the_loss(run):

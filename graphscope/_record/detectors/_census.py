@@ -107,7 +107,9 @@ class Census:
         containers: dict[Reference, tuple[set[Reference], list[Share]]] = {}
         for reference in sorted(found.tensors, key=self._precedence):
             share, path = self._share_of(reference.value), list(reference.path())
-            if not (share.size or share.nodes) or any(_is_bounded(each.value) for each in path):
+            is_parameter = issubclass(type(reference.value), nn.Parameter)
+            is_bounded = is_parameter or any(_is_bounded(each.value) for each in path)
+            if is_bounded or not (share.size or share.nodes):
                 continue
             if share.turns >= LEVELS - 1:
                 growing = replace(share, size=share.saved)  # the tensor itself stays as it is
@@ -188,9 +190,8 @@ class Census:
 
 
 def _is_bounded(value: object) -> bool:
-    """A window, a parameter and the state of one of torch's optimizers have a limit by design."""
+    """A window and the state of one of torch's optimizers have a limit by design."""
     kind = type(value)
     if issubclass(kind, deque):
         return deque.maxlen.__get__(value) is not None
-    is_torchs = issubclass(kind, torch.optim.Optimizer) and kind.__module__.startswith("torch.")
-    return is_torchs or issubclass(kind, nn.Parameter)
+    return issubclass(kind, torch.optim.Optimizer) and kind.__module__.startswith("torch.")

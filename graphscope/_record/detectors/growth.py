@@ -72,6 +72,11 @@ class _Followed:
     leaves: LeafSet
     found: int  # the time
 
+    def is_succeeded_in(self, loop: Loop) -> bool:
+        """Whether the same holder goes on growing in another loop, such as a second model's."""
+        is_other = loop.turn is self.loop.turn and loop.key != self.loop.key
+        return is_other and self.pile.course is Course.GROWING
+
 
 class Growing(Detector):
     """Reads the gauges in each step, and in each forward pass that no backward follows."""
@@ -123,19 +128,31 @@ class Growing(Detector):
 
     @on(events.ForwardBegan)
     def called(self, event: events.ForwardBegan) -> None:
-        """Of the calls that repeat, one stands for the loop until another repeats without it."""
-        key, calls = (event.call.site, event.call.module), self._calls
-        last, loop = calls.get(key), self._loops.get(Turn.FORWARD)
-        if len(calls) >= _MAX_CALLS:
-            calls.clear()
-        is_turn = last is not None and (last == self._turns or bool(loop and loop.key == key))
+        key = event.call.site, event.call.module
         # An input with a graph continues a forward pass, as the state of a recurrent cell does.
-        continues = is_turn and any(t.requires_grad for t in tensors.gather(event.inputs))
-        is_trained = key in self._differentiated and torch.is_grad_enabled()
-        if is_turn and not (continues or is_trained or compat.is_inside_backward()):
-            self._in_eval = not event.module.training
+        if key not in self._calls or not any(t.requires_grad for t in tensors.gather(event.inputs)):
+            self._pass_begins(key, in_eval=not event.module.training)
+
+    @on(events.OpInspected)
+    def inspected(self, event: events.OpInspected) -> None:
+        """In a model that has no modules, a pass begins where a weight first meets the data."""
+        op = event.op
+        if op.call is None and op.oldest_op_id == op.id and op.sees_data:
+            self._pass_begins(op.site, in_eval=False)
+            if op.site not in self._differentiated:
+                self.inspect_next_turn(event.invocation.call)
+
+    def _pass_begins(self, key: object, *, in_eval: bool) -> None:
+        """Of the calls that repeat, one stands for the loop until another repeats without it."""
+        last, loop = self._calls.get(key), self._loops.get(Turn.FORWARD)
+        if len(self._calls) >= _MAX_CALLS:
+            self._calls.clear()
+        is_turn = last is not None and (last == self._turns or bool(loop and loop.key == key))
+        is_trained = is_turn and key in self._differentiated and torch.is_grad_enabled()
+        if is_turn and not (is_trained or compat.is_inside_backward()):
+            self._in_eval = in_eval
             self._turn(Turn.FORWARD, key)
-        calls[key] = self._turns
+        self._calls[key] = self._turns
 
     def _turn(self, turn: Turn, key: object) -> None:
         loop = self._loops.get(turn)
@@ -235,9 +252,7 @@ class Growing(Detector):
         self, key: Key, now: Stock, before: Stock, loop: Loop, turns: int, frames: list[FrameType]
     ) -> None:
         known = self._piles.get(key)
-        if known and (known.pile.course is not Course.GROWING or known.loop.key == loop.key):
-            return
-        if len(self._piles) >= MAX_PILES:
+        if len(self._piles) >= MAX_PILES or (known and not known.is_succeeded_in(loop)):
             return
         # The largest of the newest: in a dict with the loss and the logits, the logits matter.
         kept = max(reversed(now.shares), key=lambda each: (each.nodes > 0, each.size)).op
@@ -327,18 +342,24 @@ class Growing(Detector):
         """Graphs that a backward goes through were needed, as those of an episode are."""
         self._calls.clear()
         this = event.backward
-        passes = self._loops.get(Turn.FORWARD)
-        if passes and this.root.oldest_op_id < passes.latest:
-            self._differentiated.add(self._loops.pop(Turn.FORWARD).key)
-        if self._search and self._search.loop is passes:
-            self._search = None
-            self._patience[Turn.FORWARD].searched(in_vain=True)
-            if Turn.FORWARD in self._loops:
-                self._conclude(self._loops[Turn.FORWARD], list(stack(sys._getframe(1))))
+        if passes := self._loops.get(Turn.FORWARD):
+            self._end_passes(passes, are_used=this.root.oldest_op_id < passes.latest)
         for each in self._piles.values():
             reaches = each.leaves & this.root.leaves and this.root.oldest_op_id <= min(each.members)
             if reaches and (this.frees or each.pile.turn is Turn.FORWARD):
                 each.pile.use = Use.DIFFERENTIATED
+
+    def _end_passes(self, passes: Loop, *, are_used: bool) -> None:
+        """What the steps between two evaluations add is not to be counted as an evaluation's."""
+        if self._search and self._search.loop is passes:
+            self._search = None
+            self._patience[Turn.FORWARD].searched(in_vain=True)
+            if not are_used:
+                self._conclude(passes, list(stack(sys._getframe(1))))
+        if are_used:
+            self._differentiated.add(self._loops.pop(Turn.FORWARD).key)
+        passes.marks.clear()
+        self._taken.pop(Turn.FORWARD, None)
 
 
 def _risen(stocks: dict[Key, Stock], before: _Taken | None) -> Iterator[tuple[Key, Stock, Stock]]:

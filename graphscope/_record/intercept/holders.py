@@ -118,7 +118,9 @@ def search(frames: Iterable[FrameType], files_calling_torch: Set[str]) -> Search
         # Not isinstance: it would run the `__class__` of a proxy.
         if issubclass(type(value), Tensor):
             found.tensors.append(reference)
-        elif id(value) not in seen:
+            if not object.__getattribute__(value, "__dict__"):
+                continue
+        if id(value) not in seen:
             seen[id(value)] = value
             if program.owns(value):
                 reference.length = length_of(value)
@@ -216,7 +218,10 @@ def _steps(value: Any) -> list[tuple[str, Any]]:
     elif issubclass(kind, nn.Module):
         pairs = _members(value)
     else:
-        pairs = _attributes(value) or [(f"<{n}>", v) for n, v in enumerate(gc.get_referents(value))]
+        pairs = _attributes(value)
+        # A generator, a partial or the wrapper of `functools.cache` has parts with no name.
+        if not pairs or str(kind.__module__) in sys.stdlib_module_names:
+            pairs += [(f"<{n}>", part) for n, part in enumerate(gc.get_referents(value))]
     return [pair for pair in pairs if type(pair[1]) not in _HOLD_NOTHING]
 
 
@@ -239,11 +244,13 @@ def _items(container: Any) -> list[tuple[str, Any]]:
     numbered = enumerate(list(itertools.islice(values, first, None)), first)
     if base is not dict:
         return [(f"[{n}]", item) for n, item in numbered if type(item) not in _HOLD_NOTHING]
-    return [
-        (f"[{key!r}]" if type(key) in (int, str) else f"[<key {n}>]", item)
-        for n, (key, item) in numbered
-        if type(item) not in _HOLD_NOTHING
-    ]
+    pairs = []
+    for n, (key, item) in numbered:
+        if type(key) in (int, str):
+            pairs.append((f"[{key!r}]", item))
+        else:  # a key may be a tensor too, as in a cache of a function's results
+            pairs += [(f"[<key {n}>]", item), (f"<key {n}>", key)]
+    return pairs
 
 
 def _attributes(value: object) -> list[tuple[str, Any]]:
@@ -330,9 +337,15 @@ def address_of(reference: Reference) -> Address:
     for each in reference.path():
         steps.append(each.step)
         owner = each.parent.value if each.parent else None
-        if owner is not None and not _base(owner) and type(owner).__weakrefoffset__:
+        if owner is not None and _can_own(owner):
             return Address(_Owner(id(owner), weakref.ref(owner)), tuple(reversed(steps)))
     return Address(each.scope, tuple(reversed(steps)))
+
+
+def _can_own(value: object) -> bool:
+    """A container may be replaced, and a weak reference to a tensor would break `swap_tensors`."""
+    kind = type(value)
+    return bool(kind.__weakrefoffset__) and not issubclass(kind, (*_CONTAINERS, Tensor))
 
 
 def _names_in(scope: Scope, frames: Iterable[FrameType]) -> dict[str, Any] | None:
