@@ -67,6 +67,8 @@ class Recompute:
         """Return the operation of the forward pass that this one repeats, if there is one."""
         waiting = self._waiting.get((name, site.place))
         if not waiting:
+            for now in (each for each in operands if each.source in self._made):
+                self._read_left_over(name, site, now)
             if not site.torch_frame and any(each.requires_grad for each in operands):
                 self._differs(Difference(Departure.ADDED, name, site))
             return None
@@ -74,10 +76,10 @@ class Recompute:
         op, before = self._recorded[self._position]
         self._free_ids = [op.id + n for n in range(_SPARE_IDS, 0, -1)]
         for was, now in zip(before, operands, strict=False):
-            if self._first is None and (how := self._compare(was, now)):
-                left = now.source if how is Departure.LEFT_OVER else None
-                holder = self._holder_of(left) if left else None
-                self._differs(Difference(how, name, site, was, now, holder))
+            if now.source in self._made and now.source is not was.source:
+                self._read_left_over(name, site, now)
+            elif self._is_other(was, now):
+                self._differs(Difference(Departure.OPERAND, name, site, was, now))
         if result and op.dtype and not op.results and result[:2] != (op.shape, op.dtype):
             was = TensorInfo(op.shape or (), op.dtype, result.requires_grad)
             self._differs(Difference(Departure.RESULT, name, site, was, result))
@@ -92,13 +94,17 @@ class Recompute:
     def free_id(self) -> int | None:
         return self._free_ids.pop() if self._free_ids else None
 
-    def _compare(self, was: TensorInfo, now: TensorInfo) -> Departure | None:
-        if now.source in self._made and now.source is not was.source:
-            return Departure.LEFT_OVER
-        is_other_leaf = was.source and now.source and was.source.leaf != now.source.leaf
+    def _read_left_over(self, name: str, site: Site, operand: TensorInfo) -> None:
+        if self._first is None and operand.source:
+            holder = self._holder_of(operand.source)
+            self._differs(Difference(Departure.LEFT_OVER, name, site, operand, operand, holder))
+
+    def _is_other(self, was: TensorInfo, now: TensorInfo) -> bool:
+        if was.source and now.source and was.source.leaf != now.source.leaf:
+            return True
         # With grad mode off, no value of a reentrant forward pass requires grad.
         compared = 2 if self.is_reentrant else 3
-        return Departure.OPERAND if is_other_leaf or was[:compared] != now[:compared] else None
+        return was[:compared] != now[:compared]
 
     def _differs(self, difference: Difference) -> None:
         self._first = self._first or (self._position, difference)
