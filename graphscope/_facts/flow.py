@@ -184,6 +184,7 @@ class Op:
     dtype: str = ""
     grad_fn: str | None = None
     sees_data: bool = False  # it depends on a batch, and not on weights and numbers alone
+    origin: object = None  # shared by the values that are alike as operands. `Repeats` sets it.
     cut: Cut | None = None  # set on the operation that leaves the graph
     gradless: bool = False  # ran with grad mode off
     leaf: int | None = None  # set on the stand-in for a leaf

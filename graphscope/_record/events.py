@@ -142,14 +142,6 @@ class OpInspected:
 
 
 @dataclass(slots=True)
-class Carried:
-    """An operation's graph reaches back to before the last update."""
-
-    op: Op
-    sources: list[Op | None]
-
-
-@dataclass(slots=True)
 class FunctionApplied:
     """The node of a custom Function, whose `backward` is not torch's, has been met."""
 

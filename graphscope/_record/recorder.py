@@ -32,6 +32,7 @@ from graphscope._record.observers.backwards import Backwards
 from graphscope._record.observers.meters import GradMeter
 from graphscope._record.observers.operations import Operations, observe_escape
 from graphscope._record.observers.optimizer_calls import observe_optimizer_call
+from graphscope._record.observers.repeats import Repeats
 from graphscope._record.observers.rows import RowMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.observers.updates import Updates
@@ -109,8 +110,10 @@ class Recorder:
         rows = RowMeter(state)
         self._updates = updates = Updates(state, self._backwards, meter, rows, mode, self._updated)
         self._attributes = attributes = Attributes(state, updates, meter)
+        operations = Operations(state, InPlaceWrites(state, updates))
+        mode.shortcuts = Repeats(state, operations)
         observers |= {
-            CallType.OPERATION: Operations(state, InPlaceWrites(state, updates)).observe,
+            CallType.OPERATION: operations.observe,
             CallType.ESCAPE: functools.partial(observe_escape, state),
             CallType.BACKWARD: self._observe_backward,
             CallType.GRAD_MODE: attributes.observe_grad_mode,

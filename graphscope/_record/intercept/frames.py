@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 import torch
 
 from graphscope._facts.places import Place, Site, is_installed
+from graphscope._record.intercept import compat
 from graphscope._source import forwarding
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -88,6 +89,7 @@ class _Code:
         self.owner = Owner.PLUMBING if handler else owner_of(code.co_filename)
         self.context = _context_of(code)
         self.only_forwards = self.owner in (_USER, _LIBRARY) and forwarding.only_forwards(code)
+        self.calls_module = code is compat.MODULE_CALL
         self.points: dict[int, Point] = {}
         self._by_place: dict[Place, Point] = {}
 
@@ -134,11 +136,15 @@ class CallSite:
     met: bool = False  # `FirstComputed` has been emitted for it
     recorded: bool = False
     inspected: int = NEVER  # the clock's phase when its result was last `OpInspected`
-    is_routine: bool = False  # it ran out of place and made a `grad_fn`, so takes the fast path
+    routine: Any = None  # its operator, once that has run out of place and made a `grad_fn`
+    recorded_calls: dict[object, Any] = field(default_factory=dict)  # by the operands' origins
+    counted: int = NEVER  # the clock's phase that `turns` is of
+    turns: int = 0
     shape: tuple[int, ...] = ()  # of its last result
     leaves: int = 0  # of that result
     operator: object = None  # that `has_wanted_nodes` was worked out for
     has_wanted_nodes: bool = False
+    is_wanted: bool = False  # a detector gets each of its results, or each of its nodes
     asked_by: frozenset[object] = frozenset()  # the detectors that want its next result
     followed_by: frozenset[object] = frozenset()  # those that want its first result in a repeat
     variants: set[int] = field(default_factory=set)  # a hash of each set of inputs that it has had
@@ -153,6 +159,7 @@ class Frames:
         self.files_calling_torch: set[str] = set()  # the files whose lines have called into torch
         self._codes: dict[int, _Code] = {}
         self._by_text: dict[object, _Code] = {}
+        self._key = f"graphscope.callers.{id(self)}"
         self._resumed: dict[FrameType, Callers] = {}
 
     def forget(self) -> None:
@@ -214,6 +221,13 @@ class Frames:
             elif resumed and frame in resumed:
                 _, library, user = resumed[frame]
                 return in_torch, in_library or library, user
+            elif code.calls_module and frame is not start:
+                outer_torch, library, user = self._callers_of_module(frame)
+                return (
+                    in_torch or (None if in_library else outer_torch),
+                    in_library or library,
+                    user,
+                )
             elif in_library is None:
                 if owner is _LIBRARY:
                     in_library = self.point(frame)
@@ -221,6 +235,13 @@ class Frames:
                     in_torch = self.point(frame)
             frame = frame.f_back
         return in_torch, in_library, self.point(frame) if frame else None
+
+    def _callers_of_module(self, frame: FrameType) -> Callers:
+        """These are the same for all that a module's call does, so its frame keeps them."""
+        variables = frame.f_locals
+        if (callers := variables.get(self._key)) is None:
+            callers = variables[self._key] = self.nearest_callers(frame)
+        return callers
 
     @contextlib.contextmanager
     def resuming(self, frame: FrameType, callers: Callers) -> Iterator[None]:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
@@ -19,6 +19,7 @@ from graphscope._record.intercept import compat
 from graphscope._record.intercept.compat import is_jit_tracing, no_torch_function, transform_level
 from graphscope._record.intercept.frames import (
     DISPATCHER,
+    CallSite,
     Frames,
     GradContext,
     is_debugging,
@@ -44,8 +45,24 @@ _PLAIN = GradContext.NONE
 _recording: list[Mode] = []  # several, if traces are nested
 
 
+class Shortcuts(Protocol):
+    """The ways past an observer. `Repeats` describes each of them."""
+
+    def is_routine(self, operator: Operator, call: CallSite, kwargs: dict[str, Any]) -> bool: ...
+
+    def observe(
+        self, call: CallSite, frame: FrameType, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None: ...
+
+    def is_left_out(
+        self, operator: Operator, call: CallSite, args: Any, kwargs: dict[str, Any]
+    ) -> bool: ...
+
+
 class Mode(TorchFunctionMode):
     """Hands each call to its observer, and calls torch as if from the line that asked."""
+
+    shortcuts: Shortcuts  # set together with the observers, which need the mode
 
     def __init__(
         self,
@@ -80,7 +97,7 @@ class Mode(TorchFunctionMode):
             self._leave_soon()
             return func(*args, **kwargs)
 
-        invoke = observation = None
+        invoke = observation = routine = None
         try:
             operator, observer = self._routes.get(func) or self._route(func)
             if observer is not None:
@@ -103,9 +120,13 @@ class Mode(TorchFunctionMode):
                     or (observer := self.fallback)
                 ):
                     call = point.own_call or self._frames.call(frame, point)
-                    observation = observer(Invocation(operator, call, frame, args, kwargs))
-                    with no_torch_function():
-                        next(observation)
+                    if self.shortcuts.is_routine(operator, call, kwargs):
+                        routine = call
+                    else:
+                        with no_torch_function():
+                            if not self.shortcuts.is_left_out(operator, call, args, kwargs):
+                                invocation = Invocation(operator, call, frame, args, kwargs)
+                                next(observation := observer(invocation))
         except Exception as error:
             observation = None
             self._guard.note("preparing to record an operation", error)
@@ -119,7 +140,10 @@ class Mode(TorchFunctionMode):
             raise
         finally:
             try:
-                if observation is not None:
+                if routine is not None:
+                    with no_torch_function():
+                        self.shortcuts.observe(routine, frame, args, kwargs, outcome)
+                elif observation is not None:
                     with no_torch_function():
                         observation.send(outcome)
             except StopIteration:

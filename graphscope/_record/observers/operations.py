@@ -1,4 +1,4 @@
-"""The observer of ordinary operations. This is the hot path."""
+"""The observer of ordinary operations."""
 
 from __future__ import annotations
 
@@ -50,8 +50,9 @@ class Operations:
         self._bus = state.bus
         self._computed = state.bus.names_wanted(events.Computed)
         self._first_called = state.bus.names_wanted(events.FirstCalled)
-        self._wants_all = state.bus.wants(events.OpRecorded)
+        self.records_all = state.bus.wants(events.OpRecorded)
         self._clock = state.clock
+        self._schedule = state.schedule
         self._log = state.log
         self._data = state.data
         self._requests = state.requests
@@ -66,41 +67,35 @@ class Operations:
         self._saves = state.saves
         self._writes = state.writes
 
-    def observe(self, invocation: Invocation) -> Observation:
-        call, options = invocation.call, invocation.kwargs
-        is_routine = (
-            call.is_routine
-            and call.operator is invocation.operator
-            and not (options and (options.get("inplace") or tensors.gather(options.values())))
-            and not (self._escapes.pending or self._flat_views.pending or self._cuts.samples)
-            and torch.is_grad_enabled()
-            and not compat.foreign_hooks()
-        )
-        return self._observe_again(invocation) if is_routine else self._observe_in_full(invocation)
-
-    def _observe_again(self, invocation: Invocation) -> Observation:
-        """A line that has run before, out of place, and did no more than make a `grad_fn`."""
-        flow, call, name = self._flow, invocation.call, invocation.operator.name
-        operands, sources, site = tensors.gather(invocation.args), [], call.site
-        for operand in operands:
-            sources.append(flow.source(operand, site))
-        result = yield
+    def observe_routine(
+        self, invocation: Invocation, operands: list[Tensor], sources: list[Op | None], result: Any
+    ) -> Op | None:
+        """Record a call that has returned, from a line that has run out of place before."""
         if type(result) is Raised:
-            self._bus.emit(events.Refused(site, result.error, sources))
-            return
-        is_new_value = type(result) is Tensor and compat.base_of(result) is None
-        node = result.grad_fn if is_new_value else None
-        if node is not None and flow.key not in node.metadata:
-            outputs = [result]
-            op: Op | None = self._on_graph(invocation, operands, sources, result, node)
-            if self._wants_all and op:
-                self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, [node]))
-        elif outputs := tensors.gather([result]):
-            op = self._record(_Finished(invocation, operands, sources, outputs))
-        if outputs and name in self._computed:
+            self._bus.emit(events.Refused(invocation.call.site, result.error, sources))
+            return None
+        if not (outputs := tensors.gather([result])):
+            return None
+        op = self._record(_Finished(invocation, operands, sources, outputs))
+        if (name := invocation.operator.name) in self._computed:
             self._bus.emit(events.Computed(invocation, op, operands, sources, outputs), name)
+        return op
 
-    def _observe_in_full(self, invocation: Invocation) -> Observation:
+    def announce_repeat(
+        self,
+        invocation: Invocation,
+        op: Op,
+        node: Any,
+        operands: list[Tensor],
+        sources: list[Op | None],
+        output: Tensor,
+    ) -> None:
+        self._announce(invocation, op, node, operands, sources, output)
+        self._flow.attach(node, op)
+        if op.name in self._computed:
+            self._bus.emit(events.Computed(invocation, op, operands, sources, [output]), op.name)
+
+    def observe(self, invocation: Invocation) -> Observation:
         operator, site = invocation.operator, invocation.call.site
         if invocation.call.context is not _PLAIN:
             self._in_context(invocation)
@@ -169,7 +164,7 @@ class Operations:
                 events.Computed(invocation, op, operands, sources, outputs), operator.name
             )
         if op and op.leaves and operator.is_plain and invocation.call.context is _PLAIN:
-            invocation.call.is_routine = not written
+            invocation.call.routine = None if written else operator
         if not invocation.call.met:
             invocation.call.met = True
             self._bus.emit(events.FirstComputed(invocation, op, operands, sources, outputs))
@@ -206,7 +201,7 @@ class Operations:
         graph_op = off_graph_op = None
         on_graph, off_graph, new_nodes = [], [], []
         for output in done.outputs:
-            node = self._new_node(output, operands, done.written) if output.requires_grad else None
+            node = self.new_node(output, operands, done.written) if output.requires_grad else None
             if node is not None:
                 if (known := self._flow.op_of(node)) and known is not graph_op:
                     continue  # an operand, handed back as it was
@@ -236,7 +231,7 @@ class Operations:
             if op and done.written:
                 numbered = zip(op.operands or op.parents, operands, strict=False)
                 op.overwrites = next((n for n, each in numbered if each is outputs[0]), None)
-            if op and self._wants_all:
+            if op and self.records_all:
                 made = new_nodes if op is graph_op else [None] * len(outputs)
                 self._bus.emit(events.OpRecorded(invocation, op, operands, outputs, made))
         op = graph_op or (None if off_graph_op is None or off_graph_op.is_data else off_graph_op)
@@ -244,7 +239,9 @@ class Operations:
             self._escapes.track(invocation.call)
         return op
 
-    def _new_node(self, output: Tensor, operands: list[Tensor], written: Sequence[Tensor]) -> Any:
+    def new_node(
+        self, output: Tensor, operands: list[Tensor], written: Sequence[Tensor] = ()
+    ) -> Any:
         base = compat.base_of(output)
         if base is None:
             return nodes.node_of(output)
@@ -272,7 +269,7 @@ class Operations:
         for position, operand in enumerate(operands):
             source = sources[position]
             if source is None or not source.leaves:
-                self._watch_for_numpy(operand)
+                self.watch_for_numpy(operand)
             if source is not None and source.leaf is None:
                 variant += id(source.site)
             elif source is not None:
@@ -286,15 +283,31 @@ class Operations:
             note_added_back([source for source in sources if source])
         if name in _SAMPLERS and not _takes_only_the_shape(invocation):
             mark(op, self._cuts.sampler(invocation))
-        bus, clock, leaves = self._bus, self._clock, op.leaves
+        self._announce(invocation, op, node, operands, sources, output)
+        self._flow.attach(node, op)
+        return op
+
+    def _announce(
+        self,
+        invocation: Invocation,
+        op: Op,
+        node: Any,
+        operands: list[Tensor],
+        sources: list[Op | None],
+        output: Tensor,
+    ) -> None:
+        """Show an operation on the graph to the detectors that are to see it."""
+        bus, clock, leaves, call = self._bus, self._clock, op.leaves, invocation.call
         is_new = call.leaves != leaves and (
-            call.inspected == NEVER or bool(leaves & ~facts.paths.had_any_path)
+            call.inspected == NEVER or bool(leaves & ~self._facts.paths.had_any_path)
         )
         is_due = is_new or call.inspected != clock.phase
         if is_due or call.asked_by or leaves & self._requests.leaves:
             askers = self._requests.take_askers(op, call) if call.asked_by or not is_due else None
             if is_due:
-                call.inspected, call.leaves, askers = clock.phase, leaves, None
+                call.inspected, call.leaves = clock.phase, leaves
+                is_for_all = is_new or self._schedule.is_full or leaves & self._requests.leaves
+                askers = None if is_for_all else call.followed_by.union(askers or ())
             event = events.OpInspected(invocation, op, node, operands, sources, output, is_new)
             bus.emit(event, only=askers)
         if call.has_wanted_nodes or call.operator is not invocation.operator:
@@ -303,10 +316,9 @@ class Operations:
                 if bus.wants((events.NodeMade, kind := nodes.name_of(each))):
                     call.has_wanted_nodes = True
                     bus.emit(events.NodeMade(invocation, op, each, kind, operands, output), kind)
-        self._flow.attach(node, op)
-        return op
+            call.is_wanted = call.has_wanted_nodes or op.name in self._computed
 
-    def _watch_for_numpy(self, operand: Tensor) -> None:
+    def watch_for_numpy(self, operand: Tensor) -> None:
         storage = storage_of(operand)
         if storage is not None and not storage.resizable():  # numpy's memory, or shared with it
             self._writes.expose(operand)

@@ -36,6 +36,7 @@ from graphscope._record.state.leaves import Leaves, can_track
 from graphscope._record.state.op_log import OpLog
 from graphscope._record.state.storages import DataValues, Storages
 
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _ORIGINALS = "graphscope.originals"
 # When a node saved its tensors, if that was not at the time of its `Op`: at the start of a custom
 # Function's forward, or in a recompute.
@@ -196,7 +197,10 @@ class Flow:
     def attach(self, node: Node, op: Op) -> None:
         metadata = node.metadata
         metadata[self.key] = op
-        metadata[nodes.PINNED] = node.next_functions  # as `nodes.pin` does, and for its reason
+        # Every long path needs some pinned nodes, and pinning all would burden the collector.
+        # Multiples of an irrational number pick one node in eight, in a loop of any period.
+        if op.id * _GOLDEN_RATIO % 1 < 1 / 8:
+            nodes.pin(node)
         if op.checkpoint:  # its id is that of the forward pass, and it has only saved just now
             metadata[STARTED] = self._clock.tick()
         else:

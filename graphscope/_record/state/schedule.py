@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.clock import Clock
@@ -25,6 +27,8 @@ class Schedule:
     def __init__(self, clock: Clock, every: int | None = None) -> None:
         self.is_full = True  # for the forward and backward pass that is under way
         self.is_full_step = True  # for the update that ends its step
+        # The tests set this variable, to check that the repeats lose no finding.
+        self.has_repeats = os.environ.get("GRAPHSCOPE_NO_REPEATS") != "1"
         self._clock = clock
         self._every = every
         self._stretch = FIRST_STEPS_OF_A_LONG_RUN if every else FIRST_STEPS
@@ -45,17 +49,16 @@ class Schedule:
 
     def backward_returned(self) -> None:
         self._passes += 1
-        self.is_full = self.is_full_step and _is_early_or_doubled(self._passes + 1)
+        self.is_full = self.is_full_step and self._is_due(self._passes + 1)
 
     def updated(self) -> None:
         """Another optimizer's turn may follow, in which case the step stays the same."""
         self._step, self._passes = self._clock.step_under_way, 0
-        is_due = self._step % self._every == 0 if self._every else _is_early_or_doubled(self._step)
+        is_due = self._step % self._every == 0 if self._every else self._is_due(self._step)
         self.is_full = self.is_full_step = is_due or self._step <= self._full_until
 
-
-def _is_early_or_doubled(number: int) -> bool:
-    return number <= FIRST_STEPS or number.bit_count() == 1
+    def _is_due(self, number: int) -> bool:
+        return number <= FIRST_STEPS or number.bit_count() == 1 or not self.has_repeats
 
 
 class Requests:

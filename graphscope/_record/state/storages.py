@@ -67,6 +67,13 @@ class StorageRecord:
     fingerprint: Fingerprint | None = None
     fingerprinted: int = BEFORE_THE_TRACE
 
+    @property
+    def holds_only_data(self) -> bool:
+        """Whether nothing is known of it but its writes."""
+        return not (
+            self.content or self.leaf or self.gradient_of or self.fingerprint or self.bypass
+        )
+
     def hold(self, tensor: Tensor, op: Op) -> None:
         if len(self.aliases) >= _MAX_ALIASES:
             self.aliases = {}
