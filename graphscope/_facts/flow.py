@@ -194,7 +194,6 @@ class Op:
     operands: tuple[int, ...] = ()  # `parents` by the ids of `results`, if a parent has those
     checkpoint: Checkpoint | None = None  # the reentrant one whose function ran it
     returns: Checkpoint | None = None  # the reentrant one whose results it stands for
-    origin: object = None  # equal for operations that are alike as operands; `Repeats` sets it
 
     @property
     def module(self) -> Module | None:

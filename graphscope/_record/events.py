@@ -342,6 +342,7 @@ class WeightSample:
     parameter: Tensor
     leaf: Leaf
     before: Tensor
+    view: Tensor | None  # of those elements, if the update is known to write in place
     after: Tensor | None = None  # None too if the update changed its shape or its device
 
 
@@ -357,6 +358,7 @@ class Update:
     unapplied: LeafSet = 0  # those with a gradient that no update had applied
     backwards: int = 0  # that ran inside it, in a closure
     is_first: bool = False  # of this optimizer object
+    is_plain: bool = False  # torch's own step, with no closure and no hook of the program's
     samples: dict[Leaf, WeightSample] = field(default_factory=dict)
     notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
     # Its numbers have come by the time that any `later` from an `AfterUpdate` is called.

@@ -45,6 +45,7 @@ LoaderIterator: Any = dataloader._BaseDataLoaderIter
 
 no_autocast: Any = torch._C._DisableAutocast
 no_dispatch: Any = torch._C._DisableTorchDispatch
+no_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView  # a view is then a detached tensor
 sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 forward_ad_is_on: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level

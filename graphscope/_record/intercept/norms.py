@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -26,6 +26,7 @@ class Norm(NamedTuple):
 DeferredScalar: TypeAlias = float | Tensor | Norm | None
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_is_on_cpu = operator.attrgetter("is_cpu")
 
 
 def is_capturing(tensor: Tensor | None) -> bool:
@@ -58,11 +59,17 @@ def norm(tensor: Tensor | None) -> DeferredScalar:
     return norms([tensor])[0]
 
 
-def norms(tensors: Sequence[Tensor | None]) -> list[DeferredScalar]:
-    """The norm of each, with two launches for each device and dtype."""
-    if tensors and all(map(_is_simple, tensors)):
-        with compat.no_dispatch(), contextlib.suppress(RuntimeError):  # not all are floats
-            return _norms_on_cpu(tensors)  # type: ignore[arg-type]
+def norms(tensors: Sequence[Tensor | None], *, are_plain: bool = False) -> list[DeferredScalar]:
+    """The norm of each, with two launches for each device and dtype.
+
+    The caller may know that they `are_plain`: dense, off the graph, and of no subclass.
+    """
+    if tensors and all(map(_is_on_cpu if are_plain else _is_simple, tensors)):
+        try:
+            with compat.no_dispatch():
+                return _norms_on_cpu(tensors)  # type: ignore[arg-type]
+        except RuntimeError:
+            pass  # not all of them are floats
     readings: list[DeferredScalar] = [None] * len(tensors)
     groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
     with compat.no_dispatch():
@@ -97,9 +104,9 @@ def _is_simple(tensor: Tensor | None) -> bool:
 
 def _norms_on_cpu(tensors: list[Tensor]) -> list[DeferredScalar]:
     sizes: list[DeferredScalar] = [each.item() for each in compat.foreach_norm(tensors, 2)]
-    for position, size in enumerate(sizes):
-        if size in (0, math.inf):
-            sizes[position] = _wide_norm(tensors[position])
+    if 0 in sizes or math.inf in sizes:
+        pairs = zip(tensors, sizes, strict=True)
+        return [_wide_norm(each) if size in (0, math.inf) else size for each, size in pairs]
     return sizes
 
 

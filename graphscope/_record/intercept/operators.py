@@ -21,6 +21,7 @@ _METADATA = operations.named("""
     size dim ndimension numel nelement stride storage_offset element_size __len__ __hash__
     is_contiguous is_floating_point is_complex is_inference is_conj get_device data_ptr
     untyped_storage type_name _is_view _has_compatible_shallow_copy_type
+    _record_function_enter_new _record_function_exit._RecordFunction
 """)
 _ESCAPES = operations.named("item tolist numpy array float int complex dlpack")
 # Whose values shape the result: the first tensor's, all but its, or each operand its own result's.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphscope._record.intercept import compat
-from graphscope._record.intercept.norms import values_of
+from graphscope._record.intercept.norms import is_capturing, values_of
 
 SIZE = 1024  # elements
 
@@ -24,19 +25,34 @@ def spread(tensor: Tensor | None) -> Tensor | None:
     values = values_of(tensor) if tensor is not None and tensor.layout is torch.strided else None
     if values is None or not values.numel():
         return None
-    count, stride = _spacing(values.numel(), SIZE)
+    size, stride = _layout(values.numel())
     if values.is_contiguous():
-        return values.as_strided((count,), (stride,))
-    return values[_indices(values.shape, stride, values.device)]
+        return values.as_strided(size, stride)
+    return values[_indices(values.shape, stride[0], values.device)]
+
+
+def spread_all(weights: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """The same for many weights, which are quicker to sample if all of them are ordinary ones."""
+    with contextlib.suppress(RuntimeError), compat.no_autograd():  # as for freed memory
+        if all(map(_is_ordinary, weights)) and not any(map(is_capturing, weights[:1])):
+            return [each.as_strided(*_layout(each.numel())) for each in weights]
+    return list(map(spread, weights))
+
+
+def _is_ordinary(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.is_contiguous() and weight.numel() > 0
 
 
 @functools.lru_cache(maxsize=1024)
-def _spacing(elements: int, most: int) -> tuple[int, int]:
-    """A stride that shares no factor with any axis, or it would stay in a few columns."""
-    stride = -(-elements // most)
+def _layout(elements: int) -> tuple[tuple[int], tuple[int]]:
+    """The size and stride of a sample, which shares no factor with any axis of the tensor.
+
+    Any other stride would keep the sample in a few columns.
+    """
+    stride = -(-elements // SIZE)
     while math.gcd(stride, elements) > 1:
         stride += 1
-    return (elements - 1) // stride + 1, stride
+    return ((elements - 1) // stride + 1,), (stride,)
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,6 +80,10 @@ def copies(views: Sequence[Tensor]) -> list[Tensor]:
         for position, piece in zip(positions, pieces, strict=True):
             copied[position] = piece
     return copied
+
+
+def is_view_of(sample: Tensor, weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and sample.data_ptr() == weight.data_ptr()
 
 
 def busiest(gradient: Tensor | None) -> Tensor | None:

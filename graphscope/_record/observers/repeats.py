@@ -28,7 +28,7 @@ class _Recorded(NamedTuple):
     """An earlier call of a line, which stands for all calls whose operands have its origins."""
 
     op: Op
-    node_type: type
+    node_type: Any
     dtype: torch.dtype
 
 
@@ -93,7 +93,9 @@ class Repeats:
 
         key = tuple(origins)
         recorded: _Recorded | None = call.recorded_calls.get(key)
-        node: Any = result.grad_fn if type(result) is Tensor and compat.base_of(result) is None else None
+        node: Any = (
+            result.grad_fn if type(result) is Tensor and compat.base_of(result) is None else None
+        )
         if node is None and type(result) is Tensor and recorded:
             node = self._in_full.new_node(result, operands)
         if (

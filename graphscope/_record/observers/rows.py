@@ -39,18 +39,23 @@ class RowMeter:
             self._met |= update.leaves
             self._sparse |= self._looked_up() if update.optimizer else 0
         # An optimizer goes by `.grad`, and so moves a frozen parameter that still has one.
-        movable = (
+        movable = [
             (parameter, leaf)
             for parameter, leaf in update.held
             if parameter.requires_grad or not update.optimizer or parameter.grad is not None
-        )
+        ]
         rows = update.notes[self] = {}
         may_miss = self._missed | self._sparse if update.optimizer else 0
         with compat.no_dispatch():
-            taken = [(p, leaf, v) for p, leaf in movable if (v := samples.spread(p)) is not None]
+            views = samples.spread_all([parameter for parameter, _ in movable])
+            taken = [(*pair, v) for pair, v in zip(movable, views, strict=True) if v is not None]
             copies = samples.copies([view for _, _, view in taken])
-            for (parameter, leaf, _), copy in zip(taken, copies, strict=True):
-                update.samples[leaf] = WeightSample(parameter, leaf, copy)
+            for (parameter, leaf, view), copy in zip(taken, copies, strict=True):
+                # A view would keep the old memory alive under a step that sets `.data`.
+                is_kept = update.is_plain and samples.is_view_of(view, parameter)
+                update.samples[leaf] = WeightSample(
+                    parameter, leaf, copy, view if is_kept else None
+                )
                 is_aimed = leaf.bit & may_miss and parameter.numel() > samples.SIZE
                 if is_aimed and (index := samples.busiest(parameter.grad)) is not None:
                     rows[leaf] = index, samples.row(parameter, index)
@@ -65,27 +70,26 @@ class RowMeter:
     def after(self, update: Update) -> None:
         rows = update.notes.get(self, {})
         update.row.rates = _rates(update)
+        again, views, shares, aimed = [], [], {}, {}
         with compat.no_dispatch():
-            again = [
-                (sample, view)
-                for sample in update.samples.values()
-                if (view := samples.spread_like(sample.parameter, sample.before)) is not None
-            ]
+            for leaf, sample in update.samples.items():
+                parameter, view = sample.parameter, sample.view
+                if view is None:
+                    if (view := samples.spread_like(parameter, sample.before)) is None:
+                        continue
+                    parameter = compat.local_shard(parameter)
+                again.append(sample)
+                views.append(view)
+                shares[leaf] = view.numel() / parameter.numel()
+                if leaf in rows:
+                    aimed[leaf] = samples.row(parameter, rows[leaf][0]) - rows[leaf][1]
             if not again:
                 return
-            befores, afters = [s.before for s, _ in again], samples.copies([v for _, v in again])
-            for (sample, _), after in zip(again, afters, strict=True):
+            befores, afters = [sample.before for sample in again], samples.copies(views)
+            for sample, after in zip(again, afters, strict=True):
                 sample.after = after
-            aimed = {
-                sample.leaf: samples.row(sample.parameter, index) - row
-                for sample, _ in again
-                for index, row in ([rows[sample.leaf]] if sample.leaf in rows else ())
-            }
-            sizes = norms.norms([*befores, *compat.foreach_sub(afters, befores), *aimed.values()])
-        shares = {
-            sample.leaf: len(view) / compat.local_shard(sample.parameter).numel()
-            for sample, view in again
-        }
+            steps = compat.foreach_sub(afters, befores)
+            sizes = norms.norms([*befores, *steps, *aimed.values()], are_plain=not aimed)
         came = functools.partial(self._came, update.row, shares, [*aimed])
         self._state.scalars.later(sizes, came)
 

@@ -164,7 +164,12 @@ class StepSampler:
             self.wake()
 
     def before_step(
-        self, optimizer: torch.optim.Optimizer, frame: FrameType, *, has_closure: bool
+        self,
+        optimizer: torch.optim.Optimizer,
+        frame: FrameType,
+        *,
+        has_closure: bool,
+        is_plain: bool,
     ) -> None:
         state = self._state
         fact, held = state.optimizers.fact(optimizer), state.optimizers.held(optimizer)
@@ -173,6 +178,7 @@ class StepSampler:
             fact = state.optimizers.register(optimizer, active=True)
             state.schedule.examine()
         update = Update(state.frames.site(frame).plain, mask, held, optimizer, fact)
+        update.is_plain = is_plain
         if self._meter.is_skipped(update):
             return
         self._stepping[id(optimizer)] = update

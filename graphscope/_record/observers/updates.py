@@ -108,8 +108,11 @@ class Updates:
         frame = sys._getframe(1)  # our own, in a variable, would be a cycle that holds the stack
         if any(outer is optimizer for outer in _enclosing_steps(frame)):
             return  # a subclass calling super().step()
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        is_plain = is_torchs and not (has_closure or compat.has_others_step_hooks(optimizer))
         if self.sampler and self.sampler.is_on:
-            self.sampler.before_step(optimizer, frame, has_closure=_has_closure(args, kwargs))
+            self.sampler.before_step(optimizer, frame, has_closure=has_closure, is_plain=is_plain)
             return
         state = self._state
         self._backwards.collect_strays()
@@ -121,7 +124,7 @@ class Updates:
         update = Update(
             site, mask, held, optimizer, record.fact, unapplied, state.facts.clock.backwards
         )
-        update.is_first = not record.steps
+        update.is_first, update.is_plain = not record.steps, is_plain
         self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
         state.grads.begin_step(mask)
         if len(self._stepping) == 1 and not state.clock.running:
@@ -130,12 +133,11 @@ class Updates:
             self._stepping[id(optimizer)] = update, None
             return
         # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
-        if unapplied and not (_has_closure(args, kwargs) or compat.has_step_pre_hooks(optimizer)):
+        if unapplied and not (has_closure or compat.has_step_pre_hooks(optimizer)):
             self._measure(update)
         self._begin(update)
         # What torch's own step does is known, and it makes many calls for each parameter.
-        is_plain = not (_has_closure(args, kwargs) or compat.has_others_step_hooks(optimizer))
-        if is_plain and type(optimizer).__module__.startswith("torch.optim."):
+        if is_plain:
             self._mode.suspend()
 
     def optimizer_reads(self) -> None:
@@ -298,10 +300,6 @@ class Updates:
             self.sampler.release()
         self._by_hand.clear()
         self._stepping.clear()  # a step that raised is still here, with its parameters
-
-
-def _has_closure(args: Any, kwargs: Any) -> bool:
-    return any(callable(each) for each in (*args[1:], *kwargs.values()))
 
 
 def _enclosing_steps(start: FrameType) -> Iterator[object]:
