@@ -20,6 +20,7 @@ from graphscope._facts.places import Site
 MAX_STEPS = 4096  # evenly spaced steps that keep their loss, learning rate and joint norm
 MAX_POINTS = 64  # evenly spaced steps that also keep the norm of each parameter's gradient
 
+_FADE = 30  # times below all its earlier norms: the heat map keeps the step of such a fall
 _LEAP = 3  # times the step of Adam or SGD, because rounding to the nearest at most doubles a step
 
 
@@ -79,6 +80,7 @@ class Course:
     longest_wait: int = 1  # the most steps from one turn to the next
     last_trained: int = 0  # the step
     turns: int = 0
+    least_norm: float = math.inf  # of its gradients, other than zero
     idle: Streak = field(default_factory=Streak)  # turns in which it did not train
     _before: tuple[ParameterState | None, int, Streak | None] = (None, 0, None)
 
@@ -204,6 +206,10 @@ class History:
             self.unmeasured |= 1 << index
         else:
             gradient.measured(step, norm)
+            if 0 < norm < course.least_norm:
+                if norm * _FADE < course.least_norm < math.inf:
+                    self._landmarks.update((step - 1, step))
+                course.least_norm = norm
         gradient.missing_grad.note(norm == 0, step, time)
         gradient.zeros = gradient.zeros + 1 if norm == 0 else 0
         if gradient.arrived[0] >= step:
