@@ -70,7 +70,7 @@ from graphscope._facts.places import Site
 from graphscope._report.claims import Claim, Harmless, excuse
 from graphscope._report.finding import Kind, Severity
 
-KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradient",))
+KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradient", "hidden-write"))
 
 _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient

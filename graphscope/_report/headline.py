@@ -69,9 +69,6 @@ def _harm(report: Report) -> str:
     if not broken:
         return ""
     subject = f"{len(broken):,} of {counted(len(report.parameters), 'parameter')}"
-    if len(broken) < len(rows):
-        subject = f"{len(rows):,} of {counted(len(report.parameters), 'parameter')}"
-        return f"{subject} do not train as they should"
     since = min(row.since or 1 for row in broken)
     if since > 1 and all(row.history and row.history[0][0] < since for row in broken):
         if not any(row.state is ParameterState.TRAINING for row in report.parameters):

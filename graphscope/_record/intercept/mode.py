@@ -62,7 +62,7 @@ class Shortcuts(Protocol):
 class Mode(TorchFunctionMode):
     """Hands each call to its observer, and calls torch as if from the line that asked."""
 
-    shortcuts: Shortcuts  # set together with the observers, which need the mode
+    shortcuts: Shortcuts | None = None  # set together with the observers, which need the mode
 
     def __init__(
         self,
@@ -98,6 +98,7 @@ class Mode(TorchFunctionMode):
             return func(*args, **kwargs)
 
         invoke = observation = routine = None
+        shortcuts = self.shortcuts
         try:
             operator, observer = self._routes.get(func) or self._route(func)
             if observer is not None:
@@ -120,11 +121,13 @@ class Mode(TorchFunctionMode):
                     or (observer := self.fallback)
                 ):
                     call = point.own_call or self._frames.call(frame, point)
-                    if self.shortcuts.is_routine(operator, call, kwargs):
+                    if shortcuts and shortcuts.is_routine(operator, call, kwargs):
                         routine = call
                     else:
                         with no_torch_function():
-                            if not self.shortcuts.is_left_out(operator, call, args, kwargs):
+                            if not (
+                                shortcuts and shortcuts.is_left_out(operator, call, args, kwargs)
+                            ):
                                 invocation = Invocation(operator, call, frame, args, kwargs)
                                 next(observation := observer(invocation))
         except Exception as error:
@@ -140,9 +143,9 @@ class Mode(TorchFunctionMode):
             raise
         finally:
             try:
-                if routine is not None:
+                if shortcuts and routine:
                     with no_torch_function():
-                        self.shortcuts.observe(routine, frame, args, kwargs, outcome)
+                        shortcuts.observe(routine, frame, args, kwargs, outcome)
                 elif observation is not None:
                     with no_torch_function():
                         observation.send(outcome)
