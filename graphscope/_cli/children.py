@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import functools
 import importlib
 import multiprocessing
 import multiprocessing.util
@@ -32,9 +33,11 @@ from graphscope._api.session import Session
 from graphscope._api.trace import Trace
 from graphscope._cli.descendants import Descendants, release_semaphores
 from graphscope._cli.exits import HALT, ExitHandler
+from graphscope._cli.handover import Handover
 from graphscope._cli.open_files import OpenFiles
 from graphscope._launch.seeds import seed
 from graphscope._patching import patched
+from graphscope._record.perturb import perturbed_weights
 from graphscope._record.recorder import Listener
 from graphscope._report import storage
 from graphscope._report.names import counted
@@ -54,7 +57,7 @@ class Plan:
     folder: Path
     options: Options
     until_error: bool
-    is_seeded: bool
+    handover: Handover | None  # in a run of `diff`
 
     @property
     def limit_mark(self) -> Path:
@@ -63,15 +66,25 @@ class Plan:
 
     def session(self, end: Callable[[], None]) -> Session:
         """One that calls `end` at its step limit, and if that was asked for, at its first error."""
-        if self.is_seeded:
+        if self.handover:
             with contextlib.suppress(ImportError):
                 importlib.import_module("numpy")
             seed(0)
+            if self.handover.is_perturbed:
+                _perturb_from_now_on()
         at_error = end if self.until_error else None
-        listener = Listener(at_limit=end, at_error=at_error, shows=not self.is_seeded)
+        listener = Listener(at_limit=end, at_error=at_error, shows=not self.handover)
         session = Session(self.options, listener=listener)
         session.trace = Trace(session)
         return session
+
+
+@functools.cache
+def _perturb_from_now_on() -> contextlib.ExitStack:
+    """The cache keeps the block open, and keeps a forked child from entering it a second time."""
+    block = contextlib.ExitStack()
+    block.enter_context(perturbed_weights())
+    return block
 
 
 class Children:
@@ -171,11 +184,11 @@ class Children:
 
 
 @contextlib.contextmanager
-def planned(options: Options, until_error: bool, is_seeded: bool) -> Iterator[Plan]:
+def planned(options: Options, until_error: bool, handover: Handover | None) -> Iterator[Plan]:
     # No TemporaryDirectory: the exit handlers that end the children would remove it first.
     folder, pid = Path(tempfile.mkdtemp(prefix="graphscope-")), os.getpid()
     try:
-        yield Plan(folder, options, until_error, is_seeded)
+        yield Plan(folder, options, until_error, handover)
     finally:
         if os.getpid() == pid:
             shutil.rmtree(folder, ignore_errors=True)

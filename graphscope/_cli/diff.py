@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,6 @@ from graphscope._api.diagnosis import read_report
 from graphscope._cli.handover import Handover
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import deliver, output_paths, say
-from graphscope._cli.show import merged
 from graphscope._cli.sides import Command, Side, side_of
 from graphscope._compare.runs import compare
 from graphscope._git import direct_reads
@@ -63,15 +63,26 @@ class _Runner:
         self.sandbox = box
         self.options = options
 
-    def run(self, command: Command, revision: Revision | None = None) -> list[Report]:
+    def run(
+        self, command: Command, revision: Revision | None = None, *, is_perturbed: bool = False
+    ) -> list[Report]:
         steps, when = self.options.steps, f" as of {revision.name}" if revision else ""
-        say(f"Running {command}{when} for {counted(steps, 'step')}.")
+        again = " again, to measure its round-off," if is_perturbed else ""
+        say(f"Running {command}{when}{again} for {counted(steps, 'step')}.")
         files = self.sandbox.reset()
         if revision:
             revision.show_in(files)
         flags = ["--values", "--steps", str(steps), *["--eager"] * self.options.eager]
-        reports = command.traced(self.sandbox, Handover(self.sandbox.run_folder / "diff"), flags)
+        handover = Handover(self.sandbox.run_folder / "diff", is_perturbed)
+        reports = command.traced(self.sandbox, handover, flags)
         return list(map(Stamper(revision).rewrite, reports)) if revision else reports
+
+    def rerun(self, command: Command, revision: Revision | None = None) -> list[Report] | None:
+        """The reference with its weights changed by one rounding, if that run leaves a record."""
+        try:
+            return self.run(command, revision, is_perturbed=True)
+        except MisuseError:
+            return None
 
 
 @contextlib.contextmanager
@@ -95,7 +106,8 @@ def _compare_sides(runner: _Runner, reference: Side, other: Side) -> Report:
     ]
     theirs = runner.run(reference) if isinstance(reference, Command) else saved[0]
     ours = runner.run(other) if isinstance(other, Command) else saved[1]
-    report = compare(merged(theirs), merged(ours))
+    rerun = functools.partial(runner.rerun, reference) if isinstance(reference, Command) else None
+    report = compare(theirs, ours, rtol=runner.options.rtol, rerun=rerun)
     return replace(report, gaps=(*report.gaps, *_shared_folder(reference, other)))
 
 
@@ -120,4 +132,6 @@ def _compare_with_revision(runner: _Runner, command: Side, name: str) -> Report:
     old_usage = box.usage()
     ours = runner.run(command)
     changes = changes_used(revision, old_usage, box.usage())
-    return with_changes(compare(merged(theirs), merged(ours)), revision, changes, opened)
+    rerun = functools.partial(runner.rerun, command, revision)
+    report = compare(theirs, ours, rtol=runner.options.rtol, rerun=rerun)
+    return with_changes(report, revision, changes, opened)

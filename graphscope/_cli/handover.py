@@ -21,6 +21,7 @@ class Handover:
     """One run of one side. `diff` writes it, and `run --for-diff` reads it."""
 
     folder: Path
+    is_perturbed: bool  # whether the weights are to be changed by one rounding
 
     def write(self) -> Path:
         path = self.folder / "handover.pickle"

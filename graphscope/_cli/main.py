@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
+import math
 import os
 import re
 import sys
@@ -13,6 +15,13 @@ from graphscope._api.options import add_flags, positive
 from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 from graphscope._launch.early_variables import set_early_variables
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
 
 
 def _add_program(command: argparse.ArgumentParser) -> None:
@@ -91,6 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     diff.add_argument("--steps", type=positive, default=5, metavar="N", help="updates to run (5)")
     diff.add_argument("--eager", action="store_true", help="run torch.compile'd code eagerly")
+    diff.add_argument(
+        "--rtol", type=_tolerance, metavar="R", help="relative tolerance (by default, by precision)"
+    )
     _add_side_effects(diff)
     _add_outputs(diff)
 

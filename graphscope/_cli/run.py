@@ -37,7 +37,7 @@ def main(options: Namespace) -> int:
         planned(
             options_of(options, show=False, svg=None, way_in="shell"),
             options.until_error,
-            bool(options.for_diff),
+            Handover.read(options.for_diff) if options.for_diff else None,
         ) as plan,
     ):
         return _Run(options, plan, output or errors, errors).status()
@@ -52,7 +52,7 @@ class _Run:
         self._options = options
         self._program = program_of(options.program, options.is_module)
         self._paths = output_paths(options, self._program.inputs())
-        self._handover = Handover.read(options.for_diff) if options.for_diff else None
+        self._handover = plan.handover
         self._output, self._errors = output, errors
         self._unset = [name for name in _RANK_VARIABLES if name not in os.environ]
         self._session = plan.session(self._end_early)
