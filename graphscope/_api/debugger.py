@@ -15,7 +15,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
@@ -25,6 +25,10 @@ from graphscope._report.finding import Finding
 _WAIT = 2  # steps, for a blamed line to run again
 _HELP = "__trace__ is the trace so far; c continues."
 _Pause = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class _Quit(SystemExit, bdb.BdbQuit):
+    """Ends a script without a traceback."""
 
 
 class Debugger:
@@ -38,21 +42,20 @@ class Debugger:
         self._waiting: dict[Finding, int] = {}  # each with the step in which it was found
         self._earlier_tracer: Any = None  # a coverage tool's
         self._has_input = True
-        self._has_shown_spike = False
+        self._has_shown_symptom = False
 
     def wait_for(self, findings: Iterable[Finding], step: int) -> None:
         """Stop when the line of one of these next runs."""
         self._waiting |= dict.fromkeys(self._new(findings), step)
         self._watch_lines()
 
-    def before_backward(self, frame: FrameType, spike: str | None, step: int) -> None:
-        """The batch still exists here, so this is the place for a loss that is out of range."""
+    def before_backward(self, frame: FrameType, symptom: str | None, step: int) -> None:
+        """It is called on both sides of a backward pass, where the batch still exists."""
         overdue = self._take(lambda finding: step >= self._waiting[finding] + _WAIT)
-        self._has_shown_spike |= bool(spike)
-        if spike or overdue:
-            self._stop(
-                [*([spike] if spike else []), *map(_describe, overdue)], _users(frame) or frame
-            )
+        self._has_shown_symptom |= bool(symptom)
+        if symptom or overdue:
+            reasons = [*filter(None, [symptom]), *map(_describe, overdue)]
+            self._stop(reasons, _users(frame) or frame)
 
     def at_end(self, alarms: Iterable[Finding], error: BaseException | None) -> None:
         """Post mortem after a crash; or else the last chance for the alarms that never stopped."""
@@ -66,14 +69,18 @@ class Debugger:
         elif error is None and (frame := _users(sys._getframe())):
             # A finding of the first steps may have been withdrawn since.
             standing = [each for each in alarms if _identity(each) in map(_identity, left)]
-            if standing:
-                self._stop(list(map(_describe, standing)), frame)
+            try:
+                if standing:
+                    self._stop(list(map(_describe, standing)), frame)
+            except bdb.BdbQuit:  # the diagnosis is still to be shown, so the program ends after it
+                frame.f_trace = _quit
+                sys.settrace(lambda *_: None)
 
     def _new(self, findings: Iterable[Finding]) -> list[Finding]:
         new = [each for each in findings if _identity(each) not in self._known]
         self._known.update(map(_identity, new))
-        # The NaN that follows a spike is the same story, and the stop at its backward was the best.
-        return [f for f in new if not (self._has_shown_spike and f.kind == "non-finite-gradient")]
+        # The stop at the backward pass of a spike or a NaN was the best one for this finding too.
+        return [f for f in new if not (self._has_shown_symptom and f.kind == "non-finite-gradient")]
 
     def _take(self, is_due: Callable[[Finding], bool]) -> list[Finding]:
         due = list(filter(is_due, self._waiting))
@@ -113,8 +120,16 @@ class Debugger:
         self._unwatch_lines()
         debugger = self._interact(reasons, frame, None)
         if debugger and debugger.quitting:
-            raise bdb.BdbQuit
+            _quit()
         if debugger and (debugger.stoplineno != -1 or debugger.breaks):  # `next`, `step`, `break`
+            interaction = debugger.interaction
+
+            def later_prompt(*args: object) -> None:
+                interaction(*args)
+                if debugger.quitting:
+                    _quit()
+
+            debugger.interaction = later_prompt
             for each in stack(frame):
                 each.f_trace = debugger.trace_dispatch
             sys.settrace(debugger.trace_dispatch)
@@ -157,9 +172,16 @@ class Debugger:
             print()
             return debugger.do_continue("")
 
+        stop_here = debugger.stop_here
+
+        def stops_outside_graphscope(candidate: FrameType) -> bool:
+            # Not bdb's `skip`, because IPython prints a line for each frame that this skips.
+            is_ours = str(candidate.f_globals.get("__name__")).startswith("graphscope.")
+            return not is_ours and bool(stop_here(candidate))
+
         debugger.reset()
         debugger.botframe = [None, *stack(frame)][-1]
-        debugger.skip = {*(debugger.skip or ()), "graphscope.*"}
+        debugger.stop_here, debugger.report_skipped = stops_outside_graphscope, False
         debugger.nosigint = True  # or after `continue`, Ctrl-C would no longer end the program
         debugger.mode = None  # from Python 3.14, an "inline" pdb answers `quit` with `sys.exit`
         # Wrapped, not just called: stepping leads to further prompts.
@@ -171,10 +193,19 @@ class Debugger:
 compat.hide_from_dynamo(Debugger._on_event)
 
 
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
+
+def _quit(*_: object) -> NoReturn:
+    """IPython ends a cell quietly on a plain `BdbQuit`, and would warn of a `SystemExit`."""
+    raise bdb.BdbQuit if _shell() else _Quit(1)
+
+
 def _users_debugger() -> Any:
     """The one that IPython or `breakpoint()` would use, not yet started."""
-    ipython = sys.modules.get("IPython")
-    if shell := ipython and ipython.get_ipython():
+    if shell := _shell():
         return shell.InteractiveTB.debugger_cls()
     # `breakpoint()` would stop in this function. pdb, ipdb, pdb++ and pytest all end up in this
     # method, so it tells which of them is wanted. Any other kind starts in its own way.
@@ -197,10 +228,11 @@ def _describe(finding: Finding) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    """The script that starts `graphscope` or `pytest` is in no library, but is not the user's."""
+    """What starts `graphscope`, `pytest` or a magic is in no library, but is not the user's."""
     file = frame.f_code.co_filename
     is_launcher = os.path.dirname(file) == sysconfig.get_path("scripts")
-    return owner_of(file) is Owner.USER and not is_launcher
+    is_magic = "run_cell_magic" in frame.f_code.co_names
+    return owner_of(file) is Owner.USER and not (is_launcher or is_magic)
 
 
 def _users(frame: FrameType) -> FrameType | None:

@@ -30,6 +30,8 @@ LOOP = """
 HEALTHY = LOOP.format(batch="pass", slip="pass")
 CUT = LOOP.format(batch="pass", slip="h = h.detach()")
 BAD_BATCH = LOOP.format(batch="x[3, 3] = {} if step == 30 else 0", slip="pass")
+# The tanh turns the infinity into 1, so the loss is finite and only the gradient is NaN.
+HIDDEN_INF = LOOP.format(batch="x[3, 3] = math.inf if step == 30 else 0", slip="h = h.tanh()")
 
 
 class Terminal:
@@ -131,11 +133,100 @@ def test_a_crash_is_examined_in_the_users_frame_and_is_still_raised(script, term
 
 
 @pytest.mark.slow
-def test_quitting_ends_the_program_and_the_diagnosis_still_comes(script, terminal):
+def test_a_nan_in_the_gradient_alone_stops_once_and_before_the_update(script, terminal):
+    screen = terminal(*RUN, script(HIDDEN_INF, "train(40)"))
+    stop = screen.read()
+    assert "a NaN or an infinity in 1 of 4 gradients in step 31" in stop
+    assert "-> loss.backward()" in stop
+    assert screen.value("step, x[3, 3].item()") == "(30, inf)"
+    assert screen.value("model[0].weight.isfinite().all().item()") == "True"
+    assert "finished 39" in screen.finish()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("steps", "before"), [(30, []), (30, ["next"]), (1, [])], ids=["stop", "stepped", "end"]
+)
+def test_quitting_ends_the_program_quietly_and_the_diagnosis_still_comes(
+    script, terminal, steps, before
+):
+    traced = f"import graphscope\nwith graphscope.trace(pdb=True):\n    train({steps})\nprint('on')"
+    screen = terminal(script(CUT, traced))
+    screen.read()
+    for line in before:
+        screen.type(line)
+    status, rest = screen.finish("quit")
+    assert (status, "error[graph-cut]" in rest) == (1, True)
+    assert not re.search("Quit|Traceback|finished|^on$", rest, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_quitting_the_command(script, terminal):
     screen = terminal(*RUN, script(CUT, "train(30)"))
     screen.read()
     status, rest = screen.finish("quit")
-    assert (status, "finished" in rest, "error[graph-cut]" in rest) == (1, False, True)
+    assert (status, "error[graph-cut]" in rest) == (1, True)
+    assert not re.search("Quit|Traceback|finished", rest)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """Runs a cell in a real kernel, types these lines at its prompts, and returns its output."""
+    manager, client = pytest.importorskip("jupyter_client.manager").start_new_kernel()
+
+    def execute(cell, *lines):
+        waiting, screen = list(lines), []
+
+        def answer(request):
+            screen.append(request["content"]["prompt"])
+            client.input(waiting.pop(0) if waiting else "quit")
+
+        def note(message):
+            content = message["content"]
+            screen.append(content.get("text") or content.get("data", {}).get("text/plain", ""))
+            screen.extend(content.get("traceback", ()))
+
+        client.execute_interactive(cell, output_hook=note, stdin_hook=answer, timeout=300)
+        output = re.sub(r"\x1b\[[\d;]*m", "", "".join(screen))
+        assert output.count("ipdb> ") == len(lines), output
+        return output
+
+    execute("%load_ext graphscope")
+    yield execute
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.slow
+def test_in_a_kernel_three_steps_stop_on_the_blamed_line_and_next_is_quiet(script, kernel):
+    kernel(script(CUT).read_text())
+    output = kernel("%%graphscope --pdb\ntrain(3)", "next", "next", "next", "next", "continue")
+    assert re.findall(r"-> +\d+ +(\S+ ?\S?)", output)[:2] == ["h =", "loss ="]
+    assert "skipped" not in output
+    assert "finished 2" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lines", [["quit"], ["next", "quit"]])
+def test_in_a_kernel_quitting_is_quiet(script, kernel, lines):
+    kernel(script(CUT).read_text())
+    output = kernel("%%graphscope --pdb\ntrain(3)", *lines)
+    assert "graphscope: 1 error" in output
+    assert not re.search("Quit|Traceback|finished", output)
+
+
+@pytest.mark.slow
+def test_in_a_kernel_a_nan_stops_once_with_its_batch(script, kernel):
+    kernel(script(HIDDEN_INF).read_text())
+    output = kernel("%%graphscope --pdb\ntrain(40)", "p step, x[3, 3].item()", "continue")
+    assert "(30, inf)" in output
+    assert "finished 39" in output
+
+
+@pytest.mark.slow
+def test_the_magic_never_stops_in_ipythons_own_line(script, kernel):
+    kernel(script(CUT).read_text())
+    assert "error[graph-cut]" in kernel("%%graphscope --pdb\ntrain(1)")
 
 
 @pytest.mark.slow
@@ -212,6 +303,17 @@ def test_what_is_typed_is_not_recorded_and_nothing_changes(run, typed):
 def test_a_healthy_run_never_stops(run, typed):
     output = typed()
     run(HEALTHY, "train(40)", pdb=True).assert_quiet()
+    assert output.getvalue() == ""
+
+
+def test_a_scalers_overflow_is_no_reason_to_stop(run, typed):
+    output = typed()
+    program = HEALTHY.replace("loss.backward()", "scaler.scale(loss).backward()")
+    program = program.replace("optimizer.step()", "scaler.step(optimizer); scaler.update()")
+    overflow = "model[0].bias.register_hook(lambda gradient: gradient * math.inf)"
+    scaler = "scaler = torch.amp.GradScaler('cpu', init_scale=8.0)"
+    done = run(program, scaler, overflow, "train(1)", pdb=True)
+    assert done.names["scaler"].get_scale() == 4
     assert output.getvalue() == ""
 
 
