@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import textwrap
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import graphviz
 
-from graphscope._render import folding, labels, layout, wording
+from graphscope._render import focus, labels, layout, wording
+from graphscope._render.focus import View
+from graphscope._render.folding import Arrow, Box, Flow, flow_of
 from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
-from graphscope._render.picture import Box, Edge, Picture, Sort
 from graphscope._report import headline
 from graphscope._report.finding import is_alarm
-from graphscope._report.graph import Role
+from graphscope._report.graph import Node, Role
 from graphscope._report.names import shape_text
 from graphscope._report.report import Report
 
@@ -27,23 +29,23 @@ _GREY = "#9aa3ad"
 def draw(report: Report, view: str) -> graphviz.Digraph:
     if view not in VIEWS:
         raise ValueError(f"view must be 'focus' or 'full', not {view!r}")
-    picture = folding.full(report) if view == "full" else folding.focus(report)
-    return _Drawing(report, picture, detailed=view == "full" and not picture.remark).finish()
+    return _Drawing(focus.full(report) if view == "full" else focus.focus(report)).finish()
 
 
 class _Drawing:
     """One picture on its way into DOT."""
 
-    def __init__(self, report: Report, picture: Picture, *, detailed: bool) -> None:
-        self._report = report
+    def __init__(self, view: View) -> None:
+        self._view, self._picture = view, view.picture
+        self._report = report = view.tree.report
         self._graph = report.graph
-        self._picture = picture
-        self._detailed = detailed
-        self._labeller = Labeller(report, picture, detailed=detailed)
-        self._names = {box: f"n{number}" for number, box in enumerate(picture.boxes)}
-        self._edges = picture.edges(report.graph)
+        # With no backward, a gradient that a parameter holds is none of this block's.
+        rows = {each.name: each for each in report.parameters if report.steps}
+        self._prefix = wording.shared_prefix(each.name for each in report.parameters)
+        self._labels = {box: Labeller(view, box, rows, self._prefix) for box in view.picture.boxes}
+        self._names = {box: f"n{number}" for number, box in enumerate(view.picture.boxes)}
         self._alarms = [(n, f) for n, f in enumerate(report.findings) if is_alarm(f)]
-        self._count = len(picture.boxes)
+        self._count = len(view.picture.boxes)
         # On a card of its own colour, the picture reads on any page.
         self._dot = layout.Digraph(
             "graphscope",
@@ -66,75 +68,76 @@ class _Drawing:
         )
 
     def finish(self) -> graphviz.Digraph:
-        for box in self._picture.boxes:
-            self._dot.node(self._names[box], self._labeller.label(box), **self._look(box))
-        for (tail, head), edge in self._edges.items():
-            self._edge(tail, head, edge)
-        for owner, user in self._picture.ties():
+        for box, labeller in self._labels.items():
+            self._dot.node(self._names[box], labeller.label(), **self._look(labeller))
+        for arrow in self._picture.arrows:
+            self._arrow(arrow)
+        for owner, user in self._ties():
             look = {"dir": "none", "constraint": "false", "color": _GREY}
             label, tip = table([row("tied", MUTED)]), "these modules share a parameter"
             self._dot.edge(self._names[owner], self._names[user], label, tooltip=tip, **look)
         self._call_outs()
-        if not self._detailed:  # the full view has a box for each piece of data
+        if not self._view.is_detailed:  # the full view has a box for each piece of data
             self._inputs()
         self._dot.attr(label=table(self._legend()), labelloc="b")
         return self._dot
 
+    def _ties(self) -> list[tuple[Box, Box]]:
+        """Pairs of boxes, of different modules, that read one parameter."""
+        readers: defaultdict[Node, dict[str, Box]] = defaultdict(dict)
+        for box, labeller in self._labels.items():
+            for user in box.nodes if labeller.call else ():
+                for parameter in self._view.tree.parameters([user]):
+                    readers[parameter].setdefault(user.module, box)
+        pairs = (pair for each in readers.values() for pair in itertools.pairwise(each.values()))
+        return list(dict.fromkeys((one, other) for one, other in pairs if one is not other))
+
     def _marked(self, number: int) -> list[Box]:
-        return [box for box in self._picture.boxes if _bears(box, number)]
+        return [box for box in self._labels if _bears(box, number)]
 
     def _named(self, number: int) -> list[Box]:
         """The boxes that hold a finding's parameters."""
-        return [box for box in self._picture.boxes if number in self._labeller.findings(box)]
+        return [box for box, labeller in self._labels.items() if number in labeller.findings]
 
-    def _look(self, box: Box) -> dict[str, str]:
-        flowing = any(node.id in self._graph.on_gradient_path for node in box.nodes)
-        look = (
-            {"color": INK, "fillcolor": "white"}
-            if flowing
-            else {"color": _GREY, "fillcolor": "#f3f4f6"}
-        )
-        if box.sort is Sort.MARKED:
-            colour = labels.colour_of(self._report.findings[box.nodes[-1].marks[0].finding])
+    def _look(self, box: Labeller) -> dict[str, str]:
+        look = {"color": INK, "fillcolor": "white"}
+        if box.is_marked:
+            colour = labels.colour_of(self._report.findings[box.last.marks[0].finding])
             look = {"color": colour, "fillcolor": "#fff5f2", "penwidth": "2.5", "style": "filled"}
-        elif self._labeller.missing_grads(box) and self._labeller.findings(box):
+        elif box.missing_grads and box.findings:
             look = {"color": RED, "fillcolor": "#fdeeee", "style": "rounded,filled,dashed"}
-        elif flowing and self._labeller.has_grad(box):
-            look["fillcolor"] = "#eef7f0" if self._labeller.is_sound(box) else "#fff7e0"
-        if any(node.is_loss for node in box.nodes):
+        elif box.has_grad:
+            look["fillcolor"] = "#eef7f0" if box.is_sound else "#fff7e0"
+        elif not box.flows:
+            look = {"color": _GREY, "fillcolor": "#f3f4f6"}
+        if box.losses:
             look["peripheries"] = "2"
-        return look | {"tooltip": self._labeller.tooltip(box)}
+        return look | {"tooltip": box.tooltip()}
 
-    def _edge(self, tail: Box, head: Box, edge: Edge) -> None:
-        cut = edge.cut
-        if cut and any(
-            self._report.kind_of(self._report.findings[m.finding]).severs for m in cut.marks
-        ):
-            colour = labels.colour_of(self._report.findings[cut.marks[0].finding])
-            place = cut.location
-            words = [
-                row(f"  cut by {cut.cut}", colour, 11, bold=True),
-                row(f"  {place or ''}", colour),
-            ]
-            look = {"style": "dashed", "color": colour, "penwidth": "2.5", "label": table(words)}
-        elif edge.flows:
-            look = {"color": INK, "penwidth": "1.5"}
+    def _arrow(self, arrow: Arrow) -> None:
+        flow, findings = flow_of(self._graph, arrow.edges), self._report.findings
+        cut = next((head for _, head in arrow.edges if head.cut and flow is Flow.CUT), None)
+        words = [row(f" {arrow.label}", MUTED)] * bool(arrow.label)
+        if cut and any(self._report.kind_of(findings[m.finding]).severs for m in cut.marks):
+            colour = labels.colour_of(findings[cut.marks[0].finding])
+            words.append(row(f"  cut by {cut.cut}", colour, 11, bold=True))
+            words.append(row(f"  {cut.location or ''}", colour))
+            look = {"style": "dashed", "color": colour, "penwidth": "2.5"}
         elif cut:
-            look = {
-                "style": "dashed",
-                "color": MUTED,
-                "label": table([row(cut.cut or "", MUTED)]),
-            }
+            words.append(row(f" {cut.cut}", MUTED))
+            look = {"style": "dashed", "color": MUTED}
+        elif flow is Flow.FLOWS:
+            look = {"color": INK, "penwidth": "1.5"}
         else:
             look = {"style": "dotted", "color": MUTED, "arrowhead": "empty"}
         state = f"the gradient stops at {cut.cut}" if cut else "no gradient flows back"
-        state = "the gradient flows back" if edge.flows else state
-        look["tooltip"] = tooltip(
-            f"{self._labeller.name(tail)} to {self._labeller.name(head)}: {state}"
-        )
-        if _start(head) < _start(tail) and head.operations:
-            look["constraint"] = "false"  # a loop's way back
-        self._dot.edge(self._names[tail], self._names[head], **look)
+        state = "the gradient flows back" if flow is Flow.FLOWS else state
+        tail, head = self._labels[arrow.tail], self._labels[arrow.head]
+        look["tooltip"] = tooltip(f"{tail.name} to {head.name}: {state}")
+        if arrow.leads_back:
+            look["constraint"] = "false"
+        ends = self._names[arrow.tail], self._names[arrow.head]
+        self._dot.edge(*ends, table(words) if words else None, **look)
 
     def _call_outs(self) -> None:
         """A box for each finding whose line is not an operation of the graph."""
@@ -151,17 +154,18 @@ class _Drawing:
 
     def _is_placed(self, number: int) -> bool:
         wanted = self._report.findings[number].location
-        marked = (box.nodes[-1] for box in self._marked(number) if box.sort is Sort.MARKED)
+        marked = (box.nodes[-1] for box in self._marked(number) if self._labels[box].is_marked)
         return any(not wanted or wording.same_line(node.location, wanted) for node in marked)
 
     def _inputs(self) -> None:
         """Only for a box that nothing else feeds. Data elsewhere may be a buffer or a mask."""
-        with_input = {h for t, h in self._edges if t.operations and _start(t) < _start(h)}
-        for box in self._picture.boxes:
-            operands = box.operations[0].inputs if box.operations and box not in with_input else ()
-            data = next((each for each in operands if each.role is Role.DATA), None)
+        forward = (each for each in self._picture.arrows if not each.leads_back)
+        fed = {each.head for each in forward if self._labels[each.tail].operations}
+        for box, labeller in self._labels.items():
+            first = labeller.operations[:1] if box not in fed else []
+            data = next((each for n in first for each in n.inputs if each.role is Role.DATA), None)
             # What a module made or holds for itself is no input of it.
-            while data and box.call and f"{data.module}.".startswith(f"{box.call.module}."):
+            while data and labeller.call and self._is_own(data, box):
                 data = next(iter(data.inputs), None)
             if data and data.shape is not None and self._count < _MOST_BOXES:
                 name, words = f"input{self._count}", data.variable or "input"
@@ -171,33 +175,37 @@ class _Drawing:
                 self._dot.edge(name, self._names[box], color=_GREY, arrowhead="empty", **tip)
                 self._count += 1
 
+    def _is_own(self, data: Node, box: Box) -> bool:
+        calls = (f"c{number}" for number in self._graph.enclosing_calls(data))
+        return box.pieces[0].item in calls or bool(data.module and data.call is None)
+
     def _legend(self) -> Iterator[str]:
+        report, graph = self._report, self._graph
         yield row(" ", size=6)
-        for line in textwrap.wrap(headline.headline(self._report), _LEGEND_WIDTH):
+        for line in labels.wrapped(headline.headline(report), _LEGEND_WIDTH):
             yield row(line, size=11, bold=True)
         for number, finding in self._alarms[:8]:
             where = f" at {finding.location}" if finding.location else ""
-            yield row(
-                f"{labels.tag(self._report, number)}{where}", labels.colour_of(finding), bold=True
-            )
+            yield row(f"{labels.tag(report, number)}{where}", labels.colour_of(finding), bold=True)
         if len(self._alarms) > 8:
             yield row(f"and {len(self._alarms) - 8} more", MUTED)
-        yield row("Arrows carry data to the loss, which has a double border.", MUTED)
-        yield row(
+        remarks = [
+            "Arrows carry data to the loss, which has a double border.",
             "Solid: the gradient flows back. Dotted: it does not. Dashed: a cut. Grey: an input.",
-            MUTED,
-        )
-        if self._graph.step and self._graph.step < self._report.steps:
-            yield row(f"The graph is of step {self._graph.step:,}. Norms are the latest.", MUTED)
-        if self._graph.left_out:
-            yield row(f"The step's first {self._graph.left_out:,} operations did not fit.", MUTED)
-        for line in textwrap.wrap(self._picture.remark, _LEGEND_WIDTH):
-            yield row(line, MUTED)
+        ]
+        if any(each.label for each in self._picture.arrows):
+            remarks.append(
+                "Next: from one layer or turn to the next. Each, some: all or several of them."
+            )
+        if self._prefix:
+            remarks.append(f"All names begin with {self._prefix}")
+        if graph.step and report.stepped:
+            later = f", and the norms of step {report.steps:,}" * (graph.step < report.steps)
+            remarks.append(f"The graph is of step {graph.step:,}{later}.")
+        if graph.left_out:
+            remarks.append(f"The step's first {graph.left_out:,} operations did not fit.")
+        yield from (row(each, MUTED) for each in [*remarks, self._view.remark] if each)
 
 
 def _bears(box: Box, finding: int) -> bool:
-    return any(mark.finding == finding for mark in box.nodes[-1].marks)
-
-
-def _start(box: Box) -> int:
-    return (box.operations or box.nodes)[0].id
+    return any(mark.finding == finding for node in box.nodes for mark in node.marks)

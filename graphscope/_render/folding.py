@@ -1,254 +1,176 @@
-"""From thousands of operations to the few boxes that a person would put on a whiteboard."""
+"""Folding a graph into boxes and arrows, for the SVG and for the page alike.
+
+The caller cuts the graph into *pieces*, such as calls of modules and lines of code. Pieces that
+repeat then share a box. The arrows are exactly the edges between pieces, so each arrow exists, and
+no edge is hidden: one that leads from a turn to the next is an arrow back, or from a box to itself.
+"""
 
 from __future__ import annotations
 
-import itertools
+import enum
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from graphscope._facts.graph import walk
-from graphscope._render import wording
-from graphscope._render.picture import Box, Picture, Sort, untangled, without_plumbing
-from graphscope._report.finding import is_alarm
-from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.names import counted, prefixes
-from graphscope._report.report import Report
+from graphscope._render import repeats
+from graphscope._render.calls import CallTree
+from graphscope._report.graph import Graph, Node
 
-MAX_BOXES = 32  # leaves room for inputs and call-outs, in a picture of 40
-MAX_OPERATIONS = 600  # in the full view
-_COMFORTABLE = 20
-_SPARSE = 5
-_EXAMPLES = 3  # of the places of one finding, so that it leaves room for the others
+_LONG_LOOP = 8  # turns
+_MOST_UNFOLDED = 64  # turns, at each end of a run
+_MOST_LENGTH = 4000  # boxes that all the arrows pass, which is what Graphviz's time depends on
 
 
-def full(report: Report) -> Picture:
-    graph = report.graph
-    count = sum(node.role in (Role.OPERATION, Role.DATA) for node in graph)
-    if count <= MAX_OPERATIONS:
-        boxes = [Box(_plain_sort(node), node.name, nodes=[node]) for node in graph]
-        return Picture(boxes, _accused(report))
-    layers = OpenModules(report, _accused(report))
-    layers.opened.update(graph.modules)
-    picture = _group(report, layers, _by_line(graph))
-    if len(picture.boxes) > MAX_OPERATIONS // 2:
-        picture = focus(report)
-    remark = (
-        f"Folded: the full view shows up to {MAX_OPERATIONS} operations, and there are {count:,}."
-    )
-    return replace(picture, remark=f"{remark} {picture.remark}".rstrip())
+@dataclass(eq=False)
+class Piece:
+    """Nodes that are always drawn together. `item` is the call, or else the last of the nodes."""
+
+    item: str
+    nodes: list[Node]
+    port: str = ""  # "from" or "to", for an item outside the level that the page shows
+    via: str = ""  # the item beside that level which a port leads to
 
 
-def focus(report: Report) -> Picture:
-    graph = report.graph
-    layers = OpenModules(report, _accused(report))
-
-    def folded(code: Callable[[Node], Hashable]) -> Picture:
-        return without_plumbing(_group(report, layers, code), graph)
-
-    picture = folded(_by_line(graph))
-    # A model that is all one box says nothing: look inside, while there is room.
-    while len(picture.boxes) < _SPARSE and (largest := _largest_module(picture, layers)):
-        layers.opened.add(largest)
-        picture = folded(_by_line(graph))
-    if len(picture.boxes) > _COMFORTABLE:
-        picture = folded(_by_side(graph))
-    return _trimmed(report, picture) if len(picture.boxes) > MAX_BOXES else picture
+# For each pair of pieces, the operands in the first and their users in the second.
+Links: TypeAlias = Mapping[tuple[Piece, Piece], Sequence[tuple[Node, Node]]]
 
 
-def _accused(report: Report) -> dict[str, frozenset[int]]:
-    accused: dict[str, frozenset[int]] = {}
-    for number, finding in enumerate(report.findings):
-        for name in finding.parameters if is_alarm(finding) else ():
-            accused[name] = accused.get(name, frozenset()) | {number}
-    return accused
+@dataclass(eq=False)
+class Box:
+    """One piece; or the same piece of each turn of a run; or else a stretch of other pieces."""
+
+    pieces: list[Piece]
+    run: Hashable = None  # the same for all the boxes of one run
+    is_stretch: bool = False
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return [node for piece in self.pieces for node in piece.nodes]
 
 
-def _plain_sort(node: Node) -> Sort:
-    if node.marks:
-        return Sort.MARKED
-    if node.is_loss:
-        return Sort.LOSS
-    return Sort.LEAF if node.role in (Role.PARAMETER, Role.LEAF) else Sort.CODE
+class Flow(enum.StrEnum):
+    """What becomes of the gradient on its way back along an arrow."""
+
+    FLOWS = "flows"
+    CUT = "cut"
+    OFF = "off"
 
 
-def _essential(graph: Graph) -> list[Node]:
-    """The parameters, and what leads to a loss or a finding. Data and dead ends are left out."""
-    losses = [node for node in graph if node.is_loss] or [node for node in graph if node.live]
-    leading = set(graph.ancestors([*losses, *(node for node in graph if node.marks)]))
-    return [
-        node
-        for node in graph
-        if node.marks or node.is_loss or node.role is Role.PARAMETER
-        or (node in leading and node.role is not Role.DATA)
-    ]  # fmt: skip
+@dataclass
+class Arrow:
+    """All the edges from one box to another."""
+
+    tail: Box
+    head: Box
+    edges: list[tuple[Node, Node]] = field(default_factory=list)
+    links: int = 0  # pairs of pieces
+    leads_back: bool = False  # to a later turn
+
+    @property
+    def label(self) -> str:
+        """An arrow with no label enters a run at its first turn, or leaves it at its last."""
+        if self.leads_back:
+            return "next"
+        if self.tail.is_stretch or self.head.is_stretch:
+            return ""
+        fewest, most = sorted((len(self.tail.pieces), len(self.head.pieces)))
+        usual = fewest if self.tail.run == self.head.run else 1  # within a run, one in each turn
+        return "" if self.links <= usual else "each" if self.links >= most else "some"
 
 
-def _group(report: Report, layers: OpenModules, code: Callable[[Node], Hashable]) -> Picture:
-    """`code` says which operations outside the closed modules share a box."""
-    graph, boxes = report.graph, dict[Hashable, Box]()
-    nodes = dict.fromkeys(_essential(graph))
-    calls = {node: layers.call_of(node) for node in nodes}
-    # Two calls share a box only if the same losses send their gradients through both.
-    serves: defaultdict[int | None, set[int | None]] = defaultdict(set)
-    for loss in (node for node in nodes if node.is_loss):
-        for node in graph.ancestors([loss], lambda node: node.live):
-            serves[calls.get(node)] |= {loss.where} if node.live else set()
-    for node in nodes:
-        sort, call = _plain_sort(node), None
-        closed = layers.closed_around(node.module) if sort in (Sort.CODE, Sort.LEAF) else None
-        title, copies = layers.title(closed or node.module)
-        key: Hashable = frozenset(mark.finding for mark in node.marks), node.where
-        if closed:
-            # A parameter goes with a call of its own module, and best with one that trains it.
-            readers = (
-                u for u in node.users if u in nodes and layers.closed_around(u.module) == closed
-            )
-            best = max(readers, key=lambda user: user.id in graph.on_gradient_path, default=node)
-            number = calls[best if sort is Sort.LEAF else node]
-            sort, call = Sort.MODULE, None if number is None else graph.calls[number]
-            key = call and (call.where, frozenset(serves[number]))
-        elif sort is Sort.LEAF:
-            title, key = title + node.name.removeprefix(node.module), None
-        elif sort is Sort.CODE:
-            key = code(node)
-        boxes.setdefault((sort, title, key), Box(sort, title, copies, call)).nodes.append(node)
-    return untangled(Picture(list(boxes.values()), _accused(report)), graph, calls.get)
+@dataclass(frozen=True)
+class Picture:
+    """Boxes, in the order in which they ran, and the arrows between them."""
+
+    boxes: list[Box]
+    arrows: list[Arrow]
 
 
-def _by_line(graph: Graph) -> Callable[[Node], Hashable]:
-    """One box for each line; two, if a finding stands in the middle of it."""
-
-    def on_its_line(node: Node) -> Iterable[Node]:
-        return (each for each in node.inputs if wording.same_line(each.location, node.location))
-
-    marked = (node for node in graph if node.marks)
-    ahead = set(walk((each for node in marked for each in on_its_line(node)), on_its_line))
-    return lambda node: node.location and (node.location.file, node.location.line, node in ahead)
-
-
-def _by_side(graph: Graph) -> Callable[[Node], Hashable]:
-    """One box for what a function does before a finding, and one for what it does after."""
-    marked = [place for node in graph.nodes if node.marks and (place := node.location)]
-    borders = {(place.file, place.line) for place in marked}
-
-    def side(node: Node) -> Hashable:
-        where = node.location
-        if where is None:
-            return None
-        passed = sum(file == where.file and line < where.line for file, line in borders)
-        return where.file, where.function, passed, (where.file, where.line) in borders
-
-    return side
+def flow_of(graph: Graph, edges: Iterable[tuple[Node, Node]]) -> Flow:
+    path, flow = graph.on_gradient_path, Flow.OFF
+    for tail, head in edges:
+        if tail.id in path and head.id in path:
+            return Flow.FLOWS
+        if head.cut and (tail.live or head.marks):
+            flow = Flow.CUT
+    return flow
 
 
-def _largest_module(picture: Picture, layers: OpenModules) -> str | None:
-    for box in sorted(picture.boxes, key=lambda box: -len(box.nodes)):
-        closed = layers.closed_around(box.nodes[0].module) if box.sort is Sort.MODULE else None
-        is_once = sum(other.title == box.title for other in picture.boxes) == box.copies == 1
-        if closed and is_once and any(node.module != closed for node in box.nodes):
-            return closed
-    return None
+def fold(tree: CallTree, pieces: Sequence[Piece], links: Links, crowd: int) -> list[Box]:
+    """Past `crowd` boxes, a long loop is folded even if its turns differ in shape or in wiring."""
+    boxes = [Box([piece]) for piece in pieces]
+    # A stack of layers inside a loop is found once the loop has been folded.
+    while len(fewer := _with_runs_folded(tree, boxes, links)) < len(boxes):
+        boxes = fewer
+    return _by_site(tree, boxes) if len(boxes) > crowd else boxes
 
 
-def _trimmed(report: Report, picture: Picture) -> Picture:
-    """Keep the boxes nearest to the findings, and leave the others out."""
-    neighbours = defaultdict(list)
-    for tail, head in picture.edges(report.graph):
-        neighbours[tail].append(head)
-        neighbours[head].append(tail)
-    marked = defaultdict(list)
-    for box in picture.boxes:
-        for mark in box.nodes[-1].marks:
-            marked[mark.finding].append(box)
-    nearest = [box for box in picture.boxes if box.sort is Sort.LOSS][-_EXAMPLES:]
-    nearest += [
-        box for n in range(_EXAMPLES) for boxes in marked.values() for box in boxes[n : n + 1]
-    ]
-    nearest += [b for b in picture.boxes if any(n in picture.accused for n in b.parameters)][:8]
-    order = dict.fromkeys([*walk(nearest, neighbours.__getitem__), *picture.boxes])
-    kept = set(list(order)[:MAX_BOXES])
-    rest = sum(len(box.operations) for box in picture.boxes if box not in kept)
-    remark = f"Left out: {counted(rest, 'more operation')}. Arrows pass over them."
-    boxes = [box for box in picture.boxes if box in kept]
-    return replace(picture, boxes=boxes, remark=remark, is_trimmed=True)
+def _with_runs_folded(tree: CallTree, boxes: list[Box], links: Links) -> list[Box]:
+    def likeness(box: Box) -> Hashable:
+        first = box.pieces[0]
+        return box.run, first.port, len(box.pieces), tree.likeness(first.item, first.nodes)
+
+    numbers = {box: number for number, box in enumerate(boxes)}
+    kinds = {
+        (numbers[each.tail], numbers[each.head]): (flow_of(tree.graph, each.edges), each.links)
+        for each in connect(boxes, links).arrows
+    }
+    folded = dict(enumerate(boxes))
+    for run in repeats.find(list(map(likeness, boxes)), kinds):
+        outermost = boxes[run.start].run or object()
+        for column in run.columns():
+            pieces = [piece for number in column for piece in folded.pop(number).pieces]
+            folded[column[0]] = Box(sorted(pieces, key=lambda p: p.nodes[-1].id), outermost)
+    return [folded[number] for number in sorted(folded)]
 
 
-# Which modules the picture opens up, and which runs of layers it draws as one.
+def _by_site(tree: CallTree, boxes: list[Box]) -> list[Box]:
+    sites = defaultdict(list)
+    for box in boxes:
+        first = box.pieces[0]
+        sites[first.port, tree.site(first.item, first.nodes)].append(box)
+    for alike in sites.values():
+        if len(alike) >= _LONG_LOOP:
+            alike[0].pieces, alike[0].run = [p for box in alike for p in box.pieces], "loop"
+            for box in alike[1:]:
+                box.pieces = []
+    return [box for box in boxes if box.pieces]
 
-_COLLECTIONS = ("ModuleList", "ModuleDict")
+
+def connect(boxes: list[Box], links: Links) -> Picture:
+    box_of = {piece: box for box in boxes for piece in box.pieces}
+    order = {box: number for number, box in enumerate(boxes)}
+    arrows: dict[tuple[Box, Box], Arrow] = {}
+    for (tail_piece, head_piece), edges in links.items():
+        tail, head = box_of[tail_piece], box_of[head_piece]
+        if tail is head and tail.is_stretch:
+            continue
+        arrow = arrows.get((tail, head)) or arrows.setdefault((tail, head), Arrow(tail, head))
+        arrow.edges += edges
+        arrow.links += 1
+        arrow.leads_back = head.run is not None and order[head] <= order[tail]
+    return Picture(boxes, list(arrows.values()))
 
 
-def lineage(path: str) -> list[str]:
-    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
-    return [*prefixes(path), path] if path else []
+def unfolded(boxes: list[Box], pieces: Sequence[Piece], links: Links) -> list[Box]:
+    """A box for each piece of each run. A run too long to lay out keeps its middle folded."""
+    order = {piece: number for number, piece in enumerate(pieces)}
+    ends = _MOST_UNFOLDED
+    while True:
+        opened = [part for box in boxes for part in _split(box, ends)]
+        opened.sort(key=lambda box: order[box.pieces[0]])
+        rank = {piece: number for number, box in enumerate(opened) for piece in box.pieces}
+        arrows = {(rank[tail], rank[head]) for tail, head in links}
+        if ends == 1 or sum(abs(head - tail) for tail, head in arrows) <= _MOST_LENGTH:
+            return opened
+        ends //= 2
 
 
-class OpenModules:
-    """The modules as the picture sees them. It gives each node's box and title."""
-
-    def __init__(self, report: Report, accused: dict[str, frozenset[int]]) -> None:
-        """`accused` gives, for each parameter, the findings that name it."""
-        self._graph, self._kinds = report.graph, report.graph.modules
-        self.opened: set[str] = set()
-        # All that could make two layers look different, by the path inside them.
-        self._traits: defaultdict[str, set[tuple[str, object]]] = defaultdict(set)
-        reached = {row.name: (row.reason is None, row.step) for row in report.parameters}
-        for call in report.graph.calls:
-            self._traits[call.module].add(("", call.where))
-        verdicts: defaultdict[str, set[object]] = defaultdict(set)
-        for node in report.graph.nodes:
-            if node.marks:
-                self.opened.update(lineage(node.module))
-                self._note(node.module, node.module, node.marks)
-            elif node.role is Role.PARAMETER:
-                self._note(node.module, node.name, (accused.get(node.name), reached.get(node.name)))
-                for path in lineage(node.module):
-                    verdicts[path].add(node.name in accused)
-        self.opened.update(path for path, kinds in verdicts.items() if len(kinds) > 1)
-        self._runs = self._find_runs()
-
-    def _note(self, module: str, name: str, trait: object) -> None:
-        for path in lineage(module):
-            self._traits[path].add((name.removeprefix(path), trait))
-
-    def _find_runs(self) -> dict[str, tuple[int, int]]:
-        siblings = defaultdict(list)
-        for path in self._kinds:
-            parent, _, last = path.rpartition(".")
-            if last.isascii() and last.isdigit() and len(last) < 10:
-                siblings[parent].append((int(last), path))
-        runs: dict[str, tuple[int, int]] = {}
-        for members in siblings.values():
-            for _, group in itertools.groupby(enumerate(sorted(members)), self._likeness):
-                run = [member for _, member in group]
-                if len(run) > 1:
-                    runs |= {path: (run[0][0], run[-1][0]) for _, path in run}
-        return runs
-
-    def _likeness(self, entry: tuple[int, tuple[int, str]]) -> object:
-        position, (index, path) = entry
-        return index - position, self._kinds[path], self._traits[path]
-
-    def closed_around(self, module: str) -> str | None:
-        """The outermost module around this one that is drawn as a single box."""
-        closed = (path for path in lineage(module) if path not in self.opened)
-        return next(
-            (p for p in closed if self._kinds.get(p, "ModuleList") not in _COLLECTIONS), None
-        )
-
-    def call_of(self, node: Node) -> int | None:
-        """The call of the module that is closed around this node."""
-        closed, calls = self.closed_around(node.module), self._graph.calls
-        return next(
-            (n for n in self._graph.enclosing_calls(node) if calls[n].module == closed), None
-        )
-
-    def title(self, module: str) -> tuple[str, int]:
-        """`layers.0-19.attn`, and the 20 modules that it stands for."""
-        parts, copies = [], 1
-        for path in lineage(module):
-            if run := self._runs.get(path):
-                copies *= run[1] - run[0] + 1
-            parts.append(f"{run[0]}-{run[1]}" if run else path.rpartition(".")[2])
-        return ".".join(parts), copies
+def _split(box: Box, ends: int) -> list[Box]:
+    pieces = box.pieces
+    if len(pieces) <= 2 * ends + 1:
+        return [Box([each]) for each in pieces]
+    singles = (Box([each]) for each in (*pieces[:ends], *pieces[-ends:]))
+    return [*singles, Box(pieces[ends:-ends], box.run)]

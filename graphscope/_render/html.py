@@ -10,7 +10,7 @@ import html
 import re
 from collections.abc import Iterable, Iterator
 
-from graphscope._render import sheets, state_table, wording
+from graphscope._render import peak_sheet, sheets, state_table, wording
 from graphscope._render.sheets import Cell, Sheet
 from graphscope._render.wording import Excerpt
 from graphscope._report import headline
@@ -58,7 +58,9 @@ def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
     parts = [f"<p><b>graphscope: {prose(headline.headline(report))}</b></p>"]
     parts += [f"<p>{prose(each)}</p>" for each in headline.details(report)]
     parts += [sheet(state_table.states(report)), table(listed)]
-    if report.out_of_memory and report.memory:
+    if report.peak_moment:
+        parts.append(sheet(peak_sheet.peak(report)))
+    elif report.out_of_memory and report.memory:  # a report from before format 4 has no peak
         parts.append(sheet(sheets.memory(report)))
     for number, each in enumerate(report.findings, 1):
         if (number, each) not in listed:
@@ -149,4 +151,5 @@ def _cell(cell: Cell) -> str:
     if cell.code:
         content = f"<code>{text(cell.code)}</code><br>{content}"
     value = "" if cell.value is None else f' data-value="{cell.value:.6g}"'
+    value += f' data-link="{html.escape(printable(cell.link))}"' if cell.link else ""
     return f'<td style="{_CELL}{";white-space:nowrap" * is_short}"{value}>{content}</td>'

@@ -7,19 +7,22 @@ import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
+from graphscope._facts.history import ParameterState
 from graphscope._render import wording
-from graphscope._render.picture import Box, Picture, Sort
+from graphscope._render.focus import View
+from graphscope._render.folding import Box, Piece
 from graphscope._report.finding import Finding, Location, Severity
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import counted, printable, shape_text, size_text
-from graphscope._report.report import FROZEN, Report, familiar
+from graphscope._report.report import ParameterRow, Report, familiar
 
 INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a5b00"
 BLUE = "#1f5fb0"
 _WIDEST = 60
 _MAX_SAVED = 4
+_UNREACHED = (ParameterState.FROZEN, ParameterState.NO_GRADIENT)
 _NOTABLE, _UNEVEN = 1e2, 1e6  # ratios between the norms of the modules in one box
 
 
@@ -63,6 +66,13 @@ def banner(report: Report, number: int) -> str:
     return f'<TR><TD BGCOLOR="{colour_of(finding)}" CELLPADDING="3">{words}</TD></TR>'
 
 
+def wrapped(text: str, width: int, max_lines: int | None = None) -> list[str]:
+    """Lines that break, and end, only between words."""
+    wrapper = textwrap.TextWrapper(width, max_lines=max_lines, placeholder=" ...")
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.wrap(text)
+
+
 def _source(place: Location) -> Iterator[str]:
     if code := wording.snippet(place, _WIDEST):
         yield row(code, code=True, bold=True)
@@ -73,155 +83,185 @@ def call_out(report: Report, number: int) -> str:
     rows = [banner(report, number)]
     if finding.location:
         rows += [*_source(finding.location), row(str(finding.location), MUTED)]
-    lines = textwrap.wrap(finding.message.replace("`", ""), _WIDEST - 6, max_lines=3)
+    lines = wrapped(finding.message.replace("`", ""), _WIDEST - 6, max_lines=4)
     return table([*rows, *(row(line, colour_of(finding), bold=True) for line in lines)])
 
 
 class Labeller:
-    """Writes the label and the tooltip of each box, for `dot`."""
+    """Writes the label and the tooltip of one box, for `dot`."""
 
-    def __init__(self, report: Report, picture: Picture, *, detailed: bool) -> None:
-        self._report = report
-        self._graph = report.graph
-        self._accused = picture.accused
-        self._detailed = detailed
-        # With no backward, a gradient that a parameter holds is none of this block's.
-        self._rows = {each.name: each for each in report.parameters if report.steps}
-        self._latest = max((each.step or 0 for each in report.parameters), default=0)
+    def __init__(self, view: View, box: Box, rows: Mapping[str, ParameterRow], prefix: str) -> None:
+        """`prefix` is left off the names, and the legend says so."""
+        self._view, self._box, self._prefix, tree = view, box, prefix, view.tree
+        self._report, self._graph = tree.report, tree.graph
+        self.last = box.pieces[-1].nodes[-1]
+        self.call = None if box.is_stretch else tree.calls.get(box.pieces[0].item)
+        self.is_module = not box.is_stretch and tree.module(box.pieces[0].item) is not None
+        self.is_marked = bool(self.last.marks) and not (self.is_module or box.is_stretch)
+        self.flows = any(node.id in self._graph.on_gradient_path for node in box.nodes)
+        self.losses = [node for node in box.nodes if node.is_loss]
+        self.operations = [n for n in box.nodes if n.role in (Role.OPERATION, Role.DATA)]
+        held = [node for node in box.nodes if node.role is Role.PARAMETER]
+        # A module's box speaks for the parameters that it reads. Others have a box of their own.
+        self._parameters = tree.parameters(box.nodes) if self.is_module or box.is_stretch else held
+        self._rows = [rows[each.name] for each in self._parameters if each.name in rows]
+        self._reached = [each for each in self._rows if each.state not in _UNREACHED]
+        self.missing_grads = sum(row.state is ParameterState.NO_GRADIENT for row in self._rows)
+        self.findings = sorted({n for p in self._parameters for n in tree.accused.get(p.name, ())})
+        latest = max((each.step or 0 for each in rows.values()), default=0)
+        step = max((each.step or 0 for each in self._reached), default=0)
+        self._old_step = step if 0 < step < latest else None  # others have had a gradient since
 
-    def findings(self, box: Box) -> list[int]:
-        """Those that name one of the box's parameters."""
-        return sorted({n for name in box.parameters for n in self._accused.get(name, ())})
+    @property
+    def has_grad(self) -> bool:
+        return bool(self._reached) and self.flows and not self._old_step
 
-    def missing_grads(self, box: Box) -> int:
-        reasons = (self._rows[name].reason for name in box.parameters if name in self._rows)
-        return sum(reason not in (None, FROZEN) for reason in reasons)
+    @property
+    def is_sound(self) -> bool:
+        low, high = self._spread()
+        return high < low * _UNEVEN and all(math.isfinite(row.norm or 0) for row in self._reached)
 
-    def spread(self, box: Box) -> tuple[float, float]:
+    def _spread(self) -> tuple[float, float]:
         """The least and greatest norm of its modules. A bias alone may rightly get next to none."""
         modules = defaultdict(list)
-        for node in box.nodes:
-            each = self._rows.get(node.name) if node.role is Role.PARAMETER else None
-            if each and each.norm is not None:
-                modules[node.module or node.name].append(each.norm)
+        for each in self._reached:
+            if each.norm is not None:
+                modules[each.name.rpartition(".")[0] or each.name].append(each.norm)
         norms = [math.hypot(*norms) for norms in modules.values()] or [1.0]
         return min(norms), max(norms)
 
-    def has_grad(self, box: Box) -> bool:
-        rows = (self._rows[name] for name in box.parameters if name in self._rows)
-        return any(each.reason is None for each in rows) and not self.old_step(box)
-
-    def is_sound(self, box: Box) -> bool:
-        low, high = self.spread(box)
-        norms = (self._rows[name].norm for name in box.parameters if name in self._rows)
-        return high < low * _UNEVEN and all(math.isfinite(norm or 0) for norm in norms)
-
-    def old_step(self, box: Box) -> int | None:
-        """The step of its last gradient, if other parameters have had one since."""
-        step = max((self._rows[n].step or 0 for n in box.parameters if n in self._rows), default=0)
-        return step if 0 < step < self._latest else None
-
-    def place(self, box: Box) -> Location | None:
+    def _place(self) -> Location | None:
         """A module's box cites the line that calls it."""
-        if box.call and box.call.where is not None:
-            return self._graph.locations[box.call.where]
-        return box.nodes[-1].location
+        if self.call and self.call.where is not None:
+            return self._graph.locations[self.call.where]
+        return self.last.location
 
-    def name(self, box: Box) -> str:
-        last = box.nodes[-1]
-        if box.sort in (Sort.MODULE, Sort.LEAF):
-            return familiar(self._report, box.title)
-        return last.variable or ("the loss" if last.is_loss else str(last.location or last.name))
+    def _owner(self, piece: Piece) -> str:
+        """The module or the parameter that a piece is, or else the module that it ran in."""
+        module, last = self._view.tree.module(piece.item), piece.nodes[-1]
+        if module is not None:
+            return wording.module_name(self._report, module).removeprefix(self._prefix)
+        is_leaf = last.role in (Role.PARAMETER, Role.LEAF)
+        return familiar(self._report, last.name if is_leaf else last.module).removeprefix(
+            self._prefix
+        )
 
-    def tooltip(self, box: Box) -> str:
-        last, findings = box.nodes[-1], self._report.findings
-        place = self.place(box)
-        sizes = {"operation": len(box.operations), "parameter": len(box.parameters)}
+    def _owners(self) -> tuple[str, str]:
+        """`layers.{0..19} ×20` for a stack, and `run ×1,000` for a loop."""
+        owners = dict.fromkeys(map(self._owner, self._box.pieces))
+        rounds = len(self._box.pieces) // len(owners)
+        title = _joined(wording.run_name(owners, limit=2), _times(len(owners)))
+        return title, f"run {_times(rounds)}" * (rounds > 1)
+
+    @property
+    def name(self) -> str:
+        if self._box.is_stretch:
+            return counted(len(self.operations), "more operation")
+        if self.is_module or not self.operations:
+            return self._owners()[0]
+        if self.losses:
+            return wording.loss_title(self._report, self.losses[-1])
+        return self.last.variable or str(self.last.location or self.last.name)
+
+    def tooltip(self) -> str:
+        place = self._place()
+        sizes = {"operation": len(self.operations), "parameter": len(self._parameters)}
         counts = (counted(size, noun) for noun, size in sizes.items() if size)
         return tooltip(
-            _facts(self.name(box), *counts),
+            _facts(self.name, *counts),
             f"{place} in {place.function}" if place else "",
-            *(findings[mark.finding].message for mark in last.marks),
+            *(self._report.findings[mark.finding].message for mark in self.last.marks),
         )
 
-    def label(self, box: Box) -> str:
-        rows = self._marked(box) if box.sort is Sort.MARKED else self._plain(box)
-        return table(
-            [*rows, *self._gradients(box), *(_inside(box.nodes[0]) if self._detailed else ())]
-        )
+    def label(self) -> str:
+        if self._box.is_stretch:
+            rows = self._stretch()
+        elif self.is_marked:
+            rows = self._marked()
+        else:
+            rows = self._module() if self.is_module else self._plain()
+        inside = _inside(self.last) if self._view.is_detailed else ()
+        return table([*rows, *self._loss_names(), *self._gradients(), *inside])
 
-    def _marked(self, box: Box) -> Iterator[str]:
-        node, findings = box.nodes[-1], self._report.findings
+    def _loss_names(self) -> Iterator[str]:
+        """A plain box of code has the loss's name as its title."""
+        if self.is_module or self.is_marked or self._box.is_stretch:
+            names = dict.fromkeys(wording.loss_title(self._report, each) for each in self.losses)
+            yield from (row(name, size=12, bold=True) for name in names)
+
+    def _shape(self) -> str:
+        tree = self._view.tree
+        ends = (tree.output(piece.item) for piece in self._box.pieces)
+        shapes = list(dict.fromkeys(map(_shape, ends)))
+        return " to ".join(dict.fromkeys([shapes[0], shapes[-1]]))
+
+    def _stretch(self) -> Iterator[str]:
+        yield row(self.name, size=11, bold=True)
+        pieces = self._box.pieces
+        if ends := list(dict.fromkeys(filter(None, map(self._owner, pieces)))):
+            yield row(" to ".join(dict.fromkeys([ends[0], ends[-1]])), MUTED)
+
+    def _marked(self) -> Iterator[str]:
+        node, findings = self.last, self._report.findings
         yield from (banner(self._report, n) for n in dict.fromkeys(m.finding for m in node.marks))
-        place = node.location
+        place, (owners, loop) = node.location, self._owners()
         yield from _source(place) if place and place.source else [row(node.name, bold=True)]
-        layer = self._layer(box, node.module) if node.module else ""
-        yield row(_facts(str(place or ""), layer, _shape(node), _times(box.rounds)), MUTED)
-        for mark in dict.fromkeys(mark for each in box.nodes for mark in each.marks):
+        layer = f"{owners} ({self._graph.modules.get(node.module, '')})" if node.module else ""
+        yield row(_facts(str(place or ""), layer, self._shape(), loop), MUTED)
+        for mark in dict.fromkeys(mark for each in self._box.nodes for mark in each.marks):
             yield row(mark.text, colour_of(findings[mark.finding]), 11, bold=True)
 
-    def _plain(self, box: Box) -> Iterator[str]:
-        operations = box.operations
-        last = operations[-1] if operations else box.nodes[-1]
-        if box.sort is Sort.LEAF:
-            yield row(
-                _joined(familiar(self._report, box.title), _times(box.copies)), size=11, bold=True
-            )
-            yield row(_facts(_shape(last), "a leaf" if last.role is Role.LEAF else ""), MUTED)
-            return
-        names = list(dict.fromkeys(node.name for node in operations))
-        doing = ", ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])
-        variable = next((node.variable for node in reversed(operations) if node.variable), None)
-        if box.sort is Sort.MODULE:
-            module = ".".join(last.module.split(".")[: box.title.count(".") + 1])
-            yield row(
-                _joined(familiar(self._report, box.title), _times(box.copies)), size=12, bold=True
-            )
-            doing = self._graph.modules.get(module, "")
-        else:
-            title = variable or doing
-            if box.sort is Sort.LOSS:
-                title = "loss" if variable in (None, "loss") else f"loss: {variable}"
-            yield row(title, size=12 if box.sort is Sort.LOSS else 11, bold=True)
-            doing = _facts(doing if title != doing else "", last.module if self._detailed else "")
-        loop = f"run ×{box.rounds:,}" if box.rounds > 1 else ""
-        yield row(_facts(doing, _shape(last) if operations else "", loop), MUTED)
-        if operations and (place := self.place(box)):
+    def _module(self) -> Iterator[str]:
+        owners, loop = self._owners()
+        kind = self._graph.modules.get(self._view.tree.module(self._box.pieces[0].item) or "", "")
+        yield row(owners, size=12, bold=True)
+        yield row(
+            _facts(kind, self._shape() if self.call else "not used in this step", loop), MUTED
+        )
+        if self.call and (place := self._place()):
             yield row(str(place), MUTED)
 
-    def _layer(self, box: Box, module: str) -> str:
-        path = module if self._detailed else _joined(box.title, _times(box.copies))
-        return f"{familiar(self._report, path)} ({self._graph.modules.get(module, '')})"
+    def _plain(self) -> Iterator[str]:
+        owners, loop = self._owners()
+        if not self.operations:
+            yield row(owners, size=11, bold=True)
+            yield row(_facts(self._shape(), "a leaf" if self.last.role is Role.LEAF else ""), MUTED)
+            return
+        names = list(dict.fromkeys(node.name for node in self.operations))
+        doing = ", ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])
+        title = self.name if self.losses else self.last.variable or doing
+        yield row(title, size=12 if self.losses else 11, bold=True)
+        is_in_layers = len({node.module for node in self.operations}) > 1
+        layer = owners if self._view.is_detailed or is_in_layers else ""
+        yield row(_facts(doing if title != doing else "", layer, self._shape(), loop), MUTED)
+        if place := self._place():
+            yield row(str(place), MUTED)
 
-    def _gradients(self, box: Box) -> Iterator[str]:
-        rows = [self._rows[name] for name in box.parameters if name in self._rows]
-        reached = [each for each in rows if each.reason is None]
-        missing_grads = self.missing_grads(box)
-        numbers = self.findings(box)
-        if reached:
-            norms = [each.norm for each in reached if each.norm is not None]
-            low, high = self.spread(box)
-            norm = math.hypot(*norms)
+    def _gradients(self) -> Iterator[str]:
+        def some(count: int) -> str:
+            return "" if len(self._rows) == 1 else f"{counted(count, 'parameter')}: "
+
+        if self._old_step:
+            yield row(f"{some(len(self._reached))}last gradient at step {self._old_step:,}", MUTED)
+        elif self._reached and not (self.flows or self.findings):
+            yield row(f"{some(len(self._reached))}no gradient from here", MUTED)
+        elif self._reached:
+            norms = [each.norm for each in self._reached if each.norm is not None]
+            (low, high), norm = self._spread(), math.hypot(*norms)
             size = f", norm {norm:.3g}" if norms else ""
             if high > low * _NOTABLE and math.isfinite(norm):
                 size = f", norms {low:.2g} to {high:.2g}"
-            many = "" if len(rows) == 1 else f"{counted(len(reached), 'parameter')}: "
-            if step := self.old_step(box):
-                yield row(f"{many}last gradient at step {step:,}", MUTED)
-            else:
-                sound = self.is_sound(box)
-                yield row(f"{many}gradient{size}", GREEN if sound else AMBER, bold=not sound)
-        if missing_grads:
-            many = "" if len(rows) == 1 else f"{counted(missing_grads, 'parameter')}: "
-            yield row(f"{many}NO GRADIENT", RED if numbers else MUTED, bold=True)
-        if frozen := len(rows) - len(reached) - missing_grads:
-            yield row(
-                "frozen" if len(rows) == 1 else f"{counted(frozen, 'parameter')}: frozen", MUTED
-            )
-        if numbers:
-            findings = self._report.findings
-            which = ", ".join(str(number + 1) for number in numbers[:4])
-            yield row(f"affected by finding {which}", colour_of(findings[numbers[0]]))
+            words, sound = f"{some(len(self._reached))}gradient{size}", self.is_sound
+            yield row(words, GREEN if sound else AMBER, bold=not sound)
+        if self.missing_grads:
+            colour = RED if self.findings else MUTED
+            yield row(f"{some(self.missing_grads)}NO GRADIENT", colour, bold=True)
+        if frozen := len(self._rows) - len(self._reached) - self.missing_grads:
+            yield row(f"{some(frozen)}frozen", MUTED)
+        if self.findings:
+            which = ", ".join(str(number + 1) for number in self.findings[:4])
+            colour = colour_of(self._report.findings[self.findings[0]])
+            yield row(f"affected by finding {which}", colour)
 
 
 def _inside(node: Node) -> Iterator[str]:

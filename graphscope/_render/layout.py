@@ -54,10 +54,14 @@ class LayoutRequest(NamedTuple):
 
     sizes: tuple[tuple[int, int], ...]
     edges: tuple[tuple[int, int], ...]
+    backward: frozenset[tuple[int, int]] = frozenset()  # those that lead to the next turn of a loop
 
     def source(self) -> str:
         boxes = (f"{n}[width={w / 72} height={h / 72}]" for n, (w, h) in enumerate(self.sizes))
-        edges = (f"{tail}->{head}" for tail, head in self.edges)
+        edges = (
+            f"{tail}->{head}" + "[constraint=false]" * ((tail, head) in self.backward)
+            for tail, head in self.edges
+        )
         looks = 'ranksep=.32 nodesep=.25 node[shape=box fixedsize=true label=""] edge[dir=none]'
         return f"digraph {{ {looks} {' '.join([*boxes, *edges])} }}"
 

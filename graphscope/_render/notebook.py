@@ -9,11 +9,24 @@ import traceback
 from collections.abc import Iterable
 from html import escape
 
-from graphscope._render import dot, html, layout, page, plots, sheets, terminal
+from graphscope._render import dot, heat_map, html, layout, page, plots, sheets, terminal
 from graphscope._render.plots import Chart
 from graphscope._report.report import Report
 
 _LEAST_SCALE = 1.1  # pixels for each of Graphviz's points, at which the smallest text has 11
+_MOST_LAYERS = 24  # in the heat map
+# A frame takes its theme from its `color-scheme`. Notebooks announce theirs in different ways, but
+# each of them has light text when it is dark.
+_ON_LOAD = """
+    this.style.height = "640px";
+    this.nextSibling.hidden = true;
+    const follow = () => {
+      const green = getComputedStyle(this).color.match(/[0-9.]+/g)[1];
+      this.style.colorScheme = green > 127 ? "dark" : "light";
+    };
+    const timer = setInterval(() => (this.isConnected ? follow() : clearInterval(timer)), 500);
+    follow();
+"""
 
 
 def is_running() -> bool:
@@ -38,7 +51,7 @@ def show(content: dict[str, str]) -> None:
 
 
 def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
-    charts = plots_as_images(plots.every(report))
+    charts = heat_map.table(report, _MOST_LAYERS) + plots_as_images(plots.every(report))
     drawings = _picture(report)
     if drawings and not report.alarms:
         drawings = html.folded("The graph", drawings)
@@ -51,17 +64,16 @@ def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
 
 def graph(report: Report) -> str:
     """The page in a frame, which replaces the picture only if the notebook lets scripts run."""
-    swap = "this.style.height='640px';this.nextSibling.hidden=true"
     frame = (
         f'<iframe title="The graph" sandbox="allow-scripts" srcdoc="{escape(page.build(report))}" '
-        f'style="width:100%;height:0;border:0" onload="{swap}"></iframe>'
+        f'style="width:100%;height:0;border:0" onload="{escape(_ON_LOAD)}"></iframe>'
     )
     table = html.folded("As a table", html.sheet(sheets.operations(report)))
     return f"<div>{frame}<div>{_picture(report)}</div>{table}</div>"
 
 
 def history(report: Report) -> str:
-    return plots_as_images(plots.over_steps(report))
+    return heat_map.table(report, _MOST_LAYERS) + plots_as_images(plots.over_steps(report))
 
 
 def plots_as_images(charts: Iterable[Chart]) -> str:

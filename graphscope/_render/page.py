@@ -7,14 +7,34 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from graphscope._render import explorer, html, layout, plots, sheets
+from graphscope._render import explorer, heat_map, html, layout, peak_sheet, plots, sheets
+from graphscope._render.state_table import states
 from graphscope._report import headline
 from graphscope._report.names import printable
 from graphscope._report.report import Report
 
 _STYLES = ("page.css", "graph.css")
-_SCRIPTS = ("dom.js", "tables.js", "colours.js", "drawing.js", "details.js", "navigation.js")
-_TABLES = (sheets.parameters, sheets.layers, sheets.outputs, sheets.terms, sheets.memory)
+_SCRIPTS = (
+    "dom.js",
+    "tables.js",
+    "colours.js",
+    "legend.js",
+    "drawing.js",
+    "details.js",
+    "search.js",
+    "navigation.js",
+)
+_TABLES = (
+    sheets.distances,
+    sheets.parameters,
+    sheets.history,
+    sheets.layers,
+    sheets.outputs,
+    sheets.terms,
+    sheets.memory,
+    peak_sheet.peak,
+)
+_MOST_LAYERS = 150  # in the heat map
 
 
 def build(report: Report) -> str:
@@ -22,23 +42,32 @@ def build(report: Report) -> str:
     try:
         data = explorer.data(report)
     except layout.LayoutError as error:
-        data = {"items": {}, "levels": {}, "findings": [], "losses": []}
+        data = {"items": {}, "levels": {}, "findings": [], "losses": [], "targets": {}}
         remarks.insert(0, f"<p><b>No picture:</b> {html.prose(str(error))}</p>")
     # Tables have every row here, since they can be filtered and sorted.
     tables = {make.__name__: make(report, fold=False) for make in _TABLES}
-    sections = {"plots": "".join(chart.svg() for chart in plots.every(report))}
+    charts = "".join(chart.svg() for chart in plots.every(report))
+    sections = {"plots": heat_map.table(report, _MOST_LAYERS) + charts}
     sections |= {name: html.sheet(sheet) for name, sheet in tables.items() if sheet.rows}
+    sentences = [headline.headline(report).removesuffix(".") + ".", *headline.details(report)]
+    table = states(report)
     return Template(_read("page.html")).substitute(
         program=escape(printable(report.program or "report")),
         verdict=report.verdict,
-        headline=html.prose(". ".join([headline.headline(report), *headline.details(report)])),
+        headline=html.prose(" ".join(sentences)),
         layout="diff" * bool(report.comparison and report.findings),
+        states=f'<div id="states">{html.sheet(table)}</div>' if table.rows else "",
         findings="".join(_finding(report, n + 1) for n in range(len(report.findings))),
         remarks="".join(remarks),
         sections="".join(
             f'<section id="{name}"><h2>{name.title()}</h2>{content}</section>'
             for name, content in sections.items()
             if content
+        ),
+        environment=html.text(
+            " \u00b7 ".join(
+                f"{name} {value}" for name, value in getattr(report, "environment", {}).items()
+            )
         ),
         # Escaped, so that no name or source line can end the script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),

@@ -10,15 +10,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphscope._render import wording
 from graphscope._render.labels import INK, RED, colour_of
 from graphscope._render.sheets import trainable_by_module
-from graphscope._report.names import numbered, prefixes, printable, ranges, shortened, without_index
+from graphscope._report.names import numbered, prefixes, printable, ranges, shortened
 from graphscope._report.report import LayerRow, ParameterRow, Report, familiar
 
 # A small line chart as SVG, on a white card. The page recolours it by its classes.
 
-WIDTH, HEIGHT = 420, 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, WIDTH - 14, 44, HEIGHT - 40
+WIDTH, HEIGHT = 420, 216
+_LEFT, _RIGHT, _TOP, _BOTTOM = 76, WIDTH - 14, 44, HEIGHT - 56
 _MARGIN = 13  # outside the axis, for the values that it cannot hold
 _MOST_FLAGS = 6
 _KEY = 17  # the height of a row of the legend
@@ -50,6 +51,8 @@ class Chart:
     title: str
     lines: tuple[Line, ...]
     log: bool
+    quantity: str  # what the vertical axis measures
+    along: str  # and the horizontal one
     names: tuple[str, ...] = ()  # of the places along x, unless they are steps
     flags: tuple[Onset, ...] = ()
     dead: tuple[int, ...] = ()  # the places along x that get no gradient
@@ -88,9 +91,16 @@ class Chart:
             y = axes.y(value)
             yield f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="#8884"/>'
             yield _text(_LEFT - 6, y + 4, label, anchor="end")
-        for at, anchor in ((axes.first, "start"), (axes.last, "end")):
-            label = self.names[at] if self.names else f"step {at:,}"
-            yield _text(axes.x(at), HEIGHT - 9, shortened(label, 28), anchor=anchor)
+        if self.names:
+            for at, anchor in ((axes.first, "start"), (axes.last, "end")):
+                yield _text(axes.x(at), HEIGHT - 25, shortened(self.names[at], 26), anchor=anchor)
+        else:
+            for at in axes.step_ticks():
+                yield _text(axes.x(at), HEIGHT - 25, f"{at:,}", anchor="middle")
+        title, middle = ' class="axis" font-style="italic"', (_TOP + _BOTTOM) / 2
+        yield _text((_LEFT + _RIGHT) / 2, HEIGHT - 9, self.along, "middle", title)
+        turned = f'{title} transform="rotate(-90 16 {middle})"'
+        yield _text(16, middle, self.quantity + " (log)" * self.log, "middle", turned)
 
     def _flags(self, axes: _Axes) -> Iterator[str]:
         for number, flag in enumerate(self.flags[:_MOST_FLAGS]):
@@ -155,6 +165,14 @@ class _Axes:
         share = (self._scaled(value) / self._step - self._low) / (self._high - self._low)
         return _BOTTOM - (_BOTTOM - _TOP) * share
 
+    def step_ticks(self) -> list[int]:
+        """The first step, and a few round ones that leave room for its label."""
+        span = max(self.last - self.first, 1)
+        unit = 10 ** max(math.floor(math.log10(span / 4)), 0)
+        stride = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= span / 4)
+        after = math.ceil((self.first + stride / 2) / stride) * stride
+        return [self.first, *range(after, self.last + 1, stride)]
+
     def ticks(self) -> Iterator[tuple[float, str]]:
         for number in range(self._low, self._high + 1):
             value = 10 ** (number * self._step) if self._log else number * self._step
@@ -197,15 +215,17 @@ def by_depth(report: Report) -> Iterator[Chart]:
         held = {row.name: [row] for row in rows}
     names = [familiar(report, row.name) for row in rows]
     dead = [at for at, row in enumerate(rows) if all(each.reason for each in held[row.name])]
-    yield from _depth("Gradient norm", names, [row.norm for row in rows], dead)
-    yield from _depth("Update over weight size", names, [row.update for row in rows], dead)
+    step = report.steps if report.stepped else None
+    yield from _depth("gradient norm", step, names, [row.norm for row in rows], dead)
+    yield from _depth("update / weight", step, names, [row.update for row in rows], dead)
 
     stats = {row.name: row.output for row in report.layers if row.output}
+    step = next((row.output_call.step for row in report.layers if row.output_call), None)
     outputs = {familiar(report, row.name): stats[row.name] for row in _innermost(report, stats)}
-    yield from _depth("Output std", outputs, [each.std for each in outputs.values()])
+    yield from _depth("output std", step, outputs, [each.std for each in outputs.values()])
     if any(each.zeros for each in outputs.values()):
         zeros = [100 * each.zeros for each in outputs.values()]
-        yield from _depth("Zeros in the output (%)", outputs, zeros, log=False)
+        yield from _depth("zeros in the output (%)", step, outputs, zeros, log=False)
 
 
 def _innermost(report: Report, modules: Collection[str]) -> list[LayerRow]:
@@ -214,7 +234,8 @@ def _innermost(report: Report, modules: Collection[str]) -> list[LayerRow]:
 
 
 def _depth(
-    title: str,
+    quantity: str,
+    step: int | None,
     names: Collection[str],
     values: Sequence[float | None],
     dead: Collection[int] = (),
@@ -222,7 +243,7 @@ def _depth(
     log: bool = True,
 ) -> Iterator[Chart]:
     """Each part of a repeated block gets its own line: one through them all would be a zigzag."""
-    parts = ["*".join(without_index(name)) for name in names]
+    parts = list(map(wording.families(names).__getitem__, names))
     repeated = [part for part, count in Counter(parts).most_common(len(_COLOURS)) if count > 1]
     series = defaultdict(list)
     for at, (part, value) in enumerate(zip(parts, values, strict=True)):
@@ -234,7 +255,9 @@ def _depth(
         if rest:
             look = (_GREY, "other layers", False) if repeated else (_COLOURS[0], "layers", True)
             lines.append(Line(rest, *look))
-        yield Chart(f"{title} by depth", tuple(lines), log, tuple(names), dead=tuple(dead))
+        title = f"{quantity.capitalize()} by depth" + (f", step {step:,}" if step else "")
+        along = "layer, in forward order"
+        yield Chart(title, tuple(lines), log, quantity, along, tuple(names), dead=tuple(dead))
 
 
 def over_steps(report: Report) -> Iterator[Chart]:
@@ -248,7 +271,7 @@ def over_steps(report: Report) -> Iterator[Chart]:
         is_wide = 0 < min(finite) < max(finite) / 100
         coloured = zip(curves, itertools.cycle(_COLOURS))
         lines = tuple(Line(loss.history, colour, loss.name) for loss, colour in coloured)
-        yield Chart("Loss by step", lines, log=is_wide, flags=flags)
+        yield Chart("Loss by step", lines, is_wide, "loss", report.unit, flags=flags)
     optimizers = dict.fromkeys(row.optimizer for row in report.parameters if row.history)
     groups = {"": list(report.parameters)}
     if 1 < len(optimizers) <= _MOST_OPTIMIZERS:
@@ -258,7 +281,8 @@ def over_steps(report: Report) -> Iterator[Chart]:
         }
     for suffix, rows in groups.items():
         if len((lines := tuple(_ranks(rows)))[0].points) > 1:
-            yield Chart(f"Gradient norms by step{suffix}", lines, log=True, flags=flags)
+            title = f"Gradient norms by step{suffix}"
+            yield Chart(title, lines, True, "gradient norm", report.unit, flags=flags)
 
 
 def _ranks(rows: list[ParameterRow]) -> Iterator[Line]:

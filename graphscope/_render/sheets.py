@@ -19,8 +19,8 @@ from graphscope._report.names import (
     prefixes,
     shape_text,
     size_text,
-    without_index,
 )
+from graphscope._report.outputs import is_activation_row, outliers, outlying_outputs
 from graphscope._report.report import (
     FROZEN,
     History,
@@ -36,6 +36,7 @@ from graphscope._report.report import (
 
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one
+_ODD = 3  # times its peers' median: a row that is so far from all of them is never folded
 _CODE = 76
 _MOST_NODES = 1000
 
@@ -50,6 +51,7 @@ class Cell(NamedTuple):
     bar: float | None = None  # from 0 to 1
     spark: tuple[float, ...] = ()  # each from 0 to 1, or NaN
     code: str = ""  # a line of source
+    link: str = ""  # the name or the line by which the page finds it in the graph
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ def parameters(report: Report, *, fold: bool = True) -> Sheet:
 
 
 def layers(report: Report, *, fold: bool = True) -> Sheet:
-    rows, remarks, held = list(report.layers), [], trainable_by_module(report)
+    rows = [row for row in report.layers if not is_activation_row(row.name)]
+    remarks, held = [], trainable_by_module(report)
     idle = {name for name, inside in held.items() if all(row.reason for row in inside)}
     if fold and len(rows) > _SHORT:
         if names := [familiar(report, row.name) for row in rows if row.name in idle]:
@@ -148,7 +151,12 @@ def layers(report: Report, *, fold: bool = True) -> Sheet:
 
 def _on_norms(report: Report) -> list[str]:
     clipping = [f"The norms are after clipping. {each}" for each in headline.clipping(report)]
-    return [*clipping, *headline.sharding(report)]
+    step = f"The figures are of step {report.steps:,}, unless a row gives another."
+    return [
+        *[step] * bool(report.stepped and report.parameters),
+        *clipping,
+        *headline.sharding(report),
+    ]
 
 
 def history(report: Report, *, fold: bool = True) -> Sheet:
@@ -182,13 +190,22 @@ def trainable_by_module(report: Report) -> dict[str, list[ParameterRow]]:
 
 def outputs(report: Report, *, fold: bool = True) -> Sheet:
     """The second half of `t.layers`, under `values=True`."""
-    stats = {row.name: row.output for row in report.layers if row.output}
+    rows = [row for row in report.layers if row.output]
+    stats = {row.name: row.output for row in rows if row.output}
+    odd = {
+        name
+        for peers in _peers(rows)
+        for name in outlying_outputs({row.name: stats[row.name] for row in peers})
+    }
 
     def cells(run: list[LayerRow]) -> list[Cell]:
         found = [stats[row.name] for row in run]
         zeros, broken = max(each.zeros for each in found), max(each.non_finite for each in found)
+        calls = {row.output_call for row in run if row.output_call and row.output_call.calls > 1}
+        which = [f"{each.number} of {each.calls}" for each in calls]
         return [
             _name(report, run),
+            Cell(which[0] if len(which) == 1 else "various" * bool(which)),
             _spread([min(each.min for each in found)]),
             _spread([max(each.max for each in found)]),
             _spread(each.mean for each in found),
@@ -198,12 +215,19 @@ def outputs(report: Report, *, fold: bool = True) -> Sheet:
         ]
 
     def traits(row: LayerRow) -> Hashable:
-        return round(stats[row.name].zeros * 4), bool(stats[row.name].non_finite)
+        output = stats[row.name]
+        return row.name in odd and row.name, round(output.zeros * 4), bool(output.non_finite)
 
-    rows = [row for row in report.layers if row.output]
+    shown = [row.output_call for row in rows if row.output_call]
+    remarks = [f"The outputs are of step {each.step:,}." for each in shown[:1] if each.step]
+    if any(each.calls > 1 for each in shown):
+        remarks.append(
+            "A layer that ran several times shows its worst call: the one with the most "
+            "non-finite values, or else the most zeros or saturation."
+        )
     runs = _runs(rows, lambda row: (stats[row.name].std,), traits, fold)
-    headings = ("output of", "min", "max", "mean", "std", "zeros", "non-finite")
-    return _sheet(headings, map(cells, runs), (), "")
+    headings = ("output of", "call", "min", "max", "mean", "std", "zeros", "non-finite")
+    return _sheet(headings, map(cells, runs), remarks, "")
 
 
 def terms(report: Report, *, fold: bool = True) -> Sheet:
@@ -215,17 +239,25 @@ def terms(report: Report, *, fold: bool = True) -> Sheet:
             _where(term.location),
             _spread([term.value]),
             _spread([term.norm]),
+            _spread([term.cosine]),
             Cell(f"{names} ({len(term.trains):,})" if names else "nothing", len(term.trains)),
         ]
 
     remarks = []
+    for column, numbers in (
+        ("Values", {term.step for term in report.terms}),
+        ("Norms and cosines", {term.norm_step for term in report.terms}),
+    ):
+        if known := sorted(filter(None, numbers)):
+            listed = ", ".join(f"{number:,}" for number in known)
+            remarks.append(f"{column} are from step{'s' * (len(known) > 1)} {listed}.")
     for loss in report.losses:
         if len(loss.history) > 1:
             (start, first), (end, last) = loss.history[0], loss.history[-1]
             course = sparkline(spark([loss.history], log=False), "_.-~^") if fold else ""
             steps = f"steps {start:,} to {end:,}"
             remarks.append(f"`{loss.name}`, {steps}: {first:.3g} -> {last:.3g}  {course}")
-    headings = ("term", "of", "where", "value", "norm", "trains")
+    headings = ("term", "of", "where", "value", "norm", "cosine", "trains")
     return _sheet(headings, map(cells, report.terms), remarks, "No loss was seen.")
 
 
@@ -255,7 +287,10 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
 
 def distances(report: Report, *, fold: bool = True) -> Sheet:
     rows = (
-        [Cell(row.name), *(_spread([each]) for each in (row.output, row.gradient, row.update))]
+        [
+            Cell(row.name, link=row.name),
+            *(_spread([each]) for each in (row.output, row.gradient, row.update)),
+        ]
         for row in report.distances
     )
     remarks = ["A distance is 0 for equal values, and 1 for unrelated ones."] * bool(
@@ -311,16 +346,31 @@ def _runs(
     """Gather the same part of successive layers, while its traits and numbers stay alike."""
     if not fold or len(rows) <= _SHORT:
         return [[row] for row in rows]
+    odd: set[str] = set()
+    for peers in _peers(rows):
+        for column in zip(*map(numbers, peers), strict=True):
+            sizes = zip(peers, column, strict=True)
+            logs = {row.name: math.log(size) for row, size in sizes if size and size > 0}
+            odd |= outliers(logs, math.log(_ODD))
+    family = wording.families(row.name for row in rows)
     runs: list[list[Row]] = []
     latest: dict[Hashable, list[Row]] = {}
     for row in rows:
-        key = without_index(row.name), traits(row)
+        key = row.name if row.name in odd else family[row.name], traits(row)
         run = latest.get(key)
         if not (run and all(map(_alike, numbers(run[0]), numbers(row)))):
             run = latest[key] = []
             runs.append(run)
         run.append(row)
     return runs
+
+
+def _peers(rows: list[Row]) -> Iterable[list[Row]]:
+    """The same part of each layer."""
+    peers, family = defaultdict(list), wording.families(row.name for row in rows)
+    for row in rows:
+        peers[family[row.name]].append(row)
+    return peers.values()
 
 
 def _alike(one: float | None, other: float | None) -> bool:
@@ -331,11 +381,11 @@ def _alike(one: float | None, other: float | None) -> bool:
 
 def _name(report: Report, run: list[Row]) -> Cell:
     names = [familiar(report, row.name) for row in run]
-    return Cell(numbered(names) or "(the model)")
+    return Cell(wording.run_name(names) or "(the model)", link=run[0].name)
 
 
 def _where(place: Location | None) -> Cell:
-    return Cell(str(place or "unknown"))
+    return Cell(str(place or "unknown"), link=str(place or ""))
 
 
 def _size(size: int) -> Cell:

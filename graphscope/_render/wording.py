@@ -6,17 +6,19 @@ import itertools
 import math
 import re
 import shlex
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from graphscope._facts.stats import Stats
 from graphscope._report.finding import COUNTERPART, Finding, Location, is_alarm
 from graphscope._report.graph import Graph, Node, Role
-from graphscope._report.names import counted, printable, shape_text, size_text
+from graphscope._report.names import counted, numbered, printable, shape_text, size_text
 from graphscope._report.report import Report, familiar, group
 
 UNTRIED = "suggested edit (not yet tried)"
 _TORCH = re.compile(r"-packages[/\\]torch[/\\]")  # its own frames tell the user nothing
+_LONG_PREFIX = 12  # characters
 _OPERANDS = ("input", "weight", "mat1", "mat2", "target")
 
 
@@ -123,6 +125,51 @@ def node_name(report: Report, node: Node) -> str:
     return (
         familiar(report, node.name) if node.role is Role.PARAMETER else node.variable or node.name
     )
+
+
+def shared_prefix(names: Iterable[str]) -> str:
+    """A long start that all these parameters share, such as `base_model.model.`.
+
+    It ends before the last module that holds them all, so that each still has a name.
+    """
+    levels = zip(*(name.split(".")[:-2] for name in names), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+    prefix = "".join(f"{level[0]}." for level in shared)
+    return prefix if len(prefix) >= _LONG_PREFIX else ""
+
+
+def families(names: Iterable[str]) -> dict[str, str]:
+    """`layers.*.mlp.0` for `layers.3.mlp.0`: the index that the most names differ in is starred."""
+
+    def patterns(name: str) -> list[str]:
+        parts = name.split(".")
+        indices = (at for at, part in enumerate(parts) if part.isdecimal())
+        return [".".join([*parts[:at], "*", *parts[at + 1 :]]) for at in indices]
+
+    options = {name: patterns(name) for name in names}
+    sizes = Counter(itertools.chain(*options.values()))
+    return {name: max(each, key=sizes.__getitem__, default=name) for name, each in options.items()}
+
+
+def run_name(names: Collection[str], limit: int = 4) -> str:
+    """`stages.0.layers.{0..11}`, whichever index it is that differs."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+    start = "".join(f"{level[0]}." for level in shared)
+    return start + numbered((name.removeprefix(start) for name in names), limit)
+
+
+def module_name(report: Report, path: str) -> str:
+    """The only model has no path, and goes by its variable or its class."""
+    graph = report.graph
+    return familiar(report, path) or graph.variable or graph.modules.get(path, "")
+
+
+def loss_title(report: Report, loss: Node) -> str:
+    """`loss: g_loss`, by the name that the tables and the plots have for it."""
+    names = [*filter(None, [loss.variable]), *loss.aliases] or ["loss"]
+    name = next((each.name for each in report.losses if each.name in names), names[-1])
+    return "loss" if name == "loss" else f"loss: {name}"
 
 
 def graph_caption(graph: Graph) -> str:

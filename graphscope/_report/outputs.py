@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
@@ -38,12 +38,12 @@ def by_layer(graph: Graph) -> dict[str, list[Node]]:
     found = defaultdict(list)
     for call, node in graph.outputs.items():
         found[graph.calls[call].module].append(node)
-    sizes = Counter(node.call for node in graph if node.role is Role.OPERATION)
-    containers = {call.parent for call in graph.calls}
+    computed = (node for node in graph if node.role is Role.OPERATION)
+    firsts = {call: node for node in reversed([*computed]) for call in graph.enclosing_calls(node)}
     lines: defaultdict[str, defaultdict[str, list[Node]]] = defaultdict(lambda: defaultdict(list))
     for node in graph:
         # A module that does nothing else, such as `nn.ReLU`, has its own row.
-        is_module = node.call is not None and sizes[node.call] == 1 and node.call not in containers
+        is_module = node.call is not None and firsts.get(node.call) is graph.outputs[node.call]
         if node.role is Role.OPERATION and node.name in ACTIVATIONS and not is_module:
             name = f"{node.module}.{node.name.removesuffix('_')}()".removeprefix(".")
             lines[name][str(node.location)].append(node)

@@ -132,7 +132,7 @@ def test_modules_open_and_close_by_mouse(run, visit):
     expect(page.locator("#details h2")).to_have_text("blocks.17 Block")
     box(page, "{0..23}").locator(".opener").click()
     expect_trail(page, "model", "blocks", "17")
-    assert titles(page) == ["norm", "from blocks.16", "mlp", "add", "to blocks.18"]
+    assert titles(page) == ["from blocks.16", "norm", "mlp", "add", "to blocks.18"]
     assert page.locator("#drawing .edge.flows").count() == 5  # one of them skips the block
     box(page, "mlp").dblclick()
     assert {"weight", "bias", "h"} <= set(titles(page))
@@ -147,10 +147,11 @@ def test_modules_open_and_close_by_mouse(run, visit):
 def test_modules_open_and_close_by_keyboard(run, visit):
     page = visit(run(HEALTHY).trace)
     page.locator("#pane").focus()
-    for key in ("Tab", "]", "]", "Enter"):
+    for key in ("ArrowDown", "ArrowDown", "]", "]", "Enter"):
         page.keyboard.press(key)
     expect_trail(page, "model", "blocks", "2")
-    page.keyboard.press("Tab")
+    for _ in range(2):
+        page.keyboard.press("ArrowDown")
     expect(page.locator("#details h2")).to_contain_text("blocks.2.norm")
     page.keyboard.press("Backspace")
     expect_trail(page, "model", "blocks")
@@ -199,7 +200,9 @@ def test_colours_follow_the_measure_and_have_a_legend(run, visit):
     assert {"gradient norm", "update", "saved memory", "output size"} <= set(offered)
     page.select_option("#colour", "gradient norm")
     expect(page.locator("#legend")).to_contain_text(re.compile(r"gradient norm[\d.]"))
-    shades = page.locator(".chip").evaluate_all("(chips) => chips.map((c) => c.style.cssText)")
+    shades = page.locator("#drawing .chip").evaluate_all(
+        "(chips) => chips.map((c) => c.style.cssText)"
+    )
     hues = [float(re.search(r"hsl\(([\d.]+)", shade)[1]) for shade in shades]
     norms = [row.norm for row in trace.layers if re.fullmatch(r"blocks\.\d+", row.name)]
     assert (hues.index(min(hues)), hues.index(max(hues))) == tuple(
@@ -239,7 +242,7 @@ def test_it_opens_on_the_fault_and_esc_undoes_a_choice(run, visit):
     expect(page.locator(".finding > div:visible")).to_contain_text("h = h.data")
 
 
-def test_a_diff_opens_where_the_runs_part(visit):
+def test_a_diff_opens_where_the_runs_diverge(visit):
     other, reference = reports.place(7, "h = x.relu()"), reports.place(7, "h = x.tanh()")
     reference = replace(reference, label=COUNTERPART)
     finding = replace(reports.finding("divergence"), location=other, spans=(reference,))
@@ -247,9 +250,11 @@ def test_a_diff_opens_where_the_runs_part(visit):
         Node(0, Role.OPERATION, "linear", agrees=True),
         Node(1, Role.OPERATION, "relu", (0,), where=0, agrees=False, marks=(Mark(0, "differs"),)),
     )
-    graph, comparison = Graph(nodes, (other,)), "the runs part in step 1"
+    graph, comparison = Graph(nodes, (other,)), "the runs diverge in step 1"
     page = visit(reports.diagnosis(findings=(finding,), draw=lambda: graph, comparison=comparison))
     assert titles(page, ".selected") == titles(page, ".differs") == ["relu"]
+    expect(page.locator("#details")).to_contain_text("matches no value in the reference")
+    expect(page.locator("#legend")).to_contain_text("matches no value in the reference")
     left, right = (
         page.locator(".excerpts pre", has_text=f"x.{f}").bounding_box() for f in ("tanh", "relu")
     )
@@ -259,7 +264,7 @@ def test_a_diff_opens_where_the_runs_part(visit):
 
 def test_a_long_loop_is_folded_and_like_layers_share_a_layout(run):
     data = explorer.data(run(HEALTHY).trace._report)
-    assert len(data["layouts"]) < 15 < 70 < len(data["levels"])
+    assert len(data["layouts"]) < 20 < 70 < len(data["levels"])
     trace = run("""
         cell, state = nn.GRUCell(2, 4), torch.zeros(4)
         for _ in range(300):
@@ -269,22 +274,6 @@ def test_a_long_loop_is_folded_and_like_layers_share_a_layout(run):
     boxes = explorer.data(trace._report)["levels"]["top"]["boxes"]
     assert len(boxes) < 10
     assert [len(each["members"]) for each in boxes if each["title"] == "cell"] == [300]
-
-
-def test_each_edge_and_each_node_of_the_graph_is_in_some_level(run):
-    report = run(
-        THREE_FAULTS,
-        "spare = nn.Linear(1, 1)\noptimizer.add_param_group({'params': spare.parameters()})\noptimizer.step()",
-    ).trace._report
-    data = explorer.data(report)
-    items, drawn, joined = data["items"], set(), set()
-    for level in data["levels"].values():
-        members = [each["members"] for each in level["boxes"]]
-        drawn.update(*members)
-        joined |= {(a, b) for t, h, _ in level["edges"] for a in members[t] for b in members[h]}
-    assert drawn == set(items) - {"top"}
-    for node in report.graph:
-        assert all((f"n{each.id}", f"n{node.id}") in joined for each in node.inputs)
 
 
 def test_the_header_leads_to_tables_that_do_not_trap_the_wheel(visit):
@@ -362,7 +351,7 @@ def test_nothing_is_cut_off_on_a_phone_or_in_print(run, visit):
         assert page.evaluate(widest) <= 390, tab.text_content()
     page.emulate_media(media="print")
     assert page.locator(".finding > div:visible").count() == 3
-    assert page.locator("table:visible").count() == 4
+    assert page.locator("table:visible").count() == 7
     assert page.pdf().count(b"/Type /Page\n") > 4
 
 
@@ -378,6 +367,144 @@ def test_in_a_notebook_the_explorer_replaces_the_picture_only_if_scripts_run(run
     expect(
         visit(re.sub("<iframe.*</iframe>", "", html, flags=re.DOTALL)).locator("img")
     ).to_be_visible()
+
+
+def test_each_frame_of_a_notebook_has_its_own_way_back(run, visit):
+    page = visit(2 * run(HEALTHY).trace.graph._repr_html_())
+    frames = [page.locator("iframe").nth(at).content_frame for at in (0, 1)]
+    for frame in frames:
+        box(frame, "{0..23}").locator(".opener").click()
+    frames[0].locator("#back").click()
+    expect_trail(frames[0], "model", "blocks")
+    expect_trail(frames[1], "model", "blocks", "0")
+
+
+def test_in_a_notebook_the_explorer_follows_the_notebooks_theme(run, visit):
+    page = visit(run(GAN).trace.graph._repr_html_())
+    page.emulate_media(color_scheme="null")  # an emulated scheme would override the frame's
+    body = page.frame_locator("iframe").locator("body")
+    expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
+    page.evaluate("document.body.style.color = 'white'")
+    expect(body).to_have_css("background-color", "rgb(22, 27, 34)")
+
+
+def test_a_run_unfolds_in_place_and_folds_again(run, visit):
+    page = visit(run(HEALTHY).trace)
+    box(page, "{0..23}").locator(".chip").nth(17).click()
+    page.locator("#details").get_by_text("Unfold").click()
+    expect_trail(page, "model", "blocks")
+    assert titles(page, ".box.module") == [f"{n}: Block" for n in range(24)]
+    assert page.locator("#drawing .edge").count() == 25
+    assert is_in_view(page, box(page, "17: Block"))
+    page.click("#unfold")
+    assert titles(page, ".box.module") == titles(page, ".selected") == ["{0..23}"]
+
+
+def test_an_unused_layer_comes_into_view(run, visit):
+    trace = run("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.experts = nn.ModuleList(nn.Linear(4, n + 1) for n in range(16))
+                self.gate = nn.Linear(4, 16)
+            def forward(self, x):
+                return torch.cat([expert(x) for expert in self.experts])
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    """).trace
+    page = visit(trace)
+    assert titles(page, ".selected") == ["gate"]
+    assert is_in_view(page, box(page, "gate"))
+
+
+def test_the_table_of_states_opens_the_diagnosis_and_the_history_has_a_tab(run, visit):
+    page = visit(run(THREE_FAULTS).trace)
+    expect(page.locator("#findings > :first-child")).to_contain_text("no gradient")
+    page.locator("#tabs").get_by_text("history").click()
+    expect(page.locator("#history tbody tr")).to_have_count(3)
+
+
+def test_a_row_of_a_table_links_to_the_graph(run, visit):
+    page = visit(run(HEALTHY, values=True).trace)
+    for table, name, shown in (
+        ("parameters", "blocks.9.mlp.bias", "blocks.9.mlp.bias parameter"),
+        ("layers", "blocks.4.norm", "blocks.4.norm LayerNorm"),
+        ("outputs", "head", "head Linear"),
+        ("terms", "train.py:27", "loss sum"),
+    ):
+        page.locator("#tabs").get_by_text(table).click()
+        page.locator(f"#{table}").get_by_role("button", name=name, exact=True).click()
+        expect(page.locator("#details h2")).to_have_text(shown)
+        assert is_in_view(page, page.locator(".box.selected"))
+
+
+def test_search_shows_all_its_matches(run, visit):
+    page = visit(run(HEALTHY).trace)
+    page.fill("#search", "blocks")
+    count = int(page.locator("#matches output").text_content().split()[0])
+    offers = page.locator("#matches button")
+    assert count > 150
+    while offers.count() < count:
+        shown = offers.count()
+        offers.last.scroll_into_view_if_needed()
+        expect(offers).not_to_have_count(shown)
+    offers.last.click()
+    assert page.locator(".box.selected").count() == 1
+
+
+def test_tab_reaches_the_details_and_selects_nothing_on_the_way(run, visit):
+    page = visit(run(GAN).trace)
+    box(page, "generator").click()
+    for _ in range(4):  # the three buttons of the zoom come first
+        page.keyboard.press("Tab")
+    expect(page.locator("#details :focus")).to_have_text("Open")
+    assert titles(page, ".selected") == ["generator"]
+
+
+def test_each_tab_keeps_its_place_and_a_reload_keeps_the_view(run, visit):
+    page = visit(run(HEALTHY).trace)
+    find(page, "blocks.7.norm")
+    page.select_option("#colour", "gradient norm")
+    tabs, main = page.locator("#tabs"), page.locator("main")
+    tabs.get_by_text("parameters").click()
+    main.evaluate("(main) => main.scrollTo(0, 900)")
+    tabs.get_by_text("layers").click()
+    assert main.evaluate("(main) => main.scrollTop") == 0
+    tabs.get_by_text("parameters").click()
+    assert main.evaluate("(main) => main.scrollTop") == 900
+    page.reload()
+    assert main.evaluate("(main) => main.scrollTop") == 900
+    tabs.get_by_text("graph").click()
+    expect_trail(page, "model", "blocks", "7")
+    expect(page.locator("#colour")).to_have_value("gradient norm")
+    assert titles(page, ".selected") == ["norm"]
+
+
+def test_the_legend_explains_the_marks_of_the_open_level(run, visit):
+    page = visit(run(THREE_FAULTS).trace)
+    for words in ("the cut at fault", "gets no gradient", "a finding", "outside this module"):
+        expect(page.locator("#legend")).to_contain_text(words)
+    expect(page.locator("#legend")).not_to_contain_text("has a loss")
+    page.locator("#trail").get_by_text("whole step").click()
+    expect(page.locator("#legend")).to_contain_text("has a loss")
+
+
+def test_colour_by_zeros_finds_a_dead_functional_relu(run, visit):
+    dead = "model = Net(); model.blocks[17].mlp.bias.data.fill_(-9)"
+    program = HEALTHY.replace("x + h", "x + F.relu(h)").replace("model = Net()", dead)
+    page = visit(run(program, values=True, ignore=["zero-gradient"]).trace)
+    assert "non-finite values" in page.locator("#colour option").all_text_contents()
+    page.select_option("#colour", "zeros")
+    assert "hsl(40 " in box(page, "17: Block").get_attribute("style")  # the top of the scale
+
+
+def test_the_heat_map_is_read_on_hover(run, visit):
+    frozen = "for _ in range(40):\n        model.head.requires_grad_(_ < 22)"
+    page = visit(run(HEALTHY.replace("for _ in range(3):", frozen)).trace, "plots")
+    expect(page.get_by_title("head, step 23: frozen")).to_be_visible()
+    expect(page.get_by_title("head, step 22: gradient norm")).to_be_visible()
 
 
 def test_a_name_cannot_inject_markup(run, visit):

@@ -103,9 +103,12 @@ def test_parallel_branches_meet_in_one_box(run):
 @pytest.mark.parametrize(
     ("program", "folded"),
     [
-        (TRANSFORMER.format("self.index == 20"), ["layers.0-19 ×20", "layers.21-47 ×27"]),
-        (TRANSFORMER.format("True"), ["layers.0-47.attn ×48"]),
-        (TRANSFORMER.format("self.index % 2"), ["more operations"]),
+        (TRANSFORMER.format("self.index == 20"), ["layers.{0..19} ×20", "layers.{21..47} ×27"]),
+        (TRANSFORMER.format("True"), ["layers.{0..47}.attn ×48"]),
+        (
+            TRANSFORMER.format("self.index % 2"),
+            ["layers.{0,2,...,46} ×24", "layers.{1,3,...,47}.attn ×24"],
+        ),
         (RNN, ["run ×1,000"]),
     ],
     ids=["one layer", "every layer", "every other layer", "loop"],
@@ -125,7 +128,7 @@ def test_the_full_view_shows_every_operation_and_what_it_saved(run):
 
 def test_past_its_size_the_full_view_folds_and_says_so(run):
     dot = run(RNN).trace.to_dot("full")
-    assert "the full view shows up to 600 operations" in dot.source
+    assert "The full view shows up to 600 operations" in dot.source
     assert boxes(dot) < 40
 
 

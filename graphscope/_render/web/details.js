@@ -1,9 +1,10 @@
-// The panel that describes the chosen box, and the search that finds one.
+// The panel that describes the chosen box.
 
 const MOST_LINKS = 12;
 const HELP =
-  "Click a box for its details. Double-click a module, or press Enter, to open it. Backspace " +
-  "closes it, and Esc goes back. In a run of layers, click a cell or press [ and ] to choose one.";
+  "Click a box for its details, or use the arrow keys. Double-click a module, or press Enter, to " +
+  "open it. Backspace closes it, and Esc goes back. In a run of layers, click a cell or press [ " +
+  "and ] to choose one, and press u to unfold the run.";
 
 const placeOf = (item) => data.lines[item.at] ?? [];
 const link = (id, more) => make("button", { class: "link", onclick: () => reveal(id) }, items[id].name, more);
@@ -39,11 +40,12 @@ function describe(id) {
   const facts = Object.entries(item.facts ?? {}).map(([name, words]) => [name, [words]]);
   const rows = [...facts, ["inputs", links(item.inputs)], ["users", links(item.users)]]
     .filter(([, content]) => content.length)
-    .flatMap(([name, content]) => [make("dt", {}, name), make("dd", {}, ...content)]);
+    .flatMap(([name, content]) => [make("dt", {}, name), make("dd", { class: /\n/.test(content[0]) ? "lines" : "" }, ...content)]);
   const run = parts.find(({ members }) => members.length > 1 && members.includes(id));
   const content = [
     make("h2", {}, item.name, " ", item.kind !== item.name && make("small", {}, item.kind)),
     run && chooser(id, run.members),
+    run && !view.unfolded && button(toggleFolds, "Unfold"),
     levels[id] && id !== view.level && button(() => openModule(id), "Open"),
     id === view.level && id !== TOP && button(closeModule, "Close"),
     id !== TOP && button(() => go({ ...UNLIT, path: id }, true), "Path to the loss"),
@@ -66,39 +68,3 @@ function pathToLoss(id) {
   }
   return [...found];
 }
-
-// The very name or line comes first, then names that end in it, then its assignment, then any other.
-function search(query) {
-  const [matches, wanted] = [matcher(query), asPath(query.trim())];
-  const rank = (item) => {
-    const [place = "", source = ""] = placeOf(item);
-    const name = data.prefix + item.name;
-    const tests = [[item.name, name, place].includes(wanted), name.endsWith(`.${wanted}`)];
-    return [...tests, source.startsWith(`${wanted} =`), matches(item.name), matches(`${item.kind} ${place} ${source}`)].indexOf(true);
-  };
-  const depth = ([id]) => trailOf(id).length;
-  const ranked = Object.keys(items).map((id) => [id, id === TOP ? -1 : rank(items[id])]);
-  return ranked.filter(([, at]) => at >= 0).sort((a, b) => a[1] - b[1] || depth(a) - depth(b)).map(([id]) => id);
-}
-
-function offerMatches(query) {
-  const found = query.trim() ? search(query) : [];
-  const offers = found.slice(0, 8).map((id) => {
-    const { name, kind, parent } = items[id];
-    const where = [kind, parent !== TOP && `in ${items[parent].name}`, placeOf(items[id])[0]];
-    const choose = () => (offerMatches(""), reveal(id));
-    return button(choose, name, make("small", {}, where.filter(Boolean).join(" \u00B7 ")));
-  });
-  const count = query.trim() && button(null, make("small", {}, `${found.length || "No"} matches`));
-  byId("matches").replaceChildren(...offers, ...(count && found.length !== 1 ? [count] : []));
-}
-
-byId("search").oninput = ({ target }) => offerMatches(target.value);
-byId("finder").onkeydown = ({ key, target }) => {
-  const first = byId("matches").firstChild;
-  if (key === "Enter" && target.matches("input")) first?.click();
-  if (key === "ArrowDown") (target.matches("input") ? first : target.nextSibling)?.focus();
-  if (key === "ArrowUp") (target.previousElementSibling ?? byId("search")).focus();
-  if (key === "Escape") offerMatches("");
-};
-document.addEventListener("click", ({ target }) => target.closest("#finder") || offerMatches(""));

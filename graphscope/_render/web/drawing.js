@@ -1,18 +1,18 @@
 // Drawing the open level where Graphviz placed it, lighting parts of it, and moving about in it.
 
 const [pane, drawing] = [byId("pane"), byId("drawing")];
-const [LINE, MARGIN, MOST_CHIPS] = [16, 20, 96];
+const [LINE, MARGIN, MOST_CHIPS] = [16, 32, 96];
 let parts = []; // each box, and each chip of a run: its element, and the items that it stands for
 let edges = [];
 
-function draw(level) {
-  const { boxes, edges: joins, layout } = levels[level];
+function draw({ boxes, edges: joins, layout }) {
   const places = data.layouts[layout];
   parts = [];
   const drawn = boxes.map((box, at) => drawBox(box, places.boxes[at]));
-  edges = joins.map(([tail, head, flow]) => {
-    const look = { class: `edge ${flow}`, d: places.edges[`${tail} ${head}`], "marker-end": "url(#arrow)" };
-    return { element: make("path", look), ends: [drawn[tail], drawn[head]] };
+  edges = joins.map(([tail, head, flow, note]) => {
+    const d = places.edges[`${tail} ${head}`];
+    const line = make("path", { class: `edge ${flow}`, d, "marker-end": "url(#arrow)" });
+    return { element: make("g", {}, line, note && drawNote(note, d)), ends: [drawn[tail], drawn[head]] };
   });
   const tip = { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, orient: "auto" };
   const size = { markerUnits: "userSpaceOnUse", markerWidth: 8, markerHeight: 8 };
@@ -22,21 +22,28 @@ function draw(level) {
   drawing.setAttribute("viewBox", `${-MARGIN} ${-MARGIN} ${width} ${height}`);
 }
 
-function drawBox({ members, side, title, below, banners }, [x, y, width, height]) {
+// Beside the middle of an edge's path.
+function drawNote(note, path) {
+  const numbers = path.match(/-?[\d.]+/g).map(Number);
+  const middle = 2 * Math.floor(numbers.length / 4);
+  return make("text", { class: `note ${note}`, x: numbers[middle] + 7, y: numbers[middle + 1] }, note);
+}
+
+// The drawing is one stop for Tab, and the arrow keys move between its boxes.
+function drawBox({ members, port, title, below, banners }, [x, y, width, height]) {
   const item = items[members[0]];
-  const isPort = side === "from" || side === "to";
+  const isPort = Boolean(port);
   // Of a run, it is the chosen layer that opens.
   const current = () => (members.includes(view.selected) ? view.selected : members[0]);
   const enter = () => (!isPort && levels[current()] ? openModule(current()) : reveal(current()));
   const element = make("g", {
     class: ["box", ...(isPort ? ["port"] : [item.role, ...(item.states ?? [])])].join(" "),
     transform: `translate(${x} ${y})`,
-    tabindex: 0,
+    tabindex: -1,
     role: "button",
     "aria-label": title,
     onclick: () => select(current()),
     ondblclick: enter,
-    onkeyup: ({ key }) => key === "Tab" && select(current()),
     onkeydown: (event) => {
       const step = { "[": -1, "]": 1 }[event.key];
       if (step) select(members.at((members.indexOf(current()) + step) % members.length));
@@ -48,7 +55,7 @@ function drawBox({ members, side, title, below, banners }, [x, y, width, height]
   let top = 0;
   const write = (words, name, at = width / 2) => make("text", { class: name, x: at, y: top + 17 }, words);
   for (const [words, severity] of banners) {
-    const band = { x: 3, y: top + 3, width: width - 6, height: LINE, rx: 2, style: `fill: var(--${severity})` };
+    const band = { class: `band ${severity}`, x: 3, y: top + 3, width: width - 6, height: LINE, rx: 2, style: `fill: var(--${severity})` };
     element.append(make("rect", band), make("text", { class: "banner", x: width / 2, y: top + 15 }, words));
     top += LINE;
   }
@@ -74,6 +81,20 @@ function drawChips(members, width, height) {
     parts.push({ element, members: [id] });
     return element;
   });
+}
+
+// From the top of the drawing to its bottom, and from left to right.
+function moveSelection(step) {
+  const place = ({ element }) => element.transform.baseVal[0].matrix;
+  const boxes = parts.filter(({ element }) => element.matches(".box"));
+  boxes.sort((a, b) => place(a).f - place(b).f || place(a).e - place(b).e);
+  const at = boxes.findIndex(({ element }) => element === document.activeElement);
+  const chosen = boxes.findIndex(({ members }) => members.includes(view.selected));
+  const next = boxes[Math.max(at, chosen) < 0 ? 0 : (at < 0 ? chosen : at) + step];
+  if (!next) return;
+  select(next.members[0]);
+  next.element.focus({ preventScroll: true });
+  centreOn(next.element);
 }
 
 // `lit` are nodes. A module is lit if anything inside it is; with none, nothing fades.

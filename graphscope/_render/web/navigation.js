@@ -1,21 +1,49 @@
-// What is shown is one plain object, `view`. The browser's history holds the earlier ones.
+// What is shown is one plain object, `view`. Back restores an earlier one.
 
 const UNLIT = { finding: null, loss: "", path: null };
-const findings = all(".finding");
-let view = { section: "graph", level: data.start, selected: null, colour: "", zoom: 1, depth: 0, ...UNLIT };
-let drawnLevel = null;
+const [findings, main] = [all(".finding"), document.querySelector("main")];
+// All the frames of a notebook share one history, so only a page by itself uses the browser's.
+const usesHistory = window === top;
+const earlierViews = [];
+const fingerprint = byId("data").textContent.length; // a reload may find another report in the file
+let view = { section: "graph", level: data.start, unfolded: false, selected: null, colour: "", zoom: 1, depth: 0, scrolls: {}, ...UNLIT };
+let drawn = null;
+
+// On a phone it is the whole page that scrolls.
+const scroller = (section) => (section === "graph" ? pane : main.scrollHeight > main.clientHeight ? main : document.scrollingElement);
+
+// Notes where the open tab is scrolled to, and saves the view for a reload.
+function remember() {
+  const { scrollLeft, scrollTop } = scroller(view.section);
+  view = { ...view, fingerprint, scrolls: { ...view.scrolls, [view.section]: [scrollLeft, scrollTop] } };
+  if (usesHistory) history.replaceState(view, "");
+}
 
 function update(change) {
+  const tab = view.section;
   view = { ...view, ...change };
-  history.replaceState(view, "");
   show();
+  if (view.section !== tab) restoreScroll();
+  remember();
+}
+
+function restoreScroll() {
+  scroller(view.section).scrollTo(...(view.scrolls[view.section] ?? [0, 0]));
+}
+
+function restore(earlier) {
+  view = earlier;
+  show();
+  restoreScroll();
 }
 
 // A step that Back undoes. `inPlace` keeps the drawing where it is.
 function go(change, inPlace = false) {
-  history.replaceState({ ...view, scroll: [pane.scrollLeft, pane.scrollTop] }, "");
-  history.pushState(null, "");
-  update({ ...(inPlace ? {} : { zoom: 1 }), ...change, depth: view.depth + 1 });
+  remember();
+  if (usesHistory) history.pushState(null, "");
+  else earlierViews.push(view);
+  const fresh = inPlace ? {} : { zoom: 1, unfolded: view.unfolded && change.level === view.level };
+  update({ ...fresh, ...change, depth: view.depth + 1 });
   if (!inPlace) bringIntoView();
 }
 
@@ -23,6 +51,7 @@ function bringIntoView() {
   const chosen = drawing.querySelector(".box.selected");
   const box = chosen ?? drawing.querySelector(".box:not(.faded, .off)") ?? drawing.querySelector(".box");
   if (box) centreOn(box);
+  remember();
   // The keyboard carries on from here, if what it was on has just been redrawn.
   if (document.activeElement === document.body || document.activeElement.closest("#finder")) {
     if (view.depth) (chosen ?? pane).focus({ preventScroll: true });
@@ -32,8 +61,15 @@ function bringIntoView() {
 const select = (selected) => update({ selected });
 const openModule = (level) => go({ level, selected: null });
 const closeModule = () => view.level !== TOP && reveal(view.level);
-const reveal = (id) => go({ level: items[id].parent, selected: id });
-const goBack = () => view.depth > 0 && history.back();
+const reveal = (id) => go({ section: "graph", level: items[id].parent, selected: id });
+const goBack = () => view.depth > 0 && (usesHistory ? history.back() : restore(earlierViews.pop()));
+
+// What was chosen stays in view, or else the first run does.
+function toggleFolds() {
+  const { boxes, unfolded } = levels[view.level];
+  const firstRun = boxes.find(({ members }) => members.length > 1 && items[members[0]].role !== "data");
+  if (unfolded) go({ unfolded: !view.unfolded, selected: view.selected ?? firstRun?.members[0] ?? null });
+}
 
 function viewOfFinding(finding) {
   const { level = view.level, selected = null } = data.findings[finding] ?? {};
@@ -58,11 +94,14 @@ function show() {
   });
   byId("back").disabled = !view.depth;
   if (!levels[view.level]) return;
-  if (drawnLevel !== view.level) draw((drawnLevel = view.level));
+  const { unfolded } = levels[view.level];
+  const wanted = (view.unfolded && unfolded) || levels[view.level];
+  if (drawn !== wanted) draw((drawn = wanted));
+  Object.assign(byId("unfold"), { hidden: !unfolded, textContent: view.unfolded ? "Fold" : "Unfold" });
   const lit = view.path ? pathToLoss(view.path) : (data.losses[view.loss]?.[1] ?? data.findings[view.finding]?.lit);
   scale(view.zoom);
   paint(view.selected, lit ?? []);
-  colourBy(view.colour, parts);
+  showLegend(colourBy(view.colour));
   describe(view.selected ?? view.level);
   const crumbs = trailOf(view.level).map((id, at, trail) => {
     const name = items[id].name.replace(`${items[trail[at - 1]]?.name}.`, "");
@@ -83,6 +122,8 @@ findings.forEach(({ firstChild }, at) => {
   firstChild.onclick = () => (at === view.finding ? go(UNLIT, true) : go(viewOfFinding(at)));
 });
 byId("back").onclick = goBack;
+byId("unfold").onclick = toggleFolds;
+byId("step").textContent = data.step ? `step ${data.step.toLocaleString("en")}` : "";
 byId("in").onclick = () => zoomTo(view.zoom * 1.25);
 byId("out").onclick = () => zoomTo(view.zoom / 1.25);
 byId("fit").onclick = () => zoomTo(fitting());
@@ -97,22 +138,26 @@ pane.onwheel = (event) => {
 
 document.onkeydown = (event) => {
   const press = (id) => () => byId(id).click();
-  const inGraph = { Backspace: closeModule, "+": press("in"), "=": press("in"), "-": press("out") };
-  const actions = { Escape: goBack, ...(view.section === "graph" && inGraph) };
+  const inGraph = { Backspace: closeModule, u: toggleFolds, "+": press("in"), "=": press("in"), "-": press("out") };
+  const [next, previous] = [() => moveSelection(1), () => moveSelection(-1)];
+  const inPane = { ArrowDown: next, ArrowRight: next, ArrowUp: previous, ArrowLeft: previous };
+  const actions = { Escape: goBack, ...(view.section === "graph" && inGraph), ...(pane.contains(event.target) && inPane) };
   const isTyping = event.composedPath().some((each) => each instanceof Element && each.matches("input, select, #finder"));
   if (isTyping || event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
   event.preventDefault();
   actions[event.key]();
 };
 
-onpopstate = ({ state }) => {
-  view = state ?? view;
-  show();
-  if (view.scroll) pane.scrollTo(...view.scroll);
-  else bringIntoView();
-};
+onpopstate = ({ state }) => state?.fingerprint === fingerprint && restore(state);
+let scrollTimer;
+addEventListener("scroll", () => (clearTimeout(scrollTimer), (scrollTimer = setTimeout(remember, 100))), true);
 
-update(byId("verdict").matches(".problems") ? viewOfFinding(0) : {});
-bringIntoView();
+if (usesHistory && history.state?.fingerprint === fingerprint) {
+  history.scrollRestoration = "manual";
+  restore(history.state);
+} else {
+  update(byId("verdict").matches(".problems") ? viewOfFinding(0) : {});
+  bringIntoView();
+}
 // In a notebook the page has no height until it has loaded.
 if (!innerHeight) addEventListener("resize", bringIntoView, { once: true });

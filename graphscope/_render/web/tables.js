@@ -1,4 +1,4 @@
-// Filtering and sorting the tables.
+// Filtering and sorting the tables, and the links from their rows to the graph.
 
 function sortBy(heading) {
   const ascending = heading.ariaSort !== "ascending";
@@ -21,7 +21,13 @@ function sortBy(heading) {
   heading.closest("main").scrollTop = 0;
 }
 
-for (const table of all("section table")) {
+for (const cell of all("td[data-link]")) {
+  const target = Object.hasOwn(data.targets, cell.dataset.link) && data.targets[cell.dataset.link];
+  const onclick = () => (reveal(target), update(UNLIT));
+  if (target) cell.append(make("button", { class: "link", title: "Show in the graph", onclick }, ...cell.childNodes));
+}
+
+for (const table of all("section:not(#graph, #plots) table")) {
   const [headings, rows] = [all("th", table), all("tbody tr", table)];
   for (const cell of all("td", table)) cell.dataset.heading = headings[cell.cellIndex].textContent;
   for (const heading of headings) heading.append(button(() => sortBy(heading), ...heading.childNodes));

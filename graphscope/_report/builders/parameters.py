@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
@@ -16,8 +17,8 @@ from graphscope._facts.flow import Module, union
 from graphscope._facts.graph import Keeper, MemoryFacts
 from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Place
-from graphscope._facts.stats import Stats
 from graphscope._facts.training import Leaf, Optimizer
+from graphscope._report import outputs
 from graphscope._report.builders.graph import publish_graph
 from graphscope._report.builders.states import Cause, reason
 from graphscope._report.claims import locate
@@ -56,12 +57,38 @@ def parameters(analysis: Analysis, causes: Mapping[Leaf, Cause]) -> Iterator[Par
         )
 
 
-def layers(analysis: Analysis) -> Iterator[LayerRow]:
+def layers(analysis: Analysis) -> list[LayerRow]:
+    """Under `values=True`, each row has its worst call's output, and activations get rows too."""
+    step = analysis.facts.latest_graph
+    if step is None or not step.values:
+        return list(_modules(analysis, has_values=False))
+    graph = publish_graph(analysis, step.copy())
+    calls = outputs.by_layer(graph)
+    began: dict[str, int] = {}
+    for node in graph:
+        for call in graph.enclosing_calls(node):
+            began.setdefault(graph.calls[call].module, node.id)
+    activations = sorted(filter(outputs.is_activation_row, calls), key=lambda n: calls[n][0].id)
+    rows: list[LayerRow] = []
+    for row in _modules(analysis, has_values=True):
+        while activations and calls[activations[0]][0].id < began.get(row.name, 0):
+            rows.append(LayerRow(activations.pop(0), None, None, 0))
+        rows.append(row)
+    rows += [LayerRow(name, None, None, 0) for name in activations]
+    model = graph.variable or graph.modules.get("")
+    for at, row in enumerate(rows):
+        nodes = calls.get(row.name) or (calls.get("", []) if row.name == model else [])
+        if worst := outputs.worst(nodes):
+            which = outputs.WorstCall(nodes.index(worst) + 1, len(nodes), graph.step)
+            rows[at] = replace(row, output=worst.value, output_call=which)
+    return rows
+
+
+def _modules(analysis: Analysis, *, has_values: bool) -> Iterator[LayerRow]:
     saved: Counter[Module] = Counter()
     for module, size in saved_by_module(analysis).items():
         saved.update(dict.fromkeys(module.lineage(), size))
-    outputs = _outputs(analysis)
-    ops = (op for op in analysis.ops.values() if op.module and (op.leaves or outputs))
+    ops = (op for op in analysis.ops.values() if op.module and (op.leaves or has_values))
     ran = [(op.id, op.module) for op in ops]
     held = [(_first_uses(analysis)[leaf], leaf.module) for leaf in _in_forward_order(analysis)]
     met = (module for _, module in sorted([*ran, *held], key=lambda pair: pair[0]) if module)
@@ -84,17 +111,7 @@ def layers(analysis: Analysis) -> Iterator[LayerRow]:
             )
             norms = [n for leaf in leaves if (n := _current(analysis, leaf).norm) is not None]
             norm = math.hypot(*norms) if norms else None
-            output = outputs.get(analysis.names.path(module))
-            yield LayerRow(name, norm, _update(analysis, leaves), saved[module], output)
-
-
-def _outputs(analysis: Analysis) -> dict[str, Stats | None]:
-    """What each module last returned, in the latest step."""
-    step = analysis.facts.latest_graph
-    if step is None or not step.values:
-        return {}
-    graph = publish_graph(analysis, step.copy())
-    return {graph.calls[call].module: node.value for call, node in graph.outputs.items()}
+            yield LayerRow(name, norm, _update(analysis, leaves), saved[module])
 
 
 def unchanged(analysis: Analysis) -> dict[str, bool | None]:
