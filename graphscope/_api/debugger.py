@@ -49,13 +49,15 @@ class Debugger:
         self._waiting |= dict.fromkeys(self._new(findings), step)
         self._watch_lines()
 
-    def before_backward(self, frame: FrameType, symptom: str | None, step: int) -> None:
+    def around_backward(self, frame: FrameType, symptom: str | None, step: int) -> None:
         """It is called on both sides of a backward pass, where the batch still exists."""
         overdue = self._take(lambda finding: step >= self._waiting[finding] + _WAIT)
         self._has_shown_symptom |= bool(symptom)
         if symptom or overdue:
             reasons = [*filter(None, [symptom]), *map(_describe, overdue)]
             self._stop(reasons, _users(frame) or frame)
+
+    before_backward = around_backward
 
     def at_end(self, alarms: Iterable[Finding], error: BaseException | None) -> None:
         """Post mortem after a crash; or else the last chance for the alarms that never stopped."""

@@ -8,12 +8,14 @@ import sys
 import traceback
 from collections.abc import Iterable
 from html import escape
+from typing import Any
 
 from graphscope._render import dot, heat_map, html, layout, page, plots, sheets, terminal
 from graphscope._render.plots import Chart
 from graphscope._report.report import Report
 
 _LEAST_SCALE = 1.1  # pixels for each of Graphviz's points, at which the smallest text has 11
+_SHORT = 20  # nodes, whose table need not be folded away
 _MOST_LAYERS = 24  # in the heat map
 # A frame takes its theme from its `color-scheme`. Notebooks announce theirs in different ways, but
 # each of them has light text when it is dark.
@@ -27,6 +29,8 @@ _ON_LOAD = """
     const timer = setInterval(() => (this.isConnected ? follow() : clearInterval(timer)), 500);
     follow();
 """
+
+_announced: list[Any] = []  # IPython's handles
 
 
 def is_running() -> bool:
@@ -44,10 +48,21 @@ def is_showing_result() -> bool:
     return any(frame.f_code is hook for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def show(content: dict[str, str]) -> None:
+def announce(line: str) -> None:
+    """Show an error while the cell still runs."""
     from IPython.display import display
 
-    display(content, raw=True)
+    content = {"text/plain": line, "text/html": f"<p>{html.prose(line)}</p>"}
+    _announced.append(display(content, raw=True, display_id=True))
+
+
+def show(diagnosis: dict[str, str]) -> None:
+    """The diagnosis has each error that was announced, so those lines are taken away."""
+    from IPython.display import display
+
+    display(diagnosis, raw=True)
+    while _announced:
+        _announced.pop().update({"text/plain": "", "text/html": ""}, raw=True)
 
 
 def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
@@ -68,7 +83,8 @@ def graph(report: Report) -> str:
         f'<iframe title="The graph" sandbox="allow-scripts" srcdoc="{escape(page.build(report))}" '
         f'style="width:100%;height:0;border:0" onload="{escape(_ON_LOAD)}"></iframe>'
     )
-    table = html.folded("As a table", html.sheet(sheets.operations(report)))
+    is_short = len(report.graph) <= _SHORT
+    table = html.folded("As a table", html.sheet(sheets.operations(report)), is_open=is_short)
     return f"<div>{frame}<div>{_picture(report)}</div>{table}</div>"
 
 
