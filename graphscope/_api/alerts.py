@@ -9,6 +9,7 @@ from graphscope._api.diagnose import Told, alarms_so_far
 from graphscope._api.options import Options
 from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._record.recorder import Recorder
+from graphscope._render import notebook
 from graphscope._report.finding import Finding
 
 PATIENCE = 10  # steps, because the diagnosis of a shorter block comes soon enough
@@ -61,9 +62,11 @@ class Alerts:
 
 
 def tell(finding: Finding, step: int) -> None:
-    """One line on standard error."""
+    """One line on standard error, or in the notebook's cell."""
     where = f" {finding.location}:" if finding.location else ""
     line = f"graphscope: step {step:,}: error[{finding.kind}]{where} {finding.message}"
-    if sys.stderr is not None:
+    if notebook.is_running():
+        notebook.announce(line)
+    elif sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):  # the program may have closed it
             print(line, file=sys.stderr, flush=True)

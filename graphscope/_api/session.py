@@ -160,7 +160,7 @@ class Session:
     def _around_backward(self, frame: FrameType) -> None:
         assert self.recorder and self._debugger and self._monitor
         symptom, step = self._monitor.take_symptom(), self.recorder.facts.clock.iterations
-        self._debugger.before_backward(frame, symptom, step)
+        self._debugger.around_backward(frame, symptom, step)
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the program. Closing again does nothing."""

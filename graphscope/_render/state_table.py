@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 
 from graphscope._facts.history import ParameterState
 from graphscope._render.sheets import Cell, Sheet
+from graphscope._render.wording import shared_prefix
 from graphscope._report.names import compact
 from graphscope._report.report import ParameterRow, Report, familiar
 
 _MOST_ROWS = 7
 _ROOM = 50  # characters, for the names in one row
-_LONG_PREFIX = 12  # characters
 
 
 def states(report: Report) -> Sheet:
@@ -23,12 +22,12 @@ def states(report: Report) -> Sheet:
     if not report.steps or all(row.state is ParameterState.TRAINING for row in rows):
         return Sheet((), [])
     names = {row.name: familiar(report, row.name) for row in rows}
-    prefix = _shared_prefix(names.values())
+    prefix = shared_prefix(names.values())
     names = {name: shown.removeprefix(prefix) for name, shown in names.items()}
 
     def cells(group: list[ParameterRow]) -> list[Cell]:
         return [
-            Cell(_names([names[row.name] for row in group], names.values())),
+            Cell(_names([names[row.name] for row in group], names.values()), link=group[0].name),
             Cell(group[0].state.value),
             Cell(_since(group)),
             Cell(_why(report, group)),
@@ -63,14 +62,6 @@ def _groups(report: Report) -> list[list[ParameterRow]]:
         return state is not ParameterState.TRAINING, not is_accused, state is ParameterState.FROZEN
 
     return sorted(groups.values(), key=position)
-
-
-def _shared_prefix(names: Iterable[str]) -> str:
-    """Up to the last module that holds them all, which stays so that each row has a name."""
-    levels = zip(*(name.split(".")[:-2] for name in names), strict=False)
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
-    prefix = "".join(f"{level[0]}." for level in shared)
-    return prefix if len(prefix) >= _LONG_PREFIX else ""
 
 
 def _names(names: list[str], among: Collection[str]) -> str:
