@@ -59,6 +59,7 @@ from graphscope._facts.places import Place, Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
+from graphscope._report.names import size_text
 from graphscope._source import lookup
 
 KIND = Kind(
@@ -88,6 +89,8 @@ def _kept(analysis: Analysis, leak: Leak) -> Claim:
     fix += ": call .detach() or .item() on it" if is_number else ": call .detach() on it"
     if pile.turn is Turn.FORWARD and not pile.is_spent:
         fix = "no backward has used these graphs, so run this loop under torch.no_grad()"
+    if not is_number and (own := sum(each.size - each.saved for each in leak.piles)) > 0:
+        fix += f". The tensors themselves will still add {size_text(own)} in each {pile.turn}"
     if _may_be_needed(analysis, pile):
         severity, fix = (
             Severity.NOTE,

@@ -68,6 +68,7 @@ class Pile:
     made: Op | None  # the same, or the value of which it is a detached copy
     turn: Turn
     size: float  # the bytes that each turn adds
+    saved: float  # those of them that only the graph keeps
     nodes: float  # of autograd's graph, that each turn adds
     is_chain: bool  # it is one tensor, whose graph gets longer
     is_spent: bool  # a backward has freed its graphs, so no other backward can use them

@@ -202,6 +202,7 @@ def test_the_rate_counts_what_the_graphs_have_saved(run):
     finding = run(MODEL, loop).assert_blames("graph-leak")
     batch, result = 8 * 4 * 4, 8 * 2 * 4
     assert f"grows by {(batch + ACTIVATION + result) / 1024:.3g} KiB and 5 graph" in finding.message
+    assert f"will still add {result} B" in finding.fix
 
 
 def test_graphs_that_a_later_backward_uses_are_no_leak(run):
@@ -210,6 +211,18 @@ def test_graphs_that_a_later_backward_uses_are_no_leak(run):
     assert not growth(run(MODEL, "for _ in range(3):\n" + indented(["kept = []", episode, learn])))
     interrupted = run(MODEL, episode, "raise ValueError")
     assert [(f.kind, f.severity) for f in interrupted.trace.findings] == [("graph-leak", "note")]
+
+
+def test_passes_that_a_comprehension_collects_for_a_backward_are_no_leak(run):
+    program = """
+        scale = nn.Linear(4, 1)
+        for _ in range(3):
+            terms = [scale(x).exp().item() * model(x).tanh() for x in torch.randn(8, 4)]
+            optimizer.zero_grad()
+            torch.stack(terms).sum().backward()
+            optimizer.step()
+    """
+    assert not growth(run(MODEL, program))
 
 
 def test_episodes_that_get_longer_are_no_leak(run, censuses):
@@ -288,6 +301,25 @@ def test_inner_activations_that_pile_up_in_an_evaluation(run):
     loop = "with torch.no_grad():\n" + indented([evaluate("model(torch.randn(8, 4))")])
     result = run(MODEL, HOOK.format("kept.append(output)  # <-"), loop)
     assert "in each forward pass" in result.assert_blames("memory-growth").message
+
+
+@pytest.mark.parametrize("onset", [9, 40])
+@pytest.mark.parametrize("value", ["output.detach()", "copy"])
+def test_activations_are_found_whichever_step_they_begin_at(run, value, onset):
+    store = f"copy = output.detach()\n        if step >= {onset}: kept.append({value})  # <-"
+    run(MODEL, HOOK.format(store), train(steps=onset + 7)).assert_blames("memory-growth")
+
+
+def test_activations_are_found_late_in_an_evaluation(run):
+    loop = "with torch.no_grad():\n" + indented([evaluate("model(torch.randn(8, 4))", batches=50)])
+    hook = HOOK.format("if batch > 40: kept.append(output)  # <-")
+    run(MODEL, hook, loop).assert_blames("memory-growth")
+
+
+def test_batches_that_are_collected_get_a_note(run):
+    (note,) = growth(run(MODEL, train("if step > 20: kept.append(torch.randn(8, 4))", steps=30)))
+    assert (note.severity, note.location.label) == ("note", "stored here")
+    assert "grows by 128 B in each step" in note.message
 
 
 def test_the_piles_of_all_layers_are_one_finding(run):

@@ -63,6 +63,10 @@ class Stock:
         return sum(each.size for each in self.shares)
 
     @property
+    def saved(self) -> int:
+        return sum(each.saved for each in self.shares)
+
+    @property
     def nodes(self) -> int:
         return sum(each.nodes for each in self.shares)
 

@@ -30,7 +30,7 @@ from graphscope._record.detector import Detector, on
 from graphscope._record.detectors._census import Census, Key, Stock
 from graphscope._record.detectors._tensors import source_of
 from graphscope._record.detectors._trends import LEVELS, History, Loop, Patience
-from graphscope._record.intercept import compat, holders, tensors
+from graphscope._record.intercept import compat, holders
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.holders import GONE, Address
 from graphscope._record.state.shared import State
@@ -68,7 +68,9 @@ class _Followed:
     loop: Loop
     history: History
     baseline: int  # for a pile with no address: the live tensors that are not part of it
-    members: set[int]  # the ids of the operations that made its older tensors
+    # The ids of the operations that made the older half of it. The newer half may belong to a
+    # forward pass that was still running when it was found.
+    older: set[int]
     leaves: LeafSet
     found: int  # the time
 
@@ -128,10 +130,7 @@ class Growing(Detector):
 
     @on(events.ForwardBegan)
     def called(self, event: events.ForwardBegan) -> None:
-        key = event.call.site, event.call.module
-        # An input with a graph continues a forward pass, as the state of a recurrent cell does.
-        if key not in self._calls or not any(t.requires_grad for t in tensors.gather(event.inputs)):
-            self._pass_begins(key, in_eval=not event.module.training)
+        self._pass_begins((event.call.site, event.call.module), in_eval=not event.module.training)
 
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
@@ -265,6 +264,7 @@ class Growing(Detector):
             made,
             loop.turn,
             size=_added(now.size, before.size, now, before) / turns,
+            saved=_added(now.saved, before.saved, now, before) / turns,
             nodes=_added(now.nodes, before.nodes, now, before) / turns,
             is_chain=now.is_chain,
             is_spent=any(each.is_spent for each in now.shares),
@@ -276,12 +276,11 @@ class Growing(Detector):
         baseline = self._counts()[0] - now.count
         size = self._size(key, baseline, frames)
         history = History(size or now.count, turns if before.count else 1)
-        leaves = union(op.leaves for op in now.ops)
+        leaves, members = union(op.leaves for op in now.ops), sorted(now.members)
+        older = set(members[: max(len(members) // 2, 1)])
         if known:
             known.pile.course = Course.STOPPED  # the new pile speaks for it
-        self._piles[key] = _Followed(
-            pile, loop, history, baseline, now.members, leaves, self.state.now()
-        )
+        self._piles[key] = _Followed(pile, loop, history, baseline, older, leaves, self.state.now())
         self.report(Growth(kept.site if kept else None, pile), kept if pile.nodes else None)
 
     def _recent_graph(self) -> OpGraph:
@@ -330,10 +329,8 @@ class Growing(Detector):
 
     def _reading_of(self, followed: _Followed) -> Use | None:
         """Activations that the program goes on to compute with were collected on purpose."""
-        # The newest may belong to a forward pass that was still running when they were found.
-        older = set(sorted(followed.members)[: len(followed.members) // 2])
         for op in list(self.state.log.graph.by_id.values()):
-            if op.id > followed.found and not older.isdisjoint(op.parents):
+            if op.id > followed.found and not followed.older.isdisjoint(op.parents):
                 return Use.READ_BY_MODEL if op.call else Use.READ
         return None
 
@@ -345,7 +342,8 @@ class Growing(Detector):
         if passes := self._loops.get(Turn.FORWARD):
             self._end_passes(passes, are_used=this.root.oldest_op_id < passes.latest)
         for each in self._piles.values():
-            reaches = each.leaves & this.root.leaves and this.root.oldest_op_id <= min(each.members)
+            shares = each.leaves & this.root.leaves
+            reaches = shares and this.root.oldest_op_id <= max(each.older, default=-1)
             if reaches and (this.frees or each.pile.turn is Turn.FORWARD):
                 each.pile.use = Use.DIFFERENTIATED
 

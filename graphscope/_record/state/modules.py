@@ -91,7 +91,7 @@ class Modules:
         fact = known[0] if known and known[0].called else self._first_call(module, frame)
         parent = self.current_call(frame.f_back, _MAX_NESTING) if fact.parent else None
         call = variables[self._key] = ModuleCall(fact, self._frames.site(caller), parent)
-        if parent is None:
+        if parent is None and not _has_graph(variables["args"]):
             self._bus.emit(events.ForwardBegan(call, module, variables["args"]))
         return call
 
@@ -262,6 +262,16 @@ class Modules:
             for parameter in compat.own_parameters(module).values():
                 if can_track(parameter):
                     compat.drop_empty_hooks(parameter)
+
+
+def _has_graph(inputs: tuple[object, ...]) -> bool:
+    """An input with a graph continues a forward pass, as the state of a recurrent cell does."""
+    for each in inputs:
+        if (type(each) is Tensor and each.requires_grad) or (
+            type(each) is tuple and _has_graph(each)
+        ):
+            return True
+    return False
 
 
 def _newer_definition(kind: type) -> ClassSource | None:
