@@ -92,7 +92,7 @@ def test_each_hook_may_fail(run, monkeypatch, hook):
 
 def test_a_detector_that_fails_puts_only_its_own_kinds_in_doubt(run, monkeypatch):
     assert [finding.kind for finding in run(CUT).alarms] == ["graph-cut", "graph-leak"]
-    plant(monkeypatch, "_record.detectors.growth:Growing._follow")
+    plant(monkeypatch, "_record.detectors._piles:FollowedPile.follow")
     monkeypatch.delenv("GRAPHSCOPE_STRICT")
     result = run(CUT, "    kept[0] + kept[1]")
     assert [finding.kind for finding in result.alarms] == ["graph-cut"]

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Sequence
+
+from torch import Tensor
 
 from graphscope._facts.memory import Course, Turn
 
 LEVELS = 3  # that a count must climb through before it is suspected
 _MARKS = 16
+
+
+def live_counts(key: object) -> tuple[int, int]:
+    """Of tensors, and of the nodes that have this key in their metadata; each plus a constant."""
+    return sys.getrefcount(Tensor), sys.getrefcount(key)
 
 
 class Gauge:
@@ -27,12 +35,22 @@ class Gauge:
     def read(self, value: int) -> bool:
         """Return whether it has risen by more than is explained."""
         rise = 0.0 if self.value is None else value - self.value - self.explained
-        self.value, self._excess = value, self._excess + rise
+        self.value = value
+        self._move(rise)
+        return rise >= 0.5
+
+    def correct(self, value: int) -> None:
+        """Read it again in the same turn."""
+        self._floors.pop()
+        self._move(value - (self.value or 0))
+        self.value = value
+
+    def _move(self, rise: float) -> None:
+        self._excess += rise
         floors = self._floors
         while floors and floors[-1] > self._excess - 0.5:  # a count rises by one at least
             floors.pop()
         floors.append(self._excess)
-        return rise >= 0.5
 
     @property
     def is_climbing(self) -> bool:
@@ -52,6 +70,7 @@ class Loop:
         self.turns = 0
         self.latest = 0  # the time of the latest turn
         self.has_risen = False  # in the latest turn
+        self.in_eval = False  # its module was in `eval()` mode in the latest turn
         self.gauges = Gauge(), Gauge()
         self.marks: deque[int] = deque(maxlen=_MARKS)  # the times of the turns with a rise
 
@@ -61,6 +80,15 @@ class Loop:
         self.has_risen = tensors.read(counts[0]) | nodes.read(counts[1])
         if self.has_risen or not self.marks:
             self.marks.append(now)
+
+    def correct(self, counts: Sequence[int]) -> None:
+        for gauge, count in zip(self.gauges, counts, strict=True):
+            gauge.correct(count)
+
+    def expect(self, rates: Sequence[float] | None) -> None:
+        """Start afresh, with the rise in each turn that is explained, if that has changed."""
+        for number, gauge in enumerate(self.gauges):
+            gauge.restart(rates[number] if rates else gauge.explained)
 
     @property
     def is_climbing(self) -> bool:
@@ -72,19 +100,24 @@ class Patience:
 
     def __init__(self) -> None:
         self.turns = 0
-        self._not_before = 0
-        self._wait = 1.0
+        self._latest = 0  # the turn in which a search last began
+        self._wait = 0.25  # turns
+        self._is_refunded = True
 
     @property
     def has_waited(self) -> bool:
-        return self.turns >= self._not_before
+        return self.turns >= self._latest + self._wait
 
-    def searched(self, *, in_vain: bool) -> None:
-        self._not_before = self.turns + int(self._wait)
-        self._wait *= 4 if in_vain else 1.5
+    def spend(self) -> None:
+        self._latest, self._wait, self._is_refunded = self.turns, 4 * self._wait, False
+
+    def refund(self) -> None:
+        """A search that finds a new pile lengthens the wait only a little."""
+        if not self._is_refunded:
+            self._wait, self._is_refunded = self._wait * 1.5 / 4, True
 
 
-class History:
+class SizeTrend:
     """The size of one pile from turn to turn."""
 
     def __init__(self, size: int, interval: int) -> None:
