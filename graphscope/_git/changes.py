@@ -31,7 +31,7 @@ class Statement:
     lines: range = field(compare=False)
     runs_with: range = field(compare=False)  # it had an effect if one of these lines ran
     scope: str = field(default=NOT_CODE, compare=False)  # such as "Block.forward"
-    is_inert: bool = field(default=False, compare=False)  # an import, a `print` or an assertion
+    is_inert: bool = field(default=False, compare=False)  # such as an import, or a `print`
 
 
 @dataclass(frozen=True)
@@ -165,4 +165,6 @@ def _statements(parent: ast.AST, scope: str, path: str = "") -> Iterator[Stateme
 def _is_inert(node: ast.AST) -> bool:
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         return ast.unparse(node.value.func) == "print"
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0]) in ("__version__", "__all__")
     return isinstance(node, ast.Import | ast.ImportFrom | ast.Assert)

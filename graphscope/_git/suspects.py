@@ -68,38 +68,43 @@ def _names(paths: Iterable[Path]) -> str:
 
 def _with_suspects(finding: Finding, changes: Sequence[Change], name: str) -> Finding:
     ranked = sorted(changes, key=functools.partial(_distance, finding))
-    listed = [
-        _labelled(change, name)
-        for change in ranked[:_MAX_LISTED]
-        if not (change.covers(finding.location) and change.location.line == _line(finding))
-    ]
     effective = [change for change in changes if not change.statement.is_inert]
     if any(change.covers(finding.location) for change in changes):
         sentence = f"This statement has changed since {name}"
     elif len(effective) == 1:
         verb = "removed" if effective[0].location.revision else "changed"
         sentence = f"The cause is probably {effective[0].location}, the only {verb} line in use"
+        finding = _blaming(effective[0], finding, name)
     else:
-        sentence = f"Since {name}, {counted(len(changes), 'line')} in use changed"
-        sentence += f", of which the nearest {_MAX_LISTED} are listed" * (
-            len(changes) > _MAX_LISTED
-        )
-    taken = {(each.file, each.line, each.revision) for each in listed}
+        sentence = f"The runs use {counted(len(changes), 'line')} that changed since {name}"
+        sentence += f", and the nearest {_MAX_LISTED} are listed" * (len(changes) > _MAX_LISTED)
+    labelled = (_labelled(change, name) for change in ranked[:_MAX_LISTED])
+    listed = {_line(each): each for each in labelled if _line(each) != _line(finding.location)}
     counterparts = [each for each in finding.spans if each.label == COUNTERPART]
-    others = [
-        each
-        for each in finding.spans
-        if each.label != COUNTERPART and (each.file, each.line, each.revision) not in taken
-    ]
+    others = [s for s in finding.spans if s.label != COUNTERPART and _line(s) not in listed]
     return replace(
         finding,
         message=f"{finding.message.removesuffix('.')}. {sentence}",
-        spans=(*counterparts, *listed, *others),
+        spans=(*counterparts, *listed.values(), *others),
     )
 
 
-def _line(finding: Finding) -> int | None:
-    return finding.location.line if finding.location else None
+def _blaming(change: Change, finding: Finding, name: str) -> Finding:
+    """The line to change is the changed one, although its effect shows on another."""
+    if change.location.revision:  # the working tree has no such line
+        return replace(finding, fix=f"check whether {change.location} was meant to be removed")
+    counterpart = [replace(change.before, label=COUNTERPART)] if change.before else []
+    symptom = [finding.location] if finding.location else []
+    return replace(
+        finding,
+        location=_labelled(change, name),
+        spans=(*counterpart, *symptom, *(s for s in finding.spans if s.label != COUNTERPART)),
+        fix=f"check whether this line was meant to change since {name}",
+    )
+
+
+def _line(place: Location | None) -> object:
+    return place and (Path(place.file).resolve(), place.line, place.revision)
 
 
 def _labelled(change: Change, name: str) -> Location:
@@ -121,6 +126,7 @@ def _distance(finding: Finding, change: Change) -> tuple[bool, ...]:
         change.statement.is_inert,
         not change.covers(finding.location),
         not any(map(change.covers, places)),
+        not any(place.function == scope and place is finding.location for place in in_file),
         not any(place.function == scope for place in in_file),
         not any(place.function.partition(".")[0] == scope.partition(".")[0] for place in in_file),
         not in_file,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import json
 import os
 import secrets
 import shutil
+import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -35,10 +37,27 @@ def dumps(report: Report) -> str:
     content = {name: encoded(getattr(report, name), compact=name in _GRAPHS) for name in _KEYS}
     # Other programs read `losses`, which has been the main loss's history since format 2.
     content |= {
+        "first_steps": content["first_steps"] and _compressed(content["first_steps"]),
         "curves": content["losses"],
         "losses": next((c["history"] for c in content["losses"]), []),
     }
-    return json.dumps(head | content, allow_nan=False, separators=(",", ":")) + "\n"
+    return _json(head | content) + "\n"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, separators=(",", ":"))
+
+
+def _compressed(value: Any) -> str:
+    """For the first steps, which are most of a report that has values, and only `diff` reads."""
+    return base64.b64encode(zlib.compress(_json(value).encode(), level=1)).decode()
+
+
+def _decompressed(text: str) -> Any:
+    try:
+        return _parse(zlib.decompress(base64.b64decode(text, validate=True)))
+    except (ValueError, zlib.error, MalformedError):
+        raise MalformedError("is damaged in 'first_steps': it cannot be decompressed") from None
 
 
 def read(path: Path) -> Report:
@@ -46,6 +65,8 @@ def read(path: Path) -> Report:
     try:
         data = _parse(_content(path))
         _check_format(data)
+        if isinstance(data.get("first_steps"), str):
+            data["first_steps"] = _decompressed(data["first_steps"])
         report = _build(upgraded(data))
         if data["format"] > 1:  # format 1 states no verdict
             _check_verdict(report, decoded(data, "verdict", Verdict))

@@ -134,15 +134,23 @@ def test_an_uncommitted_line_that_calls_no_operation_is_a_suspect(repo):
     repo.write("driver.py", "import runpy; runpy.run_path('train.py')")
     status, report = repo.diff("HEAD", "driver.py")
     assert status == 1
-    assert "probably model.py:7, the only changed line" in report.findings[0].message
+    (finding,) = report.findings
+    assert "probably model.py:7, the only changed line" in finding.message
+    assert [
+        (str(each), each.source.strip()) for each in (finding.location, *finding.spans[:1])
+    ] == [
+        ("model.py:7", "self.scale = 0.25"),
+        (f"model.py:7 ({repo.first})", "self.scale = 0.5"),
+    ]
+    assert "model.py:12" in map(str, finding.spans)
 
 
 @pytest.mark.slow
 def test_the_reference_reads_the_old_config_which_files_do_not_quote(repo, capsys):
     repo.edit("config.json", "0.0", "0.375")
     status, report = repo.diff("HEAD")
-    (span,) = (each for each in report.findings[0].spans if each.file == "config.json")
-    assert (status, span.line, set(span.source)) == (1, 2, {" ", "*"})
+    place = report.findings[0].location
+    assert (status, str(place), set(place.source)) == (1, "config.json:2", {" ", "*"})
     assert '"smoothing": 0.375' in capsys.readouterr().out
 
 

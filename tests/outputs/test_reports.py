@@ -193,6 +193,7 @@ def changed(**fields):
         (lambda: changed(format=99), "format 99, newer"),
         (lambda: b"[" * 100_000, "nested too deeply"),
         (lambda: b" " * (2**26 + 1), "larger than 64 MiB, and does not begin"),
+        (lambda: changed(first_steps="eJw="), "cannot be decompressed"),
         (lambda: changed(gaps={"$float32": "AAA="}), "not an array of floats"),
         (lambda: changed(steps="three"), "in 'steps': Expected `int`"),
         (lambda: changed(findings=[{}]), "missing required field `kind`"),

@@ -1,6 +1,8 @@
 """What goes into a file holds no secret of the program, and no path of the user's."""
 
+import base64
 import json
+import zlib
 from pathlib import Path
 
 import pytest
@@ -99,6 +101,8 @@ def written(diagnosis, folder):
     for view in ("focus", "full"):
         paths += [diagnosis.render(folder / f"{view}.{end}", view) for end in ("svg", "html")]
     texts = [path.read_text(encoding="utf-8") for path in paths]
+    if steps := json.loads(texts[0])["first_steps"]:
+        texts.append(zlib.decompress(base64.b64decode(steps)).decode())
     return "\n".join([*texts, diagnosis.to_dot("full").source])
 
 
@@ -118,6 +122,12 @@ PROGRAMS = {
         SECRET').exp(); h += 1
         model[1](h).sum().backward()
     """,
+    "strings that operations, modules and optimizers are given": """
+        model[0].token = word = "a9SECRET".lower().upper()
+        optimizer = torch.optim.SGD([{"params": model.parameters(), "token": word}], lr=0.1)
+        model[1](use(model[0](x["rows"]), "SECRET").detach()).sum().backward()
+        optimizer.step()
+    """,
     "the program's exception": """
         model(x["rows"]).sum().backward()
         raise OSError("no access for SECRET")
@@ -136,7 +146,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_files_hold_no_secret_and_the_terminal_shows_all(run, tmp_path, monkeypatch, name):
     monkeypatch.setattr(Path, "home", lambda: tmp_path)
-    trace = run(SETUP, PROGRAMS[name]).trace
+    trace = run(SETUP, PROGRAMS[name], values=True).trace
     text = written(trace, tmp_path)
     assert "SECRET" in str(trace)
     assert "SECRET" not in text
