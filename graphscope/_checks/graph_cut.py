@@ -73,6 +73,7 @@ from graphscope._facts.incidents import (
     HookDropped,
     NodeRaised,
     NoGraph,
+    NotInGraph,
     RaiseReason,
     Refusal,
     RefusalKind,
@@ -128,6 +129,10 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
         if blame.failed_at
         else _wording.missing_grad(analysis, blame.leaves)
     )
+    for query, _ in analysis.incidents(NotInGraph):
+        if query.site == blame.failed_at:
+            asked = analysis.names.value(query.subject, "its input")
+            result = f"`autograd.grad` finds no path to {asked}"
     if blame.since:
         result = _wording.missing_grad(analysis, blame.leaves, since=blame.since)
     if blame.leaves & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):

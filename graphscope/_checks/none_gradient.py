@@ -46,6 +46,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.missing_grads import blames
 from graphscope._analysis.naming import cut_phrase, cut_site
 from graphscope._checks.non_leaf_parameter import stands_for_a_leaf
 from graphscope._facts.incidents import NoneRead, NotInGraph
@@ -67,7 +68,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if read.crashed or read.site not in fatal:
             yield _none_read(analysis, read, count)
     for query, count in analysis.incidents(NotInGraph):
-        yield _not_in_graph(analysis, query, count)
+        if not any(blame.failed_at == query.site for blame in blames(analysis)):
+            yield _not_in_graph(analysis, query, count)  # or else `graph-cut` has the cause
 
 
 class _Reason(NamedTuple):

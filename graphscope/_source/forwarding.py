@@ -14,6 +14,8 @@ from graphscope._source import files
 from graphscope._source.files import Function
 
 _LONGEST = 512  # bytes of bytecode
+# How a sample is drawn decides whether it has a gradient, and that is mended for all callers.
+_DRAWS = ("normal", "sample")
 _COMPUTES = ("BINARY_", "STORE_ATTR", "STORE_SUBSCR", "FOR_ITER")
 
 
@@ -44,8 +46,14 @@ def _hands_on(statement: ast.stmt, parameters: set[str]) -> bool:
         case ast.Return(value=ast.Call(func=callee, args=args, keywords=keywords)):
             given = [each.value if isinstance(each, ast.Starred) else each for each in args]
             given += [keyword.value for keyword in keywords]
-            return _is_fixed(callee) and all(
-                getattr(each, "id", None) in parameters or _is_conversion(each) for each in given
+            is_draw = files.called_name(statement.value) in _DRAWS
+            return (
+                not is_draw
+                and _is_fixed(callee)
+                and all(
+                    getattr(each, "id", None) in parameters or _is_conversion(each)
+                    for each in given
+                )
             )
     return False
 

@@ -48,3 +48,15 @@ def test_no_edit_is_suggested_for_a_wrapper_that_others_may_need(run):
     """)
     result.assert_blames("graph-cut")
     assert "suggested edit" not in str(result.trace)
+
+
+def test_a_function_that_draws_a_sample_is_mended_in_its_own_line(run):
+    run("""
+        def draw(distribution):
+            return distribution.sample()  # <-
+
+        encoder, head = nn.Linear(4, 8), nn.Linear(8, 1)
+        optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+        head(draw(torch.distributions.Normal(encoder(torch.randn(16, 4)), 1))).sum().backward()
+        optimizer.step()
+    """).assert_blames("graph-cut")

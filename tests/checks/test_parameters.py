@@ -213,10 +213,10 @@ def test_an_input_that_is_not_in_the_graph(run):
     run(net(), program.format("x"), ask).assert_quiet()
 
 
-def test_a_cut_between_an_input_and_the_output_comes_first(run):
+def test_a_cut_between_an_input_and_the_output_is_the_only_finding(run):
     program = """
         x = torch.ones(2, 4, requires_grad=True)
         y = model(x.detach()).sum()  # <-
-        torch.autograd.grad(y, x)  # <-
+        torch.autograd.grad(y, x)
     """
-    run(net(), program).assert_blames("graph-cut", "none-gradient")
+    run(net(), program).assert_blames("graph-cut")
