@@ -33,8 +33,10 @@ _QUOTED_ERROR = re.compile(
 def shareable(report: Report) -> Report:
     """The report without absolute paths, and with the text that may hold a secret masked."""
     cleaner = _Cleaner(report.foreign_errors)
+    # The report keeps the graphs that it has built, so several files need them built only once.
+    built = replace(report, draw=lambda: report.graph, record=lambda: report.first_steps)
     cleaned: Report = cleaner.rewrite(
-        replace(report, edits={}, hints={}, kinds={}, foreign_errors={})
+        replace(built, edits={}, hints={}, kinds={}, foreign_errors={})
     )
     # An edit with masked text could not be applied, so it is left out.
     edits = {
