@@ -17,7 +17,7 @@ from pathlib import Path
 from graphscope._launch.overlay import Overlay
 from graphscope._launch.program import Program
 
-_ABSENT, _SUBMODULE = "000000", "160000"  # git's modes
+_SUBMODULE = "160000"  # git's mode for one
 _NO_SIDE_EFFECTS = ("core.hooksPath=" + os.devnull, "core.fsmonitor=false", "core.splitIndex=false")
 # Python trusts cached bytecode if its source has the same size and time, so an old file gets a
 # time that no file of the working tree has: the first second of the year 2000.
@@ -39,6 +39,8 @@ class Revision:
 
     def show_in(self, overlay: Overlay) -> None:
         """Make a run see the old files in place of the working tree's."""
+        if any(overlay.is_writable(str(path)) for path in self.changed):
+            raise GitError("the repository lies in a library's cache, which cannot be redirected")
         for path in self.changed:
             if os.path.lexists(overlay.reading(str(path), follow=False)):
                 overlay.remove(str(path))
@@ -116,7 +118,7 @@ def _add_repository(revision: Revision, root: Path, commit: str, scratch: Path) 
     scratch.mkdir(parents=True)
     to_copy = []
     for number, (name, mode, blob) in enumerate(_differences(root, commit)):
-        if mode == _ABSENT:
+        if root / name not in revision.tracked:
             revision.changed[root / name] = None
         elif mode != _SUBMODULE:
             to_copy.append(name)

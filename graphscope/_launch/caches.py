@@ -65,6 +65,8 @@ def prepared(private: Path) -> Iterator[Caches]:
                 (links / entry.name).symlink_to(entry)
             result.variables[cache.variables[0]] = str(links)
     result.writable += map(str, whole)
+    here = Path.cwd().resolve()
+    result.writable = [folder for folder in result.writable if not here.is_relative_to(folder)]
     with _existing(whole):
         yield result
 

@@ -63,7 +63,7 @@ def test_a_module_with_every_output_and_a_step_limit(script, cli, tmp_path):
     outputs = ["--svg", "g.svg", "--html", "g.html", "--json", "r{rank}.json"]
     done = cli("run", "--steps", 3, *outputs, "-m", "endless")
     assert done.returncode == 1
-    assert "2 of 4 trainable parameters got no gradient" in done.stdout
+    assert "2 of 4 parameters get no gradient" in done.stdout
     assert all(
         "graph-cut" in (tmp_path / name).read_text("utf-8")
         for name in ("g.svg", "g.html", "r0.json")

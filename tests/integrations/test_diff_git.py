@@ -247,6 +247,14 @@ def test_misuse_gets_one_line(repo, capsys, words, complaint):
     assert complaint in line
 
 
+def test_old_files_are_never_put_where_writes_are_real(repo, tmp_path):
+    repo.edit("config.json", "0.0", "0.3")
+    revision = find_revision("HEAD", Program("train.py"), tmp_path / "old")
+    with pytest.raises(ValueError, match="cannot be redirected"):
+        revision.show_in(Overlay(str(tmp_path / "run"), [str(repo.root)]))
+    assert "0.3" in Path("config.json").read_text()
+
+
 def test_no_repository(repo, capsys):
     Path(".git").rename("not git")
     assert main(["diff", "--git", "HEAD", "train.py"]) == 2

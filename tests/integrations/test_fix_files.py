@@ -345,6 +345,15 @@ def test_on_a_work_disk_only_a_librarys_entries_are_writable(
     assert sorted(disk.rglob("*")) == before
 
 
+def test_a_project_inside_a_cache_is_not_writable(tmp_path, monkeypatch):
+    project = tmp_path.resolve() / "models--org--name" / "code"
+    project.mkdir(parents=True)
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with caches.prepared(tmp_path / "private") as shared:
+        assert not any(map(project.is_relative_to, shared.writable))
+
+
 def edited(*paths):
     workspace = Workspace(started=time.time() + 1)
     return workspace, workspace.edited({}, [Edit(str(path), 1, 4, 1, 5, "2") for path in paths])
