@@ -1,4 +1,4 @@
-"""Which lines of the other run's source the reference does not have."""
+"""Which lines of source one run has and the other does not."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from graphscope._report.first_steps import StepRecord
 _COMMENT = re.compile(r"#[* ]*$")
 
 
-class ReferenceLines:
-    """The text of the lines that ran in one step of the reference."""
+class Lines:
+    """The text of the lines that ran in one step of one run."""
 
     def __init__(self, records: Sequence[StepRecord]) -> None:
         self._records = records
@@ -32,7 +32,7 @@ class ReferenceLines:
         return bool(line.source.strip()) and _code(line.source) not in self._texts
 
     def likeliest(self, lines: Iterable[Location | None]) -> Location | None:
-        """The first of these lines that the reference lacks, or else the first of all."""
+        """The first of these lines that it lacks, or else the first of all."""
         known = list(filter(None, lines))
         return next(filter(self.lacks, known), known[0] if known else None)
 

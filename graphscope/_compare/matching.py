@@ -110,7 +110,9 @@ class Index:
             return Match(Way.REORDERED, UNRELATED, [min(reordered, key=_first)[1]])
         if match := whole or self._rows(query):
             return match
-        fitting = [(d, twin) for d, twin in loose if self._only_loosely(node, twin)]
+        # Ranges and means hardly show a difference, so they cannot overrule the elements.
+        is_overruled = any(twin.shape == node.shape for _, twin in loose)
+        fitting = [(d, n) for d, n in loose if not is_overruled and self._only_loosely(node, n)]
         return _nearest(Way.LOOSELY, fitting or self._pooled(query))
 
     def _whole(self, query: Query, value: Stats) -> Match | None:
@@ -159,7 +161,7 @@ class Index:
         node, pool = query.node, query.pool
         if pool is None or node.value is None:
             return []
-        if node.value.size > 1:
+        if node.shape:
             found = self._loose(query, pool)
             return [
                 (distance, twin)

@@ -12,11 +12,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from graphscope._compare.lines import ReferenceLines
+from graphscope._compare.lines import Lines
 from graphscope._compare.matching import Index, Match, Query, Way
 from graphscope._compare.rows import Layouts
-from graphscope._compare.step import Layer, Step, pool, size_of
+from graphscope._compare.step import Layer, Step, only_rearranges, size_of
 from graphscope._compare.tolerance import (
+    CEILING,
     GROWTH,
     LEAST,
     SINGLE,
@@ -27,8 +28,9 @@ from graphscope._compare.tolerance import (
 )
 from graphscope._compare.weights import WeightPairs, pair_weights
 from graphscope._facts import operations
+from graphscope._facts.graph import walk
 from graphscope._facts.operations import named
-from graphscope._facts.stats import UNRELATED, Stats, distance
+from graphscope._facts.stats import UNRELATED, distance
 from graphscope._report.graph import Node, Role
 
 _MAX_LIKELY = 8
@@ -56,8 +58,14 @@ class History:
     weights: WeightPairs | None = None
     drift: dict[str, float] = field(default_factory=dict)  # the norm of the runs' difference
     gradient_noise: dict[str, float] = field(default_factory=dict)  # the largest distance so far
-    previous: StepPair | None = None
+    previous: Step | None = None  # of the other run
     drawn_at: set[object] = field(default_factory=set)  # the lines that have drawn random numbers
+
+    def add(self, pair: StepPair) -> None:
+        """For a step in which the runs agree."""
+        self.weights, self.previous = pair.weights, pair.other
+        self.drift |= pair.drift
+        self.drawn_at.update(draw.location for each in pair.other.records for draw in each.draws)
 
 
 class StepPair:
@@ -70,14 +78,17 @@ class StepPair:
         self.history, self.rtol = history, rtol
         self.is_partial = False  # one run ended in the middle of it, so what that lacks is no fault
         self.is_last = False
+        self.gaps: list[str] = []  # what could not be compared, and is no result of both runs
         self.drift: dict[str, float] = {}  # as `History` has it, after this step's updates
         self.weights = pair_weights(reference, other, history.weights)
-        self.lines = ReferenceLines(reference.records)
+        self.lines = Lines(reference.records)
         self.like_layers = self._like_layers()
         self.layouts = Layouts() if self._is_rebatched() else None
         self.matches: dict[Node, Match] = {}
         self.reordered: dict[Node, Node] = {}
         self.shared: set[Node] = set()  # the reference's nodes that have an equal
+        # Format 3 may have a weight as it was before the program initialised it through `.data`.
+        self.stale: set[str] = set()
         self._tolerance: dict[Node, float] = {}
         self._noise: dict[Node, float] = {}  # the distance that a value may pass on
         self._share: dict[Node, float] = {}  # of the rows that are no padding
@@ -87,6 +98,11 @@ class StepPair:
         for node, turn in _turns(other):
             if node not in self._noise:
                 self._match(node, self._by_turn.get(turn))
+
+    @property
+    def is_old(self) -> bool:
+        """Whether either run was saved in format 3."""
+        return self.reference.run is None or self.other.run is None
 
     @property
     def is_rebatched(self) -> bool:
@@ -130,6 +146,9 @@ class StepPair:
         for node, twin in self.twin_weights():
             drift = distance(node.value, twin.value) if node.value and twin.value else 0.0
             self.matches[node] = Match(Way.WHOLE, drift, [twin])
+            if self.is_old and self.number == 1 and drift > self.tolerance(node, twin):
+                self.stale.add(node.name)
+                drift = 0.0
             self._noise[node] = GROWTH * drift
             self.shared.add(twin)
             of_matrices = max(of_matrices, drift if len(node.shape or ()) > 1 else 0.0)
@@ -148,7 +167,7 @@ class StepPair:
         match = self._index.find(self.query(node, likely))
         if match and match.way is Way.REORDERED:
             self.reordered[node], match = match.twins[0], None
-        if match and match.share >= needed:
+        if match and match.share >= needed and not self._has_no_effect(node, match, likely):
             self.matches[node] = match
             self.shared.update(match.twins)
             self._share[node] = match.share
@@ -160,6 +179,16 @@ class StepPair:
         self._noise[node] = (
             UNRELATED if self._may_have_jumped(node, likely) else max(inherited, own)
         )
+
+    def _has_no_effect(self, node: Node, match: Match, likely: Sequence[Node]) -> bool:
+        """Such as a product with all ones, where the reference's product changes the value.
+
+        It only equals what the reference has before that operation, and so is no agreement.
+        """
+        if only_rearranges(node) or any(twin.name == node.name for twin in match.twins):
+            return False
+        given = {twin for each in self.other.inputs[node] for twin in self.twins(each)}
+        return not given.isdisjoint(match.twins) and any(n.name == node.name for n in likely)
 
     def _next_in_reference(self, node: Node) -> list[Node]:
         """What the reference does with the values that this operation takes."""
@@ -214,31 +243,46 @@ class StepPair:
             return max(tolerance, GROWTH * apart(twin.value, perturbed.value, round_off))
         return tolerance
 
-    def query(self, node: Node, likely: Sequence[Node], parts: Sequence[Node] = ()) -> Query:
-        """For looking this node up in the reference. `parts` are those of its batch, if known."""
-        together: Stats | None = None
-        if self.is_rebatched:
-            together = pool(parts) if len(parts) > 1 else self.other.pools.get(node)
-        return Query(
-            node,
-            functools.partial(self.round_off, node),
-            functools.partial(self.tolerance, node),
-            likely,
-            together,
-        )
+    def apart(self, node: Node, twin: Node) -> float:
+        if not (node.value and twin.value and node.shape == twin.shape):
+            return UNRELATED
+        return apart(node.value, twin.value, self.round_off(node, twin))
 
-    def reverse_query(
-        self, twin: Node, likely: Sequence[Node], parts: Sequence[Node] = ()
-    ) -> Query:
+    def query(self, node: Node, likely: Sequence[Node]) -> Query:
+        """For looking this node up in the reference."""
+        together = self.other.pools.get(node) if self.is_rebatched else None
+        round_off, tolerance = (
+            functools.partial(f, node) for f in (self.round_off, self.tolerance)
+        )
+        return Query(node, round_off, tolerance, likely, together)
+
+    def reverse_query(self, twin: Node, likely: Sequence[Node]) -> Query:
         """For looking one of the reference's nodes up in the other run."""
-        together: Stats | None = None
-        if self.is_rebatched:
-            together = pool(parts) if len(parts) > 1 else self.reference.pools.get(twin)
+        together = self.reference.pools.get(twin) if self.is_rebatched else None
 
         def round_off(node: Node) -> float:
             return self.reference.round_off[twin] if node is twin else self.round_off(node, twin)
 
         return Query(twin, round_off, lambda node: self.tolerance(node, twin), likely, together)
+
+    def agrees_after_backward(self, node: Node, twin: Node) -> bool:
+        """Whether a weight's gradient agrees before any line of the program changes it."""
+        ours, theirs = self.other.after_backward(node), self.reference.after_backward(twin)
+        allowed = min(self.gradient_tolerance(node, twin), CEILING) * self.cancellation(node, twin)
+        return bool(ours and theirs and distance(ours, theirs) <= allowed)
+
+    def cancellation(self, node: Node, twin: Node) -> float:
+        """How much larger than a bias's gradient the terms are that it is the sum of.
+
+        The terms of a bias in front of a normalisation add up to zero, and leave only round-off.
+        """
+        step = self.other
+        gradients = step.after_backward(node), self.reference.after_backward(twin)
+        size = max((each.norm for each in gradients if each), default=0.0)
+        if len(node.shape or ()) > 1 or not step.is_weight(node) or not 0 < size < math.inf:
+            return 1.0
+        users = walk(step.users[node], lambda n: step.users[n] if n in step.made_of else ())
+        return max([size, *(n.grad.norm for n in users if n.grad and n.grad.finite)]) / size
 
     def gradient_tolerance(self, node: Node, twin: Node) -> float:
         """A gradient has been through the operations twice, and depends on every value."""

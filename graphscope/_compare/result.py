@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from graphscope._compare.tolerance import Outcome
 from graphscope._report.finding import Location
@@ -16,8 +16,17 @@ class Phase(enum.IntEnum):
 
     WEIGHTS = enum.auto()
     FORWARD = enum.auto()
+    LOSS = enum.auto()
     BACKWARD = enum.auto()
     UPDATE = enum.auto()
+
+
+class Evidence(enum.Enum):
+    """What a divergence rests on."""
+
+    DISTANCE = enum.auto()  # alone, so round-off might explain it
+    STRUCTURE = enum.auto()  # such as a factor, another order, or something that one run lacks
+    SETTING = enum.auto()  # that both runs state
 
 
 @dataclass
@@ -31,14 +40,18 @@ class Divergence:
     counterpart: Location | None = None  # in the reference
     spans: list[Location | None] = field(default_factory=list)
     node: Node | None = None
+    _: KW_ONLY
     parameters: tuple[str, ...] = ()
-    rank: int | None = None  # of the other run
-    is_numerical: bool = (
-        False  # nothing but a distance speaks for it, so round-off might explain it
-    )
+    evidence: Evidence = Evidence.STRUCTURE
+
+    def move_to(self, location: Location | None, label: str) -> None:
+        """Blame this line instead, and keep the present one as the first span."""
+        if location:
+            self.spans.insert(0, self.location)
+            self.location = labelled(location, label)
 
 
-@dataclass
+@dataclass(slots=True)
 class Result:
     """A layer's input or output, an output, a loss, a gradient, or a change to a tensor."""
 
@@ -48,10 +61,12 @@ class Result:
     outcome: Outcome
     distance: float
     explain: Callable[[], Divergence]
+    _: KW_ONLY
+    rank: int | None = None  # an index into the other run's ranks, unless it is of them all
     cell: tuple[str, str] | None = None  # its row and its column in the table of distances
-    # For a layer: its weights, whose gradients show whether a difference in it matters.
-    weights: frozenset[str] = frozenset()
-    is_reshaped: bool = False  # the layer's batch is padded or laid out otherwise
+    weights: frozenset[str] = frozenset()  # of a layer that leads to a loss, or of a gradient
+    is_padded: bool = False  # the layer's samples have another shape in each run
+    is_noise: bool = False  # it is the update of a gradient that is mostly round-off
 
 
 def labelled(location: Location | None, label: str) -> Location | None:

@@ -144,22 +144,28 @@ class RowIndex:
         round_off: float,
         allowed: Callable[[Node], float],
     ) -> list[Overlap]:
-        """Those that agree, in the coarsest rows that have any."""
+        """Those that agree: in samples, or in finer rows if those account for more."""
+        best: list[Overlap] = []
+        guessed = [each for other in likely for each in rows_of(other)]
         for rows in rows_of(node):
-            guessed = [each for other in likely for each in rows_of(other)]
-            found = self._agreeing(rows, guessed, round_off, allowed)
+            if share(node, best) == 1:
+                break
+            # A sample that has agreed, such as the longest of a padded batch, counts here too.
+            agreed = [each for overlap in best for each in rows_of(overlap.part.node)[1:]]
+            others = [each for each in guessed if can_overlap(rows, each)] + agreed
+            found = self._agreeing(rows, others, round_off, allowed)
             if share(node, found) < 1:
-                found = self._agreeing(rows, [*guessed, *self._holders(rows)], round_off, allowed)
-            if found:
-                return found
-        return []
+                found = self._agreeing(rows, [*others, *self._holders(rows)], round_off, allowed)
+            if share(node, found) > share(node, best):
+                best = found
+        return best
 
     def _agreeing(
         self, rows: Rows, others: Iterable[Rows], round_off: float, allowed: Callable[[Node], float]
     ) -> list[Overlap]:
         found = []
         for other in {(each.node, each.are_samples): each for each in others}.values():
-            if can_overlap(rows, other):
+            if rows.width == other.width:
                 part, whole = (rows, other) if len(rows.sums) <= len(other.sums) else (other, rows)
                 tolerance = allowed(other.node)
                 overlap = self._layouts.place(part, whole, round_off, tolerance)

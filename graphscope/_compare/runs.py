@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any, TypeAlias
 
+from graphscope._compare.finding import finding
 from graphscope._compare.pairing import StepPair
-from graphscope._compare.result import Divergence, Phase, labelled
-from graphscope._compare.run import Run
+from graphscope._compare.result import Divergence, Evidence
+from graphscope._compare.side import Side
 from graphscope._compare.verdict import Comparison, compare_results
-from graphscope._compare.wording import listed, other_settings
 from graphscope._report.distances import DistanceRow
-from graphscope._report.finding import COUNTERPART, Finding, Location, Severity
 from graphscope._report.graph import Graph, Mark, Node
 from graphscope._report.names import counted, ranks_text
 from graphscope._report.report import Report
 
-KIND = "divergence"
-_MAX_SPANS = 8
-
-Side: TypeAlias = Report | Sequence[Report]
+Reports: TypeAlias = Report | Sequence[Report]
 
 
 def compare(
-    reference: Side,
-    other: Side,
+    reference: Reports,
+    other: Reports,
     *,
     rtol: float | None = None,
-    rerun: Callable[[], Side | None] | None = None,
+    rerun: Callable[[], Reports | None] | None = None,
 ) -> Report:
     """The other run's report, with the divergence as its only finding. Raises `ValueError`.
 
@@ -41,21 +35,25 @@ def compare(
     """
     if rtol is not None and not 0 < rtol < math.inf:
         raise ValueError(f"rtol must be a positive number, not {rtol}")
-    theirs, ours = Run("the reference", reference), Run("the other run", other)
+    theirs, ours = Side("the reference", reference), Side("the other run", other)
     if doubt := _missing_ranks(theirs, ours):
         return _report(theirs, ours, doubt=doubt, comparison="the runs were not compared")
     found, divergence = _search(theirs, ours, rtol)
-    if divergence and divergence.is_numerical and rtol is None and rerun and (again := rerun()):
-        theirs.perturbed = Run("the perturbed reference", again)
+    if (
+        divergence
+        and divergence.evidence is Evidence.DISTANCE
+        and rtol is None
+        and rerun
+        and (again := rerun())
+    ):
+        theirs.perturbed = Side("the perturbed reference", again)
         found, divergence = _search(theirs, ours, rtol)
         found.gaps += [_WITHIN_NOISE] * (divergence is None)
-    if divergence:
-        _lead_with_own_error(divergence, found, theirs, ours)
     return _report(
         theirs,
         ours,
         found.gaps,
-        findings=(_finding(divergence, theirs, ours),) if divergence else (),
+        findings=(finding(divergence, found, theirs, ours),) if divergence else (),
         draw=functools.partial(_picture, found.pair, divergence),
         onsets={0: found.pair.number} if divergence else {},
         doubt="" if divergence else found.doubt,
@@ -70,12 +68,14 @@ _WITHIN_NOISE = (
 )
 
 
-def _search(reference: Run, other: Run, rtol: float | None) -> tuple[Comparison, Divergence | None]:
+def _search(
+    reference: Side, other: Side, rtol: float | None
+) -> tuple[Comparison, Divergence | None]:
     found = compare_results(reference, other, rtol)
     return found, found.differing[0].explain() if found.differing else None
 
 
-def _missing_ranks(reference: Run, other: Run) -> str:
+def _missing_ranks(reference: Side, other: Side) -> str:
     """The same ranks of two jobs can be compared with each other, but not with a whole run."""
     if (reference.size, reference.ranks) == (other.size, other.ranks):
         return ""
@@ -88,7 +88,7 @@ def _missing_ranks(reference: Run, other: Run) -> str:
     return ""
 
 
-def _report(reference: Run, other: Run, gaps: Sequence[str] = (), **parts: Any) -> Report:
+def _report(reference: Side, other: Side, gaps: Sequence[str] = (), **parts: Any) -> Report:
     reports = [*reference.reports, *other.reports]
     nothing: dict[str, Any] = {"findings": (), "onsets": {}, "edits": {}, "hints": {}, "rank": None}
     return replace(
@@ -103,7 +103,7 @@ def _report(reference: Run, other: Run, gaps: Sequence[str] = (), **parts: Any) 
     )
 
 
-def _own_gaps(reference: Run, other: Run) -> Iterator[str]:
+def _own_gaps(reference: Side, other: Side) -> Iterator[str]:
     for run in (reference, other):
         if run.record is None:
             yield (
@@ -120,7 +120,7 @@ def _headline(found: Comparison) -> str:
     if found.differing:
         count, total = len(found.differing), max(len(found.results), len(found.differing))
         results = f"{count:,} of its {counted(total, 'result')} differ{'s' * (count == 1)}"
-        if found.differing[0] not in found.results:
+        if not found.differing[0].name:
             return f"the runs diverge after step {found.steps}"
         return f"the runs diverge in step {found.pair.number}: {results}"
     closely = f"agree to within {_rounded_up(found.distance)}" if found.distance else "are equal"
@@ -139,84 +139,6 @@ def _distances(found: Comparison) -> tuple[DistanceRow, ...]:
     for (name, column), distance in found.cells.items():
         rows.setdefault(name, {})[column] = distance
     return tuple(DistanceRow(name, **columns) for name, columns in rows.items())
-
-
-def _lead_with_own_error(
-    divergence: Divergence, found: Comparison, reference: Run, other: Run
-) -> None:
-    """An error that only one run has, such as a missing `zero_grad()`, is the likely cause."""
-    if found.differing[0].phase < Phase.BACKWARD:
-        return
-    for run, opposite in ((other, reference), (reference, other)):
-        known = {each.kind for report in opposite.reports for each in report.alarms}
-        errors = (each for report in run.reports for each in report.alarms)
-        own = (
-            each for each in errors if each.severity is Severity.ERROR and each.kind not in known
-        )
-        if error := next((each for each in own if _concerns(each, divergence, run is other)), None):
-            name = "this run" if run is other else "the reference"
-            cause = f"Only {name} has an error of its own ({error.kind}): {error.message}."
-            divergence.how, divergence.fix = (
-                f"{cause} {divergence.how}",
-                error.fix or divergence.fix,
-            )
-            if run is reference:
-                divergence.counterpart = error.location or divergence.counterpart
-            elif error.location:
-                divergence.spans.insert(0, divergence.location)
-                divergence.location = labelled(error.location, error.location.label)
-            return
-
-
-def _concerns(error: Finding, divergence: Divergence, has_same_names: bool) -> bool:
-    if not (has_same_names and error.parameters and divergence.parameters):
-        return True
-    return not set(error.parameters).isdisjoint(divergence.parameters)
-
-
-def _finding(divergence: Divergence, reference: Run, other: Run) -> Finding:
-    """Its first span is the reference's counterpart, which the renderers show beside it."""
-    location, counterpart = divergence.location, labelled(divergence.counterpart, COUNTERPART)
-    spans: dict[object, Location] = {}
-    for span in filter(None, divergence.spans):
-        if location is None or (span.file, span.line) != (location.file, location.line):
-            spans.setdefault((span.file, span.line), span)
-    places = [*filter(None, [counterpart]), *spans.values()][:_MAX_SPANS]
-    files = {each.file for each in (*places, *filter(None, [location]))}
-    where = divergence.where
-    if divergence.rank is not None and other.size > 1:
-        where += f", on rank {other.ranks[divergence.rank]}"
-    how = " ".join(filter(None, (divergence.how, _other_flags(reference, other)))).removesuffix(".")
-    how = how[0].lower() + how[1:]
-    return Finding(
-        KIND,
-        Severity.ERROR,
-        f"in {where}: {how}" if location else how,
-        location and _told_apart(location, files),
-        tuple(_told_apart(each, files) for each in places),
-        divergence.parameters,
-        divergence.fix,
-    )
-
-
-def _other_flags(reference: Run, other: Run) -> str:
-    ours, theirs = (run.record.process if run.record else {} for run in (other, reference))
-    found = [
-        f"{s.name} ({s.ours}, and {s.theirs} in the reference)"
-        for s in other_settings(ours, theirs)
-    ]
-    return f"The runs also differ in {listed(found)}." if found else ""
-
-
-def _told_apart(location: Location, files: set[str]) -> Location:
-    """With as much of its path as tells it from another file with the same base name."""
-    parts = PurePath(location.file).parts
-    name = os.path.basename(location.file)
-    others = [PurePath(f).parts for f in files - {location.file} if os.path.basename(f) == name]
-    for count in range(2, len(parts) + 1) if others else ():
-        if all(each[-count:] != parts[-count:] for each in others):
-            return replace(location, shown="/".join(parts[-count:]))
-    return location
 
 
 def _picture(pair: StepPair, divergence: Divergence | None) -> Graph:

@@ -13,7 +13,7 @@ from graphscope._facts import operations
 from graphscope._facts.graph import walk
 from graphscope._facts.stats import Stats, joined
 from graphscope._report.finding import Location
-from graphscope._report.first_steps import RunRecord, StepRecord
+from graphscope._report.first_steps import Access, RunRecord, StepRecord
 from graphscope._report.graph import Node, Role
 
 COMPILED = "CompiledFunction"
@@ -72,8 +72,8 @@ class Step:
         # Data that is only stored in a low precision is exact, and so is a weight.
         computed = (self.round_off[each] for each in inputs if each.role is Role.OPERATION)
         self.round_off[node] = max(own, max(computed, default=own))
-        is_trained = node.role is Role.LEAF and node.name in self.records[rank].updates
-        if node.role is Role.PARAMETER or is_trained:
+        change = self.records[rank].updates.get(node.name) if node.role is Role.LEAF else None
+        if node.role is Role.PARAMETER or (change and change.is_update):
             self.weights[rank][node.name] = node
             self.made_of[node] = frozenset([node.name])
         elif node.role is Role.OPERATION and any(each in self.made_of for each in inputs):
@@ -86,6 +86,30 @@ class Step:
 
     def is_weight(self, node: Node) -> bool:
         return self.weights[self.rank[node]].get(node.name) is node
+
+    @functools.cached_property
+    def is_updated(self) -> bool:
+        return any(each.is_update for record in self.records for each in record.updates.values())
+
+    def applies_gradient(self, leaf: Node) -> bool:
+        """Whether its gradient counts. In a step with an update, only an applied one does."""
+        change = self.record_of(leaf).updates.get(leaf.name)
+        is_applied = change.is_update if change else not (self.is_updated and self.is_weight(leaf))
+        return leaf.grad is not None and is_applied
+
+    def edits(self, leaf: Node) -> Sequence[Access]:
+        return self.record_of(leaf).edits.get(leaf.name, ())
+
+    def after_backward(self, leaf: Node) -> Stats | None:
+        """Its gradient, before any line of the program changed that."""
+        return next((each.stats for each in self.edits(leaf) if each.stats), leaf.grad)
+
+    def clipping(self, leaf: Node) -> Access | None:
+        """The call of one of torch's functions that clips its gradient."""
+        return next((each for each in self.edits(leaf) if each.settings), None)
+
+    def last_backward(self, node: Node) -> Location | None:
+        return next(reversed(self.record_of(node).backwards), None)
 
     def record_of(self, node: Node) -> StepRecord:
         return self.records[self.rank[node]]

@@ -19,6 +19,7 @@ _ROUNDINGS = 8  # the tolerance in a lower precision, in roundings
 _SKETCH_ERROR = 1e-6  # of a sketch's own arithmetic, relative to the tensor's norm
 GROWTH = 4  # the factor by which round-off may grow from one compared value to the next
 CEILING = 0.25  # Values that are further apart are never called equal, whatever the round-off.
+_UNEXPLAINED = 0.1  # of a difference that a message calls a factor. No verdict depends on it.
 
 
 class Outcome(enum.Enum):
@@ -81,12 +82,19 @@ def _over_scale(over_norm: float, one: Stats, other: Stats, round_off: float) ->
     return min(relative, UNRELATED) if math.isfinite(relative) else over_norm
 
 
-def factor(sums: Sequence[float], reference: Sequence[float], tolerance: float) -> float | None:
-    """The number that `sums` are `reference` times, if that is all that tells them apart."""
+def sums_apart(ours: Sequence[float], theirs: Sequence[float], floor: float = 0.0) -> float:
+    """The distance of two bare sketches. The first `floor` of their difference does not count."""
+    if len(ours) != len(theirs):
+        return UNRELATED
+    size = max(math.hypot(*ours), math.hypot(*theirs))
+    return min(max(math.dist(ours, theirs) - floor, 0.0) / size, UNRELATED) if size else 0.0
+
+
+def factor(sums: Sequence[float], reference: Sequence[float]) -> float | None:
+    """The number that `sums` are `reference` times, if that is nearly all that tells them apart."""
     square = sum(each * each for each in reference)
     if len(sums) < 2 or len(sums) != len(reference) or not 0 < square < math.inf:
         return None
     times: float = sum(map(operator.mul, sums, reference)) / square
     rest = math.dist(sums, [times * each for each in reference]) / math.sqrt(square)
-    is_multiple = rest <= tolerance * abs(times) and GROWTH * rest < abs(times - 1)
-    return times if is_multiple and times else None
+    return times if rest < _UNEXPLAINED * min(abs(times), abs(times - 1)) else None

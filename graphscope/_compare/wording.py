@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from graphscope._compare.tolerance import CEILING, GROWTH, apart, factor
+from graphscope._compare.tolerance import apart, factor
 from graphscope._facts.stats import Stats
 from graphscope._report.graph import Node, Role
 
@@ -52,7 +52,7 @@ def difference(value: Stats | None, reference: Stats | None) -> str:
 
 
 def difference_of_sums(sums: Sequence[float], reference: Sequence[float], distance: float) -> str:
-    if times := factor(sums, reference, CEILING / GROWTH):
+    if times := factor(sums, reference):
         return f"is {times:.4g} times the reference's"
     if distance > 0.99:
         return "is unrelated to the reference's"
@@ -67,9 +67,13 @@ class Setting(NamedTuple):
     theirs: str
 
     def __str__(self) -> str:
-        if self.name.isdecimal():
+        if self.is_positional:
             return f"{self.ours} as argument {self.name}, and {self.theirs} in the reference"
         return f"{self.name}={self.ours}, and {self.theirs} in the reference"
+
+    @property
+    def is_positional(self) -> bool:
+        return self.name.isdecimal()
 
     @property
     def is_float(self) -> bool:
@@ -89,13 +93,12 @@ def other_settings(
     found = [
         Setting(k, v, theirs[k]) for k, v in ours.items() if k in theirs and _differ(v, theirs[k])
     ]
-    if with_defaults and ours.keys() - theirs.keys() <= {k for k in ours if not k.isdecimal()}:
-        found += [
-            Setting(name, ours.get(name, "its default"), theirs.get(name, "its default"))
-            for name in sorted(ours.keys() ^ theirs.keys())
-            if not name.isdecimal()
-            and (ours.get(name) or theirs.get(name)) not in ("None", "False")
-        ]
+    # What one run gives by keyword, the other may give by position.
+    if with_defaults and not any(name.isdecimal() for name in ours.keys() ^ theirs.keys()):
+        for name in sorted(ours.keys() ^ theirs.keys()):
+            if (ours.get(name) or theirs.get(name)) not in ("None", "False"):
+                values = (each.get(name, "its default") for each in (ours, theirs))
+                found.append(Setting(name, *values))
     return found
 
 

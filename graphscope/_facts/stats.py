@@ -102,6 +102,7 @@ class Measured:
     checkpoint: Site | None = None  # the call that will compute it again
     settings: dict[str, str] | None = None  # the operation's arguments that are not tensors
     uses_tf32: bool = False
+    stands_for: int | None = None  # a leaf's id, if this leaf has turned out to be that one
 
 
 def distance(one: Stats, other: Stats) -> float:

@@ -77,5 +77,6 @@ class ValueFacts:
     steps: list[StepValues] = field(default_factory=list)
     unfinished: StepValues | None = None  # what ran after the last of those, up to the end
     modules: dict[Module, dict[str, str]] = field(default_factory=dict)  # their attributes
+    built: dict[Module, Site] = field(default_factory=dict)  # where each was put in its parent
     process: dict[str, str] = field(default_factory=dict)  # versions and precision flags
     compiled_at: Site | None = None  # the call of `torch.compile` on a module

@@ -69,7 +69,9 @@ class OpValues(Detector):
             return
         rows = {}
         if with_rows and self.takes_sketches and self._row_sums < _MAX_ROW_SUMS:
-            rows = summaries.of_parts(tensor, with_rows=part == "value")
+            # The finer rows take much room, and a fault of padding shows in the first step.
+            is_first = self.facts.clock.updates == 0
+            rows = summaries.of_parts(tensor, with_rows=part == "value" and is_first)
             self._row_sums += sum(map(len, rows.values()))
         waiting = _Waiting(summary, rows, into, part, loss)
         if tensor.is_cpu and not (loss and loss.scaled):
@@ -99,6 +101,7 @@ class OpValues(Detector):
         for number, operand in zip(op.operands or op.parents, event.operands, strict=False):
             if number not in values and not any(operand is each for each in event.outputs):
                 self._meet(number, operand)
+                self._note_alias(number, operand)
         numbers = [each.id for each in op.results] or [op.id]
         for number, output, node in zip(numbers, event.outputs, event.nodes, strict=False):
             source = _source_of_copy(event.invocation, output)
@@ -115,6 +118,14 @@ class OpValues(Detector):
             is_result = op and op.leaves and op.leaf is None and compat.base_of(tensor) is None
             self._follow(number, tensor, nodes.node_of(tensor) if is_result else None)
 
+    def _note_alias(self, number: int, tensor: Tensor) -> None:
+        """FSDP2's gathered parameter is only known for its shard once an operation has used it."""
+        leaf, graph = self.state.leaf_of(tensor), self.state.log.graph
+        own = self.facts.leaves.ops[leaf.index].id if leaf else number
+        if own != number and (measured := graph.values.get(number)):
+            measured.stands_for = own
+            graph.values[own] = Measured(measured.value)
+
     def _follow(
         self, number: int, tensor: Tensor, node: Node | None, source: Tensor | None = None
     ) -> None:
@@ -122,7 +133,14 @@ class OpValues(Detector):
         graph = self.state.log.graph
         measured = graph.values[number] = Measured()
         op = graph.by_id.get(number)
-        is_batch = op is None or op.sees_data or (op.leaf is not None and not _is_weight(tensor))
+        # What is made of weights alone has no samples, unless a single index has picked it.
+        is_batch = (
+            op is None
+            or op.sees_data
+            or op.leaf is not None
+            or tensors.shape_of(tensor)[:1] == (1,)
+        )
+        is_batch = is_batch and not isinstance(tensor, torch.nn.Parameter)
         self._measure(tensor if source is None else source, measured, with_rows=is_batch)
         if node is not None:
             result = tensor.output_nr, tensors.shape_of(tensor), GradientSum()
@@ -169,10 +187,6 @@ class OpValues(Detector):
     @on(events.Finishing)
     def finishing(self, event: events.Finishing) -> None:
         self._hand_over()
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter)
 
 
 def _fill_in(waiting: _Waiting, numbers: Sequence[Any], rows: dict[str, Any]) -> None:

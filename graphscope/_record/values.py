@@ -59,8 +59,13 @@ class Values(WeightChanges):
 
     @on(events.ModuleAssigned)
     def module_assigned(self, event: events.ModuleAssigned) -> None:
+        if not self.takes_sketches:
+            return
+        site = self.state.frames.site(event.frame).plain
         if compat.is_compiled(event.parent):
-            self._found.compiled_at = self.state.frames.site(event.frame).plain
+            self._found.compiled_at = site
+        else:
+            self._found.built.setdefault(self.state.module_of(event.child), site)
 
     @on(events.OpRecorded)
     def recorded(self, event: events.OpRecorded) -> None:

@@ -50,7 +50,7 @@ class _Builder:
         return RunRecord(
             facts.process,
             {
-                self._names.path(module): ModuleRecord(self._built(module), settings)
+                self._names.path(module): ModuleRecord(self._built(module, facts), settings)
                 for module, settings in facts.modules.items()
                 if module.called or module.parent
             },
@@ -59,9 +59,10 @@ class _Builder:
             failure="was interrupted" if ending.interrupted else failure,
         )
 
-    def _built(self, module: Module) -> Location | None:
-        site, _ = definition(module)
-        return self._where(site)
+    def _built(self, module: Module, facts: ValueFacts) -> Location | None:
+        """The line that names the module's class, even if that is in an installed library."""
+        site = facts.built.get(module) or definition(module)[0]
+        return self._locate(site.place) if site else None
 
     def step(self, step: StepValues, number: int) -> StepRecord:
         names, losses = self._names, [loss.value for loss in step.losses]
@@ -74,7 +75,11 @@ class _Builder:
             publish_graph(self._analysis, graph, sketches=True),
             sum(filter(None, losses)) + 0.0 if losses and None not in losses else None,
             tuple(map(self._group, step.groups)),
-            {names.leaf(leaf): self._change(change) for leaf, change in step.weights.items()},
+            {
+                names.leaf(leaf): self._change(change)
+                for leaf, change in step.weights.items()
+                if change.is_update or not self._analysis.facts.leaves.retired >> leaf & 1
+            },
             {
                 names.member(module, name): Change(
                     held.value, location=self._where(checkpoints.get(module) or module.called)

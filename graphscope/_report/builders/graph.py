@@ -170,7 +170,12 @@ class _Builder:
         used = {op.leaf for op in shown}
         unused = (leaf.index for leaf in analysis.leaves(analysis.parameters))
         shown.update(analysis.facts.leaves.ops[index] for index in unused if index not in used)
-        return sorted(shown, key=lambda op: op.id)
+        own = (op for op in shown if self._own_id(op.id) == op.id)
+        return sorted(own, key=lambda op: op.id)
+
+    def _own_id(self, number: int) -> int:
+        measured = self._step.values.get(number)
+        return number if measured is None or measured.stands_for is None else measured.stands_for
 
     def _nodes(self, op: Op) -> Iterator[Node]:
         analysis = self._analysis
@@ -187,7 +192,8 @@ class _Builder:
             site = site if self._sketches else None  # a `diff` may have to blame its line
         for each in module.lineage() if module else ():
             self._modules[self._names.path(each)] = each.class_name
-        parents = dict.fromkeys(op.operands or op.parents) if _has_inputs(analysis, op) else {}
+        given = (op.operands or op.parents) if _has_inputs(analysis, op) else ()
+        parents = dict.fromkeys(map(self._own_id, given))
         own = self._holders.get(op.id, Holders())
         node = Node(
             op.id,

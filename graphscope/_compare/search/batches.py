@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, labelled
 from graphscope._compare.step import size_of
-from graphscope._compare.tolerance import CEILING, GROWTH, LEAST, apart, factor
+from graphscope._compare.tolerance import GROWTH, LEAST, apart, factor
 from graphscope._compare.wording import listed
 from graphscope._report.graph import Node
 
 
-def same_on_all_ranks(pair: StepPair, layers: Sequence[Node]) -> tuple[str, str] | None:
+def same_on_all_ranks(pair: StepPair, output: Node | None) -> tuple[str, str] | None:
     """A sentence and a fix, if each rank gives this layer the same part of the batch."""
     step = pair.other
-    for ours, theirs in pair.like_layers if layers and len(step.records) > 1 else ():
-        if not any(layer.output is layers[0] for layer in ours):
+    for ours, theirs in pair.like_layers if output and len(step.records) > 1 else ():
+        if not any(layer.output is output for layer in ours):
             continue
         firsts = {step.rank[layer.input]: layer.input for layer in reversed(ours)}
         first, *rest = (node.value for node in firsts.values())
         is_part = size_of(firsts[min(firsts)]) < size_of(theirs[0].input)
         if is_part and first and rest and all(each and not apart(first, each) for each in rest):
             fix = "give each rank its own share of the data, as DistributedSampler does"
-            return f"All {len(firsts)} ranks got the same batch.", fix
+            return "Every rank got the same batch.", fix
     return None
 
 
@@ -44,6 +43,8 @@ def loss_ratio(pair: StepPair) -> str:
 def weighted_otherwise(pair: StepPair, term: Node) -> Divergence | None:
     """Each part's gradient is a multiple of the reference's, and the multiples are not the same."""
     step = pair.other
+    if term.shape != () or not pair.is_rebatched:
+        return None
     layers = [each for each in step.layers if each.output in step.upstream and each.output.grad]
     last = [each.output for each in layers if each.weights == layers[-1].weights]
     factors = [_factor(pair, node) for node in last]
@@ -59,7 +60,7 @@ def weighted_otherwise(pair: StepPair, term: Node) -> Divergence | None:
         "the loss",
         f"The model's outputs agree, but each {part} averages over its own number of elements. "
         f"Their samples count {weights} times as much as in the reference.",
-        f"sum the loss in each {part}, and divide by the number of elements in the whole batch",
+        f"sum the loss of each {part}, and divide by the number of elements in the whole batch",
         labelled(term.location, f"each {part} computes this by itself"),
         counterpart and counterpart.location,
         node=term,
@@ -73,4 +74,4 @@ def _factor(pair: StepPair, node: Node) -> float | None:
     if sums is None:
         return None
     is_equal = math.dist(*sums) <= LEAST * math.hypot(*sums[1])
-    return 1.0 if is_equal else factor(*sums, CEILING / GROWTH)
+    return 1.0 if is_equal else factor(*sums)

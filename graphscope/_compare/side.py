@@ -11,7 +11,7 @@ from graphscope._report.graph import Graph, Role
 from graphscope._report.report import Report
 
 
-class Run:
+class Side:
     """Its steps are numbered from 1. Making one raises `ValueError` if it cannot be compared."""
 
     def __init__(self, name: str, reports: Report | Sequence[Report]) -> None:
@@ -27,7 +27,7 @@ class Run:
         for report in self.reports:
             self._check_has_values(report)
         self.record = self.reports[0].first_steps[0].run
-        self.perturbed: Run | None = None
+        self.perturbed: Side | None = None
         counts = (sum(not step.is_rest for step in report.first_steps) for report in self.reports)
         self.steps = min(counts)  # that every rank has a record of
 
@@ -47,12 +47,24 @@ class Run:
     @property
     def failure(self) -> str:
         """Completes "the run ...", if an exception ended it."""
-        for report in self.reports:
+        # When one rank fails, the others go on until a collective finds that it has gone.
+        for report in sorted(
+            self.reports, key=lambda each: sum(len(s.graph) for s in each.first_steps)
+        ):
             if (record := report.first_steps[0].run) and record.failure:
                 return record.failure
             if record is None and report.doubt.startswith(("the block ended", "the block was")):
                 return report.doubt.removeprefix("the block ")  # format 3 says so only there
         return ""
+
+    @property
+    def stepped(self) -> bool:
+        return self.reports[0].stepped
+
+    @property
+    def steps_run(self) -> int:
+        """With those that it has no record of. A run with no update is one step."""
+        return self.reports[0].steps if self.stepped else 1
 
     @property
     def has_rest(self) -> bool:
