@@ -57,8 +57,6 @@ class Debugger:
             reasons = [*filter(None, [symptom]), *map(_describe, overdue)]
             self._stop(reasons, _users(frame) or frame)
 
-    before_backward = around_backward
-
     def at_end(self, alarms: Iterable[Finding], error: BaseException | None) -> None:
         """Post mortem after a crash; or else the last chance for the alarms that never stopped."""
         alarms = list(alarms)

@@ -68,7 +68,8 @@ class Keeper(Detector):
             if number not in self._met and not any(operand is each for each in event.outputs):
                 self._meet(number, operand, frame)
         numbers = [each.id for each in op.results] or [op.id]
-        self._met.update(numbers)
+        if not op.is_data:  # a batch may get its name later, as the target of a `for`
+            self._met.update(numbers)
         for call in calls:
             if self._calls.get(call.module) is not call:
                 self._calls[call.module] = call
@@ -126,6 +127,8 @@ class Keeper(Detector):
     def _meet(self, number: int, tensor: Tensor, frame: FrameType) -> None:
         """A parameter, a buffer, or a value that was made unseen or in an earlier step."""
         self._met.add(number)
+        if number in self._graph.kept:
+            return
         leaf = self.state.leaf_of(tensor)
         if leaf and leaf.module:
             is_named = self._names_path(leaf.module, leaf.name)
@@ -168,14 +171,14 @@ class Keeper(Detector):
         this = event.backward
         self._loss = this.loss if this.is_loss else None
         if self._graph is not self.state.log.graph:
-            return
+            self._start_step(self.state.log.graph)
         roots = [end.id for end in this.ends if end]
         for module, call in self._calls.items():  # of a call's results, only its output is wanted
             made = self._claims[module]
             wanted = [each for each in made if (call, each) in self._taken or each in roots]
             self._claim(module, wanted or made)
-        if "loss" in self._names and this.is_loss:
-            self._claim("loss", roots)
+        if "loss" in self._names:  # in a step with no other, `autograd.grad` has the loss
+            self._claim(("loss", this.accumulates), roots)
             for end, output in zip(this.ends, this.outputs, strict=True):
                 if end and end.id not in self._graph.kept:
                     self._keep(end.id, output, nodes.node_of(output))

@@ -11,13 +11,13 @@ from graphscope._record.state.shared import State
 class Monitor:
     """Watches each loss before its backward pass, and the gradients straight after it.
 
-    NaNs tend to last, so only the first is told of, until a whole step has been finite again.
+    Symptoms tend to last, so each sort is told of again only after a whole step without it.
     """
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._symptom: str | None = None
-        self._last_non_finite: int | None = None  # the step
+        self._last_steps: dict[str, int] = {}  # in which each sort of symptom showed
         bus, doing = state.bus, "watching for the debugger"
         bus.subscribe([events.LossMeasured], Subscriber(self._loss_measured, doing, ()))
         bus.subscribe([events.AfterBackward], Subscriber(self._after_backward, doing, ()))
@@ -29,11 +29,10 @@ class Monitor:
     def _loss_measured(self, event: events.LossMeasured) -> None:
         loss, left = event.loss, event.loss.left_range
         if norms.badness(loss.value):
-            self._non_finite(f"the loss is {loss.value} in step {loss.step}", loss.step)
+            self._note("non-finite", f"the loss is {loss.value} in step {loss.step}", loss.step)
         elif left and left.is_jump and left.step == loss.step:
-            self._symptom = (
-                f"the loss jumped from {left.before:.3g} to {left.value:.3g} in step {loss.step}"
-            )
+            jump = f"the loss jumped from {left.before:.3g} to {left.value:.3g} in step {loss.step}"
+            self._note("jump", jump, loss.step)
 
     def _after_backward(self, event: events.AfterBackward) -> None:
         """A `GradScaler` overflows on purpose now and then, and skips that update."""
@@ -45,13 +44,14 @@ class Monitor:
         leaves = {leaf: each for each in held if (leaf := state.leaves.find(each))}
         gradients = [each.grad for leaf, each in leaves.items() if leaf.bit & event.filled]
         if count := sum(bool(norms.badness(n)) for n in norms.resolve(norms.norms(gradients))):
-            self._non_finite(
+            self._note(
+                "non-finite",
                 f"backward has left a NaN or an infinity in {count} of {len(gradients)} gradients "
                 f"in step {loss.step}",
                 loss.step,
             )
 
-    def _non_finite(self, symptom: str, step: int) -> None:
-        if self._last_non_finite is None or step > self._last_non_finite + 1:
+    def _note(self, sort: str, symptom: str, step: int) -> None:
+        if sort not in self._last_steps or step > self._last_steps[sort] + 1:
             self._symptom = symptom
-        self._last_non_finite = step
+        self._last_steps[sort] = step

@@ -145,8 +145,9 @@ class CallTree:
         flows = any(node.id in self.graph.on_gradient_path for node in nodes)
         if call:  # a first turn may reshape plain data, where the others reshape their state
             nodes = [n for n in nodes if n.name not in operations.SAME_NUMBERS or n.cut or n.marks]
-        shape = self.output(item).shape
-        return call and call.where, kind, flows, shape, tuple(map(self._traits.__getitem__, nodes))
+        output = self.output(item)
+        result = output.shape, None if call else output.variable  # `q, k, v` are no run
+        return call and call.where, kind, flows, result, tuple(map(self._traits.__getitem__, nodes))
 
     @functools.cached_property
     def _traits(self) -> dict[Node, int]:

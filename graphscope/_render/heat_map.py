@@ -6,6 +6,7 @@ It is a table, and no image, because an image has no hover and a notebook may st
 from __future__ import annotations
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from html import escape
@@ -23,7 +24,7 @@ _OTHERS = {
     "zero": "#b05fd1",
     "NaN or infinite": "#e02020",
 }
-_MOST_DECADES = 8  # on the colour scale, so that one tiny norm does not flatten the rest
+_REACH = 5  # powers of ten from the median, so that one extreme norm does not flatten the scale
 _FADED = 100  # times below its own largest norm
 _TICKS = 6
 _LABEL = "padding:0 8px 0 0;white-space:nowrap;font-size:12px;line-height:15px;border:0"
@@ -76,14 +77,18 @@ def _layers(report: Report, most: int) -> Iterator[tuple[str, list[ParameterRow]
         if row.reason == FROZEN:
             always_frozen.append(row)
             continue
-        modules[row.name.rpartition(".")[0] or row.name, row.state, _since(row)].append(row)
+        # A weight with no gradient would be hidden by its bias, if they shared a row.
+        has_stopped = row.state in (ParameterState.FROZEN, ParameterState.NO_GRADIENT)
+        modules[row.name.rpartition(".")[0] or row.name, has_stopped].append(row)
     depth = max(row.name.count(".") for row in report.parameters)
     groups = list(modules.values())
     while len(groups) > most and depth >= 0:
         joined: defaultdict[Hashable, list[ParameterRow]] = defaultdict(list)
         for rows in modules.values():
-            first, path = rows[0], tuple(rows[0].name.split(".")[:-1][:depth])
-            joined[path, first.state, depth and _since(first), _has_faded(rows)] += rows
+            path = tuple(rows[0].name.split(".")[:-1][:depth])
+            ailing = (row for row in rows if row.state is not ParameterState.TRAINING)
+            states = frozenset((row.state, depth and row.since) for row in ailing)
+            joined[path, states, _has_faded(rows)] += rows
         groups, depth = list(joined.values()), depth - 1
     taken: set[str] = set()
     everything = [familiar(report, row.name) for row in report.parameters]
@@ -97,10 +102,6 @@ def _layers(report: Report, most: int) -> Iterator[tuple[str, list[ParameterRow]
         yield name, rows
     if always_frozen:
         yield counted(len(always_frozen), "other parameter"), always_frozen
-
-
-def _since(row: ParameterRow) -> int | None:
-    return None if row.state is ParameterState.TRAINING else row.since
 
 
 def _has_faded(rows: list[ParameterRow]) -> bool:
@@ -136,14 +137,17 @@ class _Scale:
 
     def __init__(self, values: list[float | str]) -> None:
         logs = [math.log10(each) for each in values if not isinstance(each, str)] or [0.0]
-        self._high = math.ceil(max(logs))
-        self._low = min(max(math.floor(min(logs)), self._high - _MOST_DECADES), self._high - 2)
+        middle = statistics.median(logs)
+        self._high = math.ceil(min(max(logs), middle + _REACH))
+        self._low = min(math.floor(max(min(logs), middle - _REACH)), self._high - 2)
+        self._ends = {self._low: " or less" * (min(logs) < self._low)}
+        self._ends[self._high] = " or more" * (max(logs) > self._high)
         self._others = [each for each in _OTHERS if each in values]
 
     def colour(self, value: float | str) -> str:
         if isinstance(value, str):
             return _OTHERS[value]
-        share = max(math.log10(value) - self._low, 0) / (self._high - self._low)
+        share = min(max((math.log10(value) - self._low) / (self._high - self._low), 0), 1)
         at = min(int(share * (len(_RAMP) - 1)), len(_RAMP) - 2)
         part = share * (len(_RAMP) - 1) - at
         mixed = (round(a + (b - a) * part) for a, b in zip(_RAMP[at], _RAMP[at + 1], strict=True))
@@ -151,7 +155,9 @@ class _Scale:
 
     def legend(self) -> str:
         powers = range(self._low, self._high + 1)
-        keys: dict[str, float | str] = {f"1e{power}": float(f"1e{power}") for power in powers}
+        keys: dict[str, float | str] = {
+            f"1e{n}{self._ends.get(n, '')}": 10.0 ** min(max(n, -323), 308) for n in powers
+        }
         keys |= {each: each for each in self._others}
         swatch = "display:inline-block;width:11px;height:11px;background-color:"
         return " ".join(

@@ -119,3 +119,38 @@ def test_the_magic_runs_what_a_plain_cell_runs(tmp_path):
         assert "--probe" in outputs(name, "stream")[0].text
     for name in ("empty", "suffix", "quote"):
         assert re.fullmatch(r"UsageError: .*\n", outputs(name, "stream")[0].text)
+
+
+def test_advice_and_display_in_a_kernel():
+    loop = "for _ in range({}):\n        trainer.step(model)"
+    sources = {
+        "class": "import torch, graphscope\n%load_ext graphscope\nfrom torch import nn\n"
+        "class Trainer:\n"
+        "    def __init__(self, model):\n"
+        "        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)\n"
+        "    def step(self, model):\n"
+        "        self.optimizer.zero_grad()\n"
+        "        (model(torch.ones(2)) + 9).square().sum().backward()\n"
+        "        self.optimizer.step()",
+        "model": "model = nn.Linear(2, 1)",
+        "object": "trainer = Trainer(model)",
+        "named": f"with graphscope.trace() as seen:\n    {loop.format(8)}",
+        "unnamed": f"with graphscope.trace():\n    {loop.format(8)}",
+        "magic": f"%%graphscope kept\nif True:\n    {loop.format(8)}",
+        "display": f"with graphscope.trace() as t:\n    {loop.format(1)}\ndisplay(t)",
+        "rebuilt": "model = nn.Linear(2, 1)",
+        "stale": f"with graphscope.trace():\n    {loop.format(30)}",
+    }
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources.values())])
+    cells = dict(zip(sources, execute(notebook).cells, strict=True))
+
+    def text(name):
+        return " ".join(diagnoses(cells[name])[0]["text/plain"].split())
+
+    assert "seen.layers shows" in text("named")
+    assert "t.layers (after `trace() as t`) shows" in text("unnamed")
+    assert "kept.layers shows" in text("magic")
+    assert len(diagnoses(cells["display"])) == 2
+    assert "run In[3] again" in text("stale")
+    shown = (each.get("text") or each.data["text/plain"] for each in cells["stale"].outputs)
+    assert "".join(shown).count("error[optimizer-mismatch]") == 1

@@ -106,3 +106,19 @@ def test_a_name_that_matches_nothing_is_reported(run):
     assert "Did you mean 'blocks.1.fc'" in gap
     with pytest.raises(TypeError, match="keep= takes the names"):
         graphscope.trace(keep=[torch.nn.ReLU()])
+
+
+def test_the_target_of_a_loop_and_the_last_of_two_losses(run):
+    program = """
+        nets = [nn.Linear(2, 1), nn.Linear(2, 1)]
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
+        for batch in map(torch.randn, [(4, 2)] * 2):
+            errors = [net(batch).sum() for net in nets]
+            for error, optimizer in zip(errors, optimizers):
+                optimizer.zero_grad()
+                error.backward()
+                optimizer.step()
+    """
+    done = run(program, keep=["batch", "loss"], ignore="discarded-result")
+    assert done.trace.graph["batch"].tensor.equal(done.names["batch"])
+    assert done.trace.graph["loss"].tensor.equal(done.names["error"])

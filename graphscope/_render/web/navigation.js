@@ -4,6 +4,7 @@ const UNLIT = { finding: null, loss: "", path: null };
 const [findings, main] = [all(".finding"), document.querySelector("main")];
 // All the frames of a notebook share one history, so only a page by itself uses the browser's.
 const usesHistory = window === top;
+document.body.classList.toggle("embedded", !usesHistory);
 const earlierViews = [];
 const fingerprint = byId("data").textContent.length; // a reload may find another report in the file
 let view = { section: "graph", level: data.start, unfolded: false, selected: null, colour: "", zoom: 1, depth: 0, scrolls: {}, ...UNLIT };
