@@ -44,7 +44,9 @@ class Replay(Dag[Op]):
     `obstacles` gathers why a replay had to stop at some node.
     """
 
-    def __init__(self, roots: Sequence[Node], key: object) -> None:
+    def __init__(self, roots: Sequence[Node], key: object, *, may_read_slots: bool) -> None:
+        """`may_read_slots` says that a slot shows its hooks, or that none can have any."""
+        self._may_read_slots = may_read_slots
         self.op_of: dict[Node, Op | None] = {v.node: v.op for v in nodes.walk(roots, key)}
         self.by_id = {op.id: op for op in self.op_of.values() if op}
         self.order = in_order(roots, nodes.inputs)
@@ -118,7 +120,7 @@ class Replay(Dag[Op]):
             return HOOKED
         # Only a note can say that the hooks around an operation were graphscope's own, or none.
         is_unknown = note is None and op is not None and op.site is not None and not function
-        if is_unknown and (SAVES in node.metadata or not compat.SLOTS_SHOW_HOOKS):
+        if is_unknown and (SAVES in node.metadata or not self._may_read_slots):
             return HOOKED
         if SAVES not in node.metadata and name != "CopySlices" and any(compat.unpack_hooks(node)):
             return HOOKED

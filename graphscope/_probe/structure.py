@@ -113,7 +113,7 @@ class Structure(Detector):
         if noted > _MAX_OPERATIONS:
             self._skip(None, f"its step has over {_MAX_OPERATIONS:,} operations")
             return
-        graph = Replay(backward.nodes, self.state.key)
+        graph = Replay(backward.nodes, self.state.key, may_read_slots=self.state.may_read_slots())
         if graph.is_sharded:
             self._skip(None, SHARDED)
         else:

@@ -38,7 +38,7 @@ class TermNorms(Detector):
         if len(terms) > _MAX_TERMS:
             self._skip(f"a loss has over {_MAX_TERMS}")
         self.read_now()  # the terms' weights
-        graph = Replay(this.nodes, self.state.key)
+        graph = Replay(this.nodes, self.state.key, may_read_slots=self.state.may_read_slots())
         with compat.unobserved():
             for term in () if graph.is_sharded else terms[:_MAX_TERMS]:
                 self._measure(graph, term, [each for each in terms if each is not term], this.loss)
