@@ -45,6 +45,15 @@ CORRECT = {
                 (error(x) / 4).backward()
             optimizer.step()
     """,
+    "a model for each turn": """
+        nets = [nn.Linear(4, 1), nn.Linear(4, 1)]
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
+        for x in torch.randn(3, 6, 4):
+            for loss, own in zip([net(x).sum() for net in nets], optimizers):
+                own.zero_grad()
+                loss.backward()
+                own.step()
+    """,
     "a sum": """
         for batches in torch.randn(3, 4, 6, 4):
             optimizer.zero_grad()

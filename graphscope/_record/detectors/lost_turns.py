@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from graphscope._facts import operations
-from graphscope._facts.flow import Op
+from graphscope._facts.flow import Op, union
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.losses import LostTurns, TurnFacts
 from graphscope._facts.places import Site
@@ -65,7 +65,10 @@ class Turns(Detector):
         for site, made in loops.items():
             stacks = {turn.stack for turn in made if _is_term(graph, turn.op)}
             loop = [turn for turn in made if turn.stack in stacks and turn.op.id in graph.by_id]
-            if lost := [turn.op for turn in loop if _is_lost(graph, turn.op)]:
+            # The loss of another model may still be waiting for its own optimizer's turn.
+            trained = union(turn.op.leaves for turn in loop if turn.op in graph.upstream)
+            alike = (t.op for t in loop if not self.facts.leaves.lasting(t.op.leaves) & ~trained)
+            if lost := [op for op in alike if _is_lost(graph, op)]:
                 self._note(site, graph, loop, lost)
             elif stacks:
                 self._own.pop(site, None)
