@@ -1,11 +1,11 @@
-"""Two runs that should train alike do not. It is the finding of `graphscope diff`.
+"""Two runs that should give the same results do not. It is the finding of `graphscope diff`.
 
 ## What it finds
 
-The first step in which the loss, a gradient, an update or a buffer differs, and the line that
-begins it: in the initial weights, the data, the random draws, the forward pass, the backward pass,
-the update or a buffer. The runs' values are paired by what they hold, so their code need not be
-alike. See [comparing two runs](../comparing.md).
+The first result in which two runs differ: a layer's input or output, a loss, a gradient, an update
+or a buffer. It names the line that causes the difference, and quotes a setting that differs from
+both runs. The runs' values are paired by what they hold, so their code need not be alike. See
+[comparing two runs](../comparing.md).
 
 ## Why it matters
 
@@ -31,9 +31,10 @@ F.gelu(layer(x)).square().mean().backward()
 
 ## When it can be wrong
 
-A value with no counterpart may be a harmless step of something that the reference does in one
-operation. The finding then gives the next lines too. Round-off is taken to be at most 1e-4 in
-float32, so a run with TF32 matrix products can part from one without.
+A value that matches nothing in the reference may be a harmless step of something that the reference
+does in one operation. The finding then gives the next lines too. A model that amplifies round-off
+strongly in a single operation can diverge from a harmless rewrite. The command rules that out by
+running the reference again with perturbed weights. From Python, pass a larger `rtol`.
 """
 
 from graphscope._report.finding import Kind

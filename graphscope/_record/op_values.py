@@ -53,6 +53,7 @@ class OpValues(Detector):
         self._loss: Loss | None = None  # whose backward is running, or was the last
         self._is_retained = False  # that backward leaves the graph for another
         self._row_sums = 0
+        self._frozen: dict[int, tuple[object, Measured]] = {}  # by leaf, with its version then
 
     def _measure(
         self,
@@ -114,9 +115,25 @@ class OpValues(Detector):
         earlier = log.previous.values.get(number) if log.previous else None
         if earlier and op and op.is_data:
             log.graph.values[number] = earlier
+        elif op and op.leaf is not None and _is_frozen_weight(tensor):
+            self._meet_frozen(number, op.leaf, tensor)
         elif tensor.requires_grad or tensor.numel() <= _MAX_DATA:
             is_result = op and op.leaves and op.leaf is None and compat.base_of(tensor) is None
             self._follow(number, tensor, nodes.node_of(tensor) if is_result else None)
+
+    def _meet_frozen(self, number: int, leaf: int, weight: Tensor) -> None:
+        """A frozen base may be most of a model, so it keeps its summary until it is written."""
+        values, state = self.state.log.graph.values, (id(weight), tensors.versions([weight]))
+        if (known := self._frozen.get(leaf)) and known[0] == state:
+            values[number] = known[1]
+        else:
+            self._follow(number, weight, None)
+            self._frozen[leaf] = state, values[number]
+
+    @on(events.Written)
+    def written(self, event: events.Written) -> None:
+        """A write through `.data` changes no version."""
+        self._frozen.pop(event.leaf.index, None)
 
     def _note_alias(self, number: int, tensor: Tensor) -> None:
         """FSDP2's gathered parameter is only known for its shard once an operation has used it."""
@@ -152,9 +169,11 @@ class OpValues(Detector):
         gradient = gradients[slot] if slot < len(gradients) else None
         # The node of a write to a view is its base's, and gets the gradient of all of that.
         if self._loss and gradient is not None and tensors.shape_of(gradient) == shape:
-            into.grad = None
             if (total := sum_.add(gradient, is_retained=self._is_retained)) is not None:
                 self._measure(total, into, "grad", self._loss, with_rows=True)
+            else:  # on a device, the summary of the earlier pass may be still to come
+                into.grad = None
+                self.later([], lambda _: setattr(into, "grad", None))
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:
@@ -187,6 +206,10 @@ class OpValues(Detector):
     @on(events.Finishing)
     def finishing(self, event: events.Finishing) -> None:
         self._hand_over()
+
+
+def _is_frozen_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
 
 
 def _fill_in(waiting: _Waiting, numbers: Sequence[Any], rows: dict[str, Any]) -> None:

@@ -117,6 +117,7 @@ class Values(WeightChanges):
 
     @on(events.Written)
     def written(self, event: events.Written) -> None:
+        super().written(event)
         leaf, values = event.leaf, self.state.log.graph.values
         if not self.takes_sketches:
             return

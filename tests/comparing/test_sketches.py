@@ -64,3 +64,27 @@ GOLDEN = """
         last(h).square().mean().backward()
         optimizer.step()
 """
+
+
+def test_a_frozen_weight_is_summarised_again_only_after_a_write(run, monkeypatch):
+    sizes, summarise = [], summaries.summarise
+
+    def counted(tensor, **options):
+        sizes.append(tensor.numel())
+        return summarise(tensor, **options)
+
+    monkeypatch.setattr(summaries, "summarise", counted)
+    setup = """
+        base, head = nn.Linear(13, 17, bias=False).requires_grad_(False), nn.Linear(17, 1)
+        optimizer = torch.optim.SGD(head.parameters(), 0.1)
+    """
+    program = """
+        for step in range(4):
+            optimizer.zero_grad()
+            head(base(torch.randn(2, 13))).mean().backward()
+            optimizer.step()
+    """
+    run(program, before=setup, values=True)
+    assert sizes.count(13 * 17) == 1
+    written = program + "        if step == 1: base.weight.data.fill_(2)"
+    assert run(written, before=setup, values=True).trace.graph["base.weight"].value.mean == 2
