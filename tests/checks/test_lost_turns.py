@@ -45,15 +45,6 @@ CORRECT = {
                 (error(x) / 4).backward()
             optimizer.step()
     """,
-    "a model for each turn": """
-        nets = [nn.Linear(4, 1), nn.Linear(4, 1)]
-        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
-        for x in torch.randn(3, 6, 4):
-            for loss, own in zip([net(x).sum() for net in nets], optimizers):
-                own.zero_grad()
-                loss.backward()
-                own.step()
-    """,
     "a sum": """
         for batches in torch.randn(3, 4, 6, 4):
             optimizer.zero_grad()
@@ -100,3 +91,16 @@ def test_turns_that_train_nothing(run, name):
 @pytest.mark.parametrize("name", CORRECT)
 def test_loops_that_need_no_backward_in_every_turn(run, name):
     run(MODEL, CORRECT[name]).assert_quiet()
+
+
+def test_a_loss_may_wait_for_its_own_optimizer(run):
+    result = run("""
+        nets = [nn.Linear(4, 1), nn.Linear(4, 1)]
+        optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net in nets]
+        for x in torch.randn(3, 6, 4):
+            for loss, optimizer in zip([net(x).sum() for net in nets], optimizers):
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    """)
+    assert not result.trace.findings
