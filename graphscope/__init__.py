@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphscope._report.finding import Finding, Location, Severity
     from graphscope._report.graph import Graph, Node
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Finding",
     "Graph",

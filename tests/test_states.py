@@ -1,6 +1,8 @@
 """The state of each parameter, the step since which it has held, and the table that shows both."""
 
 import contextlib
+import json
+import platform
 
 import pytest
 import torch
@@ -240,3 +242,17 @@ def test_a_report_keeps_the_states(run, tmp_path):
         trace.history,
         str(trace).splitlines()[:6],
     )
+
+
+def test_a_report_and_its_page_state_the_environment(run, tmp_path):
+    trace = run("nn.Linear(2, 2).double()(torch.ones(2).double()).sum().backward()").trace
+    stated = json.loads(trace.save(tmp_path / "report.json").read_text())["environment"]
+    assert stated == {
+        "graphscope": graphscope.__version__,
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+        "device": str(torch.ones(1).device),
+        "dtype": "float64",
+    }
+    page = graphscope.load(tmp_path / "report.json").save(tmp_path / "report.html").read_text()
+    assert f"torch {torch.__version__}" in page

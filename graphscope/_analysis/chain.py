@@ -43,7 +43,7 @@ def is_lasting(streak: Streak) -> bool:
 
 def is_undone(movement: Movement) -> bool:
     """Whether something has put the old values back after every update."""
-    return is_lasting(movement.undone) and not movement.undone.whole
+    return is_lasting(movement.undone) and not movement.undone.healthy_updates
 
 
 def is_matrix(leaf: Leaf) -> bool:
@@ -78,14 +78,16 @@ def not_learning(analysis: Analysis) -> NotLearning:
     ):
         gradient = gradient_of(analysis, leaf)
         streak = gradient.missing_grad
-        if gradient.norm == 0 and not (streak.whole or (gradient.peak and streak.length < 2)):
+        if gradient.norm == 0 and not (
+            streak.healthy_updates or (gradient.peak and streak.length < 2)
+        ):
             always_zero |= leaf.bit
         elif not (is_lasting(streak) and leaf.bit & facts.leaves.trainable_now):
             continue
         elif gradient.zeros:
             now_zero |= leaf.bit
         elif leaf.last_step <= streak.since:
-            now_missing |= leaf.bit if streak.whole else 0
+            now_missing |= leaf.bit if streak.healthy_updates else 0
         elif gradient.changed_at and leaf.last_step >= facts.clock.iterations:
             now_cleared |= leaf.bit
     return NotLearning(always_zero, now_zero, now_missing, now_cleared)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import mismatches
-from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, union
+from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, Reentry, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.losses import TermFacts
 from graphscope._facts.places import Site
@@ -70,7 +70,8 @@ def cover(detached: Mapping[Cut, LeafSet], wanted: LeafSet) -> Iterator[Blame]:
             continue
         near = (cuts[each[-1]] for each in sorted(queue[:_MAX_RIVALS]))
         rivals = [cut for cut in near if detached[cut] & mask == mask]
-        yield Blame(best, mask, inferred=best.guessed and not best.recognised, rivals=rivals)
+        is_inferred = best.reentry is Reentry.INFERRED_FROM_SOURCE
+        yield Blame(best, mask, inferred=is_inferred, rivals=rivals)
         wanted &= ~mask
 
 
@@ -178,7 +179,7 @@ def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
     """The cuts that first came into a loss after these leaves' last gradient."""
     stopped = chain.not_learning(analysis).now_missing
     streaks = [chain.gradient_of(analysis, leaf).missing_grad for leaf in analysis.leaves(stopped)]
-    began = min((streak.last_whole for streak in streaks), default=0)
+    began = min((streak.last_healthy for streak in streaks), default=0)
     # One that was there while they still learnt, as on a target, has not stopped them.
     cuts = (cut for cut in analysis.cuts if cut.kind is not CutKind.FROZEN)
     recent = {cut: cut.in_loss & ~cut.bypassed for cut in cuts if cut.first_loss > began}

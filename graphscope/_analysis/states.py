@@ -98,12 +98,12 @@ def is_skipped_now_and_then(analysis: Analysis, leaf: Leaf) -> bool:
     it is an idle member of a list, or if it is a single step that no new cut accounts for.
     """
     idle = chain.course_of(analysis, leaf).idle
-    if not idle.whole or chain.is_lasting(idle):
+    if not idle.healthy_updates or chain.is_lasting(idle):
         return False
     if not idle.length or idle.longest or chain.is_idle_member(analysis, leaf.bit, _idle(analysis)):
         return True
     return idle.length == 1 and not any(
-        cut.in_loss & ~cut.bypassed & leaf.bit and cut.first_loss > idle.last_whole
+        cut.in_loss & ~cut.bypassed & leaf.bit and cut.first_loss > idle.last_healthy
         for cut in analysis.cuts
     )
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import platform
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
+import torch
+
+import graphscope
 from graphscope import _checks
 from graphscope._analysis.analysis import Analysis
 from graphscope._api.options import Options
@@ -103,6 +107,7 @@ def diagnose(facts: Facts, options: Options, fault: Fault, told: Iterable[Told] 
             analysis, counts, analysis.named(n for c in found for n in c.parameters)
         ),
         out_of_memory=facts.ending.out_of_memory,
+        environment=_environment(analysis),
         program=_program(facts),
         probed=options.probe,
         record=functools.partial(first_steps.first_steps, analysis),
@@ -158,6 +163,20 @@ def _lapsed(analysis: Analysis, told: Iterable[Told], found: list[Claim]) -> lis
         for claim, leaves, step in told
         if not still_stands(claim, leaves)
     ]
+
+
+def _environment(analysis: Analysis) -> dict[str, str]:
+    """What a bug report needs. Of the leaves, only the parameters count if there are any."""
+    facts = analysis.facts.leaves
+    indices = [leaf.index for leaf in analysis.leaves(analysis.parameters) or facts.all]
+    found = {
+        "graphscope": graphscope.__version__,
+        "torch": str(torch.__version__),
+        "Python": platform.python_version(),
+        "device": ", ".join(sorted({facts.devices[i] for i in indices if i in facts.devices})),
+        "dtype": ", ".join(sorted({facts.ops[i].dtype for i in indices} - {""})),
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def _program(facts: Facts) -> str:

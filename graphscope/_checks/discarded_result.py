@@ -126,7 +126,7 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
     given = names.value(case.given, "its input")
     given = "its input" if given == f"`{name}`" else given
     what = f"goes to `{name}`, which nothing reads" if name else "is thrown away"
-    is_fault = _takes_its_place(case)
+    is_fault = _input_is_used_instead(case)
     return Claim(
         KIND,
         Severity.WARNING if is_fault else Severity.NOTE,
@@ -148,7 +148,7 @@ def _taken_at(case: Dropped) -> Site | None:
     )
 
 
-def _takes_its_place(case: Dropped) -> bool:
+def _input_is_used_instead(case: Dropped) -> bool:
     """Whether the input stands where the result was meant to, or the line is only left over."""
     squashes = operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
     is_left_over = case.is_last and case.end.name in squashes  # the loss takes the logits

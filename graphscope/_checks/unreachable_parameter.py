@@ -266,7 +266,7 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
         by_chance = streak.length < 2 * chain.MANY * max(streak.longest, 1) and (
             streak.longest or streak.length < chain.MANY + 1
         )
-        dropped = any(end.id > streak.last_whole for end in dead_ends(analysis, mask))
+        dropped = any(end.id > streak.last_healthy for end in dead_ends(analysis, mask))
         is_expert = not dropped and chain.is_idle_member(analysis, mask, missing)
         idle = analysis.allows_unused or is_expert
         called = first.module.called if first.module else None

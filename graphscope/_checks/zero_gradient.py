@@ -124,7 +124,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         # Zero-initialised parameters in the other operand (LoRA's B) make this gradient zero.
         zero_initialised = started_at_zero(analysis) & origin.beside
         if any(
-            chain.movement_of(analysis, leaf).still.whole < 2
+            chain.movement_of(analysis, leaf).still.healthy_updates < 2
             for leaf in analysis.leaves(zero_initialised & ~all_zero)
         ):
             # They have a gradient, and this one will open as they move.
@@ -172,7 +172,7 @@ def _claim(
 ) -> Claim:
     leaves = analysis.leaves(mask)
     streak = chain.gradient_of(analysis, leaves[0]).missing_grad
-    since = chain.since(analysis, mask) if streak.whole else None
+    since = chain.since(analysis, mask) if streak.healthy_updates else None
     return Claim(
         KIND,
         Severity.WARNING if alarming else Severity.NOTE,
@@ -257,7 +257,7 @@ def _looks_meant(
 ) -> bool:
     op, mask, profile, operand, *_ = origin
     name, first = op.name, analysis.leaves(mask)[0]
-    learnt = chain.gradient_of(analysis, first).missing_grad.whole
+    learnt = chain.gradient_of(analysis, first).missing_grad.healthy_updates
     if name in _HINGES:
         return True
     if analysis.section(GradientFacts).last_loss == 0 and (learnt or name in operations.GATES):
@@ -329,7 +329,7 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
     others = analysis.leaves(analysis.reached & analysis.expected_to_train & ~all_zero)
     may_open = analysis.facts.has_untraced_ops or started_at_zero(analysis)
     settled = not (others and may_open) or any(
-        chain.movement_of(analysis, leaf).still.whole > chain.MANY for leaf in others
+        chain.movement_of(analysis, leaf).still.healthy_updates > chain.MANY for leaf in others
     )
     claim = _claim(
         analysis,

@@ -14,23 +14,23 @@ from graphscope._facts.training import Optimizer
 
 @dataclass(slots=True)
 class Streak:
-    """How long one link of one leaf has been broken, up to its latest turn."""
+    """The unbroken run of updates, up to the latest, in which one leaf showed one symptom."""
 
     length: int = 0
     since: int = 0  # the first step of it
-    last_whole: int = -1  # the time of the turn before that
-    whole: int = 0  # turns in which the link held
-    longest: int = 0  # of the earlier streaks that came between such turns
+    last_healthy: int = -1  # the time of the last update before it
+    healthy_updates: int = 0
+    longest: int = 0  # of the earlier streaks that came between healthy updates
 
     def note(self, broken: bool, step: int, time: int) -> None:
         if broken:
             self.since = self.since if self.length else step
             self.length += 1
             return
-        if self.whole and self.length > self.longest:
+        if self.healthy_updates and self.length > self.longest:
             self.longest = self.length
-        self.length, self.last_whole = 0, time
-        self.whole += 1
+        self.length, self.last_healthy = 0, time
+        self.healthy_updates += 1
 
     def copy(self) -> Streak:
         return replace(self)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
+from graphscope._facts import operations
 from graphscope._facts.places import ClassSource, Place, Site
 
 LeafSet: TypeAlias = int  # a set of leaves: bit i stands for the leaf with index i
@@ -80,30 +81,81 @@ class CutKind(enum.IntEnum):
         return self in (CutKind.NO_GRAD, CutKind.INFERENCE, CutKind.SAMPLE, CutKind.FUNCTION)
 
 
+class Reentry(enum.IntEnum):
+    """How graphscope knows that a value which left torch has come back, the surest way last."""
+
+    NOT_SEEN = enum.auto()
+    INFERRED_FROM_SOURCE = enum.auto()
+    OBSERVED = enum.auto()
+
+
 @dataclass(eq=False, slots=True)
 class Cut:
-    """All the times that one line took values off the graph in one way."""
+    """All the times that one line took values off the graph in one way.
+
+    Only the methods below change a cut, so they are the whole list of what can happen to one.
+    """
 
     kind: CutKind
     name: str
     site: Site | None
     effect: Site | None = None  # the first operation affected, where `site` only set a mode
     callers: tuple[Place, ...] = ()
+
     count: int = 0
-    losses: int = 0  # backward passes whose loss it had a part in
-    latest: int = 0
+    latest: int = 0  # the time
     leaves: LeafSet = 0  # the leaves behind it
-    in_loss: LeafSet = 0  # those of them whose value went on into something differentiated
-    bypassed: LeafSet = 0  # those of these that the same backward reached by another path
-    escapes: bool = False  # the value left torch altogether
-    around: tuple[int, ...] = ()  # the value that it last cut; of a sum, its operands too
-    first_loss: int = -1  # the time of the first backward whose loss it had a part in
-    last_loss: int = -1
+    source_op_ids: tuple[int, ...] = ()  # of the value that it last cut, and of that sum's operands
     of_computed: bool = False  # it has cut a value that an operation had put on the graph
-    guessed: bool = False  # its value was taken to come back into torch, by source or digits
-    recognised: bool = False  # it was seen to
+
+    losses: int = 0  # backward passes whose loss it had a part in
+    first_loss: int = -1  # the time of the first of those
+    last_loss: int = -1
+    in_loss: LeafSet = 0  # the leaves behind it whose value went on into such a loss
+    bypassed: LeafSet = 0  # those of these that the same backward reached by another path
+
+    escapes: bool = False  # the value left torch altogether
+    reentry: Reentry = Reentry.NOT_SEEN
     added_back: bool = False  # to the value that it was cut from, as in a straight-through
-    scored: bool = False  # a sample, whose log-probability was taken
+    scored: bool = False  # the value is a sample, whose log-probability was taken
+
+    def note_first_effect(self, site: Site | None, callers: tuple[Place, ...] = ()) -> None:
+        self.effect, self.callers = site, callers
+
+    def note_leaves(self, leaves: LeafSet) -> None:
+        self.leaves |= leaves
+
+    def note_call(self, leaves: LeafSet, time: int) -> None:
+        self.count += 1
+        self.latest = time
+        self.leaves |= leaves
+
+    def note_value(self, value: Op) -> None:
+        """`value`, which is on the graph, is what the cut has just taken off it."""
+        self.source_op_ids = (value.id, *(value.parents if value.name in operations.SUMS else ()))
+        self.of_computed |= value.leaf is None
+
+    def note_loss(self, behind: LeafSet, reached: LeafSet, time: int) -> None:
+        """A backward pass begins at a value that depends on the leaves `behind` this cut."""
+        self.losses += 1
+        self.first_loss, self.last_loss = time if self.losses == 1 else self.first_loss, time
+        self.in_loss |= behind
+        if behind & reached == behind:
+            self.bypassed |= behind
+
+    def note_escape(self) -> None:
+        self.escapes = True
+
+    def note_reentry(self, reentry: Reentry) -> None:
+        self.reentry = max(self.reentry, reentry)
+
+    def note_added_to(self, op_ids: set[int]) -> None:
+        """`x + (y - x).detach()` and its kin: the constant is there to set the value."""
+        if self.kind is CutKind.EXPLICIT and not op_ids.isdisjoint(self.source_op_ids):
+            self.added_back = True
+
+    def note_scored(self) -> None:
+        self.scored = True
 
 
 class DetachedTerm(NamedTuple):

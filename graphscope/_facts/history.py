@@ -7,9 +7,10 @@ history, so they cannot disagree.
 from __future__ import annotations
 
 import enum
+import marshal
 import math
 from collections import defaultdict, deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -116,7 +117,7 @@ class Step:
 
     number: int
     losses: dict[LossHistory, float] = field(default_factory=dict)
-    norms: dict[int, float] = field(default_factory=dict)  # emptied when the history is thinned
+    norms: dict[int, float] = field(default_factory=dict)  # only in the steps that plots show
     rate: float | None = None  # the highest learning rate
     grad_norm: float | None = None  # of all gradients together, before clipping
     applied_norm: float | None = None  # the same, after clipping
@@ -163,6 +164,26 @@ class _Level:
             self._sizes.append(abs(value))
 
 
+class _Archive:
+    """Finished steps without their norms. Packed into bytes, each takes a seventh of the memory."""
+
+    def __init__(self) -> None:
+        self.packed: dict[int, bytes] = {}  # by the step's number
+        self._curves: dict[LossHistory, int] = {}
+
+    def add(self, step: Step) -> None:
+        curves = self._curves
+        losses = {curves.setdefault(each, len(curves)): v for each, v in step.losses.items()}
+        figures = (step.rate, step.grad_norm, step.applied_norm, step.is_clipped)
+        self.packed[step.number] = marshal.dumps((losses, *figures, step.usual_norm, step.usual_loss))
+
+    def steps(self) -> Iterator[Step]:
+        curves = list(self._curves)
+        for number, packed in self.packed.items():
+            losses, *figures = marshal.loads(packed)
+            yield Step(number, {curves[index]: v for index, v in losses.items()}, {}, *figures)
+
+
 class History:
     """Folds each row into its step and into the course of each leaf. `RowMeter` adds the rows."""
 
@@ -173,8 +194,8 @@ class History:
         self.clipped_steps = 0  # in which the clipping made the gradients smaller
         self.unmeasured: LeafSet = 0  # these have had a gradient whose norm could not be taken
         self.symptoms = 0  # how many new ones the rows have shown
-        self._steps: dict[int, Step] = {}
-        self._with_norms: list[int] = []  # the steps whose norms have not been thinned away
+        self._steps: dict[int, Step] = {}  # the recent ones, and those whose norms are kept
+        self._archive = _Archive()  # the others
         self._landmarks: set[int] = set()  # the steps with a spike or a new symptom
         self._thin_at = 2 * MAX_POINTS, 2 * MAX_STEPS
         self._norm_level, self._loss_level = _Level(), _Level()
@@ -271,7 +292,7 @@ class History:
     def _forget_passes(self, step: int) -> None:
         """The backward passes so far have turned out to be the first step."""
         norms = {index: norm for each in self._steps.values() for index, norm in each.norms.items()}
-        self._steps, self._with_norms = {step: Step(step, norms=norms)}, [step]
+        self._steps, self._archive = {step: Step(step, norms=norms)}, _Archive()
         self.has_updates, self.last_step = True, step
         for course in self.of.values():
             course.gradient.step = min(course.gradient.step, step)
@@ -283,23 +304,22 @@ class History:
                 self._loss_level.add(last.loss, is_spike=last.usual_loss is not None)
             self._thin()
             self._steps[number] = Step(number)
-            self._with_norms.append(number)
             self.last_step = max(self.last_step, number)
         return self._steps[number]
 
     def _thin(self) -> None:
         """Keep memory flat. The spacing only ever doubles, so no step is dropped too early."""
         points, steps = self._thin_at
-        if len(self._with_norms) > points:
-            kept = self._thinned(self._with_norms, MAX_POINTS)
-            for number in set(self._with_norms).difference(kept):
-                self._steps[number].norms = {}
-            self._with_norms, points = kept, len(kept) + MAX_POINTS
-            if len(self._steps) > steps:
-                numbers = {*self._thinned(list(self._steps), MAX_STEPS), *kept}
-                self._steps = {number: self._steps[number] for number in sorted(numbers)}
-                steps = len(self._steps) + MAX_STEPS
-            self._thin_at = points, steps
+        if len(self._steps) <= points:
+            return
+        archive = self._archive
+        for number in self._steps.keys() - self._thinned(sorted(self._steps), MAX_POINTS):
+            archive.add(self._steps.pop(number))
+        if len(archive.packed) > steps:
+            kept = self._thinned(sorted(archive.packed), MAX_STEPS)
+            archive.packed = {number: archive.packed[number] for number in kept}
+            steps = len(kept) + MAX_STEPS
+        self._thin_at = len(self._steps) + MAX_POINTS, steps
 
     def _thinned(self, numbers: Sequence[int], most: int) -> list[int]:
         changes = {course.since for course in self.of.values()}
@@ -307,11 +327,12 @@ class History:
 
     def steps(self) -> list[Step]:
         """Every step, or in a very long run an even sample with each change of state and spike."""
-        return [self._steps[number] for number in self._thinned(sorted(self._steps), MAX_STEPS)]
+        steps = {step.number: step for step in self._archive.steps()} | self._steps
+        return [steps[number] for number in self._thinned(sorted(steps), MAX_STEPS)]
 
     def points(self) -> list[Step]:
         """The fewer steps that plots show, which are the same for every parameter."""
-        return [self._steps[n] for n in self._thinned(sorted(self._with_norms), MAX_POINTS)]
+        return [self._steps[n] for n in self._thinned(sorted(self._steps), MAX_POINTS)]
 
 
 def thinned(steps: Sequence[int], most: int, landmarks: Container[int]) -> list[int]:

@@ -46,10 +46,14 @@ class LeafFacts:
     flat: dict[int, LeafSet] = field(default_factory=dict)  # those that are views of each flat one
     inherited: LeafSet = 0  # had a `.grad` already when first seen
     parameters: LeafSet = 0  # each an `nn.Parameter`
+    devices: dict[int, str] = field(default_factory=dict)  # of each, by its index
     shards: LeafSet = 0  # this rank has only a part of each
 
-    def lasting(self, reach: LeafSet) -> LeafSet:
-        """What tells a loss from another of its line. Inputs that require grad come and go."""
+    def loss_identity(self, reach: LeafSet) -> LeafSet:
+        """The parameters that a loss reaches, which tell apart the losses of one line.
+
+        Other leaves only count if there is no parameter, because inputs come and go.
+        """
         return reach & self.parameters or reach
 
 

@@ -88,7 +88,10 @@ class Structure(Detector):
         if not (backward.nodes and self.state.schedule.is_full):
             return
         lines = frozenset(op.site for op in backward.graph(self.state.key))
-        structure, leaves = (backward.site, lines), self.facts.leaves.lasting(backward.root.leaves)
+        structure, leaves = (
+            (backward.site, lines),
+            self.facts.leaves.loss_identity(backward.root.leaves),
+        )
         is_new = bool(leaves & ~self._probed.get(structure, 0))
         # A new loss may be followed by another, so notes are taken until a known one comes up.
         self._takes_notes = is_new

@@ -183,6 +183,8 @@ class Report:
     distances: tuple[DistanceRow, ...] = ()  # of a `diff`
     causes: dict[str, str] = field(default_factory=dict)  # why each parameter does not train
     onsets: dict[int, int] = field(default_factory=dict)  # the step at which a finding begins
+    # The versions of graphscope, torch and Python, and the parameters' devices and dtypes.
+    environment: dict[str, str] = field(default_factory=dict)
     program: str = ""  # the name of the script or notebook
     doubt: str = ""  # why nothing can be concluded, should there be no alarm
     faulty: bool = False  # graphscope's own fault may have hidden or lowered findings

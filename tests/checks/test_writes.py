@@ -194,3 +194,22 @@ def test_a_write_through_numpy_to_one_element_of_a_large_tensor(run):
         loss.backward()
     """).alarms
     assert finding.kind == "hidden-write"
+
+
+@pytest.mark.parametrize("step", [1, 13])
+@pytest.mark.parametrize("batch", ["data[64:72]", "data[64:72, :4]", "data[::500, :4]"])
+@pytest.mark.parametrize(("row", "is_saved"), [("{}", True), ("{} + 9", False)])
+def test_a_write_through_numpy_to_a_small_batch_of_a_data_set(run, step, batch, row, is_saved):
+    result = run(f"""
+        data = torch.from_numpy(array := np.ones((4000, 8), "float32"))
+        layer = nn.Linear({batch}.size(1), 1)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+        for step in range(1, 15):
+            array[:] = step  # between two steps, as a replay buffer is filled
+            loss = layer({batch}).sum()  {"# <-" * is_saved}
+            array[{row.format(500 if "::" in batch else 65)}, 3] += step == {step}
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """)
+    result.assert_blames("hidden-write") if is_saved else result.assert_quiet()

@@ -169,9 +169,9 @@ def _judges_sample(addend: Op, cut: Cut) -> bool:
 def _compensates(constant: Op, adder: Combination) -> bool:
     """It puts back what the other addend took out, as the maximum does in a log-sum-exp."""
     live = (part.op for part in adder.parts if part.op and part.op.leaves)
-    taken_out = {cut.around[:1] for each in live for cut in each.detached_leaves}
+    taken_out = {cut.source_op_ids[:1] for each in live for cut in each.detached_leaves}
     explicit = [cut for cut in constant.detached_leaves if cut.kind is CutKind.EXPLICIT]
-    return not constant.leaves and any(cut.around[:1] in taken_out for cut in explicit)
+    return not constant.leaves and any(cut.source_op_ids[:1] in taken_out for cut in explicit)
 
 
 def _is_estimator(total: Op) -> bool:

@@ -56,7 +56,9 @@ class Gradients(Detector):
             gradient = self._history.of[leaf.index].gradient
             if norm is None:
                 self._history.unmeasured |= leaf.bit
-            elif not (is_piled_up or gradient.missing_grad.whole or gradient.missing_grad.length):
+            elif not (
+                is_piled_up or gradient.missing_grad.healthy_updates or gradient.missing_grad.length
+            ):
                 never_applied[leaf.index] = norm
             if event.moment is not Moment.LEFT:
                 gradient.arrived = event.step, norm
@@ -97,9 +99,9 @@ class Gradients(Detector):
             self._end_wait(lines, update.leaves)
         for _, leaf in update.held:
             streak = self._history.of[leaf.index].gradient.unapplied
-            if not streak.whole:  # the first update shows how many passes it accumulates
+            if not streak.healthy_updates:  # the first update shows how many passes it accumulates
                 streak.longest = leaf.backwards - 1
-            if streak.length or not streak.whole:
+            if streak.length or not streak.healthy_updates:
                 streak.note(False, 0, 0)
 
     def _forget_passes(self, leaves: LeafSet) -> None:

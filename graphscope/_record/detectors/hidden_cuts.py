@@ -36,12 +36,9 @@ class CustomBackwards(Detector):
 
     def _dropped(self, op: Op, source: Op, name: str, backward: Site) -> None:
         cut = self.facts.flow.cut(CutKind.BACKWARD_NONE, name, backward)
-        cut.effect, cut.latest = op.site, op.id
-        cut.count += 1
-        cut.leaves |= source.leaves
-        cut.in_loss |= source.leaves
-        cut.last_loss = self.state.now()
-        cut.first_loss = cut.last_loss if cut.count == 1 else cut.first_loss
+        cut.note_first_effect(op.site)
+        cut.note_call(source.leaves, op.id)
+        cut.note_loss(source.leaves, 0, self.state.now())
 
 
 # Results of `create_graph=True` that are copied into a parameter, which drops their graph.

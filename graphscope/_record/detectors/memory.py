@@ -53,7 +53,7 @@ class Memory(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this, root = event.backward, event.backward.root
-        loss = this.site, root.site, self.facts.leaves.lasting(root.leaves)
+        loss = this.site, root.site, self.facts.leaves.loss_identity(root.leaves)
         length = root.id - root.oldest_op_id
         is_new = self.state.schedule.is_full and loss not in self._losses
         if is_new or length > 2 * self._longest:

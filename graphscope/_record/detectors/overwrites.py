@@ -177,7 +177,13 @@ def _unchecked_write(save: Save, op: Op, started: int) -> Unchecked | None:
             continue
         # A recompute repeats only the writes before its last save, but reads today's parameters.
         if save.region is None or save.record.leaf or write.time < save.region.last_save:
-            return None if write.before and write.before.holds_for(save.record.storage()) else write
+            before = write.before
+            if isinstance(before, fingerprints.Region):  # it is known to have changed
+                if math.prod(before.shape) != math.prod(save.shape):
+                    continue
+            elif before and before.holds_for(save.record.storage()):
+                return None
+            return write
     return None
 
 

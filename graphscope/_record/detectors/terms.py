@@ -118,7 +118,7 @@ class Terms(Detector):
     def _identify(self, backward: Site, root: Op) -> LossKey:
         """A loss stays the same one when part of its model is cut off or frozen."""
         step, known = self.state.clock.step, self._last_seen
-        key = LossKey(backward, root.site, self.facts.leaves.lasting(root.leaves))
+        key = LossKey(backward, root.site, self.facts.leaves.loss_identity(root.leaves))
         if key in known:
             first, _ = known[key]
         else:

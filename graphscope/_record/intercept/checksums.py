@@ -48,7 +48,10 @@ def checksum(tensor: Tensor) -> PendingChecksum | None:
         if whole:
             rows = words[: whole * _COLUMNS].view(whole, _COLUMNS)
             chunks = rows.split(_ROWS_ON_CPU if words.is_cpu else _ROWS_ON_DEVICE)
-            sums = torch.cat([(chunk * by_column).sum(1) for chunk in chunks])
+            # With a new tensor for each chunk, the C heap would grow by the whole tensor's size.
+            wide, sums = by_column.new_empty(chunks[0].shape), by_column.new_empty(whole)
+            for chunk, into in zip(chunks, sums.split(len(chunks[0])), strict=True):
+                torch.sum(wide[: len(chunk)].copy_(chunk).mul_(by_column), 1, out=into)
             turn, position = _positions(whole, words.device)
             total = total + (sums * by_row[position] * (2 * turn + 1)).sum()
         bits = int(total) if total.is_cpu else total

@@ -170,12 +170,14 @@ class Backwards:
     def _compare_shared(self, this: Backward) -> None:
         """Look for changes through numpy in what was saved, which backward is about to read."""
         state, is_readable = self._state, self._state.saves.may_read_slots()
+        records = set()
         for node, _, _ in this.walk(state.flow.key):
             values = tensors.gather(v for _, v in compat.saved_values(node)) if is_readable else []
             hooked = (save.record for save in node.metadata.get(SAVES, ()))
-            for record in {*map(state.storages.find, values), *hooked}:
-                if record and record.fingerprint:
-                    state.writes.compare(record)
+            records |= {*map(state.storages.find, values), *hooked}
+        for record in records:
+            if record and record.is_shared_with_numpy:
+                state.writes.compare(record)
 
     def _succeed(self, this: Backward, result: Any) -> None:
         state, paths, root = self._state, self._paths, this.root
@@ -186,7 +188,7 @@ class Backwards:
             paths.last_filled = filled
             if this.inputs:
                 paths.left_out[this.site] = paths.left_out.get(this.site, 0) | root.leaves & ~filled
-            lines = (root.site, state.facts.leaves.lasting(root.leaves))
+            lines = (root.site, state.facts.leaves.loss_identity(root.leaves))
             accumulation = Accumulation(this.site, filled, frozenset(this.detached_terms), lines)
             state.grads.fill(accumulation, scaled=this.loss.scaled)
             state.escapes.settle()
@@ -227,10 +229,10 @@ class Backwards:
             op.shape = tensors.shape_of(gradient)
 
     def _arrivals(
-        self, mine: LeafSet, made_up: LeafSet = 0
+        self, mine: LeafSet, zero_filled: LeafSet = 0
     ) -> tuple[LeafSet, list[tuple[Leaf, DeferredScalar]]]:
         """The leaves among these that got a gradient. The others' are another thread's."""
-        arrivals = self._state.leaves.take_arrivals(mine, made_up)
+        arrivals = self._state.leaves.pop_received_grads(mine, zero_filled)
         filled = union(leaf.bit for leaf, _ in arrivals)
         self._paths.got_gradient |= filled
         return filled, arrivals

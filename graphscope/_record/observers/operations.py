@@ -18,7 +18,7 @@ from graphscope._record.intercept import compat, nodes, norms, tensors
 from graphscope._record.intercept.frames import NEVER, GradContext
 from graphscope._record.intercept.operators import Invocation, Observation, Operands, Raised
 from graphscope._record.observers.writes import InPlaceWrites
-from graphscope._record.state.cuts import mark, note_added_back, note_value, sever
+from graphscope._record.state.cuts import mark, note_added_back, sever
 from graphscope._record.state.pack_hooks import SAVES, HookScope
 from graphscope._record.state.shared import State
 from graphscope._record.state.storages import storage_of
@@ -332,7 +332,7 @@ class Operations:
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
             on_graph = (source for source in sources if source and source.leaves)
-            note_value(cut, min(on_graph, key=lambda source: source.leaf is not None))
+            cut.note_value(min(on_graph, key=lambda source: source.leaf is not None))
             sever(op, cut)
         elif op.is_data:
             op.sees_data |= math.prod(shape) > 1

@@ -77,13 +77,14 @@ class Repeats:
         flow, log, site = self._flow, self._log, call.site
         operands = tensors.gather((*args, *kwargs.values()) if kwargs else args)
         sources, parents, origins = [], [], []
+        constants: tuple[Tensor, ...] = ()
         start, oldest = log.graph.start, None
         for operand in operands:
             source = flow.source(operand, site)
             sources.append(source)
             if source is None or not source.leaves:
                 source = source or self._data.op_of(operand)
-                self._in_full.watch_for_numpy(operand)
+                constants += (operand,)
             elif oldest is None or source.oldest_op_id < oldest:
                 oldest = source.oldest_op_id
             if source.id < start:
@@ -127,6 +128,8 @@ class Repeats:
             like.origin,
         )
         log.append(op)
+        for operand in constants:
+            self._in_full.watch_for_numpy(operand)
         if (
             call.is_wanted
             or call.asked_by

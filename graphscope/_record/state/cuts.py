@@ -130,7 +130,7 @@ class Cuts:
     def _cut(self, kind: CutKind, name: str, site: Site, invocation: Invocation) -> Cut:
         cut = self._facts.flow.cut(kind, name, site)
         if cut.effect is None:
-            cut.effect, cut.callers = invocation.call.site, self._frames.callers(invocation.frame)
+            cut.note_first_effect(invocation.call.site, self._frames.callers(invocation.frame))
             if kind in (CutKind.SAMPLE, CutKind.SAMPLER):
                 self.samples.add(cut)
         return cut
@@ -151,7 +151,8 @@ class Cuts:
             for cut in self.samples.intersection(sample.detached_leaves):
                 direct = sample.site and cut.site and sample.site.place[:2] == cut.site.place[:2]
                 met = any(op is not sample and op.leaves & cut.leaves for op in operands)
-                cut.scored |= scoring or (met and bool(direct or sample.name in _KEEPS_SAMPLE))
+                if scoring or (met and (direct or sample.name in _KEEPS_SAMPLE)):
+                    cut.note_scored()
 
 
 def sever(op: Op, cut: Cut) -> Op:
@@ -161,24 +162,15 @@ def sever(op: Op, cut: Cut) -> Op:
     return op
 
 
-def note_value(cut: Cut, value: Op) -> None:
-    """`value`, which is on the graph, is what the cut has just taken off it."""
-    cut.around = (value.id, *(value.parents if value.name in operations.SUMS else ()))
-    cut.of_computed |= value.leaf is None
-
-
 def note_added_back(addends: list[Op]) -> None:
-    """`x + (y - x).detach()` and its kin: the constant is there to set the value, and is meant."""
     live = {each.id for each in addends if each.leaves}
     for constant in (each for each in addends if not each.leaves):
         for cut in constant.detached_leaves:
-            cut.added_back |= cut.kind is CutKind.EXPLICIT and not live.isdisjoint(cut.around)
+            cut.note_added_to(live)
 
 
 def mark(op: Op, cut: Cut) -> None:
-    cut.count += 1
-    cut.latest = op.id
-    cut.leaves |= op.leaves
+    cut.note_call(op.leaves, op.id)
     op.cut, op.detached_leaves = cut, merge(op.detached_leaves, {cut: op.leaves})
 
 

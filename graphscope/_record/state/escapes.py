@@ -13,12 +13,12 @@ from typing import Any
 from torch import Tensor
 
 from graphscope._facts import operations
-from graphscope._facts.flow import NO_GRAPH, ModuleCall, Op, merge
+from graphscope._facts.flow import NO_GRAPH, ModuleCall, Op, Reentry, merge
 from graphscope._facts.places import Place
 from graphscope._record.intercept import norms
 from graphscope._record.intercept.frames import CallSite, Frames
 from graphscope._record.intercept.operators import Invocation
-from graphscope._record.state.cuts import Cuts, note_value, sever
+from graphscope._record.state.cuts import Cuts, sever
 from graphscope._record.state.flow import Flow
 from graphscope._record.state.storages import storage_of
 from graphscope._source import dataflow
@@ -51,10 +51,10 @@ class Escapes:
         op.shape, op.oldest_op_id = source.shape, NO_GRAPH
         if op.leaves:
             cut = self._cuts.explain(invocation, op.id)
-            note_value(cut, source)
+            cut.note_value(source)
             sever(op, cut)
         if cut_before := op.cut or source.cut:
-            cut_before.escapes = True
+            cut_before.note_escape()
         if earlier := self.pending.get(site.place):
             op.detached_leaves = merge(op.detached_leaves, earlier.detached_leaves)
         for place in (site.place, site.own):
@@ -124,8 +124,7 @@ class Escapes:
 
 def _marked(found: list[Op], *, recognised: bool) -> list[Op]:
     for cut in (cut for op in found for cut in op.detached_leaves if cut.escapes):
-        cut.recognised |= recognised
-        cut.guessed |= not recognised
+        cut.note_reentry(Reentry.OBSERVED if recognised else Reentry.INFERRED_FROM_SOURCE)
     return found
 
 

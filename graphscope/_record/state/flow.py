@@ -297,12 +297,7 @@ class Flow:
     def mark_cuts_upstream_of_loss(self, root: Op) -> None:
         """Note, on each cut in its past, that a backward begins at this value."""
         for cut, mask in root.detached_leaves.items():
-            cut.losses += 1
-            cut.last_loss = self._clock.tick()
-            cut.first_loss = cut.last_loss if cut.losses == 1 else cut.first_loss
-            cut.in_loss |= mask
-            if mask & root.leaves == mask:
-                cut.bypassed |= mask
+            cut.note_loss(mask, root.leaves, self._clock.tick())
 
 
 def _result_id(source: Op, operand: Tensor | None) -> int:

@@ -104,11 +104,16 @@ class Leaves:
         if not leaf.is_applied:
             self._bus.emit(events.GradientSeen(leaf, gradient, is_arrival=True))
 
-    def take_arrivals(self, mine: LeafSet, made_up: LeafSet) -> list[tuple[Leaf, DeferredScalar]]:
-        """Count the gradients that these leaves got, and leave the others' waiting."""
+    def pop_received_grads(
+        self, mine: LeafSet, zero_filled: LeafSet
+    ) -> list[tuple[Leaf, DeferredScalar]]:
+        """Count the gradients that the leaves of one backward pass got, and leave the others'.
+
+        `DataParallel` sends zeros to the parameters that no replica used, and those do not count.
+        """
         queue = self.arrivals
         everything = [queue.popleft() for _ in range(len(queue))]
-        taken = [each for each in everything if each[0].bit & mine & ~made_up]
+        taken = [each for each in everything if each[0].bit & mine & ~zero_filled]
         queue.extend(each for each in everything if not each[0].bit & mine)
         for leaf in dict(taken):
             leaf.backwards += 1
@@ -149,7 +154,7 @@ class Leaves:
         if entry.frozen_op is None:
             op, leaf = entry.op, entry.leaf
             cut = self._facts.flow.cut(CutKind.FROZEN, "requires_grad = False", leaf.frozen_at)
-            cut.leaves |= leaf.bit
+            cut.note_leaves(leaf.bit)
             detached = {cut: leaf.bit}
             entry.frozen_op = Op(
                 op.id, op.name, op.site, None, (), op.shape, 0, detached, leaf=op.leaf
@@ -218,8 +223,7 @@ class Leaves:
     def _rewrapped(self, detached: DetachedLeaves, site: Site) -> DetachedLeaves:
         mark = self._facts.flow.cut(CutKind.REWRAP, "new leaf", site)
         behind = union(detached.values())
-        mark.count += 1
-        mark.leaves |= behind
+        mark.note_call(behind, self._clock.tick())
         return {**detached, mark: behind}
 
     def toggled(self, tensor: Tensor, site: Site) -> None:
@@ -243,6 +247,7 @@ class Leaves:
         """The leaf's values live in another storage now."""
         leaf.shape = tensors.shape_of(tensor)
         self._facts.leaves.ops[leaf.index].dtype = tensors.dtype_name(tensor.dtype)
+        self._facts.leaves.devices[leaf.index] = str(tensor.device)
         if (local := compat.local_shard(tensor)) is not tensor and local.shape != tensor.shape:
             self._facts.leaves.shards |= leaf.bit
         if record := self._storages.of(tensor):

@@ -19,7 +19,7 @@ from graphscope._facts.incidents import Bypass, Write
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record.intercept import compat, tensors
-from graphscope._record.intercept.fingerprints import Fingerprint
+from graphscope._record.intercept.fingerprints import Fingerprint, Region
 from graphscope._record.intercept.tensors import drop_on_death
 from graphscope._record.state.clock import Clock
 from graphscope._record.state.op_log import OpLog
@@ -45,7 +45,7 @@ class Unchecked(NamedTuple):
     time: int
     write: Write
     bypass: Bypass
-    before: Fingerprint | None
+    before: Fingerprint | Region | None  # the memory as it was, or the region that has changed
 
 
 @dataclass(eq=False, slots=True)
@@ -66,12 +66,22 @@ class StorageRecord:
     bypass: Bypass | None = None  # by which a write could get past the version check
     fingerprint: Fingerprint | None = None
     fingerprinted: int = BEFORE_THE_TRACE
+    # In place of a fingerprint: the checksum of each small part that was read, with its time.
+    batches: dict[Region, tuple[object, int]] = field(default_factory=dict)
+
+    @property
+    def is_shared_with_numpy(self) -> bool:
+        return bool(self.fingerprint or self.batches)
 
     @property
     def holds_only_data(self) -> bool:
         """Whether nothing is known of it but its writes."""
         return not (
-            self.content or self.leaf or self.gradient_of or self.fingerprint or self.bypass
+            self.content
+            or self.leaf
+            or self.gradient_of
+            or self.is_shared_with_numpy
+            or self.bypass
         )
 
     def hold(self, tensor: Tensor, op: Op) -> None:

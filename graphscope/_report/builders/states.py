@@ -109,7 +109,7 @@ def _recent_cuts(analysis: Analysis) -> Iterator[Blame]:
     lapsed = analysis.leaves(states.having(analysis, ParameterState.NO_GRADIENT) & analysis.reached)
     by_time: defaultdict[int, LeafSet] = defaultdict(int)
     for leaf in lapsed:
-        by_time[chain.course_of(analysis, leaf).idle.last_whole] |= leaf.bit
+        by_time[chain.course_of(analysis, leaf).idle.last_healthy] |= leaf.bit
     cuts = [cut for cut in analysis.cuts if cut.kind is not CutKind.FROZEN]
     for time, mask in by_time.items():
         yield from cover({c: c.in_loss & ~c.bypassed for c in cuts if c.last_loss > time}, mask)

@@ -76,7 +76,7 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
             each.earlier_rate is not None and (each.rate or 0) > each.earlier_rate for each in rated
         ),
         training=len(training),
-        lapsed=sum(each.turns - each.idle.whole >= MANY for each in courses),
+        lapsed=sum(each.turns - each.idle.healthy_updates >= MANY for each in courses),
         failed_backwards=facts.clock.failed_backwards,
         clipped_steps=facts.history.clipped_steps,
     )
