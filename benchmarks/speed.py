@@ -28,12 +28,15 @@ import graphscope
 SGD, ADAM = torch.optim.SGD, torch.optim.Adam
 ROWS = {  # the title, the optimizer, the steps and the rounds
     "mlp": ("3-layer MLP, width 64, batch 32", ADAM, 100, 21),
-    "gpt2": ("GPT-2, 4 layers of width 32, 4 x 16 tokens", ADAM, 12, 21),
-    "tiny_operations": ("1,000 operations on 4-element tensors", SGD, 3, 41),
+    "gpt2": ("GPT-2, 4 layers of width 32, 4 x 16 tokens", ADAM, 30, 11),
+    "tiny_operations": ("1,000 operations on 4-element tensors", SGD, 20, 15),
     "gru": ("`GRUCell(32, 64)`, 200 steps, batch 8", SGD, 3, 31),
     "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", SGD, 3, 15),
     "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", SGD, 3, 31),
+    "distilgpt2": ("Pretrained distilgpt2, 2 x 64 tokens", SGD, 3, 5),
+    "filled_data": ("Filling 20,000 elements one by one", SGD, 1, 11),
 }
+DEVICE_ROUNDS = 3  # at most, because time on a device is scarce
 LONG_ROWS = {
     "mlp": ("3-layer MLP, width 64, batch 32", 2000, 9),
 }
@@ -87,6 +90,8 @@ def as_of(commit, folder):
 
 def row(title, train, contenders, rounds):
     ways, results = [contextlib.nullcontext, *contenders], []
+    if workloads.DEVICE.type != "cpu":
+        rounds = min(rounds, DEVICE_ROUNDS)
     for _ in range(rounds + 1):
         seconds = {}
         for way in random.sample(ways, len(ways)):
@@ -120,7 +125,7 @@ def main(names, beside, values, device, folder):
         if not names or name in names:
             train = functools.partial(workloads.train, workloads.build(name), steps, optimizer)
             row(
-                f"{title}, {steps} steps of {optimizer.__name__}",
+                f"{title}, {steps} step{'s' * (steps > 1)} of {optimizer.__name__}",
                 train,
                 contenders.values(),
                 rounds,

@@ -94,6 +94,26 @@ def gpt2(layers=4, width=32, tokens=(4, 16)):
     return list(model.parameters()), lambda: model(ids, labels=ids).loss
 
 
+def distilgpt2():
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    ids = torch.randint(50_000, (2, 64))
+    return list(model.parameters()), lambda: model(ids, labels=ids).loss
+
+
+def filled_data(count=20_000):
+    weight = nn.Parameter(torch.rand(count))
+
+    def loss():
+        data = torch.zeros(count, device="cpu")
+        for index in range(count):
+            data[index] = index % 7
+        return (weight * data.to(DEVICE)).mean()
+
+    return [weight], loss
+
+
 def large_logits():
     model = nn.Sequential(nn.Embedding(50_000, 32), nn.Linear(32, 50_000))
     ids = torch.randint(50_000, (8, 257))

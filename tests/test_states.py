@@ -254,5 +254,5 @@ def test_a_report_and_its_page_state_the_environment(run, tmp_path):
         "device": str(torch.ones(1).device),
         "dtype": "float64",
     }
-    page = graphscope.load(tmp_path / "report.json").save(tmp_path / "report.html").read_text()
+    page = graphscope.load(tmp_path / "report.json").render(tmp_path / "report.html").read_text()
     assert f"torch {torch.__version__}" in page

@@ -11,8 +11,6 @@ from dataclasses import replace
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
-import torch
-
 import graphscope
 from graphscope import _checks
 from graphscope._analysis.analysis import Analysis
@@ -171,7 +169,7 @@ def _environment(analysis: Analysis) -> dict[str, str]:
     indices = [leaf.index for leaf in analysis.leaves(analysis.parameters) or facts.all]
     found = {
         "graphscope": graphscope.__version__,
-        "torch": str(torch.__version__),
+        "torch": analysis.facts.ending.torch_version,
         "Python": platform.python_version(),
         "device": ", ".join(sorted({facts.devices[i] for i in indices if i in facts.devices})),
         "dtype": ", ".join(sorted({facts.ops[i].dtype for i in indices} - {""})),

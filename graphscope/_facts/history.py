@@ -175,7 +175,9 @@ class _Archive:
         curves = self._curves
         losses = {curves.setdefault(each, len(curves)): v for each, v in step.losses.items()}
         figures = (step.rate, step.grad_norm, step.applied_norm, step.is_clipped)
-        self.packed[step.number] = marshal.dumps((losses, *figures, step.usual_norm, step.usual_loss))
+        self.packed[step.number] = marshal.dumps(
+            (losses, *figures, step.usual_norm, step.usual_loss)
+        )
 
     def steps(self) -> Iterator[Step]:
         curves = list(self._curves)

@@ -97,6 +97,7 @@ class Ending:
     out_of_memory: bool = False
     started_processes: bool = False
     eager: bool = False  # compiled code was run eagerly
+    torch_version: str = ""
     rank: tuple[int, int] | None = None  # this process's, and how many there are
 
 

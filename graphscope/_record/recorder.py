@@ -93,7 +93,7 @@ class Recorder:
         """`alert` is called after each update, and returns whether it has told of an error."""
         self.state = state = State(every)
         self.facts = state.facts
-        self.facts.ending.eager = eager
+        self.facts.ending.eager, self.facts.ending.torch_version = eager, str(torch.__version__)
         self._listener = listener
         self._alert = alert
         self._limit = steps

@@ -38,6 +38,7 @@ class Gradients(Detector):
         self._waiting: dict[object, LeafSet] = {}  # what each loss has filled since their updates
         self._pending: dict[object, LeafSet] = {}  # what of that is still in `.grad`
         self._applied: dict[object, LeafSet] = {}  # what it has ever had applied
+        self._unlisted: dict[object, LossHistory] = {}
         self._passes: deque[_Pass] = deque(maxlen=_MAX_PASSES)  # whose gradients are in `.grad`
 
     @on(events.LossMeasured)
@@ -71,7 +72,7 @@ class Gradients(Detector):
             return
         loss = event.backward.loss
         if not self._own.losses:
-            curve = _curve(self._own.passes, loss.lines, loss)
+            curve = self._curve(self._own.passes, loss.lines, loss)
             self.later([], lambda _: self._history.backward_ran(curve, loss))
         if not event.backward.accumulates:
             return
@@ -89,7 +90,7 @@ class Gradients(Detector):
             if trained := each.leaves & update.unapplied:
                 if each.history is None:  # a second optimizer does not make it a second loss
                     key = each.loss.lines, update.fact and update.fact.created
-                    each.history = _curve(self._own.losses, key, each.loss)
+                    each.history = self._curve(self._own.losses, key, each.loss)
                     update.row.losses.append((each.history, each.loss))
                 each.history.trains |= trained
         self._forget_passes(update.leaves)
@@ -148,10 +149,10 @@ class Gradients(Detector):
         for lines in self._pending:
             self._pending[lines] &= self.state.grads.unapplied
 
-
-def _curve(table: dict[object, LossHistory], key: object, loss: Loss) -> LossHistory:
-    curve = table.get(key) or LossHistory(loss.root)
-    if len(table) < _MAX_LOSSES:
-        table[key] = curve
-    curve.root = loss.root
-    return curve
+    def _curve(self, table: dict[object, LossHistory], key: object, loss: Loss) -> LossHistory:
+        """The losses past the limit share a curve, which is only a part of each step's total."""
+        if key not in table and len(table) >= _MAX_LOSSES:
+            table, key = self._unlisted, None
+        curve = table.get(key) or table.setdefault(key, LossHistory(loss.root))
+        curve.root = loss.root
+        return curve
