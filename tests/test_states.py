@@ -256,3 +256,13 @@ def test_a_report_and_its_page_state_the_environment(run, tmp_path):
     }
     page = graphscope.load(tmp_path / "report.json").render(tmp_path / "report.html").read_text()
     assert f"torch {torch.__version__}" in page
+
+
+def test_a_weight_that_moves_only_outside_its_sample_trains_in_its_first_step(run):
+    trace = run("""
+        weight = nn.Parameter(torch.ones(20_000))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        (weight * (torch.arange(20_000) == 1)).sum().backward()
+        optimizer.step()
+    """).trace
+    assert trace.verdict == "clean"

@@ -24,8 +24,8 @@ class RowMeter:
     """Compares a sample of each weight before and after an update, all weights at once.
 
     An even sample of a large embedding may miss the few rows that a batch has used. So a weight
-    that is looked up by row, or whose sample has stood still, is also measured on the row with the
-    largest gradient.
+    is also measured on the row with the largest gradient in its first update, if it is looked up by
+    row, and if its sample has stood still.
     """
 
     def __init__(self, state: State) -> None:
@@ -35,7 +35,7 @@ class RowMeter:
         self._sparse: LeafSet = 0  # only some of their rows get a gradient
 
     def before(self, update: Update) -> None:
-        if update.leaves & ~self._met:
+        if new := update.leaves & ~self._met:
             self._met |= update.leaves
             self._sparse |= self._looked_up() if update.optimizer else 0
         # An optimizer goes by `.grad`, and so moves a frozen parameter that still has one.
@@ -45,7 +45,7 @@ class RowMeter:
             if parameter.requires_grad or not update.optimizer or parameter.grad is not None
         ]
         rows = update.notes[self] = {}
-        may_miss = self._missed | self._sparse if update.optimizer else 0
+        may_miss = new | self._missed | self._sparse if update.optimizer else 0
         with compat.no_dispatch():
             views = samples.spread_all([parameter for parameter, _ in movable])
             taken = [(*pair, v) for pair, v in zip(movable, views, strict=True) if v is not None]
