@@ -56,7 +56,7 @@ class Task(lightning.LightningModule):
 
 callbacks = [GraphscopeCallback() for _ in sys.argv[1:]]
 trainer = lightning.Trainer(max_epochs=1, barebones=True, accelerator="cpu", callbacks=callbacks)
-trainer.fit(Task(), list(batches))
+trainer.fit(Task(), torch.utils.data.DataLoader(batches, batch_size=None))
 """
 TRANSFORMERS = """
 import sys, transformers

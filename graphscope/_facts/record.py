@@ -1,4 +1,4 @@
-"""Everything that one trace saw, in sections. Each has one writer, which its docstring names."""
+"""Everything that one trace saw, in sections. The docstring of each names what writes it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,10 @@ class LeafFacts:
 
 @dataclass
 class FlowFacts:
-    """What the forward passes used, and where values left the graph. `Flow` writes it."""
+    """What the forward passes used, and where values left the graph.
+
+    The parts of the state that give a value its `Op` write it, and no detector does.
+    """
 
     cuts: dict[tuple[CutKind, str, Site | None], Cut] = field(default_factory=dict)
     used: LeafSet = 0  # an operand of some operation on the graph

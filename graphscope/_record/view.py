@@ -1,4 +1,4 @@
-"""The shared state as a detector sees it: it can be asked, and not changed."""
+"""The part of the shared state that a detector may use."""
 
 from __future__ import annotations
 
@@ -69,10 +69,11 @@ class _Writes(Protocol):
 
 
 class View:
-    """Only the state's questions, so that no detector can change what another one measures.
+    """The questions that the state answers, each of which is described in `state/`.
 
-    Each is described where it is defined, in `state/`. What a detector may ask to be done for it,
-    such as to inspect more operations, is a method of `Detector`.
+    An answer may add a record, as `op_of_tensor` does for a tensor that nobody has met, and `now`
+    advances the clock. No answer changes what another detector measures. What a detector may ask
+    to be done for it, such as to inspect more operations, is a method of `Detector`.
     """
 
     def __init__(self, state: State) -> None:
