@@ -266,3 +266,76 @@ def test_a_weight_that_moves_only_outside_its_sample_trains_in_its_first_step(ru
         optimizer.step()
     """).trace
     assert trace.verdict == "clean"
+
+
+LATE = """
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Tanh(), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model[2].parameters(), lr=0.01)
+    start = {{name: value.clone() for name, value in model.state_dict().items()}}
+    for step in range(1, 71):
+        is_late = step >= 15
+        if not ({forgets} and is_late):
+            optimizer.zero_grad()
+        (model(torch.randn(8, 4)) - 3).square().mean().backward()
+        if is_late:
+            {before}
+        optimizer.step()
+        if is_late:
+            {after}
+"""
+
+
+@pytest.mark.parametrize("every", [None, 30])
+@pytest.mark.parametrize(
+    ("change", "kind", "states"),
+    [
+        ({}, None, {"frozen", "training"}),
+        ({"after": "model[2].weight.data.clamp_(-9, 9)"}, None, {"frozen", "training"}),
+        ({"after": "model.load_state_dict(start)"}, "stalled-update", {"frozen", "not moving"}),
+        ({"before": "optimizer.zero_grad()"}, "step-order", {"frozen", "no gradient"}),
+        ({"forgets": True}, "step-order", {"frozen", "training"}),
+    ],
+)
+def test_a_fault_that_begins_between_two_full_steps(run, every, change, kind, states):
+    lines = {"forgets": False, "before": "pass", "after": "pass"} | change
+    result = run(LATE.format(**lines), every=every)
+    assert [finding.kind for finding in result.alarms] == ([kind] if kind else [])
+    assert {row.state for row in result.trace.parameters} == states
+
+
+@pytest.mark.parametrize("every", [None, 100])
+def test_a_layer_that_is_unfrozen_outside_the_optimizer(run, every):
+    late = LATE.format(forgets=False, before="pass", after="model[0].requires_grad_(True)")
+    first = run(late, every=every).trace.parameters[0]
+    assert (first.state, first.since) == ("not optimized", 16)
+
+
+def test_a_learning_rate_that_ends_at_zero_has_updated_the_weights(run):
+    trace = run("""
+        layer = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for rate in (0.1, 0.05, 0.0):
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
+            layer(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    """).trace
+    assert str(trace).startswith("graphscope: gradients flow: 2 of 2 parameters were updated")
+    assert "2 of them did not train in the last step." in str(trace)
+
+
+def test_the_norm_before_a_clip_has_no_scaler_s_factor_in_a_step_that_is_left_out(run):
+    program = """
+        layer, scaler = nn.Linear(4, 1), torch.amp.GradScaler(torch.ones(1).device.type)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for x in torch.randn(30, 8, 4):
+            optimizer.zero_grad()
+            scaler.scale(layer(x).square().mean()).backward()
+            {}
+            nn.utils.clip_grad_norm_(layer.parameters(), 0.3)
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    for line in ("pass", "scaler.unscale_(optimizer)"):
+        full, sampled = (run(program.format(line), every=n).trace.history for n in (None, 20))
+        assert [r.grad_norm for r in sampled] == pytest.approx([r.grad_norm for r in full])

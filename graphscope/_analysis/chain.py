@@ -42,8 +42,8 @@ def is_lasting(streak: Streak) -> bool:
 
 
 def is_undone(movement: Movement) -> bool:
-    """Whether something has put the old values back after every update."""
-    return is_lasting(movement.undone) and not movement.undone.healthy_updates
+    """Whether something has put the old values back after each of the latest updates."""
+    return is_lasting(movement.undone)
 
 
 def is_matrix(leaf: Leaf) -> bool:

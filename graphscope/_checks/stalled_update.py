@@ -83,6 +83,7 @@ KIND = Kind(
 )
 _FEW_ELEMENTS = 0.15  # of those that had a gradient
 _PATIENCE = 5  # steps: RAdam, in its schedule-free form, waits for four
+_REJECTED = 10  # updates in a row
 _ROUND_OFF = 1e-6  # of a weight
 _CONVERGED = 0.01  # of its largest gradient
 
@@ -110,7 +111,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
     movement, gradient = movement_of(analysis, leaf), gradient_of(analysis, leaf)
-    if is_undone(movement) and len(leaf.shape) > 1:
+    if is_undone(movement):
         return _undone
     still = is_lasting(movement.still) if movement.moved else movement.still.length > 0
     if movement.rate == 0:
@@ -251,10 +252,16 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
 
 
 def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
+    streak = movement_of(analysis, analysis.leaves(mask)[0]).undone
+    # A scale may be clamped at its limit, and a line search may reject a few updates in a row.
+    is_fault = matrices(analysis, mask) and (
+        not streak.healthy_updates or streak.length >= _REJECTED
+    )
+    since = f", since step {streak.since:,}" * bool(streak.healthy_updates)
     return Claim(
         KIND,
-        Severity.WARNING,
-        "each update is undone before the next backward pass, so training always starts again",
+        Severity.WARNING if is_fault else Severity.NOTE,
+        f"each update is undone before the next backward pass{since}, so no progress is kept",
         cause="each update is undone",
         site=movement_of(analysis, analysis.leaves(mask)[0]).written_at,
         label="the old values are put back here",

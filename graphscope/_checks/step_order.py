@@ -185,7 +185,8 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     step = _step_site(analysis, tally.leaves)
     is_usual = tally.count * 2 >= analysis.steps_of(tally.leaves)
     lasts = tally.in_a_row >= chain.MANY and tally.count < 2 * tally.in_a_row
-    when = "never" if is_usual else "no longer" if lasts else "not always"
+    is_from_the_start = tally.count + chain.MANY >= analysis.steps_of(tally.leaves)
+    when = "never" if is_usual and is_from_the_start else "no longer" if lasts else "not always"
     is_called = any(each.cleared and each.held & tally.leaves for each in analysis.facts.optimizers)
     fix = "call optimizer.zero_grad() once in each step, ahead of its backward"
     if is_called:

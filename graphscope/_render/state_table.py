@@ -19,6 +19,8 @@ _ROOM = 50  # characters, for the names in one row
 def states(report: Report) -> Sheet:
     """It is empty if all parameters train or no backward pass ended, which one line can say."""
     rows = report.parameters
+    if report.comparison:
+        return Sheet((), [])  # it is about what differs, and not about what trains
     if not report.steps or all(row.state is ParameterState.TRAINING for row in rows):
         return Sheet((), [])
     names = {row.name: familiar(report, row.name) for row in rows}

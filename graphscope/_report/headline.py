@@ -40,6 +40,8 @@ def coverage(report: Report) -> str:
     done = counts.training
     if done is None:  # the report was saved by a release that kept no states
         done = counts.nonzero if counts.moved is None else counts.moved
+    elif not report.alarms:
+        done = max(done, counts.moved or 0)  # `_lapses` says how many of these have stopped
     verb = "was updated" if done == 1 else "were updated"
     noun = "parameter" if counts.trained == len(report.parameters) else "trainable parameter"
     subject = f"{done:,} of {counted(counts.trained, noun)}"
@@ -112,9 +114,9 @@ def details(report: Report) -> list[str]:
     if report.alarms:
         said = []
     elif report.verdict is Verdict.INCONCLUSIVE:
-        said = [f"So far, {coverage(report)}."]
+        said = [f"So far, {coverage(report)}.", *_lapses(report)]
     else:
-        said = [*_losses(report), *_lapses(report), *clipping(report)]
+        said = [*_lapses(report), *_losses(report), *clipping(report)]
     said += sharding(report)
     return [" ".join(said)] if said else []
 
@@ -136,8 +138,12 @@ def _losses(report: Report) -> list[str]:
 
 
 def _lapses(report: Report) -> list[str]:
-    lapsed = report.counts.lapsed
-    return [f"{counted(lapsed, 'parameter')} did not train in some steps."] if lapsed else []
+    counts, said = report.counts, []
+    if counts.training is not None and (idle := (counts.moved or 0) - counts.training) > 0:
+        said.append(f"{idle:,} of them did not train in the last step.")
+    if counts.lapsed:
+        said.append(f"{counted(counts.lapsed, 'parameter')} did not train in some earlier steps.")
+    return said
 
 
 def clipping(report: Report) -> list[str]:

@@ -29,6 +29,7 @@ class Weights(Detector):
         self._own = self.facts.section(WeightFacts)
         self._history = self.facts.history
         self._written: LeafSet = 0  # since their update, with no backward pass between
+        self._usually_written: LeafSet = 0  # the same, as of their latest recorded update
         self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
 
     @on(events.Written)
@@ -43,6 +44,7 @@ class Weights(Detector):
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
+        self._usually_written = self._usually_written & ~update.leaves | self._written
         with compat.no_dispatch():
             for sample in update.samples.values():
                 if sample.parameter.requires_grad or not update.optimizer:
@@ -50,6 +52,15 @@ class Weights(Detector):
                     if sample.before.dtype.itemsize < 4:
                         self._count_elements(sample)
         self._own.initial_rate = _initial_rate(update) or self._own.initial_rate
+
+    @on(events.UnrecordedUpdate)
+    def unrecorded(self, event: events.UnrecordedUpdate) -> None:
+        """No write is seen in such a step, so the leaves are those of the last recorded one."""
+        if self._usually_written:
+            self._written = self._usually_written
+            with compat.no_dispatch():
+                for sample in event.update.samples.values():
+                    self._compare_with_earlier(sample)
 
     def _compare_with_earlier(self, sample: events.WeightSample) -> None:
         """An update that something puts back has moved nothing."""

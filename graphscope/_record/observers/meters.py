@@ -87,13 +87,16 @@ class GradMeter:
                 self._state.bus.emit(events.GradientSeen(leaf, gradient))
         return dict(zip(leaves, norms.norms(gradients), strict=True))
 
-    def clipping(self) -> None:
-        """A clip is about to change the gradients, so this is the last chance to see their size."""
+    def clipping(self, scale: DeferredScalar = 1.0) -> None:
+        """A clip is about to change the gradients, so this is the last chance to see their size.
+
+        `scale` is a loss scaler's factor in them, for a step whose calls are not intercepted.
+        """
         if self._unclipped is None:
             state = self._state
             filled = {leaf: p.grad for p, leaf in self._parameters() if p.grad is not None}
             self._unclipped = dict(zip(filled, norms.norms(list(filled.values())), strict=True))
-            self._unclipped_scale = state.grads.scale if state.grads.scaled else 1.0
+            self._unclipped_scale = state.grads.scale if state.grads.scaled else scale
 
     def _parameters(self, *, all_known: bool = False) -> list[tuple[Tensor, Leaf]]:
         """Those that the optimizers hold. With none, the program updates its modules by hand."""

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import torch
 
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import LeafSet, Op, union
+from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
 from graphscope._facts.training import Optimizer
 from graphscope._record import events
 from graphscope._record.bus import Subscriber
 from graphscope._record.events import Update
-from graphscope._record.intercept import compat, patches, tensors
+from graphscope._record.intercept import compat, norms, patches, tensors
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.mode import Mode
+from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.observers.meters import GradMeter
 from graphscope._record.observers.rows import RowMeter
 from graphscope._record.state.shared import State
@@ -58,6 +59,9 @@ class StepSampler:
         self._known_passes: dict[Site, tuple[int, list[_Pass]]] = {}  # each line's, with their step
         self._calls: Counter[Site] = Counter()  # of backward from each line, in this step
         self._scale: object = None  # by which a GradScaler has multiplied the coming loss
+        self._factor: DeferredScalar = 1.0  # that a GradScaler has left in the gradients
+        self._versions: dict[int, list[int]] = {}  # of each optimizer's weights, after its step
+        self._written_between_steps: set[Optimizer | None] = set()
         state.bus.subscribe(
             [events.AfterBackward], Subscriber(self._note_pass, "noting a backward", ())
         )
@@ -90,6 +94,7 @@ class StepSampler:
             return  # a thread that is not followed
         self._last, self._thread, self._passes = optimizer, threading.get_ident(), 0
         self._calls.clear()
+        self._versions.clear()
         self._switch(on=True)
         guarded = state.guard.guarded
         for patch in (
@@ -98,6 +103,7 @@ class StepSampler:
                 guarded("counting a backward", self._backward_ran),
             ),
             patches.watch(torch.amp.GradScaler, "scale", guarded("reading a scale", self._scaling)),
+            patches.watch(torch.amp.GradScaler, "unscale_", self._unscaling),
             patches.watch(*compat.CLIP_HELPER, guarded("measuring a clip", self._clipping)),
             patches.watch(torch.nn.Module, "train", guarded("following eval()", self._switched)),
         ):
@@ -134,11 +140,15 @@ class StepSampler:
         self.is_on = self._mode.is_idle = self._state.leaves.paused = on
 
     def _scaling(self, scaler: torch.amp.GradScaler, *_: object, **__: object) -> None:
-        self._scale = compat.scale_of(scaler)
+        self._scale = scale = compat.scale_of(scaler)
+        self._factor = norms.number(scale) if isinstance(scale, torch.Tensor) else 1.0
+
+    def _unscaling(self, *_: object, **__: object) -> None:
+        self._factor = 1.0
 
     def _clipping(self, *_: object, **__: object) -> None:
         if compat.is_clipping(stack(sys._getframe(1))):
-            self._meter.clipping()
+            self._meter.clipping(self._factor)
 
     def _backward_begins(self, outputs: Any) -> None:
         if compat.is_inside_backward():
@@ -179,6 +189,7 @@ class StepSampler:
             state.schedule.examine()
         update = Update(state.frames.site(frame).plain, mask, held, optimizer, fact)
         update.is_plain = is_plain
+        self._note_writes(update)
         if self._meter.is_skipped(update):
             return
         self._stepping[id(optimizer)] = update
@@ -201,10 +212,9 @@ class StepSampler:
         assert update.fact is not None
         if self not in update.notes:
             self._measure_gradients(update, is_over=True)
-        self._passes = 0
-        for _, leaf in update.held:
-            if leaf.bit & update.unapplied:
-                leaf.got_gradient_in(state.clock.step)
+        self._passes, self._factor = 0, 1.0
+        self._note_arrivals(update.unapplied)
+        self._versions[id(optimizer)] = tensors.versions([p for p, _ in update.held])
         update.fact.stepped_at = update.fact.stepped_at or update.site
         state.grads.unrecorded(update.unapplied)
         self._rows.after(update)
@@ -215,6 +225,25 @@ class StepSampler:
             update.fact, update.site, nested=nested, unrecorded=True
         )
         return update if counts else None
+
+    def _note_arrivals(self, applied: LeafSet) -> None:
+        """A leaf's first gradient may be one that no optimizer applies, so no row would show it."""
+        state, facts = self._state, self._state.facts
+        arrived, state.leaves.arrived_while_paused = state.leaves.arrived_while_paused, 0
+        for index in bits(arrived | applied):
+            facts.leaves.all[index].got_gradient_in(state.clock.step)
+        if new := arrived & ~facts.paths.got_gradient:
+            facts.paths.got_gradient |= new
+            facts.leaves.trainable_now |= new
+            state.schedule.examine()
+
+    def _note_writes(self, update: Update) -> None:
+        """Examine the next steps if the program has begun to write to the weights between steps."""
+        before = self._versions.get(id(update.optimizer))
+        is_written = bool(before) and before != tensors.versions([p for p, _ in update.held])
+        if is_written and update.fact not in self._written_between_steps:
+            self._written_between_steps.add(update.fact)
+            self._state.schedule.examine()
 
     def release(self) -> None:
         self._patches.close()

@@ -293,7 +293,11 @@ class Updates:
         self._state.bus.emit(events.AfterUpdate(update))
         if update.held:
             self._rows.add(update.row)
+        piled_up = self._state.facts.grads.applied_again
+        known = len(piled_up)
         self._state.grads.apply(update.leaves, update.site)
+        if len(piled_up) > known:  # no row shows this symptom
+            self._state.schedule.examine()
 
     def release(self) -> None:
         if self.sampler:

@@ -47,9 +47,11 @@ class _Hook:
         self._leaf = leaf
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if gradient is None or self._leaves.paused or not self._leaves.guard.active:
+        if gradient is None or not self._leaves.guard.active:
             return
-        if self._leaf.is_applied:  # its update measures it
+        if self._leaves.paused:
+            self._leaves.arrived_while_paused |= self._leaf.bit
+        elif self._leaf.is_applied:  # its update measures it
             self._leaves.arrivals.append((self._leaf, None))
         else:
             self._leaves.arrived(self._leaf, gradient)
@@ -87,6 +89,7 @@ class Leaves:
         self.entries: dict[int, LeafEntry] = {}  # by the tensor's id
         self.arrivals: deque[tuple[Leaf, DeferredScalar]] = deque()
         self.paused = False  # while `every=` leaves steps out
+        self.arrived_while_paused: LeafSet = 0
         self.guard = guard
         self._facts = facts
         self._clock = clock

@@ -60,6 +60,8 @@ def causes(analysis: Analysis, claims: Sequence[Claim]) -> dict[Leaf, Cause]:
 def _cause(analysis: Analysis, leaf: Leaf, state: ParameterState, claim: Claim | None) -> Cause:
     if state is ParameterState.FROZEN:
         return Cause("requires_grad=False", _location(leaf.frozen_at))
+    if leaf.bit & analysis.facts.leaves.retired and not claim:
+        return Cause("the model has another tensor in its place")
     no_path = _no_paths(analysis).get(leaf) if state is ParameterState.NO_GRADIENT else None
     if claim:
         words = claim.cause or (no_path.words if no_path else f"see {claim.kind.name}")
