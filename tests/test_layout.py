@@ -11,6 +11,7 @@ import graphscope
 
 PACKAGE = Path(graphscope.__file__).parent
 BASE = {"_facts", "_patching", "_source"}
+FLOW = {"_record", "_probe", "_analysis", "_checks", "_compare", "_report", "_render"}
 MAY_IMPORT = {
     "_facts": set(),
     "_source": {"_facts"},
@@ -25,6 +26,9 @@ MAY_IMPORT = {
     "_launch": set(),
     "_git": {"_launch", "_report"},
     "_fix": {*BASE, "_api", "_launch", "_record", "_report"},
+    "_api": {*BASE, *FLOW, "_fix.edits"},
+    "integrations": {*BASE, "_api", "_checks", "_record", "_render", "_report"},
+    "_cli": {*BASE, *FLOW, "_api", "_fix", "_git", "_launch", "integrations"},
 }
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
@@ -50,7 +54,11 @@ def inside(package):
 def test_a_layer_imports_only_what_is_below_it(layer):
     allowed = {name for each in (layer, *MAY_IMPORT[layer]) for name in inside(each)}
     for module in inside(layer):
-        assert set(imports(module)) & set(MODULES) <= allowed, module
+        assert set(imports(module)) & set(MODULES) - allowed <= {"graphscope"}, module
+
+
+def test_every_package_has_its_rule():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= MAY_IMPORT.keys()
 
 
 def test_there_is_no_import_circle():

@@ -66,7 +66,7 @@ def build(report: Report) -> str:
         ),
         environment=html.text(
             " \u00b7 ".join(
-                f"{name} {value}" for name, value in getattr(report, "environment", {}).items()
+                f"{name} {value}" for name, value in report.environment.items()
             )
         ),
         # Escaped, so that no name or source line can end the script element.

@@ -40,7 +40,8 @@ def emit(renderable: RenderableType) -> None:
 
     def text_for(stream: TextIO) -> str:
         console = Console(file=stream, force_jupyter=False)
-        if not console.is_terminal:
+        # The classic console of Windows would show the escape codes as text.
+        if not console.is_terminal or console.legacy_windows:
             return plain(renderable) + "\n"
         with console.capture() as capture:
             console.print(renderable)

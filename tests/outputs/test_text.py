@@ -300,3 +300,12 @@ def test_why_takes_the_end_of_a_name(run):
         agent.critic(agent.actor(torch.ones(3))).backward()
     """).trace
     assert str(trace.why("actor")).startswith("The gradient reaches `agent.actor`")
+
+
+@pytest.mark.parametrize("is_classic", [False, True])
+def test_the_classic_console_of_windows_gets_no_escape_codes(monkeypatch, capsys, is_classic):
+    monkeypatch.setattr("rich.console.detect_legacy_windows", lambda: is_classic)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    terminal.emit("[bold]graphscope[/bold]")
+    assert ("\x1b[" in capsys.readouterr().out) != is_classic
