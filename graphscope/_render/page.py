@@ -65,9 +65,7 @@ def build(report: Report) -> str:
             if content
         ),
         environment=html.text(
-            " \u00b7 ".join(
-                f"{name} {value}" for name, value in report.environment.items()
-            )
+            " \u00b7 ".join(f"{name} {value}" for name, value in report.environment.items())
         ),
         # Escaped, so that no name or source line can end the script element.
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),

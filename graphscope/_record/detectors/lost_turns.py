@@ -67,7 +67,9 @@ class Turns(Detector):
             loop = [turn for turn in made if turn.stack in stacks and turn.op.id in graph.by_id]
             # The loss of another model may still be waiting for its own optimizer's turn.
             trained = union(turn.op.leaves for turn in loop if turn.op in graph.upstream)
-            alike = (t.op for t in loop if not self.facts.leaves.lasting(t.op.leaves) & ~trained)
+            alike = (
+                t.op for t in loop if not self.facts.leaves.loss_identity(t.op.leaves) & ~trained
+            )
             if lost := [op for op in alike if _is_lost(graph, op)]:
                 self._note(site, graph, loop, lost)
             elif stacks:
