@@ -118,7 +118,11 @@ class Index:
     def _whole(self, query: Query, value: Stats) -> Match | None:
         groups = [(each.value, [each]) for each in query.likely if each.value]
         found = []
-        for stats, nodes in groups + self._by_sketch.near(value):
+        near = self._by_sketch.near(value)
+        # Nothing is nearer than an exact copy, which is what most values have.
+        copies = [group for group in near if group[0].sketch == value.sketch]
+        is_copied = any(nodes[0].shape == query.node.shape for _, nodes in copies)
+        for stats, nodes in groups + (copies if is_copied else near):
             distance = apart(value, stats, query.round_off(nodes[0]))
             if distance <= CEILING:
                 found += [(distance, each) for each in nodes if distance <= query.allowed(each)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +23,19 @@ from graphscope._report.report import Report
 Reports: TypeAlias = Report | Sequence[Report]
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """All that a comparison makes stays alive, and each collection would walk it again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compare(
     reference: Reports,
     other: Reports,
