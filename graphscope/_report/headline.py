@@ -66,11 +66,12 @@ def _harm(report: Report) -> str:
     accused = {name for each in report.alarms for name in each.parameters}
     if not report.steps:
         return _ending(report) or "no backward ran in the block"
-    rows = [row for row in report.parameters if row.name in accused]
-    broken = [row for row in rows if row.state is not ParameterState.TRAINING]
+    duplicates = set(report.counts.duplicates)
+    rows = [row for row in report.parameters if row.name not in duplicates]
+    broken = [r for r in rows if r.name in accused and r.state is not ParameterState.TRAINING]
     if not broken:
         return ""
-    subject = f"{len(broken):,} of {counted(len(report.parameters), 'parameter')}"
+    subject = f"{len(broken):,} of {counted(len(rows), 'parameter')}"
     since = min(row.since or 1 for row in broken)
     if since > 1 and all(row.history and row.history[0][0] < since for row in broken):
         if not any(row.state is ParameterState.TRAINING for row in report.parameters):

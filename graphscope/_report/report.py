@@ -153,6 +153,7 @@ class Summary:
     warming_up: bool = False  # the rate was still rising at the end
     training: int | None = None  # of `trained`, those that still were in their last step
     lapsed: int = 0  # of those, the ones that did not train in several steps before that
+    duplicates: tuple[str, ...] = ()  # what an optimizer holds in place of the model's parameters
     failed_backwards: int = 0
     clipped_steps: int = 0  # in which clipping made the gradients smaller
 

@@ -272,8 +272,9 @@ class Operations:
                 self.watch_for_numpy(operand)
             if source is not None and source.leaf is None:
                 variant += id(source.site)
-            elif source is not None:
+            elif source is not None and source.leaves & ~facts.flow.used:
                 facts.flow.used |= source.leaves
+                self._leaves.first_used(operand)
         if variant not in call.variants and len(call.variants) < _MAX_VARIANTS:
             call.variants.add(variant)
             self._log.new_structure()

@@ -138,6 +138,11 @@ class Leaves:
     def watch(self, mask: LeafSet) -> None:
         self._facts.leaves.watched |= mask
 
+    def first_used(self, tensor: Tensor) -> None:
+        """An unseen write before now, as DDP's broadcast is, cannot have been an update."""
+        if entry := self.entries.get(id(tensor)):
+            (entry.version,) = tensors.versions([tensor])
+
     def note_trainable(self) -> None:
         self._facts.leaves.trainable |= self._facts.leaves.trainable_now
 

@@ -77,6 +77,7 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
         ),
         training=len(training),
         lapsed=sum(each.turns - each.idle.healthy_updates >= MANY for each in courses),
+        duplicates=analysis.parameter_names(stand_ins_or_old & analysis.parameters),
         failed_backwards=facts.clock.failed_backwards,
         clipped_steps=facts.history.clipped_steps,
     )
