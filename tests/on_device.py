@@ -15,13 +15,17 @@ import torch
 TESTS = Path(__file__).parent
 CHOSEN = (
     "test_programs.py",
-    "test_states.py",
-    "recorder/test_history.py",
     "checks",
     "comparing",
-    "looking",
-    "probing",
-    "recorder/test_devices.py",
+    "probe",
+    "record/test_devices.py",
+    "record/test_history.py",
+    "record/test_keep.py",
+    "record/test_stats.py",
+    "report/test_graph.py",
+    "report/test_intent.py",
+    "report/test_names.py",
+    "report/test_states.py",
 )
 _CPU_ONLY = re.compile(r"""["']cpu["']|save_on_cpu|from_numpy|\.numpy\(""")
 _DEVICE_SIDE_ASSERT = re.compile(r"between 0 and|out of (bounds|range)|probability tensor")

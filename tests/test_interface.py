@@ -178,7 +178,7 @@ def test_make_dot(model):
 
 
 def test_a_report_of_the_first_format_opens():
-    assert graphscope.load(TESTS / "outputs" / "formats" / "1.json").findings[0].kind == "graph-cut"
+    assert graphscope.load(TESTS / "report" / "formats" / "1.json").findings[0].kind == "graph-cut"
 
 
 def test_run_and_show(script, cli, tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from graphscope._api.diagnosis import Loaded
 from graphscope._cli.main import main
 from graphscope._report.report import Rank, Report
 
-SAMPLE = Path(__file__).parents[1] / "outputs" / "formats" / "1.json"
+SAMPLE = Path(__file__).parents[1] / "report" / "formats" / "1.json"
 LOOP = """
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
