@@ -1,27 +1,31 @@
-"""One addend of the loss depends on parameters, and has no gradient path to them.
+"""One term of the loss depends on parameters, but has no gradient path to them.
 
 ## What it finds
 
-A scalar that is added into a differentiated loss after it left the graph: as a float, through
-numpy, under `no_grad`, by argmax, from `state_dict()`, by a hook that detaches, or from
-`autograd.grad` without `create_graph=True`. Also a term whose only path leads to parameters that
-are never stepped with its gradient, such as a generator's loss on `fake.detach()`; and a
-`create_graph=True` result that is copied into a parameter and never differentiated.
+This check reports a loss term that trains nothing, in any of these ways:
 
-Also a term that is exactly zero in every pass: a value minus itself, a product that starts from 0,
-or an empty selection. Any other that stays zero, as a satisfied hinge does, is a note.
+- A scalar left the graph before it was added to the loss. It may have been converted to a float or
+  to numpy, computed under `no_grad` or by argmax, read from `state_dict()`, detached by a hook, or
+  returned by `autograd.grad` without `create_graph=True`.
+- The term's only path leads to parameters that are never updated with its gradient, as with a
+  generator's loss on `fake.detach()`.
+- A `create_graph=True` result is copied into a parameter and is never differentiated.
+- The term is exactly zero in every pass, because it is a value minus itself, a product that starts
+  from 0, or an empty selection. A term that stays zero for another reason, such as a hinge that is
+  satisfied, gets a note.
+- The two sides of a difference come from the same parameters and stay equal, as in a preference
+  loss whose chosen and rejected texts were truncated to the same tokens. The gradient cancels to
+  round-off error, and Adam still moves the weights on that error.
+- With `probe=True`, the term has a value but its gradient is exactly zero, as with the residual of
+  a PDE that contains a ReLU network.
 
-Also a difference whose two sides come from the same parameters and stay equal, such as a preference
-loss whose chosen and rejected texts were truncated to the same tokens. Its gradient cancels to
-round-off, on which Adam still moves the weights. With `probe=True`, also a term that has a value
-and a gradient of exactly zero, such as the residual of a PDE that has a ReLU network in it.
-
-A sum that is computed from the loss and a further term, and never differentiated, is a note.
+If the program adds a further term to the loss but never calls backward on that sum, the finding is
+a note.
 
 ## Why it matters
 
-The other terms still feed every parameter, so no `.grad` is `None` and the loss falls. The term
-shows on the dashboard, and its weight makes no difference.
+The other terms still give every parameter a gradient, so no `.grad` is `None` and the loss falls.
+The term appears in your logs, but changing its weight has no effect on training.
 
 ## Broken
 
@@ -47,9 +51,9 @@ optimizer.step()
 
 ## When it can be wrong
 
-A constant that is added only so that the logged value reads right is reported too, unless it has
-the straight-through form `x + (y - x).detach()`, or the other addend uses it too, as in a
-log-sum-exp. Terms that are added element by element, before the mean, are not examined.
+A constant that is added only to correct the logged value is reported too. It is not reported if it
+has the straight-through form `x + (y - x).detach()`, or if the other term also uses it, as in a
+log-sum-exp. Terms that are added element by element, before the mean is taken, are not examined.
 """
 
 from __future__ import annotations

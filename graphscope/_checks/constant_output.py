@@ -1,18 +1,20 @@
-"""Different samples get the same output, step after step. It needs `probe=True`.
+"""Different samples get the same output in every step. This check needs `probe=True`.
 
 ## What it finds
 
-The operation at which the samples become equal, although their inputs differ: reading the first
-position of a causal model, where every sequence has the same start token; reading a position that
-is always padding; a softmax or a norm over a dimension of size 1; a mask that hides everything.
+The finding points at the operation where the samples become equal although their inputs differ. For
+example, the model may read the first position of a causal model, where every sequence has the same
+start token, or a position that is always padding. Other causes are a softmax or a norm over a
+dimension of size 1, and a mask that hides everything.
 
-Dropout does not hide it. A model that starts out constant is looked at again
-after 1, 2, 4 and 16 updates, and one difference clears it. See [probing](../probing.md).
+The fault is found even if dropout makes the outputs differ. If a model starts out constant,
+graphscope probes it again in later steps, and reports nothing once the outputs have differed. See
+[probing](../probing.md).
 
 ## Why it matters
 
-Every parameter may get a gradient, and the loss even falls a little, as the model learns the mean
-of the targets. It can learn nothing else.
+Every parameter may get a gradient, and the loss even falls a little, because the model learns the
+mean of the targets. But the model cannot learn anything else.
 
 ## Broken
 
@@ -44,9 +46,9 @@ for ids in torch.randint(1, 9, (4, 16, 5)):
 
 ## When it can be wrong
 
-One step cannot tell a fault from a start, so it gives a note. So does a layer whose weights start
-at zero and have not left it. Outputs that fade together over many layers, or only late in training,
-are not found.
+Some healthy models start out constant, so a trace of a single step gives only a note. The finding
+is also a note if the layer's weights started at zero and are still zero. The check does not find
+outputs that converge gradually over many layers, or only late in training.
 """
 
 from __future__ import annotations

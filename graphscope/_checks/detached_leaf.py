@@ -1,15 +1,16 @@
-"""A computed value became a new leaf, which takes the gradient.
+"""A computed value became a new leaf tensor, so the gradient stops there.
 
 ## What it finds
 
-`torch.tensor(loss, requires_grad=True)`, `loss.detach().requires_grad_()`, `Variable(x)` and
-`nn.Parameter(computed)`, when the parameters that the value came from get no gradient. If an
-earlier line had already cut the graph, that line is reported first, as a `graph-cut`.
+This check reports `torch.tensor(loss, requires_grad=True)`, `loss.detach().requires_grad_()`,
+`Variable(x)` and `nn.Parameter(computed)`, if the parameters that the value was computed from get
+no gradient. If an earlier line had already cut the graph, that line is reported first, as a
+`graph-cut`.
 
 ## Why it matters
 
-This is the usual answer to "does not require grad", and it only hides the fault: backward now
-runs, fills the new leaf's `.grad`, and stops there.
+Setting `requires_grad` is a common response to the error "does not require grad", but it only hides
+the fault. Backward then runs, fills the `.grad` of the new leaf, and never reaches the model.
 
 ## Broken
 
@@ -34,8 +35,9 @@ optimizer.step()
 
 ## When it can be wrong
 
-A pipeline makes such leaves on purpose and hands their gradients on with `out.backward(leaf.grad)`.
-It is quiet as long as that call is inside the block too.
+Pipeline parallelism makes such leaves on purpose, and passes their gradients on with
+`out.backward(leaf.grad)`. graphscope does not report this, as long as that call is also inside the
+traced block.
 """
 
 from __future__ import annotations

@@ -1,27 +1,32 @@
-"""A value is computed, or a layer is built, and nothing keeps it.
+"""A value is computed, or a layer is built, and then it is thrown away.
 
 ## What it finds
 
-- An operation that stands as a statement, as if it worked in place: `scores.masked_fill(...)`,
-  `weight.data.clamp(...)`, `x.to(...)`, `F.relu(x)`, `self.dropout(x)`.
-- A call whose differentiable results go to names that nothing reads, while its input goes on to
-  the loss: `out = self.pool(x)`, and then `x`. Also a mask that comes after its input was used.
-- A loss that a loop computes in every turn, when backward is called on only some of them, for
-  example because `backward()` stands after the loop.
-- A layer that is built and lost: its own constructor assigns the attribute again, a local variable
-  takes it, or it is given to a constructor that never reads that argument.
+- An operation is called as if it worked in place, and its result is not assigned. Examples are
+  `scores.masked_fill(...)`, `weight.data.clamp(...)`, `x.to(...)`, `F.relu(x)` and
+  `self.dropout(x)`.
+- A call's result is assigned to a variable that nothing reads, and the call's input goes on to the
+  loss instead. For example, the code computes `out = self.pool(x)` and then continues with `x`.
+  This includes a mask that is applied after its input has been used.
+- A loop computes a loss in every iteration, but backward is called on only some of those losses,
+  for example because `backward()` comes after the loop.
+- A layer is built and then lost, because the constructor assigns the same attribute again, keeps
+  the layer only in a local variable, or passes it to another constructor that never reads the
+  argument.
 
-A dropped call that leaves a layer's parameters with no gradient is an `unreachable-parameter`.
+If a discarded result leaves a layer's parameters with no gradient, it is reported as an
+`unreachable-parameter` instead.
 
-It is quiet about a loop that picks its best or its worst loss, a dry run, a call that is made for
-its hook or its statistics, a result that is unread beside one that is used, a name that starts with
-`_`, and a head that is swapped or cut off a finished model. These are notes: a `.to(...)` that had
-nothing to change, and an unread value that could not stand in its input's place.
+The check does not report a loop that picks its best or worst loss, a dry run, or a call that is
+made for its hook or its statistics. Nor does it report an unread result of a call whose other
+result is used, a variable whose name starts with `_`, or a head that is replaced or removed from a
+finished model. The finding is only a note for a `.to(...)` that had nothing to change, and for an
+unread value that could not have replaced its input.
 
 ## Why it matters
 
-Every parameter gets a gradient, and the loss may well fall. But the mask, the activation or the
-layer that the source shows is no part of the model that is trained.
+Every parameter gets a gradient, and the loss may well fall. But the mask, activation or layer that
+you see in the source is not part of the model that is trained.
 
 ## Broken
 
@@ -45,9 +50,9 @@ scores = scores.masked_fill(mask, -torch.inf)
 
 ## When it can be wrong
 
-A line that is only left over does no harm: delete it. The source must be at hand. A lost layer
-is only seen if it has parameters, and is built inside the block. A
-result that goes to a name is only followed if it requires grad.
+A leftover line that does no harm is reported too, and you can simply delete it. The check needs the
+source code. It sees a lost layer only if the layer has parameters and is built inside the traced
+block. It follows a result that is assigned to a variable only if the result requires grad.
 """
 
 from __future__ import annotations

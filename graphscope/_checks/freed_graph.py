@@ -2,15 +2,17 @@
 
 ## What it finds
 
-Behind torch's "Trying to backward through the graph a second time": the tensor that was carried
-over, where it was made, where it was used again, and which backward freed its graph. Across steps
-the finding names what holds the tensor, and points at the line that stores it there. Within one
-step, it points at the line where the first loss took the tensor.
+This check explains torch's error "Trying to backward through the graph a second time". The finding
+names the tensor that was carried over, where it was computed, where it was used again, and which
+backward freed its graph. If the tensor comes from an earlier step, the finding names what holds it,
+and points at the line that stores it. If two losses of one step share the tensor, the finding
+points at the line where the first loss used it.
 
 ## Why it matters
 
-torch's message suggests `retain_graph=True`. Across steps that is never the cure: the graph then
-grows without end, and the next error is an in-place conflict with the optimizer.
+torch's message suggests `retain_graph=True`, but that never helps if the tensor comes from an
+earlier step. The graph then grows without limit, and the next error is an in-place conflict with
+the optimizer's update.
 
 ## Broken
 
@@ -38,8 +40,8 @@ for _ in range(2):
 
 ## When it can be wrong
 
-It is only reported when torch raises. If the carried tensor was made before the block, the finding
-points at the line that uses it.
+The fault is reported only when torch raises the error. If the tensor was computed before the traced
+block, the finding points at the line that uses it.
 """
 
 from __future__ import annotations

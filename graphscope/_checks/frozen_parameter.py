@@ -2,25 +2,28 @@
 
 ## What it finds
 
-A parameter that an update moves, although:
+This check reports a parameter that an update still moves in any of these cases:
 
-- a flag that torch does not read is False: `module.requires_grad`, `p.require_grad`,
-  `p.requires_grad_`, `p.trainable`, or `requires_grad` of `p.data` or of a `state_dict()`'s values;
-- it was frozen after it had trained, and its `.grad` is not None. An optimizer goes by `.grad`, so
-  it applies the old gradient again, or its momentum and weight decay to one that is zero;
-- a hook or a write to `.grad` sets the gradient of some rows to zero, and weight decay or momentum
-  moves those rows.
+- The program sets a flag that torch does not read, such as `module.requires_grad`,
+  `p.require_grad`, `p.requires_grad_` or `p.trainable`, to False. Setting `requires_grad` on
+  `p.data` or on the values of a `state_dict()` has no effect either.
+- The parameter was frozen after it had trained, and its `.grad` is not None. An optimizer only
+  looks at `.grad`, so it applies the old gradient again, or applies momentum and weight decay if
+  that gradient is zero.
+- A hook or a write to `.grad` sets the gradient of some rows to zero, but weight decay or momentum
+  moves those rows anyway.
 
 It also reports parameters that are frozen after they have trained, with the step and the line. That
 is a note, unless the optimizer goes on stepping while nothing trains any more, which is an error.
 
-It is quiet about a moving average, which no optimizer writes; a flag that the program itself reads;
-pruned weights that stay at zero; rows that are put back after each step; and a mask that changes
-from step to step.
+The check does not report a moving average that no optimizer writes to, a flag that the program
+itself reads, pruned weights that stay at zero, rows that are restored after each step, or a mask
+that changes from step to step.
 
 ## Why it matters
 
-A pretrained part drifts, or a comparison with a fixed baseline is none, and nothing says so.
+A pretrained part of the model drifts, or a baseline that should be fixed keeps changing, and torch
+gives no warning.
 
 ## Broken
 
@@ -44,10 +47,11 @@ optimizer.step()
 
 ## When it can be wrong
 
-Setting an attribute calls nothing that can be traced, so the flag's line is found in the source;
-where several could have set it, the finding says "probably". A flag on `p.data` is only seen if it
-is set inside the block. Movement is measured on a sample of about 1,000 elements, and masked
-rows over the first few updates that have the mask, of which it takes two.
+Setting an attribute cannot be traced, so graphscope searches the source for the line that sets the
+flag. If several lines could have set it, the finding says "probably". A flag on `p.data` is seen
+only if it is set inside the traced block. Movement is measured on a sample of about 1,000 elements.
+Masked rows are measured in the first few updates that have the mask, and the check needs at least
+two of those.
 """
 
 from __future__ import annotations

@@ -1,19 +1,20 @@
-"""A model that predicts the next token can see it. It needs `probe=True`.
+"""A model that predicts the next token can see that token. This check needs `probe=True`.
 
 ## What it finds
 
-Where the targets are the inputs shifted, the operation through which an output depends on a later
-input: attention with no causal mask, or with one that is transposed or off by one; a convolution
-that is padded on both sides; a bidirectional RNN; a norm or a mean over time.
+If the targets are the inputs shifted by some positions, the finding points at the operation through
+which an output depends on a later input. Typical causes are attention whose causal mask is missing,
+transposed or off by one, a convolution that is padded on both sides, a bidirectional RNN, and a
+norm or a mean over time.
 
-The shift is found from the values, so it may be made in the data, in the loop or inside the model.
-Only positions that the loss scores are tried, which leaves a prefix model its prefix. See
-[probing](../probing.md).
+graphscope detects the shift from the values, so it does not matter whether the dataset, the loop or
+the model does the shifting. It tests only the positions that the loss scores, so a prefix language
+model may attend to its whole prefix. See [probing](../probing.md).
 
 ## Why it matters
 
-The loss falls fast and far, in validation too, because the model copies its answer. When it
-generates there is nothing to copy, and the result is noise.
+The loss falls quickly, in validation too, because the model copies the answer from its input.
+During generation there is nothing to copy, so the model produces noise.
 
 ## Broken
 
@@ -37,11 +38,12 @@ F.cross_entropy(head(x).transpose(1, 2), text[:, 1:]).backward()
 
 ## When it can be wrong
 
-An autoencoder's decoder is meant to get a summary of the whole sequence, so a leak by way of an
-encoder's summary is a note. So is one at only some positions, as in a scored prefix.
+An autoencoder's decoder is meant to get a summary of the whole sequence, so a leak through an
+encoder's summary is only a note. A leak at only some positions, as in a prefix that the loss
+scores, is a note too.
 
-Two positions of one sequence are tried. A leak through a frozen part, a BatchNorm or a discrete
-choice carries no gradient that could show it.
+The check tests two positions of one sequence. It cannot see a leak through a frozen part, a
+BatchNorm or a discrete choice, because no gradient of the probe flows through those.
 """
 
 from __future__ import annotations

@@ -2,12 +2,13 @@
 
 ## What it finds
 
-Early layers whose gradient is over 10,000 times smaller or larger than that of the last layers,
-with the line that does most of it: a deep stack of sigmoids, weights that start far too small or
-too large, a normalisation of a single element that leaves only round-off.
+This check reports early layers whose gradient is more than 10,000 times smaller or larger than that
+of the last layers, and points at the line that contributes most. Typical causes are a deep stack of
+sigmoids, weights that are initialised far too small or too large, and a normalisation of a single
+element, which leaves only round-off error.
 
-Branches that start at zero are quiet, and so are small layer scales, a bias before a norm, and a
-loss that is scaled as a whole.
+The check does not report a branch that starts at zero, a small layer scale, a bias before a norm,
+or a loss that is scaled as a whole.
 
 A spike is a note. It is a step in which the loss, or the norm of all gradients before clipping, is
 more than 10 times the largest value of the last 32 steps. The note lists those steps, and names
@@ -15,8 +16,8 @@ an input that left its usual range in the first of them. `t.history` marks every
 
 ## Why it matters
 
-No `.grad` is `None` or zero. The early layers learn nothing, or blow up, while the loss still
-falls a little.
+No `.grad` is `None` or zero, so simple checks pass. The early layers learn nothing or blow up,
+while the loss still falls a little.
 
 ## Broken
 
@@ -40,9 +41,10 @@ x.square().mean().backward()
 
 ## When it can be wrong
 
-Adam divides a constant factor out, as long as the gradient stays well above its `eps`. So it is a
-note if the optimizer moves those weights at least a hundredth as fast as the others. The blame
-goes by the first steps, so a gradient that only fades later shows in `t.layers`, and not here.
+Adam cancels a constant factor, as long as the gradient stays well above its `eps`. The finding is
+therefore only a note if the optimizer moves the early weights at least a hundredth as fast as the
+others. The check looks at the first steps, so a gradient that only fades later is not reported,
+although you can see it in `t.layers`.
 """
 
 from __future__ import annotations

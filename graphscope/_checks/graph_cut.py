@@ -2,21 +2,30 @@
 
 ## What it finds
 
-The line at which the gradient stops: `.item()`, `float()`, `.tolist()`, `.numpy()`, `.data`,
-`.detach()`, `torch.tensor([...])`, `no_grad`, `inference_mode`, grad mode left off by an earlier
-line, argmax, a comparison, an integer cast, `.sample()`, a custom backward that returns `None`,
-or reentrant checkpointing with no input that requires grad. It also finds a tensor that leaves a
-reentrant checkpoint by another way than its result, such as an attribute or a dict, because the
-gradient of that tensor's later uses is lost.
+The finding points at the line where the gradient stops. These are the usual causes:
+
+- A conversion: `.item()`, `float()`, `.tolist()`, `.numpy()`, `.data`, `.detach()` or
+  `torch.tensor([...])`.
+- A mode: `no_grad`, `inference_mode`, or grad mode that an earlier line left switched off.
+- An operation with no derivative: argmax, a comparison, an integer cast or `.sample()`.
+- A custom backward that returns `None`.
+- A reentrant checkpoint with no input that requires grad.
+- A tensor that leaves a reentrant checkpoint through an attribute or a dict instead of being
+  returned, because the gradient of its later uses is lost.
 
 When the backward of a node raises, the finding has torch's error and the node's forward line. It
 gives advice only for an error that it knows, and otherwise says that the cause is not known.
 
-A cut alone is never an alarm. It is blamed when its value goes on into a loss, and either that
-backward raises, or a parameter behind the cut gets no gradient (in the whole trace, or from some
-step to its end) or only that of a weight penalty, or steps follow with no gradient at all to apply.
-`.sample()` is also blamed when its parameters keep another path, unless the sample's
-log-probability is taken. The `detach` of a straight-through estimator is never blamed.
+Most cuts are deliberate, such as `.item()` for logging. graphscope therefore reports a cut only if
+its value is used in a loss, and one of these things follows:
+
+- The backward pass raises an error.
+- A parameter before the cut gets no gradient, either in the whole trace or from some step on.
+- Such a parameter gets its gradient only from a weight penalty.
+- The optimizer steps with no gradient at all to apply.
+
+`.sample()` is reported even if its parameters have another path to the loss, unless the program
+takes the sample's log-probability. The `detach` of a straight-through estimator is never reported.
 
 ## Why it matters
 
@@ -45,12 +54,13 @@ optimizer.step()
 
 ## When it can be wrong
 
-A backbone that is meant to stay fixed, and is still in the optimizer, looks the same: freeze it
-or take it out. A teacher, which gives only the target of a loss, gets a row in the diagnosis table
-and no finding. With no optimizer in
-sight every trainable parameter counts, so the finding is a warning, or a note for a whole model
-under `no_grad`. When only the source shows how a number came back into torch, the finding says
-"probably".
+A backbone that is meant to stay fixed is reported if it is still in the optimizer. Freeze it, or
+take it out of the optimizer. A teacher, which only supplies the target of a loss, gets a row in the
+diagnosis table and no finding.
+
+If graphscope sees no optimizer, it assumes that every parameter that requires grad should train.
+The finding is then a warning, or a note if a whole model runs under `no_grad`. If only the source
+code shows how a Python number came back into torch, the finding says "probably".
 
 A `.detach()` that a condition switches on, as in `h.detach() if frozen else h`, is often meant. The
 finding then names the condition, and suggests no edit.

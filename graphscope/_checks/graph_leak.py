@@ -2,11 +2,11 @@
 
 ## What it finds
 
-Something keeps more of autograd's graph alive in every step. It may be a running total such as
-`total += loss`, a running statistic that is updated with a graph, a list of losses or outputs that
-were not detached, an evaluation loop that runs with grad mode on, or a saved-tensor hook that
-makes a result hold itself. The finding gives the rate, what holds the graphs, and the line that
-stores them.
+This check reports anything that keeps more of autograd's graph alive in every step. The cause may
+be a running total such as `total += loss`, a running statistic that is updated with a graph, a list
+of losses or outputs that were not detached, an evaluation loop that runs with grad mode on, or a
+saved-tensor hook that makes a result hold itself. The finding gives the rate, what holds the
+graphs, and the line that stores them.
 
 ## Why it matters
 

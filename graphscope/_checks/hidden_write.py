@@ -2,15 +2,16 @@
 
 ## What it finds
 
-A write between an operation and its backward that gets past the version check: through `.data`,
-through a numpy array that shares the memory, by a fused optimizer, by a custom Function that
-overwrites what it saved, or under checkpointing or `save_on_cpu`, where the check is off. A write
-that leaves the saved elements as they were is not reported.
+This check reports a write to a saved tensor, between an operation and its backward, that torch's
+version check misses. The write may go through `.data` or through a numpy array that shares the
+memory. It may also come from a fused optimizer, or from a custom Function that overwrites what it
+saved. Under checkpointing and `save_on_cpu`, the version check is off altogether. A write that does
+not change the saved elements is not reported.
 
 ## Why it matters
 
-Backward computes with the new values as if they were the old ones. Nothing is raised, and the
-gradient is simply not that of the loss.
+Backward uses the new values as if they were the old ones. torch raises no error, but the result is
+not the gradient of the loss.
 
 ## Broken
 
@@ -32,9 +33,10 @@ noise.square().sum().backward()
 
 ## When it can be wrong
 
-Some methods change weights between forward and backward on purpose. Writes through numpy are
-found by comparing memory, on the CPU only, and of a large data set only a sample; the finding then
-points at the save, as there is no call to see.
+Some methods change weights between forward and backward on purpose, and are reported too. A write
+through numpy calls nothing that can be traced, so graphscope finds it by comparing memory, and the
+finding points at the operation that saved the tensor. That comparison works only on the CPU, and
+has [a cap](../limits.md#caps).
 """
 
 from __future__ import annotations

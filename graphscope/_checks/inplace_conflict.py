@@ -2,17 +2,19 @@
 
 ## What it finds
 
-Behind torch's "modified by an inplace operation": where the tensor was saved, each line that
-wrote it (through views, `inplace=True`, `out=` or `optimizer.step()`), the versions, and where it
-was needed. Every conflict in the graph is reported, not only the first that torch meets. Also a
-leaf, or a view that torch protects, written in place. If an optimizer wrote the tensor, and the
-graph that needs it was carried over from an earlier step, the finding points at the line that
-stores that graph.
+This check explains torch's error "modified by an inplace operation". The finding shows where the
+tensor was saved, each line that wrote to it, the version numbers, and where backward needed it. It
+follows writes through views, `inplace=True`, `out=` and `optimizer.step()`. graphscope reports
+every conflict in the graph, whereas torch stops at the first.
+
+The check also explains an in-place write to a leaf, or to a view that torch protects. If an
+optimizer wrote the tensor, and the graph that needs it was carried over from an earlier step, the
+finding points at the line that stores that graph.
 
 ## Why it matters
 
-torch's error is raised at `backward()`, far from the write, and anomaly mode shows the operation
-that saved the tensor, not the one that changed it.
+torch raises the error in `backward()`, far from the write. Anomaly mode shows the operation that
+saved the tensor, but not the one that changed it.
 
 ## Broken
 
@@ -34,8 +36,9 @@ gate.sum().backward()
 
 ## When it can be wrong
 
-It is only reported when torch raises. A write in compiled code, or before the block, is not seen:
-the finding then points at the save.
+The fault is reported only when torch raises the error. graphscope cannot see a write in compiled
+code or before the traced block, so in those cases the finding points at the operation that saved
+the tensor.
 """
 
 from __future__ import annotations

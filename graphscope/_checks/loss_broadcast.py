@@ -2,18 +2,19 @@
 
 ## What it finds
 
-Two tensors that differ only by an axis of size 1, such as `[N, 1]` and `[N]`, or `[B, 1, H, W]`
-and `[B, H, W]`, whose result has an axis more than was meant and is then summed or averaged. They
-may meet in `mse_loss` and its kin, in plain arithmetic, in a target that is computed under
-`no_grad`, or in a distribution and its `log_prob`.
+This check reports two tensors whose shapes differ only by an axis of size 1, such as `[N, 1]` and
+`[N]`, or `[B, 1, H, W]` and `[B, H, W]`, if they are broadcast to a larger shape that is then
+summed or averaged. The tensors may meet in a loss function such as `mse_loss`, in plain arithmetic,
+in a target that is computed under `no_grad`, or in the `log_prob` of a distribution.
 
-Also a mask, or a weight for each sample, that multiplies a loss which is a mean already. It is a
-warning if it then cancels, by a mean or a division by its own sum, and else a note.
+The check also reports a mask or per-sample weight that multiplies a loss which has already been
+reduced to its mean. The finding is a warning if the mask then cancels out, through a mean or a
+division by its own sum. Otherwise it is a note.
 
 ## Why it matters
 
-Nothing raises, and the loss falls. But each prediction is compared with all the targets in the
-batch, so the best that the model can do is to predict their mean.
+torch raises no error, and the loss falls. But each prediction is compared with all the targets in
+the batch, so the best that the model can do is to predict their mean.
 
 ## Broken
 
@@ -35,9 +36,11 @@ error.square().mean().backward()
 
 ## When it can be wrong
 
-A pairwise loss is taken as meant if the expression makes the axis itself, as in `a[:, None] - b`;
-if both sides are the same tensor; or if the pairs meet a mask or a matrix of their own shape, or
-anything that tells the two axes apart. Any other is reported: write the axis where it is used.
+graphscope assumes that a pairwise loss is deliberate if the expression adds the axis itself, as in
+`a[:, None] - b`, or if both sides are the same tensor. It assumes the same if the pairs are
+combined with a mask or a matrix of their own shape, or with anything else that distinguishes the
+two axes. Any other pairwise loss is reported. To avoid that, add the axis in the expression that
+uses it.
 """
 
 from __future__ import annotations

@@ -1,27 +1,29 @@
-"""A loss function is given another sort of number than it takes.
+"""A loss function gets the wrong kind of input, such as probabilities instead of logits.
 
 ## What it finds
 
 | The function | Takes | Was given |
 |---|---|---|
 | `cross_entropy`, `log_softmax`, `Categorical(logits=...)` | logits | a softmax or a sigmoid |
-| `binary_cross_entropy_with_logits` | logits | those, or their logarithm |
-| A last `softmax` or `sigmoid` | logits | the result of another |
+| `binary_cross_entropy_with_logits` | logits | probabilities or log-probabilities |
+| A final `softmax` or `sigmoid` | logits | the result of another softmax or sigmoid |
 | `nll_loss`, `ctc_loss`, `kl_div` | log-probabilities | probabilities, or raw scores |
-| `nll_loss` | log-probabilities | a `log_softmax` over another axis than the classes |
-| The target of `kl_div` | what `log_target` says | the other, or raw scores |
+| `nll_loss` | log-probabilities | a `log_softmax` over an axis other than the classes |
+| The target of `kl_div` | the form that `log_target` selects | the other form, or raw scores |
 | `binary_cross_entropy`, `Categorical(probs)` | probabilities | logarithms, or raw scores |
 
-Views, slices, permutes, dropout and averages may stand between the activation and the loss.
+The check sees through views, slices, permutes, dropout and averages between the activation and the
+loss.
 
-It also looks at the targets: class indices that are all `ignore_index`; soft targets whose rows do
-not sum to 1; and, with `probe=True`, next-token labels that are shifted twice.
+The check also examines the targets. It reports class indices that all equal `ignore_index`, and
+soft targets whose rows do not sum to 1. With `probe=True`, it also reports next-token labels that
+are shifted twice.
 
 ## Why it matters
 
-Every parameter gets a gradient, and the loss falls a little. But logits between 0 and 1 can never
-make the model sure: with ten classes, the loss stays above 1.46. And `nll_loss` of raw scores has
-no floor, so the scores only grow.
+Every parameter gets a gradient, and the loss falls a little. But a model whose logits lie between 0
+and 1 can never be confident. With ten classes, for example, the loss stays above 1.46. The
+`nll_loss` of raw scores has no lower bound, so the scores just keep growing.
 
 ## Broken
 
@@ -42,9 +44,9 @@ F.cross_entropy(scores, torch.randint(3, (8,))).backward()
 
 ## When it can be wrong
 
-Logits that are bounded on purpose by a bare sigmoid are reported. `log_softmax` before
-`cross_entropy` changes nothing, and is not. Nor is `nll_loss` where it only picks out the target's
-entry for a further formula.
+Logits that you bound on purpose with a plain sigmoid are reported too. A `log_softmax` before
+`cross_entropy` is not reported, because it does not change the result. Nor is an `nll_loss` that
+only picks out the target's entry for use in another formula.
 """
 
 from __future__ import annotations

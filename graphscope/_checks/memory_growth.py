@@ -2,9 +2,9 @@
 
 ## What it finds
 
-A list, a dict or another container that holds more tensors in every step, or in every forward pass
-of an evaluation. The finding gives the rate, what holds the tensors, the line that stores them and
-the line that computed them.
+This check reports a list, a dict or another container that holds more tensors in every step, or in
+every forward pass of an evaluation. The finding gives the rate, what holds the tensors, the line
+that stores them and the line that computed them.
 
 It is a warning if a forward method or a hook piles up a model's inner activations, and nothing
 reads them. Collecting a model's outputs, its losses or its batches is ordinary, so that gets a note

@@ -2,17 +2,20 @@
 
 ## What it finds
 
-The loss, the gradients that each update uses, and the weights after it are measured. The finding
-points at where the run first left its range: in the data, on a forward line, in an operation's
-backward (`sqrt` or a norm at zero, `log`, a division, a softmax over a row that is all masked), in
-the program's own edit of a gradient, or in the update.
+graphscope measures the loss, the gradients that each update uses, and the weights after the update.
+The finding points at the place where the first NaN or infinity appeared. That may be the data, a
+line of the forward pass, the program's own change to a gradient, or the update. It may also be the
+backward of an operation, such as `sqrt` or a norm at zero, `log`, a division, or a softmax over a
+row that is entirely masked.
 
-A NaN often comes some steps after its cause. So the finding says in which step the loss or the
-gradients rose to over ten times the size of their first three, and what was out of its own range
-then: an input, with its worst element, or else the first layer.
+A NaN often appears several steps after its cause. The finding therefore names the step in which the
+loss or the gradients rose to more than ten times their size in the first three steps. It also names
+what left its usual range in that step, which is either an input, with its most extreme element, or
+the first layer whose output did.
 
-Overflows that a `GradScaler` skips are normal, and so is a NaN that the program replaces or throws
-away. Ten such steps in a row are an alarm if no smaller scale would cure them, and twenty always.
+It is normal for a `GradScaler` to skip a step that overflows, and for a program to replace or
+discard a NaN. graphscope reports an error or a warning after ten such steps in a row if a smaller
+scale would not help, and after twenty in any case.
 
 ## Why it matters
 
@@ -39,9 +42,10 @@ distances.mean().backward()
 
 ## When it can be wrong
 
-A forward origin is found from the tensors that the graph has saved, so the line may be a later one
-than that which made the value. A backward origin is looked for at the operations that are known to
-make one. Where there is none, the finding points at the loss, and says that it was not found.
+To find an origin in the forward pass, graphscope examines the tensors that the graph has saved, so
+the reported line may come after the line that produced the value. In the backward pass, it examines
+the operations whose derivative is known to be singular. If it finds no origin, the finding says so
+and points at the loss.
 """
 
 from __future__ import annotations

@@ -1,15 +1,16 @@
-"""The tensor that the program holds is computed from the leaf, and is not the leaf.
+"""A tensor is used as a parameter, but it was computed from the leaf and is not a leaf itself.
 
 ## What it finds
 
-`nn.Parameter(...).to(device)`, `torch.randn(..., requires_grad=True) * 0.01` and
-`w = w - lr * w.grad`: when the result is kept on a module in the leaf's place, handed to an
-optimizer, or asked for its `.grad`.
+Expressions such as `nn.Parameter(...).to(device)`, `torch.randn(..., requires_grad=True) *
+0.01` and `w = w - lr * w.grad` return a tensor that is not a leaf. This check reports such a tensor
+if the program stores it on a module in place of the leaf, passes it to an optimizer, or reads its
+`.grad`.
 
 ## Why it matters
 
-The gradient goes to the original, which nothing holds any more. The module does not register the
-result, so no optimizer sees it and `state_dict()` leaves it out.
+The gradient goes to the original leaf, which the program no longer holds. The module does not
+register the computed tensor, so no optimizer sees it and `state_dict()` leaves it out.
 
 ## Broken
 
@@ -45,8 +46,9 @@ model(torch.randn(16, 4)).sum().backward()
 
 ## When it can be wrong
 
-A constant that was wrapped in `nn.Parameter` for no reason is reported too. `.to()` returns the
-parameter itself when nothing has to move, so the fault can show on a GPU and not on a CPU.
+A constant that was needlessly wrapped in `nn.Parameter` is reported too. `.to()` returns the
+parameter itself if the device and dtype already match, so the fault may appear on a GPU but not on
+a CPU.
 """
 
 from __future__ import annotations

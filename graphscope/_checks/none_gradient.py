@@ -2,16 +2,21 @@
 
 ## What it finds
 
-A crash on a `.grad` that is `None`, with the tensor's name and the reason: it is frozen, it is not
-a leaf, no backward has run yet, `zero_grad()` has just cleared it, or the loss does not reach it.
-The finding points at the reason, or follows the finding that gives it. Also an input of
-`autograd.grad` that is not in the graph, or that a compiled region returns beside the output.
+This check explains a crash on a `.grad` that is `None`. The finding names the tensor and gives the
+reason: the tensor is frozen, it is not a leaf, no backward has run yet, `zero_grad()` has just
+cleared the gradient, or the loss does not depend on the tensor. The finding points at the line
+responsible, or comes after another finding that does.
 
-Reading the `.grad` of a tensor that is not a leaf, with no crash, is a note.
+The check also explains an input of `autograd.grad` that is not in the graph, or that a compiled
+region returns together with the output.
+
+If the program reads the `.grad` of a tensor that is not a leaf and does not crash, the finding is a
+note.
 
 ## Why it matters
 
-"'NoneType' object has no attribute 'data'" does not say which of a thousand parameters it was.
+The error "'NoneType' object has no attribute 'data'" does not say which parameter has no gradient,
+or why.
 
 ## Broken
 
@@ -34,9 +39,10 @@ nn.utils.clip_grad_value_(model.parameters(), 1)
 
 ## When it can be wrong
 
-The crash is tied to the last `None` that the program read. If a later line fails on the
-variable that took it, that link is inferred, and the finding is a warning.
-The exception has to leave the block.
+graphscope attributes the crash to the last `.grad` that the program read and found to be `None`. If
+the program stores that `None` in a variable and fails on a later line, the connection is only
+inferred, so the finding is a warning. An exception that is caught inside the traced block is not
+examined.
 """
 
 from __future__ import annotations

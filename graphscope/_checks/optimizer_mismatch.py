@@ -1,17 +1,23 @@
-"""The optimizer holds other tensors than those that get the gradients.
+"""The tensors in the optimizer are not the ones that get the gradients.
 
 ## What it finds
 
-Parameters that get gradients and no update, with the line that made it so: a `deepcopy` that is
-trained while the optimizer holds the original, a layer that was replaced, added or unfrozen after
-the optimizer was built, modules in a plain list or dict, a layer built inside `forward`, or an
-optimizer for clones or for another model altogether. In a notebook, it names the cell that rebuilt
-the model, and the one to run again. Also one that holds a target network in place of the
-trained one, two that are swapped, one that lists a parameter twice, and one that holds the gathered
-copies of a sharded model because it was built after a forward pass.
+This check reports parameters that get gradients but are never updated, and points at the line that
+caused the mismatch. These are the usual causes:
 
-Layers that are merely left out of the optimizer are a note: that is how one fine-tunes. A bare
-`nn.Parameter` that is left out, while the layers around it are held, is a warning.
+- The program trains a `deepcopy` of the model, while the optimizer holds the original.
+- A layer was replaced, added or unfrozen after the optimizer was built.
+- Modules are kept in a plain list or dict, or a layer is built inside `forward`.
+- The optimizer was given clones, another model, or a target network instead of the trained one.
+- Two optimizers are swapped.
+- The optimizer of a sharded model was built after a forward pass, so it holds the gathered copies.
+
+The check also reports an optimizer that lists a parameter twice. In a notebook, the finding names
+the cell that rebuilt the model, and the cell to run again.
+
+Layers that are simply left out of the optimizer get a note, because that is a common way to
+fine-tune. A single `nn.Parameter` that is left out, while the optimizer holds the layers around it,
+gets a warning.
 
 ## Why it matters
 
@@ -39,8 +45,9 @@ optimizer.step()
 
 ## When it can be wrong
 
-A fixed network is sometimes hidden in a list on purpose: freeze it, and it is quiet. If the layer
-was replaced before the block, the finding points at its definition.
+A fixed network is sometimes kept in a plain list on purpose. Freeze that network, and it is no
+longer reported. If a layer was replaced before the traced block, the finding points at the layer's
+definition.
 """
 
 from __future__ import annotations

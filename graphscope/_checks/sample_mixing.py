@@ -1,21 +1,22 @@
-"""One sample's output depends on another sample's input. It needs `probe=True`.
+"""One sample's output depends on another sample's input. This check needs `probe=True`.
 
 ## What it finds
 
-The operation at which the samples of a batch mix: an `LSTM`, a `MultiheadAttention` or a
-transformer layer whose `batch_first` does not match its input, a `view` or `reshape` in the place
-of a `permute`, and a softmax, a `normalize` or a mean over the batch's dimension.
+The finding points at the operation that mixes the samples of a batch. It may be an `LSTM`, a
+`MultiheadAttention` or a transformer layer whose `batch_first` does not match its input. Other
+causes are a `view` or `reshape` where a `permute` is needed, and a softmax, a `normalize` or a mean
+over the batch dimension.
 
 graphscope sends a gradient back from one element of the output, and sees in which rows it arrives.
 See [probing](../probing.md).
 
-BatchNorm is left out, and so is mixing that the code spells out: a product of samples with samples,
-as in a contrastive loss, or an index, as in a graph network.
+The check does not report BatchNorm. Nor does it report mixing that the code asks for explicitly,
+such as a product of samples with samples in a contrastive loss, or indexing in a graph network.
 
 ## Why it matters
 
-Every shape fits and every gradient arrives, so nothing fails. The model learns little, and its
-answer for a sample changes with the size and the order of the batch.
+All the shapes match and every parameter gets a gradient, so nothing fails. But the model learns
+little, and its answer for a sample changes with the size and the order of the batch.
 
 ## Broken
 

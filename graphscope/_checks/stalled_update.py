@@ -1,18 +1,25 @@
-"""Gradients arrive and the weights stay, or the forward pass reads a stale copy of them.
+"""The weights get gradients but do not change, or the forward pass reads a stale copy of them.
 
 ## What it finds
 
-A sample of each weight is compared before and after each update. The finding is for weights
-that had a gradient and did not move, from the start or for many steps up to the end:
+graphscope compares a sample of each weight before and after each update. This check reports weights
+that get a gradient but make no progress, either from the start or from some step on. These are the
+causes that it recognises:
 
 - The learning rate is 0, or a schedule has taken it there.
-- The step is lost to round-off: in float16 or bfloat16, or because the rate is tiny.
-- Something puts the old values back after every update, before any backward pass has used them.
-- The update runs inside an `autocast` block, whose cached casts of the weights outlive it.
+- The update is lost to round-off, because the weights are float16 or bfloat16, or because the
+  learning rate is tiny.
+- Something restores the old values after every update, before a backward pass has used the new
+  ones. If this only begins at a later step, the finding is a warning once 10 updates in a row have
+  been undone, and a note before that, because a line search may reject a few updates. It is also a
+  note if only scalars or vectors are restored, as when a scale is clamped at its limit.
+- The update runs inside an `autocast` block, so the forward pass keeps using autocast's cached
+  copies of the old weights.
 
-A warm-up from 0 is quiet, and so are the rows of an embedding that no batch used, and a
-half-precision model with master weights or stochastic rounding. A few parameters whose step is lost
-in full precision, while the rest move, are a note.
+The check does not report a warm-up from 0, the rows of an embedding that no batch used, or a
+half-precision model with master weights. The finding is only a note if the optimizer uses
+stochastic rounding, or if a few full-precision parameters lose their update to round-off while the
+rest move.
 
 ## Why it matters
 
@@ -46,9 +53,9 @@ for _ in range(5):
 
 ## When it can be wrong
 
-A rate of 0 is one way to freeze a group. Written out as `"lr": 0` beside groups that move, it is
-a note; otherwise pass the parameters' names to `ignore=`. A warm-up that stays at 0 for the whole
-trace is a note too, and the verdict is then inconclusive.
+A learning rate of 0 is one way to freeze a parameter group. If the source says `"lr": 0` and other
+groups move, the finding is only a note. In other cases, pass the parameters' names to `ignore=`. A
+warm-up that stays at 0 for the whole trace is a note too, and the verdict is then inconclusive.
 """
 
 from __future__ import annotations

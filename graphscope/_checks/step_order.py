@@ -2,25 +2,25 @@
 
 ## What it finds
 
-- Gradients wiped before anything read or applied them: `backward`, `zero_grad`, `step`, or
-  `zero_grad` between micro-batches.
-- Gradients never cleared, so that each step also applies all the earlier ones.
-- Gradients never applied, or no longer, and a `step` that runs before its `backward`.
-- One loss's gradients left over for another optimizer's step.
-- A clip that is given no gradients, or runs before backward or after the step; clipping or
-  stepping while a `GradScaler`'s factor is still in the gradients.
-- An optimizer with state that is rebuilt again and again for the same parameters, or a model that
-  is rebuilt after each update.
-- `p = p - lr * p.grad`, which updates nothing, and a `backward(inputs=...)` that always leaves out
-  some of what its optimizer holds.
+- The gradients are cleared before anything has read or applied them. Either the order is
+  `backward`, `zero_grad`, `step`, or `zero_grad` runs between micro-batches.
+- The gradients are never cleared, so each step also applies all the earlier ones.
+- The gradients are never applied, or stop being applied, or `step` runs before its `backward`.
+- The gradients of one loss stay in `.grad`, and another optimizer's step applies them.
+- Clipping is given no gradients, or runs before backward or after the step.
+- The program clips or steps while the gradients still contain a `GradScaler`'s factor.
+- An optimizer that has state is rebuilt repeatedly for the same parameters, or the model is rebuilt
+  after each update.
+- The program writes `p = p - lr * p.grad`, which does not update the parameter.
+- `backward(inputs=...)` always leaves out some of the optimizer's parameters.
 
-A wipe or a missed clearing is an alarm when it happens in about every other step or more, or in
-each of the last steps. A rare one, such as a warm-up pass, is a note. A clip whose limit is
-infinite only measures, and may stand anywhere.
+A misplaced or missing `zero_grad()` is an error or a warning if it affects about every other step
+or more, or each of the last steps. If it is rare, as in a warm-up pass, the finding is a note.
+Clipping with an infinite limit only measures the norm, so it may run anywhere.
 
 ## Why it matters
 
-Each of these trains, badly, and raises nothing.
+None of these mistakes raises an error. The model just trains badly, or not at all.
 
 ## Broken
 
@@ -46,9 +46,9 @@ for _ in range(3):
 
 ## When it can be wrong
 
-A limit that was multiplied by the scaler's factor by hand looks like clipping while scaled. When
-several threads train, or optimizers step from inside backward or in compiled code, order is not
-judged.
+If you multiply the clipping limit by the scaler's factor yourself, graphscope still reports that
+scaled gradients are clipped. The order is not checked when several threads train, or when
+optimizers step inside backward or in compiled code.
 """
 
 from __future__ import annotations

@@ -1,23 +1,25 @@
-"""What was meant to be several layers or units is one, and stays one.
+"""Layers or units that should be independent are identical, and stay identical.
 
 ## What it finds
 
-- A container that holds one layer or parameter several times: `[Layer()] * n` builds it once.
-- A hidden layer in which units have equal weights and get equal gradients, step after step: it was
-  initialised with a constant, or widened by copying with no noise.
-- Two layers of one optimizer that are equal and get equal gradients, such as twin heads that were
-  made by `deepcopy`.
-- A moving average whose target network shares tensors with the trained one.
+- A container holds the same layer or parameter several times, because `[Layer()] * n` builds the
+  layer only once.
+- The units of a hidden layer have equal weights and get equal gradients in every step, because the
+  layer was initialised with a constant, or was widened by copying without noise.
+- Two layers of one optimizer are equal and get equal gradients, such as twin heads that were made
+  by `deepcopy`.
+- The target network of a moving average shares tensors with the trained network.
 
-It is quiet about tied embeddings, and about whatever starts equal and gets different gradients: a
-head or a branch that starts at zero, and equal experts with a router. `[layer] * n` reads as
-deliberate, so it is a note. So are equal units that are less than a tenth of their layer, or that
-began at zero beside others that have parted.
+The check does not report tied embeddings. Nor does it report parts that start equal but get
+different gradients, such as a head or a branch that starts at zero, or equal experts behind a
+router. `[layer] * n`, with a layer that was built earlier, looks deliberate and gets only a note.
+Equal units also get only a note if they make up less than a tenth of their layer, or if they began
+at zero together with other units that have since become different.
 
 ## Why it matters
 
-The model has fewer parameters than it seems to have. No amount of training separates equal units:
-a layer of them is as wide as one.
+The model has fewer parameters than it seems to have. Training never separates equal units, so a
+layer of them behaves like a single unit.
 
 ## Broken
 
@@ -35,8 +37,9 @@ model(torch.randn(16, 4)).square().mean().backward()
 
 ## When it can be wrong
 
-If you share a layer on purpose, build it on a line of its own. Equal units take two updates to
-show. They are compared on 16 of their inputs, in up to 16,384 units of a layer.
+If you share a layer on purpose, build it on a line of its own. graphscope needs two updates to
+detect equal units. It compares the weights of 16 inputs of each unit, for up to 16,384 units of a
+layer.
 """
 
 from __future__ import annotations

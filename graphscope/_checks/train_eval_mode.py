@@ -2,18 +2,21 @@
 
 ## What it finds
 
-- Training that goes on in `eval()` after a validation, in a model with dropout or BatchNorm.
-- A validation in `train()`: a pass with grad mode off that is scored, reaches no loss that is
-  differentiated, and updates BatchNorm's statistics. With dropout alone, this is a note.
-- Dropout that stays on in `eval()`: `F.dropout` with no `training=`, a `dropout_p` for
-  `scaled_dot_product_attention`, and an `nn.Dropout` that is built in `forward` or kept in a list.
-- Dropout that stays off in training, because `forward` overwrote its rate during an evaluation.
-- As a note: running statistics that change in a frozen backbone.
+- Training continues in `eval()` after a validation, and the model has dropout or BatchNorm.
+- A validation runs in `train()` and updates BatchNorm's statistics. A pass counts as a validation
+  if grad mode is off, and its output is scored but never reaches a loss that is differentiated. If
+  the model has only dropout, the finding is a note.
+- Dropout stays on in `eval()`. The causes are `F.dropout` without `training=`, a `dropout_p` for
+  `scaled_dot_product_attention`, and an `nn.Dropout` that is built in `forward` or kept in a plain
+  list.
+- Dropout stays off in training, because `forward` overwrote its rate during an evaluation.
+- The running statistics of a frozen backbone change. This is a note.
 
 ## Why it matters
 
-In `eval()`, dropout is off and BatchNorm's statistics stand still while the weights move on. In
-`train()`, held-out data enters those statistics, and each evaluation gives another number.
+If a model trains in `eval()`, dropout is off, and BatchNorm's statistics stay fixed while the
+weights change. If a model is evaluated in `train()`, held-out data enters those statistics, and
+each evaluation gives a different result.
 
 ## Broken
 
@@ -46,10 +49,13 @@ for epoch in range(2):
 
 ## When it can be wrong
 
-A last phase that is meant to train in `eval()`, straight after a validation, is reported: call
-`eval()` once more where that phase begins. Training in `eval()` from the start, frozen norms, a
-momentum encoder, `update_bn` and an explicit `training=True` are not. The trace must hold the
-validation, and for the first fault an update after it.
+A final phase that deliberately trains in `eval()` is reported if it comes straight after a
+validation. To avoid that, call `eval()` once more where that phase begins. The check does not
+report training in `eval()` from the start, frozen norms, a momentum encoder, `update_bn` or an
+explicit `training=True`. The name of a class makes no difference.
+
+The traced block must include the validation. To find training that continues in `eval()`, it must
+also include an update after the validation.
 """
 
 from __future__ import annotations

@@ -2,24 +2,25 @@
 
 ## What it finds
 
-A trainable parameter that an optimizer holds (with no optimizer in sight, any trainable one) and
-that no backward in the whole trace reaches, with no cut to blame. A layer that is never called
-points at its definition, and a dropped result at the call. Also one that got gradients, and then
-none for many steps up to the end.
+This check reports a trainable parameter that no backward pass in the trace reaches, when no cut
+explains why. It covers the parameters that an optimizer holds, or all trainable parameters if
+graphscope sees no optimizer. It also reports a parameter that got gradients at first, and then none
+for many steps until the end of the trace. The finding points at the definition of a layer that is
+never called, and at the call of a layer whose result is dropped.
 
-A module that is never called, while other code reads its `.weight`, points at the line that reads
-the weight. That is how an attention layer bypasses its LoRA adapters.
+If a module is never called but other code reads its `.weight`, the finding points at the line that
+reads the weight. This happens, for example, when an attention layer bypasses its LoRA adapters.
 
 The finding is only a note if graphscope has observed one of these reasons:
 
 - The layer is an idle member of a `ModuleList` or `ModuleDict` whose siblings ran.
 - The module that holds the layer ran, and its code uses the layer on a branch that was not taken.
 - The layer's result is one of several outputs, such as a pooler's, and the caller did not pick it.
-- The parameter is frozen, or its optimizer never had a turn.
+- The parameter is frozen, or its optimizer never stepped during the trace.
 
 ## Why it matters
 
-The layer keeps its first weights. Code that reads every `.grad` crashes on it, and
+The layer keeps its initial weights. Code that reads every `.grad` crashes on it, and
 `DistributedDataParallel` raises "Expected to have finished reduction".
 
 ## Broken
@@ -56,8 +57,8 @@ Net()(torch.randn(16, 4)).square().mean().backward()
 
 ## When it can be wrong
 
-A layer that only some batches use is unreachable in a trace that holds none of them: trace more
-steps, or pass its name to `ignore=`.
+A layer that only some batches use is reported if the trace contains none of those batches. Trace
+more steps, or pass the layer's name to `ignore=`.
 """
 
 from __future__ import annotations

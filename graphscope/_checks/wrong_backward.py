@@ -2,26 +2,27 @@
 
 ## What it finds
 
-A checkpointed function that does not repeat its forward pass when it is recomputed, for example
-because a lambda reads a loop's variable, dropout is drawn again, or the function keeps state on its
-module. The finding names the first operation that differs, and what that operation read. This holds
-whether torch raises `CheckpointError` or the gradients are silently wrong. Every recompute has its
-operations compared with those of its forward pass, and also a sample of its values.
+This check reports a checkpointed function that computes something else when it is recomputed, for
+example because a lambda reads a loop's variable, dropout is drawn again, or the function keeps
+state on its module. The finding names the first operation that differs, and what that operation
+read. It is reported whether torch raises `CheckpointError` or the gradients are silently wrong.
+graphscope compares the operations of every recompute, and a sample of its values, with those of the
+forward pass.
 
-With `probe=True`, a custom `backward` that ignores the incoming gradient, that is off by a sign or
-a factor, that returns its gradients in the wrong order, or whose formula is wrong.
+With `probe=True`, the check also reports a custom `backward` that ignores the incoming gradient, is
+off by a sign or a factor, returns its gradients in the wrong order, or has a wrong formula.
 
 A copy of the Function runs in float64 on the arguments of its first call, and its backward is
 compared with finite differences of its forward. See [probing](../probing.md).
 
-Gradients that are made up on purpose are left out: those of a forward that is the identity, or that
-rounds; a straight-through estimator; one that differs only where the forward is flat; and one that
-is scaled by an argument which the forward does not use.
+Deliberate surrogate gradients are not reported. These include the backward of a forward that is the
+identity or that rounds, and a straight-through estimator. They also include a backward that differs
+only where the forward is flat, or that is scaled by an argument which the forward does not use.
 
 ## Why it matters
 
-torch checks only the number and the shapes of what a backward returns. With wrong values every
-layer before the Function still trains, in the wrong direction.
+torch checks only the number and the shapes of the gradients that a backward returns. If their
+values are wrong, every layer before the Function still trains, but in the wrong direction.
 
 ## Broken
 
@@ -59,10 +60,11 @@ Cube.apply(nn.Linear(4, 4)(torch.randn(8, 4))).mean().backward()
 
 ## When it can be wrong
 
-A surrogate gradient for a smooth forward runs like a wrong one. It is a note if the forward
-iterates as a solver does, or if the backward clips or filters the incoming gradient. So is a loss
-that ignores an incoming gradient which was always 1. The name of the class makes no difference, so
-mark any other surrogate with `# graphscope: ignore[wrong-backward]`.
+graphscope cannot tell a surrogate gradient for a smooth forward from a wrong one. The finding is
+only a note if the forward iterates as a solver does, or if the backward clips or filters the
+incoming gradient. It is also a note if a loss function ignores an incoming gradient that was always
+1. The name of the class makes no difference, so mark any other surrogate with
+`# graphscope: ignore[wrong-backward]`.
 
 An error of less than 5% is not reported.
 """

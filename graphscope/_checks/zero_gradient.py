@@ -1,22 +1,26 @@
-"""A path exists, and carries only zeros.
+"""A parameter is connected to the loss, but its gradient is exactly zero.
 
 ## What it finds
 
-Parameters whose gradient is exactly zero, in the whole trace or from some step to its end. The
-gradient is then measured at every operation, and the finding points at the one where it went in
-and zeros came out: `round` or `sign`, a dead ReLU, a bound that always bites, a mask of zeros, a
-softmax over one element, a value that cancels against itself. Also weights that start at zero and
-keep one another there, and a sampler such as `torch.normal(mean, std)` on the loss's path.
-Also outputs of a last layer that lie between the slices which the loss takes.
+This check reports parameters whose gradient is exactly zero, either in the whole trace or from some
+step on. graphscope then measures the gradient at every operation, and the finding points at the
+operation that turns it into zeros. Typical causes are `round` or `sign`, a dead ReLU, a clamp that
+every element hits, a mask of zeros, a softmax over one element, and a value that cancels against
+itself.
 
-Zeros that are about to change are quiet: LoRA's A has them until B moves. These are notes: a bias
-that cancels, an idle expert, a hinge that is satisfied, and a branch that is multiplied by 0. So,
-in a small part of a model that learns, are an input that is built as zeros, and a part of a `cat`
-that nothing picks.
+The check also reports weights that start at zero and keep one another at zero, a sampler such as
+`torch.normal(mean, std)` on the path to the loss, and outputs of a last layer that lie between the
+slices that the loss uses.
+
+A zero gradient that is about to change is not reported. For example, LoRA's A has a zero gradient
+until B has moved. The finding is only a note for a bias that cancels, an idle expert, a hinge that
+is satisfied, and a branch that is multiplied by 0. It is also a note for an input that is built as
+zeros and for an unused part of a `cat`, if they affect only a small part of a model that otherwise
+learns.
 
 ## Why it matters
 
-`.grad` is not `None`, so every check for a missing gradient passes, and the weights stay put.
+`.grad` is not `None`, so every check for a missing gradient passes, but the weights do not learn.
 
 ## Broken
 
@@ -37,8 +41,8 @@ codes = codes + (codes.round() - codes).detach()
 
 ## When it can be wrong
 
-A ReLU can be inactive on the few batches that were traced, and active on others; on fewer than 16
-elements that is a note.
+A ReLU can be inactive on the few batches that were traced, and active on others. The finding is
+therefore only a note if the ReLU had fewer than 16 elements.
 """
 
 from __future__ import annotations
