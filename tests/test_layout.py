@@ -3,6 +3,8 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -105,3 +107,10 @@ def test_torchs_private_names_stand_in_compat():
     private = re.compile(r"\btorch(\.\w+)*\._[A-Za-z]|\b(tensor|node|module|output)\._[a-z]")
     users = [p.name for p in PACKAGE.rglob("*.py") if private.search(p.read_text(encoding="utf-8"))]
     assert users == ["compat.py"]
+
+
+def test_checking_and_printing_import_no_torch():
+    code = "import sys, facts; print(facts.Training('a').steps(1, a=1).diagnosis(), 'torch' in sys.modules)"
+    tests = Path(__file__).parent
+    done = subprocess.run([sys.executable, "-c", code], cwd=tests, capture_output=True, check=True)
+    assert done.stdout.startswith(b"graphscope: gradients flow") and b"False" in done.stdout

@@ -1,6 +1,5 @@
-"""loss-broadcast: `[N, 1]` against `[N]` on the way to the loss."""
-
 import pytest
+from templates import CROSS_ENTROPY
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 
@@ -92,3 +91,24 @@ def test_each_spelling_of_a_distance(run, loss):
     program = "y, p = torch.rand(8), nn.Linear(4, 1)(torch.randn(8, 4)){}\n({}).backward()  # <-"
     run(program.format("", loss)).assert_blames("loss-broadcast")
     run(program.format(".squeeze(1)", loss)).assert_quiet()
+
+
+OBJECTIVES = {
+    "a mask after the mean": (
+        f"mask = (y >= 1).float()\neach = {CROSS_ENTROPY}  # <-\nloss = (each * mask).sum() / mask.sum().clamp(min=1)",
+        'loss = (F.cross_entropy(head(h), y, reduction="none") * (y > 0)).mean()',
+        f"loss = ({CROSS_ENTROPY} * (y > 0)).sum() / 100",
+    ),
+    "weights after the mean": (
+        "error = (head(h)[:, 0] - y).square().mean()  # <-\nloss = (torch.rand(12) * error).mean()",
+        "loss = (torch.rand(12) * (head(h)[:, 0] - y).square()).mean()",
+        "loss = (torch.rand(3) * (head(h)[:, 0] - y).square().mean()).sum()",
+    ),
+}
+
+
+@pytest.mark.parametrize(("broken", "fixed", "alike"), OBJECTIVES.values(), ids=OBJECTIVES)
+def test_a_loss_that_does_not_do_what_it_says(train_classifier, broken, fixed, alike):
+    train_classifier(broken).assert_blames("loss-broadcast")
+    train_classifier(fixed).assert_quiet()
+    train_classifier(alike).assert_quiet()

@@ -1,6 +1,5 @@
-"""loss-input: the wrong sort of number into a loss function."""
-
 import pytest
+from templates import CROSS_ENTROPY
 
 SETUP = """
 from torch.distributions import Bernoulli, Categorical
@@ -122,3 +121,62 @@ def test_the_advice_for_a_softmin_keeps_its_sign(run, loss, advice, followed):
     assert advice in result.assert_blames("loss-input").fix
     meant = eval("F.nll_loss(out.log(), y)", result.names)
     assert eval(followed, result.names).item() == pytest.approx(meant.item())
+
+
+def test_the_advice_for_softmin_keeps_the_model_as_it_is(run):
+    program = """
+        distances, labels = nn.Linear(4, 3)(torch.randn(8, 4)), torch.randint(3, (8,))
+        output = {}  # <-
+        F.nll_loss(output, labels).backward()
+    """
+    broken = run(program.format("F.softmin(distances, 1)"))
+    assert "log_softmax(-x)" in broken.assert_blames("loss-input").fix
+    advised = run(program.format("F.log_softmax(-distances, 1)"))
+    advised.assert_quiet()
+    assert advised.names["output"].exp().allclose(broken.names["output"])
+
+
+BINS = """
+place = torch.where(x[:, :1] > 0.5, 2.0, 3.9 * torch.rand(12, 1))
+below, above, target = place.floor(), {above}, torch.zeros(12, 5)
+target.scatter_add_(1, below.long(), above - place)
+target.scatter_add_(1, above.long(), place - below){mark}
+loss = -(target * head(h).log_softmax(1)).sum(1).mean()
+"""
+SOFT = "target = torch.rand(12, 5).softmax(1)\n{}\nloss = F.cross_entropy(head(h), target)"
+
+OBJECTIVES = {
+    "every label is ignored": (
+        "loss = F.cross_entropy(head(h), torch.full_like(y, -100))  # <-",
+        f"loss = {CROSS_ENTROPY}",
+        f"loss = {CROSS_ENTROPY} + F.nll_loss(h.log_softmax(1), y if step == 6 else y * 0 - 100, reduction='sum')",
+    ),
+    "a projection loses mass": (
+        BINS.format(above="place.ceil()", mark="  # <-"),
+        BINS.format(above="place.floor() + 1", mark=""),
+        "loss = -(torch.randn(12, 5) * head(h).log_softmax(1)).mean()",
+    ),
+    "a soft target is cut short": (
+        SOFT.format("target = target.clamp(max=0.25)  # <-"),
+        SOFT.format(""),
+        SOFT.format("target = target.masked_fill((y == 0)[:, None], 0)"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("broken", "fixed", "alike"), OBJECTIVES.values(), ids=OBJECTIVES)
+def test_a_loss_that_does_not_do_what_it_says(train_classifier, broken, fixed, alike):
+    train_classifier(broken).assert_blames("loss-input")
+    train_classifier(fixed).assert_quiet()
+    train_classifier(alike).assert_quiet()
+
+
+def test_labels_that_are_shifted_twice(run):
+    program = """
+        embed, head, text = nn.Embedding(50, 8), nn.Linear(8, 50), torch.randint(50, (4, 14))
+        logits = head(embed(text[:, :-1]))
+        F.cross_entropy(logits[:, {}].flatten(0, 1), text[:, {}].flatten()).backward()  # <-
+    """
+    run(program.format(":-1", "2:"), probe=True).assert_blames("loss-input")
+    run(program.format(":", "1:"), probe=True).assert_quiet()
+    run(program.format("1:", "2:"), probe=True).assert_quiet()

@@ -1,6 +1,7 @@
 import textwrap
 
 import pytest
+from templates import CROSS_ENTROPY
 
 KIND = "tied-by-accident"
 TRAIN = """
@@ -150,3 +151,28 @@ def test_units_that_start_equal_and_part_or_are_outputs(run, model):
     result = run(model, TRAIN)
     result.assert_quiet()
     assert KIND not in [note.kind for note in result.notes]
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        "slow.copy_(0.9 * slow + 0.1 * quick)",
+        "slow.data.mul_(0.9).add_(quick.data, alpha=0.1)",
+        "slow.lerp_(quick, 0.1)",
+    ],
+)
+def test_a_moving_average_of_a_weight_with_itself(train_classifier, average):
+    body = f"""
+with torch.no_grad():
+    for slow, quick in zip(target.parameters(), encoder.parameters()):
+        {average}  # <-
+h = encoder(x)
+loss = {CROSS_ENTROPY}
+"""
+    train_classifier(body, "target = encoder").assert_blames("tied-by-accident")
+    train_classifier(body, "target = copy.deepcopy(encoder)").assert_quiet()
+
+
+def test_weight_decay_by_hand_is_no_moving_average(train_classifier):
+    decay = "with torch.no_grad():\n    for p in parameters:\n        p.add_(p, alpha=-1e-3)"
+    train_classifier(f"{decay}\nh = encoder(x)\nloss = {CROSS_ENTROPY}").assert_quiet()

@@ -1,6 +1,5 @@
-"""train-eval-mode: layers that run in the wrong mode."""
-
 import pytest
+from templates import CROSS_ENTROPY
 from torch import nn
 
 LOOP = """
@@ -150,3 +149,44 @@ def test_train_is_torchs_own_again_afterwards(run):
     before = nn.Module.train
     assert isinstance(run("nn.Linear(1, 1).train('yes')").error, ValueError)
     assert nn.Module.train is before
+
+
+EVALUATED = """
+    class Net(nn.Linear):
+        p = 0.0
+        def forward(self, x):
+            {}
+            return F.dropout(super().forward(x), {}, self.training)  # <-
+    model = Net(4, 4)
+    optimizer, model.p = torch.optim.SGD(model.parameters(), lr=0.1), 0.2
+    for step in range(4):
+        {}
+        optimizer.zero_grad()
+        model.train()(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            model.eval().forward(torch.randn(8, 4)), model(torch.randn(8, 4))
+"""
+
+
+def test_dropout_that_stays_off_after_an_evaluation(run):
+    rate = "self.p if self.training else 0.0"
+    run(EVALUATED.format(f"self.p = {rate}", "self.p", "")).assert_blames("train-eval-mode")
+    run(EVALUATED.format("", rate, "")).assert_quiet()
+    run(EVALUATED.format("", rate, "model.p = 0.2 * (step < 2)")).assert_quiet()
+
+
+def test_dropout_that_is_built_in_a_method_which_is_called_directly(run):
+    program = EVALUATED.format("x = nn.Dropout(0.1)(x)  # <-", "0.0", "").replace(
+        "training)  # <-", "training)"
+    )
+    run(program.replace(", model(torch.randn(8, 4))", "")).assert_blames("train-eval-mode")
+
+
+def test_statistics_that_drift_in_a_frozen_backbone_are_a_note(train_classifier):
+    setup = "backbone = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).requires_grad_(False){}"
+    body = f"h = backbone(h)\nloss = {CROSS_ENTROPY}"
+    assert [f.kind for f in train_classifier(body, setup.format("")).trace.findings] == [
+        "train-eval-mode"
+    ]
+    assert not train_classifier(body, setup.format(".eval()")).trace.findings

@@ -179,3 +179,124 @@ def test_a_forward_that_rounds_in_a_helper(run):
         """,
         probe=True,
     ).assert_quiet()
+
+
+BOTH = pytest.mark.parametrize("reentrant", [False, True])
+
+CHANGES = """
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.calls, self.cache = nn.Linear(4, 4), 0, torch.zeros(0, 4)
+
+    def forward(self, x):
+        self.calls += 1
+        h = self.inner(x).tanh()
+        {lines}
+        return h.sin().sum(0)
+
+x = nn.Linear(3, 4)(torch.randn(6, 3))
+checkpoint(Block(), x, use_reentrant={reentrant}).sum().backward()
+"""
+
+
+def changed(run, *lines, reentrant=False):
+    return run(CHANGES.format(lines="\n        ".join(lines), reentrant=reentrant))
+
+
+@pytest.mark.parametrize(
+    ("lines", "said"),
+    [
+        (["if self.calls == 1:", "    h = h.exp()  # <-"], "only the forward pass"),
+        (["if self.calls == 2:", "    h = h.exp()  # <-"], "only the recompute"),
+        (["h = h[: self.calls]  # <-"], "returns a tensor of shape [2, 4] in the recompute"),
+        (["h = h + torch.ones(1).repeat(self.calls, 1, 1)  # <-"], "shape [2, 1, 1]"),
+    ],
+)
+def test_the_first_operation_that_differs_is_named(run, lines, said):
+    result = changed(run, *lines)
+    assert result.error is not None or "recompute" in said
+    assert said in result.assert_blames("wrong-backward").message
+
+
+@BOTH
+def test_state_that_the_forward_pass_leaves_behind(run, reentrant):
+    result = changed(
+        run, "h = torch.cat([self.cache, h])", "self.cache = h  # <-", reentrant=reentrant
+    )
+    found = result.assert_blames("wrong-backward")
+    assert ".cache` as the forward pass left it" in found.message
+
+
+def test_a_mismatch_that_no_operation_shows_has_an_unknown_cause(run):
+    result = run("""
+        class Saves(torch.autograd.Function):
+            calls = 0
+
+            @staticmethod
+            def forward(ctx, x):
+                Saves.calls += 1
+                ctx.save_for_backward(x, *[x] * (Saves.calls == 1))
+                return x.clone()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.saved_tensors[0]
+
+        x = nn.Linear(3, 4)(torch.randn(6, 3))
+        y = checkpoint(Saves.apply, x, use_reentrant=False)  # <-
+        y.sum().backward()
+    """)
+    assert "unknown reason" in result.assert_blames("wrong-backward").message
+
+
+@BOTH
+def test_a_recompute_that_differs_only_in_one_late_step(run, reentrant):
+    result = run(f"""
+        block = nn.Sequential(nn.Linear(4, 32), nn.Dropout(0.5), nn.Linear(32, 4), nn.Tanh())
+        optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
+        for step in range(14):
+            x = torch.randn(8, 4, requires_grad=True)
+            options = dict(use_reentrant={reentrant}, preserve_rng_state=step != 10)
+            y = checkpoint(block, x, **options)  # <-
+            optimizer.zero_grad()
+            y.square().mean().backward()
+            optimizer.step()
+    """)
+    result.assert_blames("wrong-backward")
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "noisy", ["F.dropout(inner(x), 0.1)", "inner(x) * torch.empty(64, 1).bernoulli_(0.5)"]
+)
+def test_other_random_numbers_behind_a_residual_connection(run, reentrant, noisy):
+    program = f"""
+        inner, last = nn.Linear(4, 32), nn.Linear(32, 4)
+        block = lambda x: x + 1e-4 * last({noisy})
+        x = torch.randn(64, 4, requires_grad=True)
+        y = checkpoint(block, x, use_reentrant={reentrant}, preserve_rng_state={{}})  # <-
+        y.square().mean().backward()
+    """
+    run(program.format(False)).assert_blames("wrong-backward")
+    run(program.format(True)).assert_quiet()
+
+
+RECOMPUTED = """
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4), nn.Dropout({p}), nn.Tanh()) for _ in "ab")
+    h = nn.Linear(4, 4)(torch.randn(16, 4))
+    for block in blocks:
+        h = checkpoint({call}, h, use_reentrant={reentrant}, preserve_rng_state={keeps})  # <-
+    h.square().mean().backward()
+"""
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recompute_that_is_not_its_forward(run, reentrant):
+    def recomputed(call="block", p=0.0, keeps=True):
+        return run(RECOMPUTED.format(call=call, p=p, keeps=keeps, reentrant=reentrant))
+
+    recomputed("lambda t: block(t)").assert_blames("wrong-backward")
+    recomputed(p=0.5, keeps=False).assert_blames("wrong-backward")
+    recomputed(p=0.5).assert_quiet()
+    recomputed("lambda t, b=block: b(t)", keeps=False).assert_quiet()

@@ -1,6 +1,60 @@
-"""A graph that is carried into the next step is blamed on the line that stores it."""
-
 import pytest
+from templates import CALLS, LINEAR_AND_DATA, MLP_AND_SCALER, loop_of_calls
+
+
+def test_a_value_computed_once_and_used_in_every_step(run):
+    used = loop_of_calls("zero", "(model[2](shared)).sum().backward()", CALLS["step"])
+    finding = run(MLP_AND_SCALER, "shared = model[:2](x)  # <-", used).assert_blames("freed-graph")
+    assert "`shared`" in finding.message
+    assert "retain_graph" not in finding.fix
+    assert [span.label for span in finding.spans] == [
+        "used again here",
+        "freed here, and needed here again",
+    ]
+
+
+def test_two_losses_that_share_a_forward(run):
+    two = "out = model(x).exp()\na, b = out.sum(), out.mean()\na.backward({})  # <-\nb.backward()"
+    run(MLP_AND_SCALER, two.format("")).assert_blames("freed-graph")
+    run(MLP_AND_SCALER, two.format("retain_graph=True")).assert_quiet()
+
+
+GAN = """
+    generator, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    of_generator = torch.optim.SGD(generator.parameters(), lr=0.1)
+    of_critic = torch.optim.SGD(critic.parameters(), lr=0.1)
+    for _ in range(4):
+        fake = generator(torch.randn(8, 4)).tanh()
+        of_critic.zero_grad()
+        critic(fake{}).mean().backward()  # <-
+        of_critic.step()
+        of_generator.zero_grad()
+        (-critic(fake)).mean().backward()
+        of_generator.step()
+"""
+
+
+def test_a_graph_that_the_other_optimizers_loss_has_freed(run):
+    assert "detach `fake` here" in run(GAN.format("")).assert_blames("freed-graph").fix
+    run(GAN.format(".detach()")).assert_quiet()
+
+
+def test_a_value_that_is_stored_with_its_graph(run):
+    program = """
+        optimizer, cache = torch.optim.SGD(model.parameters(), lr=0.1), {}
+        for _ in range(2):
+            if not cache:
+                h = model(x).tanh()
+                cache["h"] = h  # <-
+            optimizer.zero_grad()
+            (cache["h"] * model(x)).sum().backward()
+            optimizer.step()
+    """
+    assert (
+        "stored here" in run(LINEAR_AND_DATA, program).assert_blames("freed-graph").location.label
+    )
+    run(LINEAR_AND_DATA, program.replace("= h ", "= h.detach() ")).assert_quiet()
+
 
 MIXER = """
     def scan(drives, state):

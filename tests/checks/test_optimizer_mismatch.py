@@ -1,0 +1,165 @@
+import pytest
+from templates import BODY_AND_HEAD, TWO_STEPS, small_net
+
+
+@pytest.mark.parametrize(
+    ("init", "forward"),
+    [
+        ("self.parts = [nn.Linear(4, 4)]  # <-", "x = self.parts[0](x)"),
+        ("self.parts = {'a': nn.Linear(4, 4)}  # <-", "x = self.parts['a'](x)"),
+        ("self.gains = [nn.Parameter(torch.ones(4))]  # <-", "x = x * self.gains[0]"),
+        ("self.gain = torch.ones(4, requires_grad=True)  # <-", "x = x * self.gain"),
+        ("pass", "x = nn.Linear(4, 4)(x)  # <-"),
+    ],
+)
+def test_what_parameters_does_not_find(run, init, forward):
+    run(small_net(init, forward), TWO_STEPS).assert_blames("optimizer-mismatch")
+
+
+def test_a_frozen_network_may_hide_in_a_list(run):
+    hidden = "self.parts = [nn.Linear(4, 4).requires_grad_(False)]"
+    run(small_net(hidden, "x = self.parts[0](x)"), TWO_STEPS).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "model = copy.deepcopy(model)",
+        "model.out = nn.Linear(4, 2)",
+        "model.out.weight = nn.Parameter(torch.ones(1, 4))",
+        "model.out = nn.Sequential(nn.Linear(4, 4), model.out)",
+    ],
+)
+def test_a_change_after_the_optimizer_was_built(run, change):
+    run(small_net(), f"{change}  # <-", TWO_STEPS).assert_blames("optimizer-mismatch")
+    rebuilt = "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)"
+    run(change, "del optimizer", rebuilt, TWO_STEPS, before=small_net()).assert_quiet()
+
+
+def test_a_layer_replaced_before_the_block(run):
+    (finding,) = run(
+        TWO_STEPS, before=small_net() + "    model.out.bias = nn.Parameter(torch.ones(1))"
+    ).alarms
+    assert (finding.kind, finding.parameters) == ("optimizer-mismatch", ("out.bias",))
+
+
+def test_an_optimizer_for_another_model(run):
+    other = "optimizer = torch.optim.SGD(Net().parameters(), lr=0.1)  # <-"
+    run("del optimizer", other, TWO_STEPS, before=small_net()).assert_blames("optimizer-mismatch")
+
+
+TWO_LAYERS = "model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))"
+HEAD_ONLY = "optimizer = torch.optim.SGD(model[1].parameters(), lr=0.1)"
+
+
+def test_a_layer_unfrozen_after_the_optimizer_was_built(run):
+    freeze, thaw = "model[0].requires_grad_(False)", "model[0].requires_grad_(True)  # <-"
+    run(TWO_LAYERS, freeze, HEAD_ONLY, thaw, TWO_STEPS).assert_blames("optimizer-mismatch")
+    add = "optimizer.add_param_group({'params': model[0].parameters()})"
+    run(TWO_LAYERS, freeze, HEAD_ONLY, thaw, add, TWO_STEPS).assert_quiet()
+
+
+def test_a_layer_merely_left_out_is_a_note(run):
+    result = run(TWO_LAYERS, HEAD_ONLY, TWO_STEPS)
+    result.assert_quiet()
+    assert [note.parameters for note in result.notes] == [("0.weight", "0.bias")]
+
+
+def test_a_parameter_that_is_listed_twice(train_two_layers):
+    setup = "optimizer = torch.optim.SGD([*parameters, *first.parameters()], lr=0.05)  # <-"
+    assert "twice" in train_two_layers(setup=setup).assert_blames("optimizer-mismatch").message
+
+
+def test_an_optimizer_that_holds_the_target_network(run):
+    program = """
+        class Agent(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.online, self.target = nn.Linear(4, 4), nn.Linear(4, 2), nn.Linear(4, 2)
+        agent = Agent()
+        optimizer = torch.optim.SGD([*agent.body.parameters(), *agent.{}.parameters()], lr=0.1)  # <-
+        for x in torch.randn(3, 8, 4):
+            with torch.no_grad():
+                wanted = agent.target(x)
+            optimizer.zero_grad()
+            F.mse_loss(agent.online(agent.body(x)), wanted).backward()
+            optimizer.step()
+    """
+    run(program.format("target")).assert_blames("optimizer-mismatch")
+    run(program.format("online")).assert_quiet()
+
+
+SHARDED = """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+mesh = init_device_mesh("cpu", (1,))
+"""
+
+
+@pytest.mark.parametrize("reshards", [False, True])
+def test_an_optimizer_that_holds_gathered_weights(run, process_group, reshards):
+    result = run(
+        SHARDED,
+        f"""
+        model = fully_shard(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), mesh=mesh)
+        with torch.no_grad():
+            model(torch.randn(6, 4))
+        {"model.reshard()" * reshards}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # <-
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(6, 4)).square().mean().backward()
+            optimizer.step()
+        """,
+    )
+    if reshards:
+        result.assert_quiet()
+    else:
+        assert "zero_grad" not in result.assert_blames("optimizer-mismatch").fix
+
+
+def test_a_target_is_not_accused_beside_the_real_fault(run):
+    run("""
+        critic, value = nn.Linear(3, 1), nn.Linear(3, 1)
+        optimizer = torch.optim.Adam([*critic.parameters(), *value.parameters()], lr=0.01)
+        trained = copy.deepcopy(critic)  # <-
+        for x in torch.randn(3, 8, 3):
+            target = value(x).detach()
+            loss = F.mse_loss(trained(x), target) + F.mse_loss(value(x), x[:, :1])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """).assert_blames("optimizer-mismatch")
+
+
+def test_a_gradient_with_a_graph_is_not_taken_for_unseen_code(run):
+    result = run(
+        BODY_AND_HEAD,
+        """
+        weights = list(model.parameters())
+        gradients = lambda: [each.grad for each in weights]
+        import warnings
+        with warnings.catch_warnings(action="ignore"):
+            model(torch.randn(6, 4)).square().mean().backward(create_graph=True)
+        torch.autograd.grad(gradients(), weights, [torch.ones_like(each) for each in weights])
+        optimizer.step()
+        """,
+    )
+    assert not result.trace.gaps
+
+
+def test_an_optimizer_that_holds_clones(run):
+    program = """
+        model = nn.Linear(4, 2)
+        held = [{} for p in model.parameters()]
+        optimizer = torch.optim.SGD(held, lr=0.1)  # <-
+        for x in torch.randn(4, 8, 4):
+            for p, g in zip(held, torch.autograd.grad(model(x).square().mean(), [*model.parameters()])):
+                p.grad = g
+            optimizer.step()
+            {}
+    """
+    run(program.format("p.detach().clone()", "")).assert_blames("optimizer-mismatch")
+    run(program.format("p", "")).assert_quiet()
+    back = "model.load_state_dict(dict(zip(['weight', 'bias'], held)))"
+    run(program.format("p.detach().clone()", back)).assert_quiet()
