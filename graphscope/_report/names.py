@@ -85,11 +85,6 @@ def shortened(name: str, width: int) -> str:
     return name if len(name) <= width else "..." + name[3 - width :].split(".", 1)[-1]
 
 
-def without_index(name: str) -> tuple[str, ...]:
-    """What `layers.0.attn` and `layers.1.attn` have in common."""
-    return tuple(_INDEX.split(name, maxsplit=1))
-
-
 def prefixes(name: str) -> Iterator[str]:
     """`a` and `a.b`, for `a.b.c`."""
     return (name[: match.start()] for match in re.finditer(r"\.", name))

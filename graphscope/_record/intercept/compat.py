@@ -405,8 +405,3 @@ def flattened_in(flat: Tensor) -> Iterator[tuple[nn.Module, str, Tensor | None]]
 def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor: any operation on the whole may start a collective."""
     return getattr(tensor, "_local_tensor", tensor)
-
-
-def random_state() -> int:
-    """A number that changes with each draw from the CPU's global generator."""
-    return hash(tuple(torch.default_generator.get_state().view(torch.int64).tolist()))

@@ -28,6 +28,10 @@ class PendingStats(NamedTuple):
 
     def stats(self, numbers: Sequence[Any]) -> Stats:
         """`numbers` are its own, once they have come."""
+        if self.counts == [self.size]:
+            return _chunk_stats(
+                self.size, numbers[:_MOMENTS], tuple(numbers[_MOMENTS:]), self.shard
+            )
         chunks = (numbers[_MOMENTS * n : _MOMENTS * (n + 1)] for n in range(len(self.counts)))
         parts = list(map(_chunk_stats, self.counts, chunks))
         if (implied := self.size - sum(self.counts)) or not parts:
@@ -45,6 +49,8 @@ def summarise(
     With `weighted_by`, which is dense and of the same shape, each element is first multiplied by
     the magnitude of the element at its position there.
     """
+    if weighted_by is None and (summary := _of_few(tensor, sketched=sketched)):
+        return summary
     values = norms.values_of(tensor)
     if values is None or values.is_quantized or not tensor.numel():
         return None
@@ -55,6 +61,26 @@ def summarise(
         if compat.is_device_lost(error):
             raise
         return None
+
+
+def _of_few(tensor: Tensor, *, sketched: bool) -> PendingStats | None:
+    """Python sums up a few finite numbers in less time than the calls into torch would take."""
+    is_small = type(tensor) is Tensor and tensor.is_cpu and 0 < tensor.numel() <= sketches.SKETCH
+    if not (is_small and tensor.is_floating_point()) or compat.is_transformed(tensor):
+        return None
+    try:
+        with compat.no_dispatch(), compat.no_autograd():
+            numbers = (tensor if tensor.dim() == 1 else tensor.reshape(-1)).tolist()
+    except RuntimeError:  # it is sparse or nested
+        return None
+    count, mean = len(numbers), sum(numbers) / len(numbers)
+    deviation = math.dist(numbers, [mean] * count)
+    if not math.isfinite(deviation):
+        return None
+    low, high = min(numbers), max(numbers)
+    centre = (low, 0.0) if low == high else (mean, deviation)
+    moments = [count, count - numbers.count(0), low, high, *centre, 1.0, 0.0]
+    return PendingStats(count, [count], moments + numbers if sketched else moments)
 
 
 def _summarise(
@@ -87,7 +113,7 @@ def _summarise(
 
 def of_parts(tensor: Tensor, *, with_rows: bool) -> dict[str, Tensor]:
     """The `samples` and the `rows` of a tensor's `Stats`, as far as it has them."""
-    values = norms.values_of(tensor) if tensor.is_floating_point() else None
+    values = norms.values_of(tensor) if tensor.dim() > 1 and tensor.is_floating_point() else None
     if values is None or not (shards.is_whole(tensor) and sketches.has_sums_for(values.shape)):
         return {}
     count, width = len(values), values.size(-1)
@@ -164,10 +190,13 @@ def _moments(chunk: Tensor) -> list[DeferredScalar]:
     return [each.item() for each in moments] if chunk.is_cpu else list(moments)
 
 
-def _chunk_stats(size: int, moments: Sequence[float]) -> Stats:
+def _chunk_stats(
+    size: int, moments: Sequence[float], sketch: tuple[float, ...] = (), shard: Shard | None = None
+) -> Stats:
     finite, nonzero, low, high, mean, deviation, scale, total = moments
     if not finite:
-        return Stats(total, total, total, math.nan, abs(total), 0.0, 1.0, size)
+        return Stats(total, total, total, math.nan, abs(total), 0.0, 1.0, size, sketch, shard=shard)
     mean, deviation = mean * scale, deviation * scale
     std, norm = deviation / math.sqrt(max(finite - 1, 1)), math.hypot(deviation, mean * finite**0.5)
-    return Stats(low, high, mean, std, norm, 1 - nonzero / size, 1 - finite / size, size)
+    shares = 1 - nonzero / size, 1 - finite / size
+    return Stats(low, high, mean, std, norm, *shares, size, sketch, shard=shard)
