@@ -12,9 +12,9 @@ def carried_advice(analysis: Analysis, carried: Op, keeper: Keeper | None) -> st
     name = f"`{keeper.holder.name}`" if keeper else "it"
     if not analysis.is_remade(carried):
         return (
-            f"compute {name} again in each step; or detach it, if the layers that computed it "
+            f"compute {name} again in each step, or detach it if the layers that computed it "
             "should not train through it"
         )
     if keeper and keeper.accumulates:
         return f"empty {name} after each backward, or detach what should stay in it"
-    return f"detach {name} between two steps; or reset it, if a step should not start from it"
+    return f"detach {name} between two steps, or reset it if a step should not start from it"

@@ -23,7 +23,7 @@ def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
     found = sorted(analysis.incidents(OtherRecompute), key=lambda pair: not pair[0].difference)
     for other, count in found:
         if is_overwritten and not other.error:
-            continue  # the write is the cause of the other values
+            continue  # the hidden write explains the different values, and has its own finding
         effect = f"backward raises {other.error}" if other.error else "the gradients are wrong"
         claim = Claim(
             kind,
@@ -54,9 +54,7 @@ def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
     if (layers := _other_layer(analysis, was, now)) is not None:
         claim.message = "the checkpointed function ran {} in forward, but {} in its recompute"
         claim.message = claim.message.format(*layers)
-        claim.fix = (
-            "give checkpoint the module itself, if a lambda reads a variable that changes later"
-        )
+        claim.fix = "if a lambda reads a variable that changes later, checkpoint the module instead"
         claim.spans.append((site, first))
         return
     if how is Departure.DRAW:
@@ -91,7 +89,7 @@ def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
 def _other_layer(
     analysis: Analysis, was: TensorInfo | None, now: TensorInfo | None
 ) -> list[str] | None:
-    """The two layers, if the operation read the weight of one and then that of the other."""
+    """The two layers, if the operation read one layer's weight and then another layer's."""
     indices = [each.source.leaf if each and each.source else None for each in (was, now)]
     leaves = [analysis.facts.leaves.all[index] for index in indices if index is not None]
     if len(leaves) < 2 or leaves[0] is leaves[1]:
@@ -101,7 +99,7 @@ def _other_layer(
 
 
 def _described(tensor: TensorInfo, other: TensorInfo) -> str:
-    """A tensor, by what tells it from the other."""
+    """Describe a tensor by the property in which it differs from the other tensor."""
     if tensor.shape != other.shape:
         return f"a tensor of shape {shape_text(tensor.shape)}"
     if tensor.dtype != other.dtype:

@@ -50,14 +50,14 @@ def _left_out_of_inputs(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
                 f"{'get' if many else 'gets'} a gradient",
                 site=site,
                 label="only `inputs` get gradients here",
-                fix="list all that the optimizer holds, or take the rest out of the optimizer",
+                fix="pass all its parameters as `inputs`, or remove the rest from the optimizer",
                 cause="`inputs=` leaves it out",
                 parameters=analysis.parameter_names(leaves),
             )
 
 
 def _rebinding_updates(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
-    """A leaf minus its gradient, which nothing takes but the variable that held the leaf."""
+    """Find `p = p - lr * p.grad`, where the result only replaces the variable `p`."""
     still = (
         analysis.reached & analysis.parameters & ~analysis.facts.grads.ever_stepped & ~analysis.held
     )

@@ -16,7 +16,8 @@ from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Severity
 
 _FEW = 0.25  # of the trained elements
-_SLOWER = 100  # times the other weights' pace, from which a weight counts as left behind
+# A weight that moves this many times slower than the others is not keeping up.
+_SLOWER = 100
 
 
 def settle(analysis: Analysis, claim: Claim) -> None:
@@ -31,7 +32,7 @@ def settle(analysis: Analysis, claim: Claim) -> None:
         case Harmless.IF_THEY_MOVE if not _keep_pace(analysis, own, others):
             return
         case Harmless.IF_THEY_MOVE:
-            claim.message += "; its optimizer moves these weights all the same"
+            claim.message += "; its optimizer still moves these weights"
         case Harmless.AS_TEACHER:
             claim.is_finding, claim.cause = False, "it gives only the target of a loss"
     claim.severity, claim.fix = Severity.NOTE, f"nothing, if that is meant; otherwise {claim.fix}"
@@ -52,7 +53,7 @@ def _keep_pace(analysis: Analysis, own: LeafSet, others: LeafSet) -> bool:
 
 
 def _paces(analysis: Analysis, mask: LeafSet) -> list[float]:
-    """The typical step of each matrix's elements, over its learning rate: a warm-up drops out."""
+    """The typical update of each matrix's elements, divided by the rate to cancel a warm-up."""
     weights = analysis.leaves(matrices(analysis, mask))
     return [
         each.step / math.sqrt(math.prod(leaf.shape)) / (each.rate or 1)

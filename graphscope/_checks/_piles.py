@@ -13,7 +13,7 @@ from graphscope._report.names import counted, size_text
 
 
 def piles(analysis: Analysis) -> list[Pile]:
-    """Without those that stopped growing, or that a backward turned out to need."""
+    """The growing piles, except those that stopped growing or that a later backward used."""
     if analysis.facts.has_unknown_order:
         return []  # a step of one thread says nothing about the tensors of another
     found = (growth.pile for growth, _ in analysis.incidents(Growth))
@@ -24,8 +24,8 @@ def piles(analysis: Analysis) -> list[Pile]:
 class Leak:
     """The piles that one line fills, such as a list in each of a model's layers."""
 
-    piles: list[Pile]  # the fastest first
-    keeper: Keeper | None  # of the first
+    piles: list[Pile]  # sorted by how fast they grow
+    keeper: Keeper | None  # what holds the first pile
 
     @property
     def pile(self) -> Pile:
@@ -82,7 +82,7 @@ class Leak:
         return analysis.names.value(made, "a tensor")
 
     def holder(self, verb: str) -> str:
-        """The holders as the subject of a verb."""
+        """The names of the holders followed by the verb, which agrees with them in number."""
         if self.keeper is None:
             return f"something that graphscope could not find {verb}s"
         if others := len(self.piles) - 1:
@@ -91,7 +91,7 @@ class Leak:
 
 
 def by_line(found: Iterable[Pile]) -> list[Leak]:
-    """The fastest first."""
+    """Group the piles by the line that fills them, with the fastest growth first."""
     leaks: dict[object, Leak] = {}
     for pile in sorted(found, key=lambda each: (-each.size, -each.nodes)):
         keeper = pile.holder and keeper_of(pile.holder, pile.kept, with_graph=pile.nodes > 0)

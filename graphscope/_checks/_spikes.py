@@ -37,7 +37,7 @@ def claims(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
 
 
 def _finite_spikes(steps: list[Step]) -> list[Step]:
-    """A spike that leads straight to a NaN is told of with that NaN."""
+    """The spikes, except those that lead straight to a NaN, which that NaN's finding reports."""
     spikes: list[Step] = []
     since = 0  # the position among `spikes` of the run that is under way
     for step in steps:
@@ -74,7 +74,10 @@ def _blame_input(analysis: Analysis, claim: Claim, outlier: Outlier) -> None:
         f". In that step, {name} held {outlier.worst:.4g}{element}. "
         f"Until then it had been between {low:.2g} and {high:.2g}"
     )
-    claim.site, claim.label = (source and source.site) or outlier.user.site, "this leaves its range"
+    claim.site, claim.label = (
+        (source and source.site) or outlier.user.site,
+        "this value is far outside its usual range",
+    )
     if outlier.user.site != claim.site:
         claim.spans.append((outlier.user.site, "used here"))
     if source is None or source.is_data:

@@ -13,10 +13,10 @@ from graphscope._report.names import shape_text
 from graphscope._source import conditions, lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
-# By the name of the operation that cuts.
+# Advice, by the name of the operation that cuts the graph.
 _ADVICE = {
-    "item": "keep the tensor on the way to the loss; call .item() only on what you log",
-    "float": "keep the tensor on the way to the loss, and use torch's functions, not math's",
+    "item": "compute the loss from the tensor itself, and call .item() only for logging",
+    "float": "compute the loss from the tensor itself, with functions from torch instead of math",
     "detach": "remove .detach() here; detach a separate copy for logging or caching",
     "data": "use the tensor itself, not its .data",
     "tensor": "use the tensor as it is, or torch.stack([...]) to combine several",
@@ -26,7 +26,7 @@ _ADVICE = {
     ),
     "Variable": "use the tensor as it is: Variable is not needed",
     "state_dict": "use named_parameters(); state_dict() holds detached tensors",
-    "set_grad_enabled": "use `with torch.set_grad_enabled(...)`, which puts the mode back",
+    "set_grad_enabled": "use `with torch.set_grad_enabled(...)`, which restores the mode",
     "CheckpointFunction": "pass use_reentrant=False to checkpoint",
 }
 _ADVICE_BY_KIND = {
@@ -38,10 +38,10 @@ _ADVICE_BY_KIND = {
     ),
     CutKind.INFERENCE: "compute this outside inference_mode",
     CutKind.SAMPLE: "use .rsample(), which keeps the path to the distribution's parameters",
-    CutKind.SAMPLER: "draw the noise apart from the parameters: mean + std * torch.randn_like(std)",
+    CutKind.SAMPLER: "draw the noise separately: mean + std * torch.randn_like(std)",
     CutKind.FUNCTION: "pass each tensor that needs a gradient to apply() as an argument",
     CutKind.DISCRETE: "train on the scores or probabilities; keep the hard decision for metrics",
-    CutKind.FROZEN: "leave the parameters that are to learn unfrozen during the forward pass",
+    CutKind.FROZEN: "do not freeze the parameters that should train during the forward pass",
 }
 _MISTAKES: dict[CutKind, Mistake] = {
     CutKind.SAMPLE: Mistake.PLAIN_SAMPLE,
@@ -51,7 +51,7 @@ _MISTAKES: dict[CutKind, Mistake] = {
 
 
 def switch(cut: Cut) -> str | None:
-    """The condition of the program's that switches an explicit cut on, which may well be meant."""
+    """The condition in the program that enables an explicit cut. Such a cut is often intended."""
     is_explicit = cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data")
     return conditions.switch_of(cut.site.place) if cut.site and is_explicit else None
 
@@ -59,8 +59,8 @@ def switch(cut: Cut) -> str | None:
 def advice(cut: Cut) -> str:
     if condition := switch(cut):
         return (
-            f"check {condition}, which switches this on; if the cut is meant, freeze what lies "
-            "before it, or leave that out of the optimizer"
+            f"check {condition}, which enables this cut; if the cut is intended, freeze the layers "
+            "before it, or leave them out of the optimizer"
         )
     if cut.escapes and cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data"):
         return f"keep this value inside torch: {_OUTSIDE}, without {cut_name(cut)}"
@@ -122,7 +122,7 @@ def effect(cut: Cut) -> list[tuple[Site | None, str]]:
 
 
 def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
-    """The new leaf that took the gradient which this cut kept from these leaves."""
+    """The new leaf that received the gradient instead of these leaves, because of this cut."""
     marks = [each for each in analysis.cuts if each.kind is CutKind.REWRAP]
     for op in analysis.ops.values():
         if op.leaf is not None and cut in op.detached_leaves and op.site:
@@ -154,7 +154,7 @@ def subject(analysis: Analysis, overwrite: Overwrite) -> str:
 
 
 def built_layer(op: Op) -> Module | None:
-    """The outermost of torch's layers around it: a TransformerEncoder, and not its attention."""
+    """The outermost enclosing layer from torch, such as a TransformerEncoder around attention."""
     layer = None
     for module in op.module.lineage() if op.module else ():
         if module.classes or module.class_name == "Sequential":

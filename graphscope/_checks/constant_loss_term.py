@@ -108,10 +108,10 @@ def _always_zero(analysis: Analysis, term: ZeroTerm) -> Claim:
 
 
 def _constant_terms(analysis: Analysis) -> Counter[DetachedTerm]:
-    """The addends with no path to a gradient that was used, among leaves that were trained."""
+    """Find the loss terms that have no path to a trained leaf whose gradient was used."""
     found: Counter[DetachedTerm] = Counter()
     for outcome, count in analysis.facts.grads.outcomes().items():
-        # Before any step, all that a backward filled may yet be used.
+        # Until the first step, any gradient that a backward has computed may still be used.
         useful = outcome.used | outcome.filled & ~outcome.gone & (outcome.held or -1)
         trained = outcome.used or useful
         for term in outcome.terms:
@@ -133,7 +133,8 @@ def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
         }
         if _is_explained(analysis, term):
             continue
-        # A whole forward pass under no_grad gives a target. A slip cuts what was on the graph.
+        # A whole forward pass under no_grad usually computes a target. A mistake usually cuts a
+        # value that was already on the graph.
         detached = {cut: mask for cut, mask in detached.items() if cut.of_computed} or detached
         blame = next(cover(detached, union(detached.values()) & analysis.expected_to_train), None)
         if blame is None or (is_estimator(blame.cut) and not term.judges_sample):
@@ -183,7 +184,7 @@ def _without_slope(analysis: Analysis) -> Iterator[Claim]:
         values = measured[term.key].idle_values if term.key in measured else []
         addend, mask = term.addends[-1], term.leaves & analysis.expected_to_train
         if values and mask and addend.origin and addend.added_by:
-            # A term that rests on a bound, as free bits do, has one value for as long as it does.
+            # A term that is clamped, as with free bits, keeps the same value while it is clamped.
             is_fault = len(values) >= MANY and len(set(values)) > 1
             is_derivative = any(
                 cut.kind is CutKind.HIGHER_ORDER for cut in addend.origin.detached_leaves
@@ -194,12 +195,12 @@ def _without_slope(analysis: Analysis) -> Iterator[Claim]:
                 f"{analysis.names.value(addend.origin, 'a term of the loss')} is {values[-1]:.3g}, "
                 f"and its gradient is exactly zero in {_passes(len(values))}, so it trains nothing",
                 site=addend.origin.site or addend.added_by.site,
-                label="this term has no slope",
+                label="the gradient of this term is zero",
                 fix="if it uses a second derivative of a ReLU network, which is zero everywhere, "
                 "use a smooth activation such as tanh"
                 if is_derivative
-                else "nothing, if it rests on a bound; otherwise look for a flat operation in it, "
-                "such as round, sign or clamp",
+                else "nothing, if it is at a limit; otherwise look for an operation with a "
+                "zero gradient, such as round, sign or clamp",
                 spans=[(addend.added_by.site, "added to the loss here, to no effect")],
                 parameters=analysis.parameter_names(mask),
                 count=len(values),
@@ -252,7 +253,7 @@ def _transplants(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
-    """`total = fit + extra` next to `fit.backward()`: for the log, or the wrong one was picked."""
+    """Find `total = fit + extra` next to `fit.backward()`, which may be only for logging."""
     lines = {root.site for graph in analysis.graphs for root in graph.roots}
     for graph in analysis.graphs:
         upstream = graph.upstream
@@ -276,7 +277,8 @@ def _unused_sums(analysis: Analysis) -> Iterator[Claim]:
 
 # Terms of the loss that were exactly zero in every pass, and where their zero comes from.
 
-_EMPTY_FOR = 8  # passes: fewer may just lack a rare class
+# A selection that is empty in fewer passes than this may just lack a rare class.
+_EMPTY_FOR = 8
 
 
 class ZeroTerm(NamedTuple):
@@ -286,7 +288,9 @@ class ZeroTerm(NamedTuple):
     passes: int
     origin: Op
     reason: str = ""
-    fix: str = "nothing, if it is a hinge or a bound that holds; otherwise look at its operands"
+    fix: str = (
+        "nothing, if it is a hinge or a constraint that is satisfied; otherwise check its inputs"
+    )
 
 
 @once
@@ -313,7 +317,7 @@ def _cause(graph: OpGraph, term: Op, passes: int) -> tuple[Op, str, str] | None:
             fix = "check both operands; to keep a value as it was, take .detach().clone() of it"
             return op, "this compares a value with itself", fix
         if _multiplies_its_start(graph, op):
-            fix = "add each part to the total; or start a product from 1"
+            fix = "add each part to the total, or start the product from 1"
             return op, "a running total that starts at 0 is multiplied here", fix
         if 0 in (op.shape or ()) and op.name in operations.SELECTS and passes >= _EMPTY_FOR:
             return op, "this selects no element", "check the mask or the index"
@@ -321,7 +325,10 @@ def _cause(graph: OpGraph, term: Op, passes: int) -> tuple[Op, str, str] | None:
 
 
 def _subtracts_itself(graph: OpGraph, op: Op) -> bool:
-    """Bare, `x - x.detach()` is zero and has a gradient, as some estimators want."""
+    """Whether a value is compared with itself.
+
+    Some estimators need `x - x.detach()`, which is zero but has a gradient.
+    """
     is_error = any(
         user.name in operations.ERRORS | operations.POOLS - {"mean", "sum"}
         for user in graph.users(op)

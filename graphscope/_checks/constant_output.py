@@ -109,7 +109,7 @@ def _fix(collapse: Collapse, by_zeros: bool) -> str:
     name = collapse.op.name
     if by_zeros:
         return (
-            "its weights start at zero. Check that they are trained, or initialise them otherwise"
+            "its weights start at zero. Check that they are trained, or initialise them differently"
         )
     if name in operations.PICKS:
         return "read a position that has seen the input: in a causal model, the last real token"

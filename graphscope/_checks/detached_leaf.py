@@ -67,8 +67,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield replace(
             cut,
             kind=KIND,
-            message=f"{f'`{name}`' if name else 'this'} is a new leaf: it takes the gradient, "
-            "and passes none to what it was computed from",
+            message=f"{f'`{name}`' if name else 'this'} is a new leaf: the gradient stops there, "
+            "and does not reach what it was computed from",
             site=rewrap.site,
             label="backward ends here",
             count=rewrap.count,

@@ -73,7 +73,7 @@ from graphscope._source.construction import DiscardReason, LostLayer
 KIND = Kind("discarded-result", rank=55)
 _KEEPS_ORDER = operations.REGROUPS | operations.named("expand repeat squeeze")
 _CHANGES_SHAPE = _KEEPS_ORDER | operations.named("permute pad interpolate cat")
-# As statements, these wait for a device, test an argument, or change no value.
+# As statements, these synchronise a device, validate an argument, or change no value.
 _HARMLESS_ALONE = operations.KEEPS_STATISTICS | operations.named("""
     cpu clone contiguous pin_memory data getitem matmul mm bmm linear conv1d conv2d conv3d
     linalg_cholesky cholesky linalg_inv rand_like randn_like coalesce
@@ -92,7 +92,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
-    """An operation that reads as if it changed its operand, which the program goes on with."""
+    """An operation that is written as if it worked in place, and whose operand is used later."""
     reads_so = (
         call.has_twin or call.name in operations.CONVERTS | _CHANGES_SHAPE or _is_functional(call)
     )
@@ -120,7 +120,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
 
 
 def _is_functional(call: BareCall) -> bool:
-    """Such as `F.dropout(x)` or `x.softmax(-1)`, whose result could take its operand's place."""
+    """Whether the result could replace the operand, as for `F.dropout(x)` or `x.softmax(-1)`."""
     return call.same_shape and call.name not in _HARMLESS_ALONE
 
 
@@ -138,15 +138,15 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
         f"the result of {who} {what}, and {given} is used in its place",
         site=case.site,
         label="this result is lost",
-        fix="go on with the result, or delete the call",
-        spans=[(_taken_at(case), "this takes the input instead")],
+        fix="use the result in the lines that follow, or delete the call",
+        spans=[(_taken_at(case), "this uses the input instead of the result")],
         marks=[(case.end, "never read")],
         inferred=case.inferred,
     )
 
 
 def _taken_at(case: Dropped) -> Site | None:
-    """In the function that lost the result: a line deep inside another layer has no part in it."""
+    """Where the input is used instead, in the same function that discarded the result."""
     here = case.site.place.file, case.site.place.function
     return next(
         (s.plain for s in case.taker.sites if (s.place.file, s.place.function) == here), None
@@ -154,7 +154,7 @@ def _taken_at(case: Dropped) -> Site | None:
 
 
 def _input_is_used_instead(case: Dropped) -> bool:
-    """Whether the input stands where the result was meant to, or the line is only left over."""
+    """Whether the input is used where the result should be. If not, the line is a leftover."""
     squashes = operations.GIVES_PROBABILITIES | operations.GIVES_LOG_PROBABILITIES
     is_left_over = case.is_last and case.end.name in squashes  # the loss takes the logits
     if is_left_over or case.end.name in _HARMLESS_ALONE:
@@ -182,10 +182,10 @@ def _lost_turns(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING,
             f"a loop computes {loss} {each.turns:,} times for one update, and backward is called "
-            f"on only {each.turns - each.lost:,} of them, so the other turns train nothing",
+            f"on only {each.turns - each.lost:,} of them, so the other iterations train nothing",
             site=each.first.site,
-            label="computed in every turn",
-            fix="call backward in each turn, or add the losses up; if the other turns are only "
+            label="computed in every iteration",
+            fix="call backward in each iteration, or sum the losses; if the others are only "
             "logged, run them under torch.no_grad()",
             spans=[(facts.grads.last_backward, "differentiated here")],
             parameters=analysis.parameter_names(each.first.leaves),
@@ -214,9 +214,7 @@ def _lost(built: Site, layer: str, lost: LostLayer) -> Iterator[Claim]:
     fix = "keep it in an attribute and call it, or delete it"
     if lost.how is DiscardReason.IGNORED:
         taker = lost.where.function.partition(".")[0] if lost.where else ""
-        message = (
-            f"this {layer} is lost: {taker} is given it as `{lost.name}`, and never reads that"
-        )
+        message = f"this {layer} is lost: {taker} never reads its argument `{lost.name}`"
         fix, spans = f"keep `{lost.name}` in an attribute and call it", [(other, "never read")]
     elif other:
         slot = f"`{lost.name}`" if lost.name else "one attribute"

@@ -2,14 +2,15 @@
 
 ## What it finds
 
-The first result in which two runs differ: a layer's input or output, a loss, a gradient, an update
-or a buffer. It names the line that causes the difference, and quotes a setting that differs from
-both runs. The runs' values are paired by what they hold, so their code need not be alike. See
-[comparing two runs](../comparing.md).
+The finding gives the first result in which two runs differ, which may be a layer's input or output,
+a loss, a gradient, an update or a buffer. It names the line that causes the difference. If a
+setting differs, it quotes the value from each run. Values are paired by their contents, so the two
+runs do not need to have similar code. See [comparing two runs](../comparing.md).
 
 ## Why it matters
 
-No rule can know that a residual is missing, or that a scale is wrong. A second run can.
+No check of a single run can know that a residual connection is missing, or that a scale is wrong. A
+comparison with a correct run shows it.
 
 ## Broken
 

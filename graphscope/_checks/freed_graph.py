@@ -74,7 +74,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _claim(analysis: Analysis, failure: FreedGraph) -> Claim:
-    """All the lines that take part. The wording is still to come."""
+    """Build a claim with all the lines that are involved. The caller fills in the wording."""
     carried, reused = failure.carried, failure.reused
     made, used = (op.site if op else None for op in (carried, reused))
     spans: list[tuple[Site | None, str]] = [(used, "used again here")] if made else []
@@ -101,7 +101,7 @@ def _word_as_carried(analysis: Analysis, failure: FreedGraph, claim: Claim) -> N
     assert carried is not None  # its age is what shows that it comes from an earlier step
     keeper = carrier_of(analysis, carried, reused)
     name = f"`{keeper.holder.name}`" if keeper else analysis.names.value(carried)
-    claim.message = f"{name} is carried over from an earlier step, whose graph is gone"
+    claim.message = f"{name} is carried over from an earlier step, whose graph has been freed"
     claim.fix = carried_advice(analysis, carried, keeper)
     if keeper and keeper.site:
         is_apart = carried.site is not None and carried.site.place[:2] != keeper.site.place[:2]
@@ -126,8 +126,13 @@ def _word_as_shared(analysis: Analysis, failure: FreedGraph, claim: Claim) -> No
     )
     is_total = made == used or (carried and carried.name in operations.SUMS and not carried.shape)
     if failure.taken and failure.taken.site:
-        claim.site, claim.label = failure.taken.site, "the first loss takes it undetached here"
-        claim.fix = f"detach {name} here: this loss's optimizer trains nothing that it comes from"
+        claim.site, claim.label = (
+            failure.taken.site,
+            "the first loss uses it here without detaching it",
+        )
+        claim.fix = (
+            f"detach {name} here: this loss's optimizer does not train the layers that computed it"
+        )
         claim.spans.append((made, "computed here"))
     elif failure.freed != failure.site and not is_total:
         claim.site, claim.label = failure.freed, "its graph is freed here"

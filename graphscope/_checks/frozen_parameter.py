@@ -110,7 +110,7 @@ def _frozen_midway(analysis: Analysis) -> Iterator[Claim]:
             message + ", and no parameter has been updated since" * is_idle,
             site=where and where.plain,
             label="frozen here" if site else "this backward reaches none of them",
-            fix="leave the parameters that are to learn unfrozen, or unfreeze them afterwards"
+            fix="do not freeze the parameters that should train, or unfreeze them afterwards"
             if is_idle
             else "nothing, if that is meant",
             parameters=analysis.parameter_names(mask),
@@ -161,7 +161,11 @@ def _flagged(analysis: Analysis, flag: FreezeFlag, mask: LeafSet) -> Iterator[Cl
     else:
         message = f"parameters with `{flag.name} = False` still move: torch reads `requires_grad`"
     site = Site(found[0].place) if found else definition(flag.module or analysis.leaves(mask)[0])[0]
-    label = "this freezes nothing" if found else "defined here; the flag was set out of sight"
+    label = (
+        "this freezes nothing"
+        if found
+        else "defined here; the line that sets the flag was not found"
+    )
     claim = _claim(analysis, mask, message, site, label, fix)
     claim.spans = [(Site(each.place), "or this") for each in found[1:]]
     claim.inferred = len(found) > 1
@@ -193,7 +197,7 @@ def _settings(analysis: Analysis, flag: FreezeFlag, files: set[str]) -> list[Set
 
 
 def _is_read(flag: FreezeFlag, files: set[str]) -> bool:
-    """Whether the flag is the program's own, and means what the program makes of it."""
+    """Whether the program reads the flag itself, in which case torch is not expected to."""
     if flag.name not in ("requires_grad", "requires_grad_"):  # which are read on tensors
         return any(True for _ in freezing.readers(flag.name, files))
     own = [each.file for each in flag.module.classes] if flag.module else []
@@ -203,7 +207,7 @@ def _is_read(flag: FreezeFlag, files: set[str]) -> bool:
 def _stale(analysis: Analysis, cause: StaleGradient, mask: LeafSet) -> Claim:
     optimizer = cause.optimizer
     how = (
-        "their `.grad` is zero and not None, so momentum and weight decay go on"
+        "their `.grad` is zero and not None, so momentum and weight decay still apply"
         if cause.is_zero
         else "their last gradient is still in `.grad`, and is applied again"
     )
@@ -223,7 +227,7 @@ def _masked(analysis: Analysis, drift: MaskedDrift, mask: LeafSet) -> Claim:
     force = "weight decay" if drift.decays else "momentum"
     message = f"rows whose gradient is set to zero still move, by the optimizer's {force}"
     cure = "give this parameter `weight_decay=0`" if drift.decays else "clear the optimizer's state"
-    fix, built = f"{cure}, or put the rows back after each step", drift.optimizer.created
+    fix, built = f"{cure}, or restore the rows after each step", drift.optimizer.created
     if not (drift.decays and built):
         return _claim(analysis, mask, message, drift.site, "masked here", fix)
     claim = _claim(analysis, mask, message, built, "this decays every row", fix)

@@ -74,7 +74,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if leak.encoded:
             message += ". That is fine if an encoder is meant to summarise the whole sequence"
         elif not leak.everywhere:
-            message += ". Not every position does, so that is fine if this one is in a prefix"
+            message += ". Only some positions do this, which is fine if they are in a prefix"
         spans: list[tuple[Site | None, str]] = [
             (s.plain, "a mask is made here") for s in leak.masks
         ]
@@ -86,11 +86,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             Severity.WARNING if leak.everywhere and not leak.encoded else Severity.NOTE,
             message,
             site=leak.site and leak.site.plain,
-            label="later positions get in here",
+            label="this reads later positions",
             fix=_fix(leak),
             spans=spans,
             count=count,
-            marks=[(leak.op, "later positions get in here")],
+            marks=[(leak.op, "this reads later positions")],
         )
 
 
@@ -108,4 +108,4 @@ def _fix(leak: FutureLeak) -> str:
         return "let each position use only itself and those before it"
     if leak.furthest == leak.position + 1:
         return "check whether the mask is off by one: position t may attend to 0..t only"
-    return "give it a causal mask, by which position t attends to 0..t only"
+    return "give it a causal mask, so that position t attends to 0..t only"

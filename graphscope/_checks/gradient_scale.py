@@ -66,15 +66,15 @@ from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("gradient-scale", rank=115, follows=("non-finite-gradient", "zero-gradient"))
-_ORDERS = 4.0  # of magnitude, between the gradients of two weights
-_ALL_AT_ONCE = 5.0  # in one operation that has no weight
+_ORDERS = 4.0  # orders of magnitude between the gradients of two weights
+_ALL_AT_ONCE = 5.0  # orders of magnitude in a single operation that has no weight
 _SMALL = 1e-3  # a weight's root mean square
 _WAKES = 100  # times its first size
 _MAX_TRIES = 12
 
 
 class _Way(NamedTuple):
-    """From one weight to the last one before the loss. Sizes are in orders of magnitude."""
+    """The path from a weight to the last weight before the loss, in orders of magnitude."""
 
     leaf: int
     sign: int  # -1 if the gradient shrinks, and 1 if it grows
@@ -109,13 +109,13 @@ def _across_layers(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _is_waking(analysis: Analysis, way: _Way) -> bool:
-    """Behind weights that start at zero, or nearly, a gradient is small only at first."""
+    """Whether the gradient is small only at first, because later weights start near zero."""
     gradient = gradient_of(analysis, analysis.facts.leaves.all[way.leaf])
     return way.sign < 0 and gradient.peak > _WAKES * (gradient.first or 0)
 
 
 class _Search:
-    """Looks in one profile for a way on which the operations explain a gap in the norms."""
+    """Searches one profile for a path whose operations explain a difference in the norms."""
 
     def __init__(self, analysis: Analysis, profile: Profile, norms: dict[int, float]) -> None:
         self._analysis, self._profile, self._norms = analysis, profile, norms
@@ -130,7 +130,7 @@ class _Search:
         start = max(uses, key=lambda op: size[op.id])
         factors = way_back(self._profile, start)
         steps = [(op, sign * math.log10(f)) for op, f in factors if 0 < f < math.inf]
-        # A `cat` shrinks nothing: it hands each part its own share.
+        # A `cat` does not shrink the gradient. It only splits the gradient among its inputs.
         steps = [step for step in steps if step[0].name not in operations.STACKS]
         # What comes after the last weight scales every gradient alike.
         heads = [(n, w) for n, (op, _) in enumerate(steps) for w in self._weights(op) if w in norms]
@@ -140,7 +140,8 @@ class _Search:
             steps = [(op, orders) for op, orders in steps if orders >= _ALL_AT_ONCE and op.shape]
             reference = min(norms.values())
         suffering = union(1 << i for i, norm in norms.items() if norm - reference >= _ORDERS - 1)
-        # All that is before it must suffer too, or it is only a branch beside a healthy trunk.
+        # Everything upstream must be affected too. Otherwise this is only a weak branch beside a
+        # healthy main path.
         is_trunk = all(suffering >> each & 1 for each in bits(start.leaves) if each in norms)
         gap = norms[leaf] - reference
         if steps and is_trunk and gap >= _ORDERS and self._explains(steps):
@@ -188,8 +189,9 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING,
-        f"the gradient {verb} on its way back: that of `{analysis.names.leaf(way.leaf)}` is "
-        f"{10**way.gap:.0e} times {than} than that of the last layer",
+        f"the gradient {verb} on its way back: the gradient of "
+        f"`{analysis.names.leaf(way.leaf)}` is {10**way.gap:.0e} times {than} "
+        "than that of the last layer",
         site=blamed.site,
         label=f"{analysis.names.actor(blamed)} {verb} it by {10**total:.0e}"
         + f", in {calls} calls" * (calls > 1),

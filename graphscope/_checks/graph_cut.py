@@ -181,7 +181,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
 
 
 def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
-    """Whether the network only gives what a trained one's output is compared with."""
+    """Whether the network only computes the target for a trained network's output."""
     if blame.failed_at or blame.since or blame.cut.escapes or blame.cut.kind not in _FOR_TARGETS:
         return False
     if all(movement_of(analysis, leaf).written_at for leaf in analysis.leaves(blame.leaves)):
@@ -193,7 +193,8 @@ def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
         for target in graph.inputs(op)
         if op.leaves and blame.cut in target.detached_leaves and not target.leaves
     ]
-    # A value that the learner has shaped, as it picks a codebook's row, is part of the learner.
+    # If the trained network influenced the value, as when it selects a codebook's row, the value
+    # belongs to that network and is not a teacher's.
     return bool(meetings) and all(
         _compares(graph, op) and not union(target.detached_leaves.values()) & analysis.reached
         for graph, op, target in meetings
@@ -269,7 +270,7 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
             Severity.ERROR,
             f"{who if op or inside else 'backward'} raised {failure.error}",
             site=failure.site or failure.backward,
-            label="its node is made here" if op and failure.site else "raised here",
+            label="the forward operation runs here" if op and failure.site else "raised here",
             fix=_RAISED[failure.reason],
             spans=[(failure.backward if failure.site else None, "backward fails here")],
             parameters=analysis.parameter_names(op.leaves if op else 0),
@@ -298,7 +299,7 @@ def _raising_nodes(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _dropped_hook(analysis: Analysis, failure: NodeRaised) -> Op | None:
-    """A write that took away a hook which the failing node needed, as FSDP needs its own."""
+    """The in-place write that removed a hook which the failing node needed, such as FSDP's."""
     if failure.op is None or failure.reason is not RaiseReason.UNKNOWN:
         return None
     writes = (each.write for each, _ in analysis.incidents(HookDropped))
@@ -313,7 +314,7 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 Severity.ERROR,
                 f"numpy was handed {analysis.names.value(refusal.subject)}, which is on the graph",
                 site=refusal.site,
-                label="torch refuses here",
+                label="torch raises here",
                 fix="if this leads to the loss, use torch operations; if not, call .detach() first",
                 certain=True,
                 marks=[(refusal.subject, "handed to numpy")],
@@ -326,7 +327,7 @@ def _refusals(analysis: Analysis) -> Iterator[Claim]:
                 Severity.ERROR,
                 "a tensor made under `inference_mode` cannot take part in a graph",
                 site=cut_site(cut) if cut else refusal.site,
-                label="made under this" if cut else "needed for backward here",
+                label="created in this block" if cut else "needed for backward here",
                 fix="use torch.no_grad() for values that training goes on to use",
                 spans=[(refusal.site, "needed for backward here")] if cut else [],
                 certain=True,

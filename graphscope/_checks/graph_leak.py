@@ -117,7 +117,10 @@ def _may_be_needed(analysis: Analysis, pile: Pile) -> bool:
 
 
 def _cycle(leak: Leak, hook: Place) -> Claim:
-    """torch shows only the unpack hook, and the call that installs it names the pack hook too."""
+    """Report a cycle through a saved-tensor hook.
+
+    torch exposes only the unpack hook, so the finding points at the call that installs both hooks.
+    """
     installed = lookup.call_of([hook.file], "saved_tensors_hooks")
     return Claim(
         KIND,

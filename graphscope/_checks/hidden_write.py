@@ -62,7 +62,7 @@ _ROUTES = {
         "give torch its own copy: torch.tensor(array), or array.copy()",
     ),
     Bypass.OPTIMIZER: (
-        "by an optimizer that does not bump versions",
+        "by an optimizer that bypasses torch's version check",
         "run this backward before the step, or compute its loss again after the step",
     ),
     Bypass.FUNCTION: (
@@ -89,7 +89,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             f"{subject(analysis, write)} was changed {how} after {saver} saved it, "
             "so the gradient is wrong",
             site=seen or write.site or write.needed,
-            label="changed here, with no error to follow" if seen else f"saved here by {saver}",
+            label="changed here, and torch does not notice" if seen else f"saved here by {saver}",
             fix=fix,
             spans=[*spans, (write.needed, "backward uses the changed values here")],
             parameters=analysis.parameter_names(write.saver.leaves if write.saver else 0),

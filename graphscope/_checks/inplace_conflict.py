@@ -94,7 +94,8 @@ def _conflict(analysis: Analysis, conflict: Conflict, count: int) -> Claim:
     keeper = _carrier(analysis, carried) if by_step else None
     if keeper:
         message = f"`{keeper.holder.name}` carries a graph over from an earlier step, and {message}"
-    if keeper and keeper.site:  # the update is right, and the old graph is what must go
+    # The update is correct. The fault is that the old graph was kept.
+    if keeper and keeper.site:
         spans.insert(0, (site, label))
         site, label = keeper.site, "stored here, with its graph"
     hint: FixHint | None = None
@@ -162,15 +163,15 @@ def _stale_advice(analysis: Analysis, conflict: Conflict, keeper: Keeper | None)
 
 def _advice(write: Write | None) -> str:
     if write is None or write.site is None:
-        return "the write was not seen; a .clone() of the tensor for this operation would avoid it"
+        return "graphscope did not see the write; pass a .clone() of the tensor to this operation"
     if write.name in operations.RENORMALISES:
         return "max_norm rescales the weight in place: use weight.clone() where it is used directly"
     if write.by_flag:
         return "set inplace=False"
     if write.name in _AUGMENTED:
         sign = _AUGMENTED[write.name]
-        return f"make a new tensor, as in x = x {sign} y, or give the saving operation a .clone()"
-    return "write to a .clone(), or give the saving operation one"
+        return f"make a new tensor, as in x = x {sign} y, or .clone() it where it is saved"
+    return "write to a .clone(), or pass a .clone() to the operation that saves the tensor"
 
 
 def _refusal(analysis: Analysis, refusal: Refusal) -> Claim:
@@ -178,11 +179,13 @@ def _refusal(analysis: Analysis, refusal: Refusal) -> Claim:
     written = lookup.subject_name(refusal.site.place) if refusal.site else None
     name = f"`{written}`" if written else analysis.names.value(op)
     if refusal.what is RefusalKind.VIEW_WRITE:
-        message = f"{name} is a view that autograd cannot follow through a write"
+        message = f"{name} is a view that autograd does not allow to be modified in place"
         fix = "write to a .clone() of it, or make a new tensor"
     else:
         what = "is" if op and op.leaf is not None else "shares its memory with"
-        message = f"{name} {what} a leaf that requires grad, and cannot be written on the graph"
+        message = (
+            f"{name} {what} a leaf that requires grad, and cannot be modified in place in grad mode"
+        )
         fix = "to set its value, write under torch.no_grad(); to compute with it, use a .clone()"
     return Claim(
         KIND,

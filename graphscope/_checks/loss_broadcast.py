@@ -72,7 +72,7 @@ _JOINS = (
 """)
 )
 _VIEWS = operations.SAME_NUMBERS | {"getitem"}
-# Beside those that torch tags as pointwise.
+# Operations that broadcast, in addition to those that torch tags as pointwise.
 _ON_EACH = (
     operations.DISTANCES
     | operations.named("rdiv log_sigmoid")
@@ -106,7 +106,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         lines = set()
         for op, crossing in suspects.items():
             line = op.site and op.site.place
-            if line not in lines:  # a loop's turns are alike, and the first speaks for them
+            if line not in lines:  # the first iteration of a loop stands for all of them
                 lines.add(line)
                 if _is_only_averaged(analysis, graph, op, spread) and not _is_harmless(graph, op):
                     yield _claim(analysis, graph, op, crossing)
@@ -173,7 +173,7 @@ def _in_distribution(op: Op) -> bool:
 
 
 def _uses_of_pairs(graph: OpGraph, start: Op) -> Iterator[tuple[Op, Op]]:
-    """Each value on the way to the loss that is more than a number, with each of its users."""
+    """Each non-scalar value on the way to the loss, paired with each operation that uses it."""
     tail = set(graph.tail)
     for op in graph.descendants([start], lambda each: each in tail and _size(each.shape) > 1):
         if op in tail and _size(op.shape) > 1:
@@ -181,7 +181,7 @@ def _uses_of_pairs(graph: OpGraph, start: Op) -> Iterator[tuple[Op, Op]]:
 
 
 def _is_only_averaged(analysis: Analysis, graph: OpGraph, start: Op, spread: set[Op]) -> bool:
-    """Whether nothing on its way to the loss shows that the pairs are wanted."""
+    """Whether the pairs are only averaged, so that nothing suggests that they are intended."""
     on_each = _ON_EACH | analysis.facts.flow.pointwise
     for op, user in _uses_of_pairs(graph, start):
         size = _size(op.shape)
@@ -190,16 +190,16 @@ def _is_only_averaged(analysis: Analysis, graph: OpGraph, start: Op, spread: set
             continue
         if size < _size(start.shape) and not _in_distribution(start):
             if user.name not in operations.ARITHMETIC | operations.SELECTS:
-                return False  # as the logarithm of a sum over the pairs
+                return False  # for example, the logarithm of a sum over the pairs
         elif user.name not in on_each or any(_size(shape) >= size for shape in others):
             return False
         elif _size(user.shape) < size and user.name not in operations.DISTANCES:
-            return False  # as the nearest of them
+            return False  # for example, selecting the nearest pair
     return True
 
 
 def _is_harmless(graph: OpGraph, start: Op) -> bool:
-    """The mean of all the sums `a[i] + b[j]` is that of `a[i] + b[i]`."""
+    """Whether broadcasting is harmless: `a[i] + b[j]` and `a[i] + b[i]` have the same mean."""
 
     def is_linear(op: Op) -> bool:
         tensors = sum(_size(each.shape) > 1 for each in graph.inputs(op))
@@ -239,13 +239,13 @@ def _too_late(analysis: Analysis, late: LateWeights) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING if late.cancel else Severity.NOTE,
-        f"the loss is one number already when {analysis.names.value(late.weights, 'a mask')} "
-        f"{list(late.weights.shape or ())} multiplies it, so every element counts alike",
+        f"the loss is already a scalar when {analysis.names.value(late.weights, 'a mask')} "
+        f"{list(late.weights.shape or ())} multiplies it, so all elements get the same weight",
         site=late.reduction.site,
-        label="reduced to one number here",
+        label="reduced to a scalar here",
         fix=fix
         if late.cancel
-        else f"nothing, if it is meant to weigh the whole batch; otherwise {fix}",
+        else f"nothing, if it is meant to weight the whole batch; otherwise {fix}",
         spans=[(late.product.site, "weighted here, too late")],
         parameters=analysis.parameter_names(late.product.leaves),
         marks=[(late.product, "weighted after the mean")],
@@ -283,7 +283,7 @@ def late_weights(graph: OpGraph) -> Iterator[LateWeights]:
 
 def _cancel(graph: OpGraph, product: Op, weights: Op) -> bool:
     def own_count(divisor: Op) -> bool:
-        # Through a clamp or an epsilon, but not through a sum with other batches' counts.
+        # Look through a clamp or an epsilon, but not through a sum with other batches' counts.
         behind = graph.ancestors(
             [divisor], lambda op: _size(op.shape) == 1 and len(op.parents) == 1
         )

@@ -82,7 +82,7 @@ _SIGMOID = operations.named("sigmoid")
 _SLACK = 1e-3  # above zero, as the logarithm of `p + eps` may be
 _OFF_ONE = 0.05  # in a sum of probabilities, which half precision blurs
 
-# By the function, the activations that it must not be given.
+# For each function, the activations whose result it must not be given.
 _APPLIES_ITSELF: dict[str, Set[str]] = {
     "cross_entropy": _PROBABILITIES,
     "log_softmax": _PROBABILITIES,
@@ -159,12 +159,12 @@ def _squashed_twice(
         given = "log-probabilities" if made.name in _LOGS else "probabilities"
         scores = "negated scores" if made.name == "softmin" else "scores"
         fix = f"give it the {scores} from before the {_plain(made)}"
-        fix += ", which is then only for predicting"
+        fix += ", and apply that only to make predictions"
         yield _claim(analysis, op, "logits", given, fix, made)
 
 
 def _mixture(graph: OpGraph, op: Op, call: LossCall | None) -> Op | None:
-    """A weighted sum of softmaxes, which is measured to be a distribution still."""
+    """Recognise a weighted sum of softmaxes that was measured to still be a distribution."""
     values = call.input if call else None
     if values and values.low >= 0 and abs(values.total - 1) < _OFF_ONE:
         return _made_by(graph, op, {"softmax"}, operations.SELECTS | operations.ARITHMETIC)
@@ -172,7 +172,7 @@ def _mixture(graph: OpGraph, op: Op, call: LossCall | None) -> Op | None:
 
 
 def _only_picks(graph: OpGraph, op: Op) -> bool:
-    """As in a focal loss, or beside a log-sum-exp of the same scores."""
+    """Whether the loss only selects the target's entry, as in a focal loss or a log-sum-exp."""
     if op.name != "nll_loss":
         return False
     linear = operations.ARITHMETIC | operations.SELECTS | {"outputs"}
@@ -193,7 +193,7 @@ def _not_logs(analysis: Analysis, graph: OpGraph, op: Op, call: LossCall) -> Ite
         ):
             fix = "apply log_softmax first" + (", or use cross_entropy" * (op.name == "nll_loss"))
             claim = _claim(analysis, op, takes, f"raw scores, up to {values.high:.2g}", fix)
-            claim.spans.append((source.site, "no logarithm is taken of this"))
+            claim.spans.append((source.site, "this is passed on without a log_softmax"))
             yield claim
     elif values and op.name == "nll_loss" and abs(values.total_of_exps - 1) > _OFF_ONE:
         made = _made_by(graph, op, {"log_softmax"}, operations.SAME_NUMBERS)
@@ -225,7 +225,7 @@ def _wrong_target(op: Op, call: LossCall) -> Iterator[Claim]:
 def _claim(
     analysis: Analysis, op: Op, takes: str, given: str, fix: str, made: Op | None = None
 ) -> Claim:
-    """The activation is blamed where there is one, and else the loss."""
+    """Build a claim that points at the activation if there is one, and otherwise at the loss."""
     message = f"`{_function(op)}` takes {takes}, and is given {given}"
     claim = Claim(KIND, Severity.WARNING, message, site=op.site, label=f"takes {takes}", fix=fix)
     claim.parameters = analysis.parameter_names(op.leaves)
@@ -242,7 +242,7 @@ def _plain(op: Op) -> str:
 
 
 def _written(activation: Op) -> Site | None:
-    """No line calls a layer in a `Sequential`, so its constructor stands for it."""
+    """The activation's line. For a layer in a `Sequential`, that is its constructor's line."""
     layer, site = activation.module, activation.site
     if not (
         layer and not layer.classes and layer.parent and layer.parent.class_name == "Sequential"
@@ -265,7 +265,8 @@ def _written(activation: Op) -> Site | None:
 # What `loss-input` says about a loss's targets.
 
 _UNLABELLED_FOR = 8  # batches: a side task may have labels in only a few
-_MOST = 0.3  # of the rows: so many that sum to 1 show that all were meant to
+# If this share of the rows sums to 1, then all the rows were meant to.
+_MOST = 0.3
 _MASKS = operations.MASKS | operations.named("setitem index_fill")
 _SHARES_OUT = operations.named("scatter_add index_add")
 
@@ -286,7 +287,7 @@ def _targets(analysis: Analysis) -> Iterator[Claim]:
             f"{skip.position} is scored against the one at {skip.position + 2}",
             site=skip.site,
             label="scored against the token after next",
-            fix="shift once: a model that shifts the labels itself takes them as a copy of its "
+            fix="shift only once: if the model shifts the labels itself, pass it a copy of its "
             "input",
             parameters=analysis.parameter_names(skip.loss.leaves),
             count=count,
@@ -308,7 +309,7 @@ def _all_ignored(analysis: Analysis, ignored: IgnoredTargets) -> Claim:
         else Severity.NOTE,
         f"every label is {ignored.index} (ignore_index) in {batches}, so this loss trains nothing",
         site=op.site,
-        label="no label counts here",
+        label="every label is ignored here",
         fix="check how the labels are masked, and whether truncation cuts off the answer",
         parameters=analysis.parameter_names(op.leaves),
         count=times,
@@ -321,16 +322,16 @@ def _all_ignored(analysis: Analysis, ignored: IgnoredTargets) -> Claim:
 def _lost_mass(analysis: Analysis, rows: TargetRows) -> Claim:
     op, made, whole, empty, short = rows
     maker = made.name if made else ""
-    # An empty row is padding, unless the rows were filled by sharing a mass out among bins.
+    # An empty row is padding, unless the rows were built by distributing mass among bins.
     is_lost = maker not in _MASKS and (short or (empty and maker in _SHARES_OUT))
     return Claim(
         KIND,
         Severity.WARNING if is_lost and whole > _MOST else Severity.NOTE,
-        f"{1 - whole:.0%} of the target's rows do not sum to 1, so they are no distributions",
+        f"{1 - whole:.0%} of the target's rows do not sum to 1, so they are not distributions",
         site=(made and made.site) or op.site,
         label="the target is made here" if made and made.site else "given here",
         fix="make each row sum to 1; a row of zeros is right only for padding",
         spans=[(op.site, "scored against it here")] if made and made.site else [],
         parameters=analysis.parameter_names(op.leaves),
-        marks=[(op, "its target is no distribution")],
+        marks=[(op, "its target is not a distribution")],
     )

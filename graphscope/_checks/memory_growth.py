@@ -93,7 +93,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _is_a_librarys_variable(leak: Leak) -> bool:
-    """Such as the scores that `generate` collects, in order to return them."""
+    """Whether a library collects the tensors, as `generate` does with the scores it returns."""
     scope = leak.pile.holder.scope if leak.pile.holder else None
     return scope is not None and scope.function != "<module>" and is_installed(scope.file)
 

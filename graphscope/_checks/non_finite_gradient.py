@@ -71,8 +71,8 @@ from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
 
-_IN_A_ROW = 10  # steps that are skipped for what is no overflow
-_HOPELESS = 20  # for any reason
+_IN_A_ROW = 10  # skipped steps in a row, if the cause is not an overflow
+_HOPELESS = 20  # skipped steps in a row, whatever the cause
 _GAP = 2  # steps between the last finite value of a spike and the NaN that it led to
 _RISKY = {name.lower() for name in operations.SINGULAR_NODES}
 _DIVERGES = "lower the learning rate, clip the gradients, or normalise the inputs and targets"
@@ -80,8 +80,8 @@ _WORDS = {
     OriginKind.BACKWARD: (
         "the backward of {actor} makes {value}",
         "its derivative is not finite here",
-        "if its input reaches a singular point, keep it away before the operation, with an epsilon "
-        "or a clamp. Masking the result is too late",
+        "if the derivative is singular at its input, protect the input with an epsilon "
+        "or a clamp. Masking the result afterwards does not help",
     ),
     OriginKind.FORWARD: (
         "{actor} returns {value}",
@@ -128,7 +128,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _likely_origin(analysis: Analysis, leaves: LeafSet) -> NonFiniteOrigin | None:
-    """For a step that `every=` left out: the one risky line that leads to just these leaves."""
+    """For a step that `every=` skipped, the only risky line that reaches exactly these leaves."""
     fitting = {
         op.site: op
         for op in (analysis.ops.values() if analysis.facts.clock.unrecorded else ())
@@ -186,7 +186,7 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
 
 
 def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
-    """For an operation that has no use for an epsilon."""
+    """Advice for a forward operation that an epsilon would not help."""
     inputs = [analysis.ops[each] for each in op.parents if each in analysis.ops]
     if any(0 in (each.shape or ()) for each in inputs):
         return "its input is empty, and a mean over no elements is NaN: skip this term then"
@@ -198,7 +198,7 @@ def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
 
 
 def _backward_advice(analysis: Analysis, op: Op, *, overflows: bool) -> str | None:
-    """For an operation that has no singular point to keep away from."""
+    """Advice for an operation whose derivative has no singular point."""
     if op.grad_fn in analysis.facts.flow.custom_backwards:
         return "its backward is a custom one: look there for a division, a root or a logarithm"
     if op.name in operations.NORMALISES_ROWS & (operations.ATTENDS | operations.LOGARITHMS):
@@ -209,7 +209,7 @@ def _backward_advice(analysis: Analysis, op: Op, *, overflows: bool) -> str | No
 
 
 def _with_prelude(analysis: Analysis, claim: Claim, ending: str) -> Claim:
-    """Tell of what was already out of its range when the first value stopped being finite."""
+    """Add what had already left its usual range before the first NaN or infinity appeared."""
     facts, step = analysis.section(NonFiniteFacts), claim.onset or 0
     lasting = (each for each in facts.spikes if each.start.step <= step <= each.until + _GAP)
     spike = min(lasting, key=lambda each: (each.start.step, not each.of_loss), default=None)
@@ -231,7 +231,7 @@ def _outlier_in(facts: NonFiniteFacts, step: int) -> Outlier | None:
 
 def _rise(spike: Spike) -> str:
     step, before, value, is_jump = spike.start
-    subject = "the loss" if spike.of_loss else "the gradients' norm"
+    subject = "the loss" if spike.of_loss else "the gradient norm"
     verb = "jumped" if is_jump else "rose"
     return f"{subject} {verb} from {before:.3g} to {value:.3g} in step {step} (counting from 1)"
 
@@ -246,11 +246,15 @@ def _with_cause(
         element = f" at {list(outlier.index)}" if outlier.index else ""
         claim.message += (
             f". In step {outlier.step}, {name} holds {outlier.worst:.4g}{element}; "
-            f"before, it was within {low:.2g}..{high:.2g}"
+            f"until then it had been between {low:.2g} and {high:.2g}"
         )
         is_data = source is None or source.is_data
         claim.site = (source and source.site) or outlier.user.site
-        claim.label, claim.onset, claim.inferred = "this leaves its range", outlier.step, False
+        claim.label, claim.onset, claim.inferred = (
+            "this value is far outside its usual range",
+            outlier.step,
+            False,
+        )
         claim.fix = (
             "find that element in the data, and clean or scale it"
             if is_data
@@ -263,14 +267,14 @@ def _with_cause(
     elif spike and spike.grown and claim.onset == spike.start.step:
         op, factor = spike.grown
         claim.message += (
-            f". The first result out of its range then was that of {analysis.names.actor(op)}"
+            f". In that step, {analysis.names.actor(op)} was the first to leave its usual range"
         )
         claim.spans.append((op.site, f"{factor:,.0f} times its first size"))
     return claim
 
 
 def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim]:
-    """A scaler, or the program, has skipped the updates."""
+    """Handle non-finite gradients whose updates a scaler, or the program, has skipped."""
     curable = found.origin is None or found.origin.overflow
     nothing_else = found.scale is None and not analysis.facts.grads.ever_stepped
     alarming = run >= (_HOPELESS if curable else MANY if nothing_else else _IN_A_ROW)
@@ -291,8 +295,9 @@ def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
         Severity.ERROR,
         f"the update turns finite weights into NaN or infinity, in step {update.step}",
         site=update.site,
-        label="from gradients that are finite",
-        fix="keep the weights in float32 and use torch.autocast: in float16 an eps of 1e-8 is 0"
+        label="the gradients were still finite here",
+        fix="keep the weights in float32 and use torch.autocast: "
+        "in float16, an eps of 1e-8 rounds to 0"
         if half
         else "check the learning rate and the optimizer's eps",
         spans=[

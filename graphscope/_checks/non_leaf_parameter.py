@@ -66,7 +66,7 @@ from graphscope._report.hints import FixHint, Mistake
 from graphscope._source import lookup
 
 KIND = Kind("non-leaf-parameter", rank=10)
-_FIX = "make the leaf last: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
+_FIX = "create the leaf as the last step: nn.Parameter(x.to(...)), or (x * 0.01).requires_grad_()"
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
@@ -90,7 +90,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for refusal, _ in analysis.incidents(Refusal):
         if refusal.what is RefusalKind.NON_LEAF:
             site = refusal.subject.site if refusal.subject else None
-            spans = [(refusal.site, "the optimizer refuses it here")] if site else []
+            spans = [(refusal.site, "the optimizer rejects it here")] if site else []
             yield _claim(
                 refusal.subject, site or refusal.site, None, "so it cannot be optimized", spans
             )
@@ -110,7 +110,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def stands_for_a_leaf(analysis: Analysis, op: Op) -> bool:
-    """Computed from one leaf alone, of the same shape, which no longer has a name of its own."""
+    """Whether the value was computed from a single leaf of its shape that now has no name."""
     if op.leaf is not None or op.leaves.bit_count() != 1:
         return False
     (leaf,) = analysis.leaves(op.leaves)

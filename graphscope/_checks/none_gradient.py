@@ -85,7 +85,7 @@ class _Reason(NamedTuple):
     fix: str
     site: Site | None = None
     label: str = ""
-    is_cause: bool = True  # the site made it None, and is not just where that showed
+    is_cause: bool = True  # False if the site only revealed the None and did not cause it
 
 
 def _none_read(analysis: Analysis, read: NoneRead, count: int) -> Claim:
@@ -125,7 +125,9 @@ def _reason(analysis: Analysis, read: NoneRead) -> _Reason:
         return _Reason("it does not require grad", fix)
     if op.leaf is None:
         fix = "call .retain_grad() on it first, or make it a leaf: .detach().requires_grad_()"
-        return _Reason("it is computed, and only leaves keep theirs", fix, op.site, "computed here")
+        return _Reason(
+            "it is not a leaf, and only leaves keep their gradient", fix, op.site, "computed here"
+        )
     leaf = facts.leaves.all[op.leaf]
     if not op.leaves:
         fix = f"if it is meant to stay fixed, {_SKIP}"
@@ -156,7 +158,7 @@ def _not_in_graph(analysis: Analysis, query: NotInGraph, count: int) -> Claim:
     op, root = query.subject, query.root
     name = analysis.names.value(op, "an input")
     site, label = query.site, "asked for here"
-    fix = "differentiate with respect to the very tensor that the output was computed from"
+    fix = "differentiate with respect to the same tensor that the output was computed from"
     message = f"`autograd.grad` was asked about {name}, which the output was not computed from"
     if op is None or not op.leaves:
         message = f"`autograd.grad` was asked about {name}, which does not require grad"

@@ -82,7 +82,7 @@ _WORDS = {
     ),
     MismatchKind.UNREGISTERED: (
         Severity.ERROR,
-        "`parameters()` does not look in here, so {optimizer} never updates what it holds",
+        "`parameters()` does not include this attribute, so {optimizer} never updates its contents",
         "not registered with the module",
         "use nn.ModuleList, nn.ModuleDict, nn.ParameterList or nn.Parameter",
     ),
@@ -126,7 +126,7 @@ _WORDS = {
     ),
     MismatchKind.OVERLOOKED: (
         Severity.WARNING,
-        "{optimizer} holds the layers around {unheld}, and leaves that out, so it is never updated",
+        "{optimizer} holds the layers around {unheld}, but leaves it out, so it is never updated",
         "this optimizer",
         "add it to the optimizer; if it is meant to stay fixed, call requires_grad_(False) on it",
     ),
@@ -229,7 +229,7 @@ def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
                 site=optimizer.created or optimizer.stepped_at,
                 label="this optimizer",
                 fix="list each parameter once: nn.ModuleList([a, "
-                "b]).parameters() leaves repeats out",
+                "b]).parameters() removes duplicates",
                 parameters=analysis.parameter_names(mask),
                 count=max(optimizer.steps, 1),
             )

@@ -98,7 +98,7 @@ def _drifted(ranks: dict[int, Report]) -> Iterator[Finding]:
 
 
 def _never_reduces(report: Report) -> bool:
-    """Whether a finding names the cause already: the reduction waits for a missing gradient."""
+    """Whether another finding already explains that the reduction waits for a gradient."""
     named = {name for finding in report.alarms for name in finding.parameters}
     missing = {row.name for row in report.parameters if row.state is ParameterState.NO_GRADIENT}
     return bool(named & missing and report.rank and not report.rank.allows_unused)

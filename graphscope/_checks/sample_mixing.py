@@ -75,7 +75,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     found = sorted((each for each, _ in analysis.incidents(Mixing)), key=lambda each: each.op.id)
     rated = [(each, severity) for each in found if (severity := _severity(analysis, each))]
     alarms = [pair for pair in rated if pair[1] is not Severity.NOTE]
-    for mixing, severity in (alarms or rated)[:1]:  # the others may be its echoes
+    for mixing, severity in (alarms or rated)[:1]:  # the others may be consequences of the first
         yield _claim(analysis, mixing, severity)
 
 
@@ -84,7 +84,7 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
     if name in operations.JOINS or mixing.is_pairwise:
         return None
     if name in operations.REGROUPS:
-        # Rows that were a whole batch of sequences, flattened, are rightly split again.
+        # It is correct to split rows that were made by flattening a batch of sequences.
         is_merged = math.prod(mixing.operand[:2]) == mixing.samples and 1 not in mixing.operand[:2]
         has_samples = mixing.samples in mixing.operand[: max(2, len(mixing.operand) - 1)]
         return Severity.WARNING if has_samples and not is_merged else None
@@ -103,7 +103,7 @@ def _severity(analysis: Analysis, mixing: Mixing) -> Severity | None:
 
 
 def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
-    """Statistics of the batch are a loss's own business, as in a correlation or an advantage."""
+    """Whether the loss does the mixing, as a correlation or an advantage does on purpose."""
     op = mixing.op
     if mixing.precedes_layer:
         return False
@@ -127,7 +127,7 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
     actor = analysis.names.module(layer) if layer else f"`{name}`"
     samples = f"the {mixing.samples} samples"
     if name in operations.SEQUENCE_LAYERS:
-        how = f"takes {samples} for the steps of one sequence"
+        how = f"treats {samples} as the time steps of one sequence"
         fix = _sequence_fix(mixing)
     elif name in operations.REGROUPS:
         how = f"moves elements of {samples} in {shape} into each other's rows"
@@ -155,7 +155,7 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
 
 def _sequence_fix(mixing: Mixing) -> str:
     if len(mixing.operand) < 3:
-        return "give it a dimension of time: it reads an input with two as a single sequence"
+        return "add a time dimension, because it reads a 2-D input as a single sequence"
     if mixing.batch_first:
         return "it has batch_first=True, so give it [batch, time, features], or drop that argument"
     layer = built_layer(mixing.op)

@@ -88,11 +88,11 @@ KIND = Kind(
     rank=125,
     follows=("non-finite-gradient", "gradient-scale", "zero-gradient"),
 )
-_FEW_ELEMENTS = 0.15  # of those that had a gradient
+_FEW_ELEMENTS = 0.15  # the share that moves, of the elements that had a gradient
 _PATIENCE = 5  # steps: RAdam, in its schedule-free form, waits for four
-_REJECTED = 10  # updates in a row
-_ROUND_OFF = 1e-6  # of a weight
-_CONVERGED = 0.01  # of its largest gradient
+_REJECTED = 10  # undone updates in a row, which is more than a line search would reject
+_ROUND_OFF = 1e-6  # relative to the size of a weight
+_CONVERGED = 0.01  # relative to the parameter's largest gradient
 
 
 _Rule: TypeAlias = Callable[[Analysis, LeafSet, Optimizer | None], Claim]
@@ -147,7 +147,7 @@ def _copied(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
 
 
 def _converged(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
-    return excuse(KIND, (), "its gradient has all but vanished")
+    return excuse(KIND, (), "its gradient has almost vanished")
 
 
 def _others_move(analysis: Analysis, mask: LeafSet) -> bool:
@@ -205,7 +205,7 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
     origin = leaves[0].cast_at or leaves[0].defined
     # One small bias can stand still by chance; a gain near 1 or a whole matrix does not.
     telling = matrices(analysis, mask) or (mask.bit_count() > 1 and analysis.steps_of(mask) >= MANY)
-    # Stochastic rounding and Kahan summation make up for the small steps with a few whole ones.
+    # Stochastic rounding and Kahan summation replace many small steps with a few large ones.
     held = analysis.leaves(optimizer.held if optimizer else mask)
     telling = telling and sum(movement_of(analysis, leaf).leaps for leaf in held) < MANY
     return Claim(
@@ -283,7 +283,7 @@ def _stale_casts(analysis: Analysis) -> Iterator[Claim]:
         yield Claim(
             KIND,
             Severity.ERROR,
-            "the forward pass reads autocast's cached copies of the weights, which updates miss",
+            "the forward pass reads autocast's cached copies of the weights from before the update",
             site=Site(block, None, stale.site and stale.site.caller) if block else stale.site,
             label="its cache lasts until this block ends"
             if block

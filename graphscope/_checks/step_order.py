@@ -71,7 +71,8 @@ from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
 
 KIND = Kind("step-order", rank=120, follows=("optimizer-mismatch", "non-finite-gradient"))
-_PATIENCE = 10  # steps of other optimizers, after which this one's turn would have come
+# An optimizer is expected to have stepped once others have taken this many steps.
+_PATIENCE = 10
 _ORDER = "the order is zero_grad(), backward(), step()"
 
 
@@ -174,7 +175,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         cause="its gradient is cleared before the step",
         spans=[
             (wipe.backward, "computed here"),
-            (_step_site(analysis, tally.leaves), "the step misses them"),
+            (_step_site(analysis, tally.leaves), "so this step does not apply them"),
         ],
         parameters=names,
         count=count,
@@ -194,7 +195,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     return Claim(
         KIND,
         Severity.WARNING if is_usual or lasts else Severity.NOTE,
-        f"gradients are {when} cleared, so a step also applies those of the steps before",
+        f"gradients are {when} cleared, so each step also applies the gradients of earlier steps",
         site=(use.backward or use.site).plain,
         label="adds to gradients that were already applied",
         fix=fix if step else "set .grad = None after each update",
@@ -230,7 +231,7 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         claim.spans.insert(0, (result.site and result.site.plain, "computed here, on the graph"))
         claim.site, claim.label = (
             taker.site and taker.site.plain,
-            "the loss reaches it through this",
+            "the loss reaches the other network through this",
         )
         claim.fix = f"detach {analysis.names.value(result, 'that result')} here, or {claim.fix}"
         claim.marks = [(taker, "trains the other network")]
@@ -238,7 +239,7 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
 
 
 def _way_in(analysis: Analysis, loss: Op, leaves: LeafSet) -> tuple[Op, Op] | None:
-    """The last result of these leaves' own network, and what takes it on towards the loss."""
+    """The last result of these leaves' network, and the operation that passes it to the loss."""
     for graph in analysis.graphs:
         behind = set(graph.ancestors(root for root in graph.roots if root.site == loss.site))
         own = (
@@ -255,14 +256,15 @@ def _way_in(analysis: Analysis, loss: Op, leaves: LeafSet) -> tuple[Op, Op] | No
 
 
 def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
-    """A part's gradients arrive, and are gone by the time of each update."""
+    """Find parameters whose gradients are computed but are cleared before every update."""
     by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
-    wiped = union(tally.leaves for _, tally in _wipes(analysis))  # with all the rest: told of apart
+    # A wipe of all the gradients has its own finding.
+    wiped = union(tally.leaves for _, tally in _wipes(analysis))
     for leaf in analysis.leaves(chain.not_learning(analysis).now_cleared & ~wiped):
         by_line[chain.gradient_of(analysis, leaf).changed_at] |= leaf.bit
     for site, mask in by_line.items():
         since = chain.since(analysis, mask)
-        # `p.grad = None`, from the first step on, is how one holds a layer still for a while.
+        # Setting `p.grad = None` from the first step on is a common way to freeze a layer.
         spelt_out = site and not site.via.endswith("zero_grad") and since == 1
         spelt_out = spelt_out and not mask & analysis.facts.grads.ever_zeroed
         yield Claim(
@@ -274,7 +276,7 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
             label="cleared here",
             fix=f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
             cause="its gradient is cleared before the step",
-            spans=[(_step_site(analysis, mask), "the step misses it")],
+            spans=[(_step_site(analysis, mask), "so this step does not apply it")],
             parameters=analysis.parameter_names(mask),
             onset=since,
         )
@@ -288,7 +290,7 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
         for _, tally in _wipes(analysis)
         if tally.count * 2 > analysis.steps_of(tally.leaves)
     ):
-        return  # the line that clears them is told of
+        return  # the line that clears them has its own finding
     for leaf in analysis.leaves(mask)[:1]:
         streak, holder = chain.gradient_of(analysis, leaf).unapplied, analysis.holder(leaf)
         # Another optimizer has taken over, as in a second phase that trains only the head.
@@ -345,7 +347,7 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
         fix = "call loss.backward() before the step"
     else:
         return  # they get no gradient, and the cause of that is reported instead
-    spans = [(facts.grads.last_backward, "the gradients only come here")]
+    spans = [(facts.grads.last_backward, "the gradients are not computed until here")]
     names = analysis.parameter_names(mask)
     site, steps = optimizer.stepped_at, optimizer.steps
     yield Claim(
@@ -395,10 +397,10 @@ def _idle_clips(analysis: Analysis) -> Iterator[Claim]:
                 Severity.NOTE
                 if any(c.effective and not c.given_nothing for c in grads.clips.values())
                 else Severity.WARNING,
-                "this clip is given no gradients, so the updates are not limited",
+                "this clipping call is given no gradients, so the updates are not limited",
                 site=site,
                 label="has no effect here",
-                fix="it is given nothing: if that is a generator or a filter, it was used up "
+                fix="it gets no parameters: a generator or a filter may have been exhausted "
                 "before, so pass a list"
                 if is_spent
                 else "pass it the parameters that are trained",

@@ -117,14 +117,14 @@ def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Cla
     if place:
         caller = next(site.caller for site in (made, defined) if site)
         claim.severity, claim.site = Severity.WARNING, Site(place, None, caller)
-        claim.message += ": this repeats it, and does not build it again"
+        claim.message += ": this repeats the same object instead of building new ones"
         claim.label, claim.inferred = "built once", not seen
         claim.fix = f"build each one: [{kind}(...) for _ in range(n)]"
     yield claim
 
 
 def _definition(container: Module) -> Site | None:
-    """That of the nearest module which has a name in the source."""
+    """The definition of the nearest module that has a name in the source."""
     named = (each for each in container.lineage() if not each.name.isdigit())
     return definition(next(named, container))[0]
 
@@ -135,7 +135,7 @@ def _equal_units(analysis: Analysis) -> Iterator[Claim]:
     for index, (units, copies, _) in symmetry.equal.items():
         leaf = analysis.facts.leaves.all[index]
         if copies and _is_hidden(analysis, leaf):
-            # Where training has parted units that all began at zero, it can part the rest too.
+            # If training has separated some units that began at zero, it can separate the rest.
             have_parted = leaf.bit & started_at_zero(analysis) and units - copies > 1
             groups[_origin(symmetry, leaf), copies >= _MANY * units and not have_parted] |= leaf.bit
     for (site, are_many), mask in groups.items():
@@ -145,8 +145,8 @@ def _equal_units(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING if are_many else Severity.NOTE,
             f"only {units - copies} of the {units} units of {_who(analysis, first)} "
-            f"{'differ' if units - copies > 1 else 'counts'}: the others are copies, and still get "
-            f"equal gradients after {steps} steps",
+            f"{'differ' if units - copies > 1 else 'is distinct'}: the others are copies, "
+            f"and still get equal gradients after {steps} steps",
             site=site or definition(first.module or first)[0],
             label="made equal here" if site else "defined here, and initialised before the block",
             fix="initialise it at random, or add a little noise to the copies",
@@ -156,7 +156,7 @@ def _equal_units(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _is_hidden(analysis: Analysis, leaf: Leaf) -> bool:
-    """Whether its units feed another weight. Outputs for classes not yet seen are equal too."""
+    """Whether the units feed another weight. Output units of unseen classes are equal anyway."""
     leaves = analysis.facts.leaves
     weights = {leaves.ops[each.index].id for each in leaves.all if len(each.shape) > 1}
     weights.discard(leaves.ops[leaf.index].id)
@@ -185,7 +185,7 @@ def _twins(analysis: Analysis) -> Iterator[Claim]:
             "gradients, so the two stay equal",
             site=site or definition(copy.module or copy)[0],
             label="made equal here" if site else "defined here, and initialised before the block",
-            fix="build or initialise each one afresh",
+            fix="build or initialise each one separately",
             parameters=analysis.parameter_names(mask),
             marks=_marks(analysis, mask, "a copy"),
         )
@@ -196,7 +196,7 @@ def _has_equal_units(symmetry: SymmetryFacts, leaf: Leaf) -> bool:
 
 
 def _origin(symmetry: SymmetryFacts, leaf: Leaf) -> Site | None:
-    """The line that gave a weight the values that it began to train with."""
+    """The line that gave a weight its initial values."""
     return symmetry.initialised.get(leaf.index) or (leaf.defined and leaf.defined.plain)
 
 
@@ -219,7 +219,7 @@ _SCALES = operations.SAME_NUMBERS | operations.named("mul foreach_mul")
 
 
 def self_averages(analysis: Analysis) -> Iterator[tuple[Op, LeafSet]]:
-    """One operation for each line that does it, with the leaves that stand on both its sides."""
+    """One operation for each line that averages a weight with itself, and those weights."""
     pairs: defaultdict[Site, dict[tuple[int, int], Op]] = defaultdict(dict)
     for graph in analysis.graphs:
         for op in graph.by_id.values():

@@ -118,7 +118,11 @@ def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
         cut, site = each.cut, cut_site(each.cut)
         if cut not in scored or each.keeps_statistics != (cut in with_statistics):
             continue
-        effect = "takes its data into its statistics" if each.keeps_statistics else "drops values"
+        effect = (
+            "updates its running statistics with the validation data"
+            if each.keeps_statistics
+            else "drops values"
+        )
         yield Claim(
             KIND,
             Severity.WARNING if each.keeps_statistics else Severity.NOTE,
@@ -135,7 +139,7 @@ def _validated_in_train(analysis: Analysis) -> Iterator[Claim]:
 def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
     for drop, count in analysis.incidents(DroppedInEval):
         if drop.by_layer:
-            why = "this layer is no submodule, so `eval()` does not reach it"
+            why = "this layer is not a submodule, so `eval()` does not reach it"
             fix = "build it in __init__, as an attribute or in an nn.ModuleList"
         elif drop.name == operations.FUSED_ATTENTION:
             why = f"`{drop.name}` applies `dropout_p` in either mode"

@@ -124,10 +124,10 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
         site, label, spans = end.site, "this reads the weight", [(defined, "defined here")]
         fix = "call the module here, because its forward uses more than that weight"
     elif fate is Unreached.UNSEEN:
-        message = f"no backward reached {who}; why, is hidden in the part that could not be seen"
+        message = f"no backward reached {who}; the cause is in a part that graphscope could not see"
         fix = "trace the whole step eagerly to find the line"
     elif fate is Unreached.ESTIMATOR:
-        message = f"{who} gets no gradient: a straight-through estimator passes it by"
+        message = f"{who} gets no gradient: a straight-through estimator bypasses it"
         fix = "give it a loss term of its own, as a codebook needs; or freeze it"
         if again := _detached_again(analysis, mask):
             site, label, spans = again.site, "this has no path to it", [(defined, "defined here")]
@@ -177,7 +177,7 @@ def _detached_again(analysis: Analysis, mask: LeafSet) -> Op | None:
 
 
 def _only_decays(analysis: Analysis) -> Iterator[Claim]:
-    """A penalty on all parameters gives a gradient to a layer that is never called, too."""
+    """Find layers that are never called, but get a gradient from a penalty on all parameters."""
     unused = only_penalised(analysis) & ~analysis.facts.flow.used_in_forward
     for owner, mask in chain.whole_modules(analysis, unused).items():
         if isinstance(owner, Module) and not (owner.classes or analysis.facts.has_untraced_ops):
@@ -208,7 +208,7 @@ def _functions_run(analysis: Analysis) -> set[str]:
 
 
 def _is_offered(analysis: Analysis, end: Op | None) -> bool:
-    """Whether a model returns the value among others, such as a pooler's, to take or leave."""
+    """Whether the value is one of several outputs that a caller may ignore, like a pooler's."""
     if end is None or end.site is None:
         return False
     if any(liveness.is_returned_by_name(site.place) for site in end.sites):
@@ -218,7 +218,7 @@ def _is_offered(analysis: Analysis, end: Op | None) -> bool:
     useful_calls = {call for op in useful for call in op.calls}
     place = end.site.place
     for call in end.calls:
-        # A line whose other turns lead to the loss has had this one overwritten.
+        # If other iterations of this line reach the loss, this result was overwritten.
         if place != call.site.place and (place in lines or not liveness.is_returned(place)):
             return False
         if call in useful_calls:
@@ -255,7 +255,7 @@ def _severity(analysis: Analysis, case: Unreachable) -> Severity:
 
 
 def _stopped(analysis: Analysis) -> Iterator[Claim]:
-    """They used to get a gradient, and no cut explains why they no longer do."""
+    """Find parameters that stopped getting a gradient, where no cut explains why."""
     missing = chain.not_learning(analysis).now_missing
     stopped = (
         missing & ~union(blame.leaves for blame in blames(analysis)) & ~analysis.none_grad_crashed
@@ -344,7 +344,7 @@ def _waiting(analysis: Analysis) -> Iterator[Claim]:
                 f"this {optimizer.class_name} never stepped, and its parameters got no gradient",
                 site=optimizer.created,
                 label="built here",
-                cause="its optimizer had no turn",
-                fix="trace a step of it too, to have them checked",
+                cause="its optimizer never stepped",
+                fix="include a step of this optimizer in the trace, so that they are checked",
                 parameters=analysis.parameter_names(mask),
             )

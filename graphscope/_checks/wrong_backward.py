@@ -140,7 +140,7 @@ def _claim(analysis: Analysis, tested: TestedFunction, slope: Slope, severity: S
         severity,
         message + (doubt if severity is Severity.NOTE else ""),
         site=Site(returns, None, tested.site.caller if tested.site else None),
-        label="not the derivative of forward",
+        label="this is not the derivative of forward",
         fix=fix,
         spans=[(tested.site, "applied here")],
         parameters=analysis.parameter_names(tested.op.leaves),

@@ -79,27 +79,27 @@ KIND = Kind("zero-gradient", rank=110, severs=True, follows=("non-finite-gradien
 _ENOUGH = 16  # elements
 _ROUND_OFF = 1e-4  # of the largest gradient
 _FREEZE = "check the mask or the limit; to hold a parameter fixed, freeze it"
-_CHECK_INPUT = "find out what takes its input there"
+_CHECK_INPUT = "find out why its input is in that range"
 _FLAT = operations.named("round floor ceil trunc sign sgn floor_divide")
 _NORMALISES = operations.NORMALISES_ROWS | operations.named("group_norm instance_norm batch_norm")
 _HINGES = operations.named("""
     margin_ranking_loss triplet_margin_loss multi_margin_loss multilabel_margin_loss
     hinge_embedding_loss cosine_embedding_loss
 """)
-# The names only choose the words. That the gradient dies there has been measured.
+# These names only select the wording. The zero gradient itself has been measured.
 _WORDS = (
     (_FLAT, "is flat", "pass the gradient straight through: x + (f(x) - x).detach()"),
     (
         _NORMALISES,
-        "gives a constant here",
+        "returns a constant here",
         "check its dim and its input's range: over a single element the result never changes",
     ),
     (operations.SATURATES, "is saturated for every element", _CHECK_INPUT),
-    (operations.BOUNDS, "holds every element at its bound", _CHECK_INPUT),
+    (operations.BOUNDS, "clamps every element to its bound", _CHECK_INPUT),
     (
         operations.RECTIFIES,
         "is inactive for every element",
-        f"{_CHECK_INPUT}, or use an activation that keeps a slope",
+        f"{_CHECK_INPUT}, or use an activation whose gradient is not zero there",
     ),
     (_HINGES, "is satisfied by every sample", "nothing, or pick harder samples"),
     (
@@ -107,7 +107,11 @@ _WORDS = (
         "has no key to choose: its mask hides them all, or all but one",
         "check whether the mask is inverted: here True or 1 means attend, and 0 means padding",
     ),
-    (operations.MASKS, "masks every element", "check the mask or the factor: it keeps nothing"),
+    (
+        operations.MASKS,
+        "masks every element",
+        "check the mask or the factor, because it zeroes every element",
+    ),
 )
 
 
@@ -131,9 +135,11 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             chain.movement_of(analysis, leaf).still.healthy_updates < 2
             for leaf in analysis.leaves(zero_initialised & ~all_zero)
         ):
-            # They have a gradient, and this one will open as they move.
+            # Those parameters get a gradient, so this one stops being zero when they move.
             names = analysis.parameter_names(origin.leaves)
-            yield excuse(KIND, names, "a factor beside it starts at zero", origin.op.site)
+            yield excuse(
+                KIND, names, "it is multiplied by a weight that starts at zero", origin.op.site
+            )
             continue
         if origin.operand is None and nan and nan.leaves & origin.beside:
             continue  # its input is the zero whose derivative is the NaN
@@ -155,7 +161,10 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _only_round_off(analysis: Analysis) -> LeafSet:
-    """They began with exact zeros, and have since got next to nothing: kernels differ in that."""
+    """Whether the gradient began as exactly zero and has been only round-off error since.
+
+    Kernels differ in which of the two they return.
+    """
     gradients = {
         leaf: chain.gradient_of(analysis, leaf)
         for leaf in analysis.leaves(analysis.expected_to_train)
@@ -166,7 +175,7 @@ def _only_round_off(analysis: Analysis) -> LeafSet:
 
 
 def _is_gated(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
-    """By a norm's gain that starts at zero, as at the end of a residual branch."""
+    """Whether a norm's gain that starts at zero blocks the gradient, as in a residual branch."""
     beside = [leaf for leaf in analysis.leaves(origin.beside) if leaf.bit & analysis.parameters]
     return all(leaf.bit & started_at_zero(analysis) for leaf in beside) and bool(beside)
 
@@ -192,7 +201,7 @@ def _claim(
 
 
 def _matters(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> bool:
-    """A weight matrix, a whole layer, or all that there is. A lone bias may just cancel."""
+    """Whether a weight matrix, a whole layer or everything is affected. A bias may just cancel."""
     layers = (part for part in chain.whole_modules(analysis, mask) if isinstance(part, Module))
     others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
     return bool(chain.matrices(analysis, mask) or any(layers) or not others_learn)
@@ -206,12 +215,14 @@ def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) ->
         ("has a derivative of zero here", "check what it is given: its result ignores this input"),
     )
     if hook := operand is None and analysis.facts.grads.hooks.get(analysis.leaves(mask)[0].index):
-        message = "this hook leaves only zeros of the gradient"
+        message = "this hook sets the whole gradient to zero"
         return _claim(analysis, mask, _matters(analysis, mask, all_zero), message, hook, _FREEZE)
     if is_part:
         who = chain.who(analysis, mask)[0]
-        message = f"{who} fills part of a joined tensor, and no gradient gets to that part"
-        claim = _claim(analysis, mask, True, message, op.site, "check which part this takes")
+        message = f"{who} fills part of a concatenated tensor, and no gradient reaches that part"
+        claim = _claim(
+            analysis, mask, True, message, op.site, "check which part of the tensor this selects"
+        )
         claim.spans = [(operand.site if operand else None, "that part")]
         claim.harmless, claim.cause = Harmless.IF_FEW, "its part of a tensor is not picked"
         return claim
@@ -228,12 +239,17 @@ def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) ->
         and not _looks_meant(analysis, origin, all_zero, bool(far))
     )
     claim = _claim(
-        analysis, mask, alarming, f"{actor} {state}, so only zeros get past it", op.site, fix
+        analysis,
+        mask,
+        alarming,
+        f"{actor} {state}, so it passes back a gradient of zero",
+        op.site,
+        fix,
     )
     if operand and name in operations.GATES and (ends := profile.ranges.get(operand.id)):
         claim.label += f": its input lies between {ends[0]:.3g} and {ends[1]:.3g}"
     if far:
-        claim.spans.append((far.site, "the value leaves its range here"))
+        claim.spans.append((far.site, "the value leaves its usual range here"))
     if op.module and not op.module.classes:
         claim.spans.append((definition(op.module)[0], "defined here"))
     if operand is None and (zeros := _zeros_given_to(analysis, op)):
@@ -289,16 +305,14 @@ def _samplers(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSe
     for cut in analysis.cuts:
         mask = cut.bypassed & analysis.expected_to_train
         if cut.kind is CutKind.SAMPLER and mask and (mask & zero or not is_estimator(cut)):
-            message = (
-                f"{_wording.act(cut)}, so the loss on its sample trains nothing that it came from"
-            )
+            message = f"{_wording.act(cut)}, so a loss on its sample does not train its inputs"
             claim = _claim(analysis, mask, True, message, cut.site, _wording.advice(cut))
             claim.count, claim.marks = cut.count, [(cut, "passes only zeros")]
             yield claim, mask
 
 
 def _made_afterwards(analysis: Analysis, zero: LeafSet) -> Iterator[tuple[Claim, LeafSet]]:
-    """A real gradient arrives, and the update is given zeros."""
+    """Find gradients that are nonzero after backward, but are zero when the update reads them."""
     grads = analysis.facts.grads
     by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
     for leaf in analysis.leaves(zero):
@@ -318,7 +332,7 @@ def _stuck(analysis: Analysis, mask: LeafSet) -> Claim:
         analysis,
         mask,
         first.steps > 1,
-        "these weights are all zero, and each one's gradient is a product with another",
+        "these weights are all zero, so each one makes the gradient of the others zero",
         first.zeroed_at or definition(first)[0],
         "give at least one factor random starting values",
     )
@@ -329,7 +343,10 @@ def _stuck(analysis: Analysis, mask: LeafSet) -> Claim:
 
 
 def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
-    """Unseen, a branch that starts at zero looks the same until its last weight has moved."""
+    """Report zeros with no known origin.
+
+    A branch that starts at zero looks the same until its last weight has moved.
+    """
     others = analysis.leaves(analysis.reached & analysis.expected_to_train & ~all_zero)
     may_open = analysis.facts.has_untraced_ops or started_at_zero(analysis)
     settled = not (others and may_open) or any(
@@ -350,7 +367,7 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
 
 
 def _unscored_columns(analysis: Analysis) -> Iterator[Claim]:
-    """Spare columns at the end are padding. A gap between two fields is a slip."""
+    """Find unused output columns between two slices. Those at the end are only padding."""
     taken = analysis.section(ColumnFacts).taken
     uses = defaultdict(list)
     for graph in analysis.graphs if taken else ():
@@ -368,10 +385,10 @@ def _unscored_columns(analysis: Analysis) -> Iterator[Claim]:
             Severity.WARNING if is_gap else Severity.NOTE,
             f"no term of the loss takes {len(idle):,} of the {len(idle) + len(scored):,} outputs "
             "of "
-            f"{analysis.names.actor(layer)}, from column {idle[0]}, so they get only zeros",
+            f"{analysis.names.actor(layer)}, from column {idle[0]}, so their gradient is zero",
             site=picks[0].site,
-            label="its columns are picked here",
-            fix="score each field with all its columns; spare ones that pad the layer do no harm",
+            label="its columns are selected here",
+            fix="check that the slices cover every column that is not padding",
             spans=[*((each.site, "and here") for each in picks[1:]), (layer.site, "made here")],
             marks=[(layer, "some outputs are never scored")],
         )
