@@ -11,6 +11,7 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from graphscope._facts import operations
 from graphscope._facts.flow import Module
 from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.training import Leaf
@@ -61,10 +62,18 @@ class Checksums(Detector):
 
     @on(events.BeforeWrite)
     def before_write(self, event: events.BeforeWrite) -> None:
-        leaf = event.leaf
+        self._read_early(event.leaf, event.tensor)
+
+    @on(events.Computed, operations.SHARES_MEMORY)
+    def shared_with_numpy(self, event: events.Computed) -> None:
+        """A write through the array would not be seen."""
+        record = self.state.storage_record(tensor := event.operands[0])
+        for leaf in record.leaves_in(tensor) if record else ():
+            self._read_early(leaf, tensor)
+
+    def _read_early(self, leaf: Leaf, tensor: Tensor) -> None:
         if leaf.made < 0 and leaf not in self._early and leaf.module not in self._own.first:
-            is_whole = event.tensor.shape == leaf.shape
-            self._early[leaf] = checksum(event.tensor) if is_whole else None
+            self._early[leaf] = checksum(tensor) if tensor.shape == leaf.shape else None
 
     @on(events.ModuleMet)
     def met(self, event: events.ModuleMet) -> None:
@@ -93,7 +102,7 @@ class Checksums(Detector):
 
     def _was_written(self, buffer: Tensor) -> bool:
         record = self.state.storage_record(buffer)
-        return bool(record and record.writes)
+        return bool(record and (record.writes or record.is_shared_with_numpy))
 
     @on(events.VariablesScanned)
     def variables_scanned(self, event: events.VariablesScanned) -> None:
