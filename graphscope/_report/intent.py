@@ -51,7 +51,7 @@ def misdirection(report: Report, term: str, what: Sequence[str]) -> str | None:
     if not wanted:
         lines.append(f"All of {', '.join(what)} is frozen, so `{term}` cannot train it.")
     if missing := [name for name in wanted if name not in known[term]]:
-        reason = rows[missing[0]].reason
+        reason = rows[missing[0]].reason or ("" if report.stepped else "no update ran in the block")
         lines.append(
             f"`{term}` does not train {group(report, missing)}" + f": {reason}" * bool(reason)
         )
