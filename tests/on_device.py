@@ -16,7 +16,7 @@ TESTS = Path(__file__).parent
 CHOSEN = (
     "test_programs.py",
     "checks",
-    "comparing",
+    "compare",
     "probe",
     "record/test_devices.py",
     "record/test_history.py",

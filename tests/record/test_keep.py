@@ -119,6 +119,6 @@ def test_the_target_of_a_loop_and_the_last_of_two_losses(run):
                 error.backward()
                 optimizer.step()
     """
-    done = run(program, keep=["batch", "loss"], ignore="discarded-result")
+    done = run(program, keep=["batch", "loss"])
     assert done.trace.graph["batch"].tensor.equal(done.names["batch"])
     assert done.trace.graph["loss"].tensor.equal(done.names["error"])

@@ -339,3 +339,29 @@ def test_the_norm_before_a_clip_has_no_scaler_s_factor_in_a_step_that_is_left_ou
     for line in ("pass", "scaler.unscale_(optimizer)"):
         full, sampled = (run(program.format(line), every=n).trace.history for n in (None, 20))
         assert [r.grad_norm for r in sampled] == pytest.approx([r.grad_norm for r in full])
+
+
+def test_the_first_line_does_not_count_the_tensors_of_a_stale_optimizer(run):
+    trace = run("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        model = nn.Linear(4, 1)
+        for x in torch.randn(3, 8, 4):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    """).trace
+    assert "2 of 2 parameters are not optimized" in str(trace).splitlines()[0]
+
+
+def test_a_write_that_is_not_seen_before_the_first_use_is_no_update(run):
+    run("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            model.weight.mul_(2), model.bias.mul_(2)
+        for x in torch.randn(3, 8, 4):
+            model(x).square().mean().backward()
+            model.zero_grad()  # <-
+            optimizer.step()
+    """).assert_blames("step-order")
