@@ -185,3 +185,24 @@ def test_a_loss_that_does_not_do_what_it_says(train_classifier, broken, fixed, a
     train_classifier(broken).assert_blames("constant-loss-term")
     train_classifier(fixed).assert_quiet()
     train_classifier(alike).assert_quiet()
+
+
+def test_a_term_that_is_zero_anyway_is_not_blamed_on_its_detach(train_classifier):
+    body = f"rare = h.detach()[y == 5]  # <-\nloss = {CROSS_ENTROPY} + rare.abs().sum()"
+    train_classifier(body).assert_blames("constant-loss-term")
+
+
+def test_the_cost_of_a_sample_that_is_also_scored_is_reinforce(train_classifier):
+    body = """
+policy = torch.distributions.Normal(head(h), 1.0)
+action = policy.sample()
+cost = action.square().mean()
+loss = cost + (policy.log_prob(action) * action.square()).mean()
+"""
+    train_classifier(body).assert_quiet()
+
+
+def test_a_straight_through_rounding_of_the_loss_is_meant(train_classifier):
+    train_classifier(
+        f"soft = {CROSS_ENTROPY}\nloss = soft.round().detach() - soft.detach() + soft"
+    ).assert_quiet()

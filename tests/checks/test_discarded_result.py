@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from templates import CROSS_ENTROPY, scheduled_loop, wide_and_narrow_net
+from templates import CROSS_ENTROPY, LINEAR_AND_DATA, scheduled_loop, wide_and_narrow_net
 
 KIND = "discarded-result"
 TRAIN = """
@@ -374,3 +374,19 @@ def test_a_result_that_its_module_keeps_is_not_lost(run):
                 return h"""
     model = wide_and_narrow_net(forward, "self.cell = Cell()")
     run(cell.format("self.state"), model, scheduled_loop()).assert_quiet()
+
+
+def test_a_loss_of_several_lines_that_is_lost_is_one_finding(run):
+    run(
+        LINEAR_AND_DATA,
+        """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            for rows, targets in zip(x.chunk(4), y.chunk(4)):
+                error = F.mse_loss(model(rows), targets)
+                loss = error / 4  # <-
+            loss.backward()
+            optimizer.step()
+    """,
+    ).assert_blames("discarded-result")

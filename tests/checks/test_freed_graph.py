@@ -132,3 +132,24 @@ def test_a_value_that_is_computed_once_is_not_simply_told_to_be_detached(run):
     """
     finding = run(CELL, program).assert_blames("freed-graph")
     assert finding.fix.startswith("compute `cache['value']` again in each step")
+
+
+def test_lines_that_may_equally_have_stored_the_state_are_all_shown(run):
+    result = run(
+        CELL,
+        """
+        store = {"state": None}
+        def in_training(value):
+            store["state"] = value
+        def in_validation(value):
+            store["state"] = value
+        for _ in range(3):
+            output, latest = cell(torch.randn(5, 4), store["state"])
+            in_training(latest)
+            del latest
+            learn(output.sum())
+    """,
+    )
+    (finding,) = result.alarms
+    assert finding.kind == "freed-graph"
+    assert [span.label for span in finding.spans].count("may be stored here") == 2

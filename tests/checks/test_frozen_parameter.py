@@ -170,3 +170,17 @@ def test_watching_a_masked_parameter_changes_nothing(run):
             before_step="table.grad[:6] = 0", after_step="__import__('pickle').dumps(table)"
         )
         assert run(MODEL, DECAY, pickled).error is None
+
+
+def test_freezing_a_model_whose_phase_has_ended_is_quiet(run):
+    run("""
+        for phase in range(2):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(torch.randn(8, 4)).square().mean().backward()
+                optimizer.step()
+            if phase == 0:
+                first = model.requires_grad_(False)
+    """).assert_quiet()

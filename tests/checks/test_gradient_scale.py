@@ -1,5 +1,5 @@
 import pytest
-from templates import assert_noted, scheduled_loop
+from templates import LINEAR_AND_DATA, assert_noted, between_layers, scheduled_loop
 
 DEEP = """
     layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(10))
@@ -74,3 +74,23 @@ def test_a_small_gradient_is_a_fault_only_if_the_weights_lag(run, warm_up):
         "gradient-scale"
     ]
     assert_noted(run(model, scheduled_loop("Adam", warm_up)), "gradient-scale")
+
+
+def test_a_gradient_that_drops_in_one_operation(run):
+    result = run(between_layers("torch.sigmoid(h - 20) + 1", width=8))
+    assert "hardly depends" in result.assert_blames("gradient-scale").fix
+
+
+def test_a_spike_of_the_loss_alone_is_a_note(run):
+    result = run(
+        LINEAR_AND_DATA,
+        """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(40):
+            optimizer.zero_grad()
+            F.l1_loss(model(x), y + 1000 * (step == 35)).backward()
+            optimizer.step()
+    """,
+    )
+    assert_noted(result, "gradient-scale")
+    assert "loss jumped" in result.notes[0].message

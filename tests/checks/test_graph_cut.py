@@ -543,3 +543,20 @@ def test_a_table_whose_row_the_learner_picks_is_no_teacher(run):
 @pytest.mark.parametrize(("steps", "expected"), [(2, []), (3, [("graph-cut", 4, ("a",))])])
 def test_a_cut_that_begins_midway_must_last(steps, expected):
     assert alarms_of(healthy_training().cut("a", 4).steps(steps, b=1)) == expected
+
+
+@pytest.mark.parametrize("last", ["return grad[0]", "raise ValueError('no derivative')"])
+def test_a_custom_backward_that_fails_is_blamed_on_its_own_line(run, last):
+    result = run(f"""
+        class Double(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return 2 * x
+            @staticmethod
+            def backward(ctx, grad):
+                grad = 2 * grad
+                {last}  # <-
+        Double.apply(nn.Linear(4, 4)(torch.randn(8, 4))).sum().backward()
+    """)
+    finding = result.assert_blames("graph-cut")
+    assert "Double.apply" in finding.spans[0].source

@@ -106,3 +106,33 @@ def test_an_unseen_write_points_at_the_save(run):
 )
 def test_a_write_that_torch_refuses(run, write):
     run(LINEAR_AND_INPUT, f"{write}  # <-").assert_blames("inplace-conflict")
+
+
+def test_an_embedding_that_renormalises_a_saved_weight(run):
+    result = run("""
+        table = nn.Embedding(5, 4, max_norm=1.0)
+        scores = torch.randn(3, 4, requires_grad=True) @ table.weight.t()
+        rows = table(torch.tensor([1, 2]))  # <-
+        (scores.sum() + rows.sum()).backward()
+    """)
+    assert "max_norm" in result.assert_blames("inplace-conflict").fix
+
+
+def test_a_carried_value_whose_holder_is_not_found(run):
+    result = run("""
+        import contextvars
+        cell = nn.Linear(4, 4)
+        carried = contextvars.ContextVar("carried", default=torch.zeros(4, requires_grad=True))
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)
+        def forward():
+            state = cell(carried.get()).tanh()
+            carried.set(state)
+            return state.sum()
+        for _ in range(3):
+            optimizer.zero_grad()
+            forward().backward(retain_graph=True)
+            optimizer.step()
+    """)
+    (finding,) = result.alarms
+    assert finding.kind == "inplace-conflict"
+    assert "detach `state`" in finding.fix

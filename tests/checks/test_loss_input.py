@@ -1,5 +1,5 @@
 import pytest
-from templates import CROSS_ENTROPY
+from templates import CROSS_ENTROPY, LINEAR_AND_DATA
 
 SETUP = """
 from torch.distributions import Bernoulli, Categorical
@@ -180,3 +180,28 @@ def test_labels_that_are_shifted_twice(run):
     run(program.format(":-1", "2:"), probe=True).assert_blames("loss-input")
     run(program.format(":", "1:"), probe=True).assert_quiet()
     run(program.format("1:", "2:"), probe=True).assert_quiet()
+
+
+def test_a_nan_that_binary_cross_entropy_refuses_is_blamed_on_its_origin(run):
+    run(
+        LINEAR_AND_DATA,
+        """
+        scores = (model(x) - 10).log()  # <-
+        F.binary_cross_entropy(scores.sigmoid(), torch.ones(16, 1)).backward()
+    """,
+    ).assert_blames("non-finite-gradient")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "probabilities = nn.Softmax(1)\nattention = nn.Softmax(2)\nmodel = nn.Sequential(nn.Linear(4, 3), copy.deepcopy(probabilities))",
+        "exec('model = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))')",
+    ],
+    ids=["one of two", "without source"],
+)
+def test_a_softmax_layer_whose_constructor_is_not_found_is_shown_at_its_call(run, model):
+    step = "out = model(torch.randn(8, 4))\nF.cross_entropy(out, torch.randint(3, (8,))).backward()"
+    (finding,) = run(model, step).alarms
+    assert finding.kind == "loss-input"
+    assert finding.location.source.startswith("out = model(")

@@ -180,3 +180,32 @@ def test_what_an_evaluation_collects_and_then_drops_gets_nothing(run):
     assert not growth_findings(
         run(MODEL_AND_CONTAINERS, program, training_loop("if step % 3 == 0: validate()"))
     )
+
+
+def test_what_a_library_collects_in_order_to_return_it_gets_nothing(
+    run, script, tmp_path, monkeypatch
+):
+    (tmp_path / "site-packages").mkdir()
+    library = """
+        def generate(model, steps):
+            scores = []
+            for _ in range(steps):
+                scores.append(model(torch.randn(8, 4)))
+            return scores
+    """
+    path = script(library, name="site-packages/decoding.py")
+    load = f"import runpy; generate = runpy.run_path({str(path)!r})['generate']"
+    call = "with torch.no_grad(): generate(model, 40)"
+    assert not growth_findings(run(MODEL_AND_CONTAINERS, load, training_loop(), call))
+    assert growth_findings(run(MODEL_AND_CONTAINERS, library, training_loop(), call))
+
+
+def test_copies_of_an_inner_activation_whose_store_is_not_found(run):
+    hook = """
+        def remember(layer, args, output):
+            getattr(kept, "append")(output.detach().clone())
+        model[1].register_forward_hook(remember)
+    """
+    (finding,) = run(MODEL_AND_CONTAINERS, hook, training_loop()).alarms
+    assert finding.kind == "memory-growth"
+    assert "inner activation" in finding.message

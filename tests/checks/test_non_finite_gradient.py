@@ -241,3 +241,98 @@ def test_a_run_that_keeps_to_its_range_has_no_note(run):
 def test_nan_is_told_from_infinity(run, value, word):
     (finding,) = run(SPIKING_LOOP.format(value=value, guard="pass")).alarms
     assert [each for each in ("NaN", "inf") if each in finding.message.split(",")[0]] == [word]
+
+
+def test_the_zero_that_makes_a_nan_is_not_reported_again_for_the_next_layer(run):
+    run("""
+        first, last = nn.Linear(4, 4), nn.Linear(4, 1)
+        h = first(torch.randn(8, 4))
+        distance = (h - h.detach()).square().sqrt()  # <-
+        (last(distance) - 1).square().mean().backward()
+    """).assert_blames("non-finite-gradient")
+
+
+def test_a_nan_from_a_custom_backward(run):
+    result = run(
+        LINEAR_AND_DATA,
+        """
+        class Root(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x.clone()
+            @staticmethod
+            def backward(ctx, grad):
+                return (-grad.abs()).sqrt()
+        h = Root.apply(model(x))  # <-
+        h.sum().backward()
+    """,
+    )
+    assert "custom" in result.assert_blames("non-finite-gradient").fix
+
+
+def test_an_input_that_makes_a_nan_in_the_step_in_which_it_leaves_its_range(run):
+    result = run("""
+        model, data = nn.Linear(4, 8), torch.randn(40, 16, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        data[32, 3, 1] = 9999
+        for step in range(40):
+            x = data[step]  # <-
+            loss = model(x).exp().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """)
+    finding = result.assert_blames("non-finite-gradient")
+    assert "step 33" in finding.message
+    assert any(".exp()" in span.source for span in finding.spans)
+
+
+def test_a_run_that_diverges_names_the_first_result_that_grew(run):
+    result = run(
+        LINEAR_AND_DATA,
+        """
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(50):
+            if step == 35: optimizer.param_groups[0]["lr"] = 1e4
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """,
+    )
+    (finding,) = result.alarms
+    assert finding.kind == "non-finite-gradient"
+    assert "`model.0`" in finding.message
+
+
+def test_a_row_that_is_all_masked_makes_a_nan_only_in_backward(run):
+    result = run("""
+        scores, keep = nn.Linear(4, 4)(torch.randn(3, 4)), torch.tensor([True, True, False])
+        weights = (scores + keep.float().log()[:, None]).softmax(1)  # <-
+        weights[keep, 0].sum().backward()
+    """)
+    assert "masked" in result.assert_blames("non-finite-gradient").fix
+
+
+def test_a_nan_of_unknown_origin_in_a_step_that_every_leaves_out(run):
+    program = """
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        data = torch.randn(30, 16, 4)
+        data[20, 0, 0] = math.nan
+        for x in data:
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    """
+    (finding,) = run(LINEAR_AND_DATA, program, every=50).alarms
+    assert finding.kind == "non-finite-gradient"
+    assert "`every`" in finding.fix
+
+
+def test_a_gradient_that_overflows_float16(run):
+    result = run("""
+        layer, x = nn.Linear(4, 4).half(), torch.randn(8, 4).half()
+        out = layer(x) / torch.full((4,), 0.01).half()  # <-
+        (1000 * out.float()).sum().backward()
+    """)
+    assert "bfloat16" in result.assert_blames("non-finite-gradient").fix

@@ -70,3 +70,28 @@ def test_two_results_of_one_compiled_region(run):
     found = result.assert_blames("none-gradient")
     assert "`code`" in found.message
     assert "compile" in found.fix
+
+
+def test_a_none_that_fails_on_a_later_line(run):
+    result = run(
+        LINEAR_AND_DATA,
+        """
+        model(x).sum().backward()
+        gradient = x.grad  # <-
+        gradient.norm()
+    """,
+    )
+    assert "gradient.norm()" in result.assert_blames("none-gradient").spans[-1].source
+
+
+def test_a_none_of_a_layer_that_only_an_earlier_step_used(run):
+    result = run("""
+        heads = nn.ModuleList(nn.Linear(4, 1) for _ in range(2))
+        optimizer = torch.optim.SGD(heads.parameters(), lr=0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            heads[step % 2](torch.randn(8, 4)).sum().backward()
+            if step == 3: heads[0].weight.grad.norm()  # <-
+            optimizer.step()
+    """)
+    assert "this step" in result.assert_blames("none-gradient").message

@@ -1,4 +1,5 @@
 import pytest
+from templates import assert_noted
 
 # Each case is the body of a forward, from `x` [12, 5, 6] or `ids` [12, 5] to logits [12, 3].
 PROGRAM = """
@@ -247,3 +248,33 @@ def test_a_loss_that_is_taken_for_each_sample_in_turn(run, length):
         """,
         probe=True,
     ).assert_quiet()
+
+
+FROM_A_LOADER = """
+    body, head = nn.Linear(6, 6), nn.Linear(6, 3)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+    data = list(zip(torch.randn(24, 6), torch.randint(3, (24,))))
+    for x, y in torch.utils.data.DataLoader(data, batch_size=12):
+        h = body(x)
+        h = {}  # <-
+        optimizer.zero_grad()
+        F.cross_entropy(head(h), y).backward()
+        optimizer.step()
+"""
+
+
+def test_a_softmax_across_the_batch_of_a_loader(run):
+    run(FROM_A_LOADER.format("h.softmax(0)"), probe=True).assert_blames("sample-mixing")
+    run(FROM_A_LOADER.format("h.softmax(1)"), probe=True).assert_quiet()
+
+
+def test_an_operation_that_mixes_samples_in_a_way_of_its_own_is_a_note(run):
+    assert_noted(
+        run(FROM_A_LOADER.format("torch.fft.fft(h, dim=0).real"), probe=True), "sample-mixing"
+    )
+
+
+def test_attention_that_is_given_no_dimension_of_time(run):
+    layer = "attention = nn.MultiheadAttention(6, 2, batch_first=True)"
+    result = run(layer, FROM_A_LOADER.format("attention(h, h, h)[0]"), probe=True)
+    assert "time dimension" in result.assert_blames("sample-mixing").fix

@@ -300,3 +300,26 @@ def test_an_update_that_only_rebinds_the_loop_variable(run):
 def test_an_update_by_hand(run, update):
     result = run(REGRESSION_DATA, BY_HAND.format(update))
     assert result.trace.verdict == "clean"
+
+
+def test_the_steps_of_threads_that_overlap_are_not_judged(run):
+    result = run(
+        MLP_AND_SCALER,
+        """
+        barrier, lock = threading.Barrier(2), threading.Lock()
+        def work():
+            for _ in range(8):
+                optimizer.zero_grad()
+                loss = model(x).square().mean()
+                barrier.wait()
+                loss.backward()
+                barrier.wait()
+                with lock:
+                    optimizer.step()
+                barrier.wait()
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
+    """,
+    )
+    result.assert_quiet()

@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from templates import CROSS_ENTROPY
+from templates import CROSS_ENTROPY, TWO_STEPS, small_net
 
 KIND = "tied-by-accident"
 TRAIN = """
@@ -176,3 +176,11 @@ loss = {CROSS_ENTROPY}
 def test_weight_decay_by_hand_is_no_moving_average(train_classifier):
     decay = "with torch.no_grad():\n    for p in parameters:\n        p.add_(p, alpha=-1e-3)"
     train_classifier(f"{decay}\nh = encoder(x)\nloss = {CROSS_ENTROPY}").assert_quiet()
+
+
+def test_a_repeated_parameter_in_a_list_that_a_module_holds(run):
+    net = small_net(
+        "self.gains = [nn.Parameter(torch.ones(4))] * 3  # <-\n            self.held = nn.ParameterList(self.gains[:1])",
+        "for gain in self.gains: x = (x * gain).tanh()",
+    )
+    run(net, TWO_STEPS).assert_blames("tied-by-accident")

@@ -1,5 +1,5 @@
 import pytest
-from templates import CROSS_ENTROPY
+from templates import CROSS_ENTROPY, TWO_STEPS, small_net
 from torch import nn
 
 LOOP = """
@@ -190,3 +190,9 @@ def test_statistics_that_drift_in_a_frozen_backbone_are_a_note(train_classifier)
         "train-eval-mode"
     ]
     assert not train_classifier(body, setup.format(".eval()")).trace.findings
+
+
+def test_dropout_that_a_partial_keeps_on_is_meant(run):
+    net = small_net("self.drop = functools.partial(F.dropout, training=True)", "x = self.drop(x)")
+    evaluation = "model.eval()\nwith torch.no_grad(): model(torch.randn(8, 4))"
+    run("import functools", net, TWO_STEPS, evaluation).assert_quiet()

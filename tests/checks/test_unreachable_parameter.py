@@ -215,3 +215,49 @@ def test_an_output_that_the_caller_does_not_pick_is_a_note(run):
 
 def test_one_that_it_names_and_forgets_is_an_alarm(run):
     run(TWO_OUTPUTS.format("y, aux = model(x)")).assert_blames("unreachable-parameter")
+
+
+def test_an_optional_branch_is_an_alarm_if_its_missing_gradient_crashes_the_program(run):
+    forward = "return self.wide(x).mean(1, True) + (0 if extra is None else self.narrow(extra))"
+    net = wide_and_narrow_net(forward)
+    assert_noted(run(net, scheduled_loop()), "unreachable-parameter")
+    result = run(net, scheduled_loop(), "norms = [p.grad.norm() for p in model.parameters()]")
+    assert result.alarms[0].kind == "unreachable-parameter"
+    assert result.alarms[0].parameters == ("narrow.weight", "narrow.bias")
+
+
+def test_a_bare_parameter_that_is_never_used(run):
+    result = run(small_net("self.gain = nn.Parameter(torch.ones(4, 4))  # <-"), TWO_STEPS)
+    assert "never used" in result.assert_blames("unreachable-parameter").message
+
+
+def test_a_layer_that_keeps_ddp_from_finishing_its_reduction(run, process_group):
+    net = small_net("self.spare = nn.Linear(4, 4)  # <-")
+    result = run(net, "model = nn.parallel.DistributedDataParallel(model)", TWO_STEPS)
+    assert "find_unused_parameters=True" in result.assert_blames("unreachable-parameter").fix
+
+
+def test_an_output_that_is_returned_as_a_field_is_a_note(run):
+    result = run(
+        """
+        import types
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.wide, self.pooler = nn.Linear(8, 64), nn.Linear(8, 2)
+            def forward(self, x):
+                pooled = self.pooler(x)
+                return types.SimpleNamespace(hidden=self.wide(x), pooled=pooled)
+        model = Net()
+    """,
+        scheduled_loop().replace("model(x)", "model(x).hidden"),
+    )
+    assert_noted(result, "unreachable-parameter")
+
+
+def test_a_bare_parameter_that_is_only_used_under_no_grad(run):
+    net = small_net(
+        "self.gain = nn.Parameter(torch.ones(4, 4))  # <-",
+        "with torch.no_grad(): self.size = (x @ self.gain).norm()",
+    )
+    assert run(net, TWO_STEPS).assert_blames("unreachable-parameter").parameters == ("gain",)

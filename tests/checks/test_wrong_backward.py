@@ -300,3 +300,22 @@ def test_a_recompute_that_is_not_its_forward(run, reentrant):
     recomputed(p=0.5, keeps=False).assert_blames("wrong-backward")
     recomputed(p=0.5).assert_quiet()
     recomputed("lambda t, b=block: b(t)", keeps=False).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("value", "said"),
+    [
+        ("h.double()", "float64"),
+        ("h.detach()", "does not require grad"),
+    ],
+)
+def test_a_recompute_whose_operand_differs_in_more_than_its_shape(run, value, said):
+    result = run(f"""
+        layer, x = nn.Linear(4, 4), torch.randn(6, 4, requires_grad=True)
+        h = torch.randn(6, 4, requires_grad=True)
+        gains = iter([h, {value}])
+        def block(x):
+            return (layer(x) * next(gains)).sin()  # <-
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+    """)
+    assert said in result.assert_blames("wrong-backward").message

@@ -240,3 +240,41 @@ def test_zeros_must_outlast_twice_what_was_usual(steps, expected):
 def test_zeros_with_no_profile_say_that_their_origin_was_not_found():
     (finding,) = Training("a", "b").steps(5, a=0, b=1).diagnosis().findings
     assert "origin not found" in finding.message
+
+
+def test_a_hinge_that_every_sample_satisfies_is_a_note(train_classifier):
+    hinge = "F.margin_ranking_loss(score + 100, -score, torch.ones(12))"
+    body = f"score = ranker(x)[:, 0]\nloss = {CROSS_ENTROPY} + {hinge}"
+    setup = "ranker = nn.Linear(6, 1)\noptimizer.add_param_group({'params': ranker.parameters()})"
+    assert_noted(train_classifier(body, setup), "zero-gradient")
+
+
+def test_a_policy_that_has_reached_the_edge_of_its_trust_region_is_a_note(run):
+    result = run("""
+        policy, states = nn.Linear(4, 1), torch.randn(32, 4) + 3
+        optimizer = torch.optim.SGD(policy.parameters(), lr=0.005)
+        old = policy(states).detach()
+        for epoch in range(20):
+            ratio = (policy(states) - old).exp()
+            optimizer.zero_grad()
+            (-ratio.clamp(0.8, 1.2).mean()).backward()
+            optimizer.step()
+    """)
+    assert_noted(result, "zero-gradient")
+
+
+def test_round_off_after_exact_zeros_is_still_no_gradient(run):
+    result = run("""
+        first, last = nn.Linear(4, 1), nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([*first.parameters(), *last.parameters()], lr=0.01)
+        for step in range(6):
+            x = torch.randn(8, 4)
+            h = first(x)
+            out = last(h.softmax(1))  # <-
+            # This stands for a kernel that leaves round-off where another gives exact zeros.
+            out = out + 1e-9 * h if step else out
+            optimizer.zero_grad()
+            (out - 3).square().mean().backward()
+            optimizer.step()
+    """)
+    assert result.assert_blames("zero-gradient").parameters == ("first.weight", "first.bias")

@@ -136,3 +136,17 @@ def test_a_path_is_not_enough_to_train(run, fault, state):
     trace = run(program.replace("optimizer.step()", f"{fault}; optimizer.step()")).trace
     with pytest.raises(AssertionError, match=state) if state else contextlib.nullcontext():
         trace.assert_trains("critic_loss", "critic")
+
+
+@pytest.mark.parametrize("value", ["3", "array[0, 0]"])
+def test_a_write_through_numpy_before_the_first_call(run, value):
+    result = run(
+        f"""
+        array = backbone.weight.numpy()
+        array[0, 0] = {value}
+        head(backbone(torch.randn(8, 4))).sum().backward()
+        """,
+        before="backbone, head = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1)",
+    )
+    with pytest.raises(AssertionError) if value == "3" else contextlib.nullcontext():
+        result.trace.assert_fixed(result.names["backbone"])
