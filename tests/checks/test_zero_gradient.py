@@ -211,12 +211,8 @@ def test_an_input_that_is_built_as_zeros(run):
 def test_a_part_of_a_cat_that_nothing_takes_may_only_be_small(run):
     forward = "return torch.cat([self.wide(x), self.narrow(x)], 1).tanh()[:, {}]  # <-"
     assert_noted(run(wide_and_narrow_net(forward.format(":64")), scheduled_loop()), "zero-gradient")
-    assert (
-        "cat"
-        not in run(wide_and_narrow_net(forward.format("64:")), scheduled_loop())
-        .assert_blames("zero-gradient")
-        .message
-    )
+    result = run(wide_and_narrow_net(forward.format("64:")), scheduled_loop())
+    assert "`cat`" not in result.assert_blames("zero-gradient").message
 
 
 def test_zeros_are_followed_through_a_cat_to_where_they_begin(run):

@@ -75,8 +75,6 @@ SCALED = """
         (HIDDEN.format("h = (\n    h  # kept\n    .detach()\n)"), "h = (\n    h  # kept\n)"),
         (HIDDEN.format("h = h.detach(); h = h + 1"), "(x)\nh = h + 1\n"),
         (HIDDEN.format("h = h + 1; h = h.detach()"), "(x)\nh = h + 1\n"),
-        (HIDDEN.format("if model.training:\n    h = h.detach()"), "(x)\nmodel[2]"),
-        (HIDDEN.format("if h.any():\n    h = h.detach()"), "if h.any():\n    pass"),
         (HIDDEN.format("h = h.detach()  # why"), "(x)\n# why\n"),
         (HIDDEN.format("h = (h + 1).data.square()"), "h = (h + 1).square()"),
         (HIDDEN.format("h = torch.from_numpy(h.detach().numpy()[:2])"), "h = h[:2]"),
@@ -130,7 +128,14 @@ def test_an_edit_is_derived_and_mends_the_program(run, program, expected):
 
 
 @pytest.mark.parametrize(
-    "slip", ["h = (h > 0).float()", "with torch.no_grad():\n    h = h * 2", "h = h.round()"]
+    "slip",
+    [
+        "h = (h > 0).float()",
+        "with torch.no_grad():\n    h = h * 2",
+        "h = h.round()",
+        "if model.training:\n    h = h.detach()",
+        "if h.any():\n    h = h.detach()",
+    ],
 )
 def test_where_intent_is_unclear_there_is_advice_and_no_edit(run, slip):
     result = run(MODEL, HIDDEN.format(slip))

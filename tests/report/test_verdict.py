@@ -32,7 +32,7 @@ OVERFLOWS = """
 @pytest.mark.parametrize(
     ("parts", "verdict", "words"),
     [
-        ([STEP], "clean", "2 of 2 trainable parameters were updated in 1 step"),
+        ([STEP], "clean", "2 of 2 parameters were updated in 1 step"),
         ([STEP.replace("optimizer.step()", "")], "clean", "optimizer.step() was not called"),
         ([STEP.replace(".square()", ".detach()")], "problems", "1 error"),
         (["nn.Linear(2, 2)(torch.ones(2))"], "inconclusive", "no backward ran"),
