@@ -120,7 +120,7 @@ class Census:
                 chain = Stock([growing], share.nodes, found.describe(reference), is_chain=True)
                 yield holders.address_of(reference), chain
             for item, container in itertools.pairwise(path):
-                if container.length is not None:
+                if container.length is not None and not _is_namespace(container.value):
                     items, shares = containers.setdefault(container, (set(), []))
                     items.add(item)
                     shares.append(share)
@@ -191,6 +191,11 @@ class Census:
         if not any(each is tensor for each in packed):
             return None
         return next(filter(None, map(holders.place_of, compat.unpack_hooks(node))), None)
+
+
+def _is_namespace(value: object) -> bool:
+    """The globals that a runner hands to `exec` are a dict, but their variables are no pile."""
+    return type(value) is dict and "__builtins__" in value
 
 
 def _is_bounded(value: object) -> bool:
