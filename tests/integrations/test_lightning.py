@@ -44,9 +44,8 @@ def test_fit(run, by_callback, line, kinds):
         assert result.assert_blames(*kinds).parameters == ("trunk.weight", "trunk.bias")
     else:
         result.assert_quiet()
-        assert (
-            f"4 of 4 trainable parameters were updated in {2 if by_callback else 5} steps"
-            in str(result.trace)
+        assert f"4 of 4 parameters were updated in {2 if by_callback else 5} steps" in str(
+            result.trace
         )
     assert torch._C._len_torch_function_stack() == 0
 

@@ -78,7 +78,7 @@ def test_a_model_is_quiet(family):
     name, settings, _ = MODELS[family]
     trace = train(getattr(transformers, name), settings)
     assert re.match(
-        r"<graphscope: gradients flow: (\d+) of \1 trainable parameters were updated",
+        r"<graphscope: gradients flow: (\d+) of \1 parameters were updated",
         repr(trace),
     )
 

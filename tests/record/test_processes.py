@@ -51,7 +51,7 @@ def test_the_first_optimizer_may_import_dynamo_inside_the_block(python):
             return x.sin() * torch.overrides.has_torch_function((x,))
         assert torch.compile(build, backend="eager", fullgraph=True)(torch.ones(2)).sum() == 0
     """)
-    assert done.stdout.startswith("graphscope: gradients flow: 2 of 2 trainable parameters")
+    assert done.stdout.startswith("graphscope: gradients flow: 2 of 2 parameters")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
