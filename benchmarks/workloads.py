@@ -108,7 +108,7 @@ def filled_data(count=20_000):
     def loss():
         data = torch.zeros(count, device="cpu")
         for index in range(count):
-            data[index] = index % 7
+            data[index] = index
         return (weight * data.to(DEVICE)).mean()
 
     return [weight], loss

@@ -111,7 +111,9 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
     if fate is Unreached.DROPPED:
         message, label = f"the result of {who} never reaches the loss", "this result is dropped"
-        fix = "use this result on the way to the loss, or remove the layer"
+        fix = "use this result on the way to the loss, or remove " + (
+            "the layer" if is_layer else "it"
+        )
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
         is_optional = _is_offered(analysis, end or _last_inside(analysis, owner))

@@ -109,7 +109,7 @@ class Functions(Detector):
         def arrived(made: Sequence[Any], got: Sequence[Any]) -> None:
             if got[0] is not None and not self.facts.incidents[WeightedLoss][incident]:
                 with compat.unobserved():
-                    self.later([(got[0] - 1).abs().sum()], judge)
+                    self.after_device_sync([(got[0] - 1).abs().sum()], judge)
 
         self.hook(event.node, arrived)
 

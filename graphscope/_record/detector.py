@@ -66,7 +66,9 @@ class Detector:
         """Make a function of this detector's safe for torch to call."""
         return self.__state.guard.guarded(self.doing, hook, self.writes)
 
-    def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
+    def after_device_sync(
+        self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]
+    ) -> None:
         """Have `then` called with these as numbers, once that needs no extra wait for a device."""
         self.__state.scalars.later(readings, functools.partial(self._call, then))
 
@@ -110,7 +112,7 @@ class Detector:
         return self.__state.requests.of(self)
 
     def read_now(self) -> None:
-        """Have every `later` called, even if that means waiting for a device."""
+        """Have every `after_device_sync` called, even if that means waiting for a device."""
         self.__state.scalars.flush()
 
     def read_eagerly(self) -> None:

@@ -94,7 +94,9 @@ class OpValues(Detector):
                 _fill_in(each, own, {name: sums[id(part)] for name, part in each.rows.items()})
 
         if waiting:
-            self.later([number for each in waiting for number in each.summary.numbers], came)
+            self.after_device_sync(
+                [number for each in waiting for number in each.summary.numbers], came
+            )
 
     @on(events.OpRecorded)
     def recorded(self, event: events.OpRecorded) -> None:
@@ -173,7 +175,7 @@ class OpValues(Detector):
                 self._measure(total, into, "grad", self._loss, with_rows=True)
             else:  # on a device, the summary of the earlier pass may be still to come
                 into.grad = None
-                self.later([], lambda _: setattr(into, "grad", None))
+                self.after_device_sync([], lambda _: setattr(into, "grad", None))
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:

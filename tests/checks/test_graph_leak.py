@@ -13,6 +13,7 @@ from templates import (
     training_loop,
 )
 
+import graphscope
 from graphscope._record.detectors._census import Census
 from graphscope._record.intercept import compat, holders
 
@@ -359,3 +360,21 @@ def test_the_search_runs_none_of_the_programs_code_and_keeps_nothing(run):
     )
     result.assert_blames("graph-leak")
     assert (result.names["calls"], result.names["is_freed"]) == ([], True)
+
+
+def test_the_variables_of_a_program_that_is_run_with_exec_are_no_pile(script):
+    path = script("""
+        layer, rows = nn.Linear(4, 1), []
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for step, x in enumerate(torch.randn(3, 8, 4)):
+            rows.append(x.clone())
+            loss = layer(x).square().mean()
+            first, second = (loss, None) if step == 0 else (first, loss if step == 1 else second)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    """)
+    namespace = {}
+    with graphscope.trace(show=False) as trace:
+        exec(compile(path.read_text(encoding="utf-8"), path, "exec"), namespace)
+    assert trace.verdict == "clean"

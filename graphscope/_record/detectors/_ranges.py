@@ -83,7 +83,7 @@ class Ranges:
                 elif spike and not spike.grown and 0 < Range.FAR * usual.get(key, 0) < (size or 0):
                     spike.grown = op, (size or 0) / usual[key]
 
-        self._detector.later([norm for _, norm in results], came)
+        self._detector.after_device_sync([norm for _, norm in results], came)
 
     def _keep(self, kept: list[Any], new: Outlier | Spike, op: Op | None) -> None:
         if op and len(kept) < 2:

@@ -46,4 +46,4 @@ class CancellingSides(Detector):
                 self.keep_graph(op)
                 self.examine_next_steps()
 
-        self.later([norms.norm(event.operands[0]), norms.norm(event.output)], came)
+        self.after_device_sync([norms.norm(event.operands[0]), norms.norm(event.output)], came)

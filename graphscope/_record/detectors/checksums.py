@@ -135,7 +135,9 @@ class Checksums(Detector):
             into[fact] = dict.fromkeys(pending)
         for name, each in pending.items():
             if each:
-                self.later(each.numbers, functools.partial(_came, into[fact], name, each))
+                self.after_device_sync(
+                    each.numbers, functools.partial(_came, into[fact], name, each)
+                )
 
     def release(self) -> None:
         self._early.clear()

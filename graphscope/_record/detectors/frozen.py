@@ -63,7 +63,7 @@ class Freezes(Detector):
         changes = event.update.row.changes if event.update.optimizer else None
         for tensor, leaf, cause in self._suspects(event.update):
             gradient = norms.norm(tensor.grad) if isinstance(cause, StaleGradient) else None
-            self.later([gradient], functools.partial(self._note, changes, leaf, cause))
+            self.after_device_sync([gradient], functools.partial(self._note, changes, leaf, cause))
 
     def _note(
         self,
@@ -237,7 +237,7 @@ class MaskedRows(Detector):
             parts = (watch.masked, watch.masked & watch.let_through, watch.masked & watch.drifted)
             counts = [norms.number(part.sum(dtype=torch.float32)) for part in parts]
         drift = MaskedDrift(watch.site, update.fact, _decays(update.optimizer, tensor), 0, 0, 0)
-        self.later(counts, functools.partial(self._note, leaf.index, drift))
+        self.after_device_sync(counts, functools.partial(self._note, leaf.index, drift))
         if not self.state.schedule.is_full_step:
             self._end(leaf.index)
 

@@ -73,7 +73,7 @@ class Gradients(Detector):
         loss = event.backward.loss
         if not self._own.losses:
             curve = self._curve(self._own.passes, loss.lines, loss)
-            self.later([], lambda _: self._history.backward_ran(curve, loss))
+            self.after_device_sync([], lambda _: self._history.backward_ran(curve, loss))
         if not event.backward.accumulates:
             return
         self._passes.append(_Pass(loss, event.filled))

@@ -58,7 +58,9 @@ class LossInputs(Detector):
         def note(numbers: Numbers) -> None:
             call.input, call.target = _values(numbers[:4]), _values(numbers[4:])
 
-        self.later([reading for tensor in measured for reading in _measure(tensor, axis)], note)
+        self.after_device_sync(
+            [reading for tensor in measured for reading in _measure(tensor, axis)], note
+        )
 
     @on(events.FirstComputed)
     def first(self, event: events.FirstComputed) -> None:
@@ -161,7 +163,7 @@ class Targets(Detector):
             ignored.times += not ignored.ended
 
         with compat.no_dispatch():
-            self.later([norms.number((values != index).any().float())], came)
+            self.after_device_sync([norms.number((values != index).any().float())], came)
 
     def _soft(self, op: Op, target: Tensor, axis: int) -> None:
         values = norms.values_of(target) if self.state.schedule.is_full else None
@@ -179,7 +181,7 @@ class Targets(Detector):
             sums = values.sum(axis, dtype=torch.float32)
             kinds = (sums - 1).abs() < _OFF_ONE, sums == 0, (sums > 0) & (sums <= 1 - _OFF_ONE)
             readings = [values.min(), *(each.float().mean() for each in kinds)]
-            self.later([norms.number(each.float()) for each in readings], came)
+            self.after_device_sync([norms.number(each.float()) for each in readings], came)
 
 
 class Columns(Detector):

@@ -90,7 +90,7 @@ class Turns(Detector):
             found.takes_smallest &= is_read and max(values.values(), default=0) <= min(dropped)
             found.takes_largest &= is_read and min(values.values(), default=0) >= max(dropped)
 
-        self.later([turn.value for turn in loop], came)
+        self.after_device_sync([turn.value for turn in loop], came)
 
 
 def _is_term(graph: OpGraph, op: Op) -> bool:

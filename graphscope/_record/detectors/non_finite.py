@@ -78,7 +78,7 @@ class NonFiniteValues(Detector):
                 if operand.is_cpu:
                     came(operand, ends)  # type: ignore[arg-type]
                 else:
-                    self.later(ends, functools.partial(came, None))
+                    self.after_device_sync(ends, functools.partial(came, None))
 
     def _input_came(
         self,
@@ -96,7 +96,7 @@ class NonFiniteValues(Detector):
         level = max(badness(low), badness(high))
         if level > bool(position):  # infinities in a later operand may well be a mask
             origin = NonFiniteOrigin(OriginKind.DATA, op.site, op, level, source)
-            self.later([], lambda _: self._note_ahead(origin))
+            self.after_device_sync([], lambda _: self._note_ahead(origin))
 
     def _note_ahead(self, origin: NonFiniteOrigin) -> None:
         self._ahead[_MAX_AHEAD:] = [origin]
@@ -126,7 +126,7 @@ class NonFiniteValues(Detector):
                 self._note_ahead(NonFiniteOrigin(stage, op.site, op, badness(numbers[0])))
 
         if norms.is_waiting(reading) or badness(reading):
-            self.later([reading], came)
+            self.after_device_sync([reading], came)
 
     def _passed(self, op: Op, grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
         outgoing = norms.norms([gradient for gradient in grad_inputs if gradient is not None])
@@ -144,7 +144,7 @@ class NonFiniteValues(Detector):
                 )
                 self._origins.setdefault(OriginKind.BACKWARD, origin)
 
-        self.later([*incoming, *outgoing], came)
+        self.after_device_sync([*incoming, *outgoing], came)
 
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
@@ -156,7 +156,7 @@ class NonFiniteValues(Detector):
         self._ranges.before_backward(this)
         is_bad = badness(this.loss.value)
         found = first_non_finite(self.state, this.root, this.outputs) if is_bad else None
-        self.later([], functools.partial(self._begin, this.loss, found, afresh))
+        self.after_device_sync([], functools.partial(self._begin, this.loss, found, afresh))
         self._edit = None
         self._skipped.clear()
 
@@ -195,7 +195,7 @@ class NonFiniteValues(Detector):
                 if known.op and origin.op and origin.op.id < known.op.id:
                     self._origins[origin.stage] = origin
 
-        self.later([], keep_earliest)
+        self.after_device_sync([], keep_earliest)
 
     @on(events.LossMeasured)
     def loss_came(self, event: events.LossMeasured) -> None:
@@ -215,7 +215,7 @@ class NonFiniteValues(Detector):
             (value,) = norms.resolve([value])
         found = first_non_finite(self.state, source, [tensor]) if badness(value) else None
         loss = Loss(event.invocation.call.site, source, self.state.clock.step_under_way, False)
-        self.later([value], functools.partial(self._tested_came, loss, found))
+        self.after_device_sync([value], functools.partial(self._tested_came, loss, found))
         if badness(value):
             self.read_now()
 

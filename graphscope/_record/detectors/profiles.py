@@ -88,7 +88,7 @@ class Profiles(Detector):
         for point, gradients in passed:
             readings += [*gradients, *point.extremes, *(norm for _, _, norm in point.weights)]
         profile = Profile(event.backward.loss.step, event.backward.root)
-        self.later(readings, functools.partial(self._came, profile, passed))
+        self.after_device_sync(readings, functools.partial(self._came, profile, passed))
 
     @on(events.BackwardFailed)
     def failed(self, event: events.BackwardFailed) -> None:

@@ -116,7 +116,7 @@ class RecomputedValues(Detector):
             if was is not None and now is not None and was.shape == now.shape:
                 with compat.unobserved():
                     sizes = [vector_norm(each) for each in (was - now, was, now)]
-                self.later(list(map(norms.number, sizes)), came)
+                self.after_device_sync(list(map(norms.number, sizes)), came)
 
     def release(self) -> None:
         super().release()

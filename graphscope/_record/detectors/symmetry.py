@@ -67,9 +67,11 @@ class Symmetry(Detector):
                 results += [(equal & alike).sum(), _digest(_digest(gradient))]
             readings = [norms.number(each.float()) for each in results]
         if is_first:
-            self.later(readings, functools.partial(self._screen, leaf, optimizer))
+            self.after_device_sync(readings, functools.partial(self._screen, leaf, optimizer))
         else:
-            self.later(readings, functools.partial(self._note, leaf, len(weights), leaf.steps))
+            self.after_device_sync(
+                readings, functools.partial(self._note, leaf, len(weights), leaf.steps)
+            )
 
     def _screen(self, leaf: Leaf, optimizer: Optimizer | None, numbers: Numbers) -> None:
         equal, digest = numbers

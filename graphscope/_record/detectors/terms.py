@@ -165,7 +165,7 @@ class Terms(Detector):
             for reading in (made.value if made else part.value, part.weight)
         ]
         measured = this.loss  # whose scale has come by then
-        self.later(
+        self.after_device_sync(
             readings, lambda numbers: _fill_in(found, [*_stages(tree, numbers, measured.scale)])
         )
         return [addend for addend, _ in found]
@@ -207,10 +207,10 @@ class Terms(Detector):
             parts = enumerate([group] if together else [[each] for each in group])
             terms = [LossTerm(part, (line, at), measured.step) for at, part in parts]
             if accumulates:
-                self.later([], functools.partial(_add_up, known.get(line, []), terms))
+                self.after_device_sync([], functools.partial(_add_up, known.get(line, []), terms))
             known[line] = terms
             self._own.latest += known[line]
-        self.later([], lambda _: self._count_zeros(lines))
+        self.after_device_sync([], lambda _: self._count_zeros(lines))
         while len(known) > _MAX_LINES:
             self._own.zeros.pop(oldest := next(iter(known)), None)
             self._last_pass.pop(oldest[0], None)

@@ -69,9 +69,11 @@ class Weights(Detector):
         self._earlier[leaf] = now
         streak = self._history.of[leaf.index].movement.undone
         if leaf.bit & self._written and earlier is not None:
-            self.later([norms.norm(now - earlier)], lambda n: streak.note(n[0] == 0, step, 0))
+            self.after_device_sync(
+                [norms.norm(now - earlier)], lambda n: streak.note(n[0] == 0, step, 0)
+            )
         elif streak.length:
-            self.later([], lambda _: streak.note(False, 0, 0))
+            self.after_device_sync([], lambda _: streak.note(False, 0, 0))
         self._written &= ~leaf.bit
 
     def _count_elements(self, sample: events.WeightSample) -> None:
@@ -86,7 +88,9 @@ class Weights(Detector):
                 movement.elements_moved += numbers[1] or 0
 
             counted = due, sample.after != sample.before
-            self.later([norms.number(each.count_nonzero().float()) for each in counted], add)
+            self.after_device_sync(
+                [norms.number(each.count_nonzero().float()) for each in counted], add
+            )
 
     @on(events.RowAdded)
     def row_added(self, event: events.RowAdded) -> None:
