@@ -361,7 +361,7 @@ class Update:
     is_plain: bool = False  # torch's own step, with no closure and no hook of the program's
     samples: dict[Leaf, WeightSample] = field(default_factory=dict)
     notes: dict[object, Any] = field(default_factory=dict)  # as those of `Backward`
-    # Its numbers have come by the time that any `after_device_sync` from an `AfterUpdate` is called.
+    # Its numbers have come before the callback of any `after_device_sync` from an `AfterUpdate`.
     row: Row = field(init=False)
 
     def __post_init__(self) -> None:

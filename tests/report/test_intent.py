@@ -72,7 +72,7 @@ def test_an_unknown_name_is_never_a_pass(run):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
-@pytest.mark.parametrize("size", [(4, 4), (300, 70)])
+@pytest.mark.parametrize("size", [(4, 4), (300, 257)])
 @pytest.mark.parametrize(
     "change",
     [

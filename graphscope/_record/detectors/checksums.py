@@ -17,12 +17,13 @@ from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
-from graphscope._record.intercept import compat
+from graphscope._record.intercept import compat, samples
 from graphscope._record.intercept.checksums import PendingChecksum, checksum
 from graphscope._record.state.leaves import can_track
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
+_LARGE = 2**16  # elements
 _Sums = dict[str, str | None]
 
 
@@ -40,6 +41,7 @@ class Checksums(Detector):
         super().__init__(state)
         self._own = self.facts.section(ChecksumFacts)
         self._early: dict[Leaf, PendingChecksum | None] = {}  # from before a write
+        self._samples: dict[tuple[Module, str], PendingChecksum | None] = {}  # at the first reading
         self._new_buffers: Any = WeakIdKeyDictionary()  # by module, the names that the block added
 
     def start(self, hooks: ExitStack) -> None:
@@ -98,6 +100,7 @@ class Checksums(Detector):
                 pending[name] = None  # a buffer is not known as one until its module is met
             else:
                 pending[name] = None if fact.sharded else checksum(tensor)
+                self._samples[fact, name] = None if fact.sharded else _of_sample(tensor)
         self._note(pending, fact, self._own.first)
 
     def _was_written(self, buffer: Tensor) -> bool:
@@ -125,8 +128,16 @@ class Checksums(Detector):
         for module, fact in self.state.modules():
             if fact in self._own.first:
                 tensors = _tensors(module).items()
-                pending = {name: None if fact.sharded else checksum(t) for name, t in tensors}
+                pending = {name: self._read_again(fact, name, t) for name, t in tensors}
                 self._note(pending, fact, self._own.last)
+
+    def _read_again(self, fact: Module, name: str, tensor: Tensor) -> PendingChecksum | None:
+        """A changed sample shows that the tensor has changed. Only ranks need more than that."""
+        if fact.sharded:
+            return None
+        before = self._samples.get((fact, name)) if self.facts.ending.rank is None else None
+        now = _of_sample(tensor) if before else None
+        return now if now and now != before else checksum(tensor)
 
     def _note(
         self, pending: dict[str, PendingChecksum | None], fact: Module, into: dict[Module, _Sums]
@@ -142,6 +153,13 @@ class Checksums(Detector):
     def release(self) -> None:
         self._early.clear()
         self._new_buffers.clear()
+
+
+def _of_sample(tensor: Tensor) -> PendingChecksum | None:
+    """None unless the tensor is large, and can be read without waiting for a device."""
+    with compat.no_dispatch():
+        sample = samples.spread(tensor) if tensor.is_cpu and tensor.numel() > _LARGE else None
+    return None if sample is None else checksum(sample)
 
 
 def _came(sums: _Sums, name: str, pending: PendingChecksum, numbers: Numbers) -> None:

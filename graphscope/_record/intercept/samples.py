@@ -96,7 +96,10 @@ def busiest(gradient: Tensor | None) -> Tensor | None:
     if values is None or not values.numel():
         return None
     rest = list(range(1, values.dim()))
-    sizes = torch.linalg.vector_norm(values, math.inf, rest) if rest else values.abs()
+    if not rest or values.is_complex():
+        sizes = values.abs().reshape(len(values), -1).amax(1) if rest else values.abs()
+    else:  # on the CPU, these two passes take a tenth of the time of an infinity norm
+        sizes = torch.maximum(values.amax(rest), -values.amin(rest))
     return sizes.argmax().reshape(1)
 
 
