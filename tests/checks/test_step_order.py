@@ -309,7 +309,8 @@ def test_the_steps_of_threads_that_overlap_are_not_judged(run):
         barrier, lock = threading.Barrier(2), threading.Lock()
         def work():
             for _ in range(8):
-                optimizer.zero_grad()
+                with lock:  # torch aborts if two threads release the same `.grad` at once
+                    optimizer.zero_grad()
                 loss = model(x).square().mean()
                 barrier.wait()
                 loss.backward()
