@@ -140,3 +140,19 @@ def test_the_findings_do_not_depend_on_what_is_beside_the_point(run, path, monke
     monkeypatch.setattr(samples, "SIZE", 32)  # so that these small layers are too large for it
     found["with layers that are only sampled"] = findings(source)
     assert found == dict.fromkeys(found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(PROGRAMS.glob("*/*.py")), ids=lambda path: path.stem)
+def test_the_findings_are_the_same_if_every_step_is_full(run, monkeypatch, path):
+    text = path.read_text(encoding="utf-8").replace('__name__ == "__main__"', "True")
+
+    def found():
+        trace = run(text.partition("# --- proof")[0]).trace
+        torch.set_grad_enabled(True)
+        findings = [(f.kind, f.severity, f.location and f.location.line) for f in trace.findings]
+        return trace.verdict, findings
+
+    usual = found()
+    monkeypatch.setenv("GRAPHSCOPE_NO_REPEATS", "1")
+    assert found() == usual
