@@ -34,7 +34,7 @@ ROWS = {  # the title, the optimizer, the steps and the rounds
     "transformer": ("4-layer transformer, width 256, 8 x 128 tokens", SGD, 3, 15),
     "resnet": ("4 residual blocks, 32 channels, 16 x 3 x 32 x 32", SGD, 3, 31),
     "distilgpt2": ("Pretrained distilgpt2, 2 x 64 tokens", SGD, 3, 5),
-    "filled_data": ("Filling 20,000 elements one by one", SGD, 1, 11),
+    "filled_data": ("Filling 20,000 elements one by one", SGD, 1, 3),
 }
 DEVICE_ROUNDS = 3  # at most, because time on a device is scarce
 LONG_ROWS = {
