@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import graphscope
-from graphscope._render import folding, plots
+from graphscope._render import focus, folding, plots
 from graphscope._report.headline import headline
 
 
@@ -201,18 +201,24 @@ def check_plots(trace, truth, plan):
             ]
 
 
-def check_arrows(trace, truth, plan):
+def check_arrows(trace, truth):
     """A layer has a solid way to the loss just if it got a gradient in the step that is drawn."""
     report = trace._report
-    picture = folding.focus(report)
-    solid = [pair for pair, edge in picture.edges(report.graph).items() if edge.flows]
+    picture = focus.focus(report).picture
+    solid = [
+        (arrow.tail, arrow.head)
+        for arrow in picture.arrows
+        if folding.flow_of(report.graph, arrow.edges) is folding.Flow.FLOWS
+    ]
     ahead = [box for box in picture.boxes if any(node.is_loss for node in box.nodes)]
     for box in ahead:
         ahead += [source for source, target in solid if target is box and source not in ahead]
-    drawn = {name for box in ahead for name in box.parameters}
+    path = report.graph.on_gradient_path  # a box may hold a whole model, with its cut
+    nodes = (node for box in ahead for node in box.nodes if node.id in path)
+    operands = (each for node in nodes for each in node.inputs)
+    drawn = {each.name for each in operands if each.live} & truth.norms.keys()
     fed = {name for name, norms in truth.norms.items() if report.graph.step in norms}
-    passes_through = plan.event == "frozen" and plan.inner_grad  # on its way to the input
-    assert drawn == (truth.norms.keys() if passes_through else fed)
+    assert drawn == fed
 
 
 @pytest.mark.slow
@@ -237,4 +243,4 @@ def test_all_that_is_shown_is_what_plain_torch_measures(plan):
     check_parameters_and_layers(trace, truth, named, plan)
     check_terms_and_memory(trace, truth, named, plan)
     check_plots(trace, truth, plan)
-    check_arrows(trace, truth, plan)
+    check_arrows(trace, truth)

@@ -41,7 +41,7 @@ def coverage(report: Report) -> str:
     if done is None:  # the report was saved by a release that kept no states
         done = counts.nonzero if counts.moved is None else counts.moved
     elif not report.alarms:
-        done = max(done, counts.moved or 0)  # `_lapses` says how many of these have stopped
+        done += _idle_at_the_end(report)
     verb = "was updated" if done == 1 else "were updated"
     noun = "parameter" if counts.trained == len(report.parameters) else "trainable parameter"
     subject = f"{done:,} of {counted(counts.trained, noun)}"
@@ -138,9 +138,16 @@ def _losses(report: Report) -> list[str]:
     return said
 
 
+def _idle_at_the_end(report: Report) -> int:
+    """How many parameters have moved, are not frozen, and did not train in their last step."""
+    counts = report.counts
+    frozen = sum(row.state is ParameterState.FROZEN and row.steps > 0 for row in report.parameters)
+    return 0 if counts.training is None else max((counts.moved or 0) - frozen - counts.training, 0)
+
+
 def _lapses(report: Report) -> list[str]:
     counts, said = report.counts, []
-    if counts.training is not None and (idle := (counts.moved or 0) - counts.training) > 0:
+    if idle := _idle_at_the_end(report):
         said.append(f"{idle:,} of them did not train in the last step.")
     if counts.lapsed:
         said.append(f"{counted(counts.lapsed, 'parameter')} did not train in some earlier steps.")
