@@ -362,7 +362,9 @@ def test_a_write_to_a_view_drops_the_hook_that_a_backward_needs(run):
         h = layer(torch.randn(8, 4, requires_grad=True)).view(8, 2, 3)
         size = layer.weight.untyped_storage().nbytes()
         layer.weight.untyped_storage().resize_(0)
-        h.register_hook(lambda gradient: layer.weight.untyped_storage().resize_(size) and None)
+        def restore(gradient):
+            layer.weight.untyped_storage().resize_(size).fill_(0)  # new memory may hold a NaN
+        h.register_hook(restore)
         {}  # <-
         try:
             h.sum().backward()
