@@ -79,5 +79,5 @@ def skip_if_it_needs_the_cpu(*paths):
     on_cpu = ending("cpu")
     if on_cpu and _DEVICE_SIDE_ASSERT.search(on_cpu):
         pytest.skip("on a device, this error ends every later call in the process")
-    if (there := ending(torch.get_default_device())) != on_cpu:
+    if (there := ending(torch.ones(1).device)) != on_cpu:
         pytest.skip(f"the program needs the CPU ({there})")

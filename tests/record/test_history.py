@@ -9,7 +9,7 @@ LOOP = """
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-    scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=8, enabled={scaled})
+    scaler = torch.amp.GradScaler(torch.ones(1).device.type, init_scale=8, enabled={scaled})
     def norm():
         return math.hypot(*(p.grad.norm().item() for p in model.parameters()))
     truth = []

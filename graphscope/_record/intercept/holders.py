@@ -359,7 +359,15 @@ def _names_in(scope: Scope, frames: Iterable[FrameType]) -> dict[str, Any] | Non
 
 def all_tensors() -> list[Tensor]:
     """Every plain tensor that Python has an object for, whether or not the program can reach it."""
-    return [each for each in gc.get_referrers(Tensor) if type(each) is Tensor]
+    return [each for each in gc.get_referrers(Tensor) if type(each) is Tensor and _is_defined(each)]
+
+
+def _is_defined(tensor: Tensor) -> bool:
+    """In torch 2.9, an object may outlive its tensor, and then every attribute raises."""
+    try:
+        return tensor.is_leaf is not None
+    except RuntimeError:
+        return False
 
 
 def place_of(hook: object) -> Place | None:
