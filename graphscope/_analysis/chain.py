@@ -88,7 +88,7 @@ def not_learning(analysis: Analysis) -> NotLearning:
             now_zero |= leaf.bit
         elif leaf.last_step <= streak.since:
             now_missing |= leaf.bit if streak.healthy_updates else 0
-        elif gradient.changed_at and leaf.last_step >= facts.clock.iterations:
+        elif gradient.changed_at and leaf.last_step >= course_of(analysis, leaf).last_turn:
             now_cleared |= leaf.bit
     return NotLearning(always_zero, now_zero, now_missing, now_cleared)
 

@@ -324,3 +324,18 @@ def test_the_steps_of_threads_that_overlap_are_not_judged(run):
     """,
     )
     result.assert_quiet()
+
+
+def test_gradients_that_are_cleared_early_are_not_excused_by_a_later_model(run):
+    run("""
+        def train(is_broken):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step, x in enumerate(torch.randn(26, 8, 4)):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                if is_broken and step >= 14:
+                    model.zero_grad()  # <-
+                optimizer.step()
+        train(True), train(False)
+    """).assert_blames("step-order")

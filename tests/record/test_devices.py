@@ -63,7 +63,10 @@ def test_a_forward_pass_does_not_synchronise():
     trace.assert_clean()
 
 
-def test_gradients_may_arrive_on_another_thread():
+def test_gradients_may_arrive_on_another_thread(request):
+    if request.config.getoption("device"):
+        pytest.skip("a device has one backward thread, which this program would block")
+
     class Elsewhere(torch.autograd.Function):
         """Runs the rest of backward as a device's thread would: elsewhere, and unseen by the mode."""
 
