@@ -163,7 +163,9 @@ def test_a_step_that_a_scaler_skipped(edited):
     edited(program, "4.0", "64.0").assert_clean()
 
 
-def test_the_phase_of_a_complex_gradient_counts(edited):
+def test_the_phase_of_a_complex_gradient_counts(edited, request):
+    if request.config.getoption("device") == "fake":
+        pytest.skip("the stand-in crashes on a conjugate view, even without a trace")
     program = """
         weight = nn.Parameter(torch.randn(8, 8, dtype=torch.cfloat))
         weight.register_hook(lambda gradient: gradient.clone())

@@ -1,6 +1,7 @@
 """`t.history`: each step's figures against plain torch, its spikes, and how it is thinned."""
 
 import pytest
+import torch
 
 from graphscope._facts import history
 from graphscope._facts.history import History, Row, WeightChange
@@ -65,7 +66,8 @@ def test_every_spike_is_reported(run, every, clip):
     assert (note.kind, note.severity, trace.verdict) == ("gradient-scale", "note", "clean")
     assert "spikes at steps 37, 41, 93" in str(trace)
     assert ("before clipping" in note.message) == (clip != "pass")
-    assert every or "held 999 at [7, 0]" in note.message
+    # The position is only looked up on the CPU, because a device would have to be waited for.
+    assert every or ("held 999" + " at [7, 0]" * torch.ones(1).is_cpu) in note.message
     assert {37, 41, 93} <= {step for step, _ in trace.parameters[0].history}
 
 
