@@ -121,8 +121,3 @@ def grid(tensor: Tensor | None, rows: int, columns: int, axis: int = 0) -> Tenso
     values = values[tuple(slice(None, None, step) for step in steps)].flatten(1)
     wide = torch.promote_types(values.dtype, torch.float32)
     return values[:, :: math.ceil(values.size(1) / columns)].to(wide, copy=True)
-
-
-def is_due(count: int) -> bool:
-    """Whether to look again: the first few times, and then ever more rarely."""
-    return count <= 4 or count.bit_count() == 1

@@ -21,7 +21,7 @@ from graphscope._facts.training import Accumulation, Leaf
 from graphscope._record import events
 from graphscope._record.events import Backward
 from graphscope._record.identify import scan_variables
-from graphscope._record.intercept import compat, nodes, samples, tensors
+from graphscope._record.intercept import compat, nodes, tensors
 from graphscope._record.intercept.compat import Node
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.norms import DeferredScalar
@@ -30,6 +30,7 @@ from graphscope._record.intercept.variables import local_variables
 from graphscope._record.observers.meters import GradMeter
 from graphscope._record.state.cuts import mark, sever
 from graphscope._record.state.pack_hooks import SAVES
+from graphscope._record.state.schedule import is_early_or_doubled
 from graphscope._record.state.shared import State
 
 _ALWAYS_SCANNED = 16
@@ -116,7 +117,7 @@ class Backwards:
         if state.log.backward_begins([end for end in this.ends if end], is_loss=this.accumulates):
             self._structures += 1
             # Each search is of all the variables, and a sweep may train hundreds of models.
-            if self._structures <= _ALWAYS_SCANNED or samples.is_due(self._structures):
+            if self._structures <= _ALWAYS_SCANNED or is_early_or_doubled(self._structures):
                 scan_variables(state, stack(invocation.frame))
             state.log.graph.saved |= self._saved(this)
         state.leaves.note_trainable()

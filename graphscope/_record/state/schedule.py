@@ -58,7 +58,12 @@ class Schedule:
         self.is_full = self.is_full_step = is_due or self._step <= self._full_until
 
     def _is_due(self, number: int) -> bool:
-        return number <= FIRST_STEPS or number.bit_count() == 1 or not self.has_repeats
+        return is_early_or_doubled(number) or not self.has_repeats
+
+
+def is_early_or_doubled(number: int) -> bool:
+    """Whether to look again: the first few times, and then ever more rarely."""
+    return number <= FIRST_STEPS or number.bit_count() == 1
 
 
 class Requests:
