@@ -1,8 +1,9 @@
-"""Replacing an attribute for a while, in a way that other libraries' patches survive."""
+"""Changing the interpreter's state for a while: an attribute, or the garbage collector."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -45,3 +46,19 @@ def patched(owner: Any, name: str, replacement: object) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, patch.original)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For code that builds many objects and keeps them, such as the nodes of a large graph.
+
+    Each full collection would walk all of those objects and all of torch's, and free nothing. For a
+    deep model, that takes as long as the work itself.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

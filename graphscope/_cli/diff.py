@@ -22,10 +22,12 @@ from graphscope._git.revision import Revision, find_revision
 from graphscope._git.suspects import Stamper, with_changes
 from graphscope._launch.confine import find_obstacle
 from graphscope._launch.sandbox import Sandbox, sandbox
+from graphscope._patching import collector_paused
 from graphscope._report.names import counted, printable
 from graphscope._report.report import Report
 
 
+@collector_paused()
 def main(options: Namespace) -> int:
     # Both are checked now, so that the second is not refused only after the first has run.
     sides = _sides(options)

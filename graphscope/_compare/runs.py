@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +13,7 @@ from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, Evidence
 from graphscope._compare.side import Side
 from graphscope._compare.verdict import Comparison, compare_results
+from graphscope._patching import collector_paused
 from graphscope._report.distances import DistanceRow
 from graphscope._report.graph import Graph, Mark, Node
 from graphscope._report.names import counted, ranks_text
@@ -23,19 +22,7 @@ from graphscope._report.report import Report
 Reports: TypeAlias = Report | Sequence[Report]
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """All that a comparison makes stays alive, and each collection would walk it again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collections()
+@collector_paused()
 def compare(
     reference: Reports,
     other: Reports,

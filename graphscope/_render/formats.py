@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from graphscope._patching import collector_paused
 from graphscope._render import dot, layout, page
 from graphscope._report.report import Report
 from graphscope._report.storage import write_atomically
@@ -21,6 +22,7 @@ def suffix_of(path: str | os.PathLike[str]) -> str:
     return suffix
 
 
+@collector_paused()
 def write(report: Report, path: Path, view: str) -> Path:
     """If Graphviz cannot lay the picture out, write its source beside `path` and say so."""
     suffix = suffix_of(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import functools
 import math
@@ -11,9 +12,12 @@ from typing import Any
 
 import msgspec
 
-# The key of a packed tuple of floats, and its code in `struct`. The narrower comes first.
-_PACKINGS = {"$float32": "f", "$float64": "d"}
-_MIN_PACKED = 4  # floats; fewer are no longer as text
+from graphscope._facts.stats import Shard, Stats
+
+# A summary that has a sketch is saved as bytes. They begin with its seven figures, its size, the
+# lengths of its `sketch` and its `samples`, and the code in `struct` of the sums that follow.
+_PACKED = "$stats"
+_HEAD = struct.Struct("<7dQ2Ic")
 _UNCHANGED = frozenset({str, int, bool, type(None)})
 
 
@@ -25,15 +29,15 @@ def encoded(value: Any, *, compact: bool = False) -> Any:
     """A value that `json.dumps` accepts. A float that is not finite becomes a string.
 
     `compact` is for graphs, which may have tens of thousands of nodes. It leaves out the fields
-    that have their default value, and packs tuples of floats without losing any digit.
+    that have their default value, and packs sketches without losing any digit.
     """
     if type(value) in _UNCHANGED:
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
+    if compact and isinstance(value, Stats) and value.sketch:
+        return _packed(value)
     if isinstance(value, tuple):
-        if compact and len(value) >= _MIN_PACKED and set(map(type, value)) == {float}:
-            return _packed(value)
         return [encoded(item, compact=compact) for item in value]
     if isinstance(value, dict):
         return {key: encoded(item, compact=compact) for key, item in value.items()}
@@ -55,26 +59,37 @@ def field_defaults(kind: type) -> dict[str, Any] | None:
     return {field.name: field.default for field in dataclasses.fields(kind) if field.init}
 
 
-def _packed(floats: tuple[float, ...]) -> dict[str, str]:
-    try:
-        key, packed = "$float32", struct.pack(f"<{len(floats)}f", *floats)
-        is_exact = struct.unpack(f"<{len(floats)}f", packed) == floats
-    except OverflowError:
-        is_exact = False
-    if not is_exact:
-        key, packed = "$float64", struct.pack(f"<{len(floats)}d", *floats)
-    return {key: base64.b64encode(packed).decode()}
+def _packed(stats: Stats) -> dict[str, Any]:
+    code, sums = _narrowest(stats.sketch + stats.samples + stats.rows)
+    figures = stats.min, stats.max, stats.mean, stats.std, stats.norm, stats.zeros, stats.non_finite
+    head = _HEAD.pack(*figures, stats.size, len(stats.sketch), len(stats.samples), code)
+    packed = {_PACKED: base64.b64encode(head + sums).decode()}
+    return packed | {"shard": encoded(stats.shard)} if stats.shard else packed
+
+
+def _narrowest(floats: tuple[float, ...]) -> tuple[bytes, bytes]:
+    """The code in `struct` of the narrowest type that holds them exactly, and their bytes."""
+    with contextlib.suppress(OverflowError):
+        packed = struct.pack(f"<{len(floats)}f", *floats)
+        if struct.unpack(f"<{len(floats)}f", packed) == floats:
+            return b"f", packed
+    return b"d", struct.pack(f"<{len(floats)}d", *floats)
 
 
 def unpacked(item: dict[str, Any]) -> Any:
-    """The `object_hook` for `json.loads`, which restores the packed tuples of floats."""
-    if len(item) != 1 or (key := next(iter(item))) not in _PACKINGS:
+    """The `object_hook` for `json.loads`, which restores the packed summaries."""
+    if _PACKED not in item:
         return item
     try:
-        packed, code = base64.b64decode(item[key], validate=True), _PACKINGS[key]
-        return struct.unpack(f"<{len(packed) // struct.calcsize(code)}{code}", packed)
-    except (TypeError, ValueError, struct.error):
-        raise MalformedError(f"is damaged: a value of {key!r} is not an array of floats") from None
+        packed = base64.b64decode(item[_PACKED], validate=True)
+        *figures, sketch, samples, code = _HEAD.unpack_from(packed)
+        count = (len(packed) - _HEAD.size) // {b"f": 4, b"d": 8}[code]
+        sums = struct.unpack(b"<%d%b" % (count, code), packed[_HEAD.size :])
+    except (TypeError, ValueError, KeyError, struct.error):
+        raise MalformedError(f"is damaged: a value of {_PACKED!r} cannot be unpacked") from None
+    shard = decoded(item, "shard", Shard) if "shard" in item else None
+    parts = sums[:sketch], sums[sketch : sketch + samples], sums[sketch + samples :]
+    return Stats(*figures, *parts, shard)  # type: ignore[call-arg]
 
 
 def decoded(data: dict[str, Any], key: str, kind: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
 import re
@@ -133,11 +132,14 @@ class Graph(Dag[Node], Sequence[Node]):
 
     def __post_init__(self) -> None:
         """Its nodes are copies that know their graph."""
-        nodes = tuple(map(copy.copy, self.nodes))
-        for node in nodes:
-            location = None if node.where is None else self.locations[node.where]
-            vars(node).update(graph=self, location=location)
+        nodes = tuple(map(self._adopted, self.nodes))
         vars(self).update(nodes=nodes, by_id={node.id: node for node in nodes})
+
+    def _adopted(self, node: Node) -> Node:
+        own = object.__new__(Node)  # several times faster than `copy.copy`
+        location = None if node.where is None else self.locations[node.where]
+        vars(own).update(vars(node), graph=self, location=location)
+        return own
 
     def __len__(self) -> int:
         return len(self.nodes)

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from graphscope._patching import collector_paused
 from graphscope._report.encoding import MalformedError, dangling, decoded, encoded, unpacked
 from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
@@ -32,6 +33,7 @@ _NEEDED = ("findings", "parameters", "gaps", "steps", "stepped", "graph")
 _WORST_FIRST = (Verdict.PROBLEMS, Verdict.INCONCLUSIVE, Verdict.CLEAN)
 
 
+@collector_paused()
 def dumps(report: Report) -> str:
     head = {"tool": _TOOL, "format": FORMAT, "verdict": report.verdict}
     content = {name: encoded(getattr(report, name), compact=name in _GRAPHS) for name in _KEYS}
@@ -60,6 +62,7 @@ def _decompressed(text: str) -> Any:
         raise MalformedError("is damaged in 'first_steps': it cannot be decompressed") from None
 
 
+@collector_paused()
 def read(path: Path) -> Report:
     """Raises `ValueError` for a file that is not a whole report."""
     try:

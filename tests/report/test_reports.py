@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -11,6 +12,7 @@ import pytest
 import reports
 
 import graphscope
+from graphscope._facts.stats import Shard, Stats
 from graphscope._report import encoding, migrations
 
 FORMATS = Path(__file__).parent / "formats"
@@ -115,12 +117,14 @@ def test_every_field_comes_back(tmp_path):
         (0.1, 1 / 3, 1e-300, 4.0),
         (1e300, 1.0, 2.0, 3.0),
         (math.nan, 1.0, 2.0, 3.0),
-        (1.0, 2, 3.0, None),
     ],
 )
 def test_packed_floats_lose_no_digit(floats):
-    text = json.dumps(encoding.encoded(floats, compact=True), allow_nan=False)
-    assert repr(tuple(json.loads(text, object_hook=encoding.unpacked))) == repr(floats)
+    parts = (*floats, 0.1, 0.25, 0.5, 2**40, floats, floats[:1], floats[1:], Shard(7, (0, 1)))
+    assert len(parts) == len(dataclasses.fields(Stats))
+    text = json.dumps(encoding.encoded(Stats(*parts), compact=True), allow_nan=False)
+    loaded = json.loads(text, object_hook=encoding.unpacked)
+    assert repr(tuple(vars(loaded).values())) == repr(parts)
 
 
 def test_values_come_back_exactly(run, tmp_path):
@@ -194,7 +198,7 @@ def changed(**fields):
         (lambda: b"[" * 100_000, "nested too deeply"),
         (lambda: b" " * (2**26 + 1), "larger than 64 MiB, and does not begin"),
         (lambda: changed(first_steps="eJw="), "cannot be decompressed"),
-        (lambda: changed(gaps={"$float32": "AAA="}), "not an array of floats"),
+        (lambda: changed(gaps={"$stats": "AAA="}), "cannot be unpacked"),
         (lambda: changed(steps="three"), "in 'steps': Expected `int`"),
         (lambda: changed(findings=[{}]), "missing required field `kind`"),
         (lambda: changed(graph={"nodes": [NODE | {"where": 3}]}), "a node refers to something"),
