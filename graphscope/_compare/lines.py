@@ -26,10 +26,10 @@ class Lines:
             accesses = (*record.edits.values(), *(each.writes for each in record.updates.values()))
             lines += [*record.graph.locations, *record.backwards]
             lines += [access.location for each in accesses for access in each]
-        return set(map(_code, {line.source for line in lines}))
+        return set(map(code_of, {line.source for line in lines}))
 
     def lacks(self, line: Location) -> bool:
-        return bool(line.source.strip()) and _code(line.source) not in self._texts
+        return bool(line.source.strip()) and code_of(line.source) not in self._texts
 
     def likeliest(self, lines: Iterable[Location | None]) -> Location | None:
         """The first of these lines that it lacks, or else the first of all."""
@@ -37,6 +37,6 @@ class Lines:
         return next(filter(self.lacks, known), known[0] if known else None)
 
 
-def _code(source: str) -> str:
+def code_of(source: str) -> str:
     """Without spaces, strings and comments, because a saved report has those masked."""
     return "".join(_COMMENT.sub("", masked_alone(source)).split())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from graphscope._compare.lines import code_of
 from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, Evidence, labelled
 from graphscope._compare.step import only_rearranges
 from graphscope._compare.wording import Setting, inside, other_settings
 from graphscope._report.first_steps import ModuleRecord
 from graphscope._report.graph import Node
+from graphscope._report.names import prefixes
 
 
 def in_arguments(pair: StepPair, node: Node, twin: Node | None) -> Divergence | None:
@@ -42,7 +44,7 @@ def blame(pair: StepPair, node: Node, twin: Node, setting: Setting) -> Divergenc
             name = pair.other.record_of(node).graph.modules.get(node.module, node.module)
             found.how = f"`{name}` has {own or setting}."
             found.fix = f"give {(own or setting).name} the same value in both runs"
-            _move_to_module(found, own or setting, *modules)
+            _move_to_module(pair, found, own or setting, node.module, twin.module)
     return found
 
 
@@ -60,7 +62,7 @@ def add_attribute(pair: StepPair, found: Divergence, path: str) -> None:
             found.how += f" `{path}` has {setting}."
             found.fix = f"give {setting.name} the same value in both runs"
             found.evidence = Evidence.SETTING
-            _move_to_module(found, setting, *modules)
+            _move_to_module(pair, found, setting, path, path)
 
 
 def _modules(pair: StepPair, path: str, twin: str) -> tuple[ModuleRecord, ModuleRecord] | None:
@@ -70,10 +72,19 @@ def _modules(pair: StepPair, path: str, twin: str) -> tuple[ModuleRecord, Module
 
 
 def _move_to_module(
-    found: Divergence, setting: Setting, ours: ModuleRecord, theirs: ModuleRecord
+    pair: StepPair, found: Divergence, setting: Setting, path: str, twin: str
 ) -> None:
     if setting.name == "training":
         found.fix = "call train() or eval() alike in both runs"
-    elif ours.built:
-        found.move_to(ours.built, "built here")
-        found.counterpart = theirs.built or found.counterpart
+        return
+    # A constructor that reads the same in both runs was given the value by one further out.
+    outwards = (["", *prefixes(each), each][::-1] for each in (path, twin))
+    for depth, paths in enumerate(zip(*outwards, strict=False)):
+        modules = _modules(pair, *paths)
+        ours, theirs = (each.built for each in modules) if modules else (None, None)
+        is_changed = bool(ours and theirs and code_of(ours.source) != code_of(theirs.source))
+        if ours and (is_changed or not depth):
+            found.move_to(ours, "the value probably comes from here" if depth else "built here")
+            found.counterpart = theirs or found.counterpart
+        if is_changed:
+            return
