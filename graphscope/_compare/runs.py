@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from graphscope._compare.finding import finding
 from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, Evidence
-from graphscope._compare.side import Side
+from graphscope._compare.side import OPAQUE, Side
 from graphscope._compare.verdict import Comparison, compare_results
 from graphscope._patching import collector_paused
 from graphscope._report.distances import DistanceRow
@@ -113,7 +113,7 @@ def _own_gaps(reference: Side, other: Side) -> Iterator[str]:
                 "the operations' settings, of moving averages or of its last update."
             )
         gaps = (gap for report in run.reports for gap in report.gaps)
-        yield from (gap for gap in gaps if gap.startswith(("torch.compile", "graphscope")))
+        yield from (gap for gap in gaps if gap.startswith((*OPAQUE, "graphscope")))
     if other.missing_ranks and other.ranks == reference.ranks:
         yield f"Only {ranks_text(other.ranks)} of the {other.size} ranks of each job was compared."
 

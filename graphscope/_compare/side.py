@@ -10,6 +10,8 @@ from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph, Role
 from graphscope._report.report import Report
 
+OPAQUE = ("torch.compile", "TorchScript")  # how the gaps begin that tell of compiled code
+
 
 class Side:
     """Its steps are numbered from 1. Making one raises `ValueError` if it cannot be compared."""
@@ -76,6 +78,8 @@ class Side:
         local = self._records(number)
         step = Step(local if self.missing_ranks else assembled(local), self.record)
         step.shards, step.following = local, self._records(number + 1)
+        step.unchanged = [report.unchanged for report in self.reports]
+        step.has_opaque_code = any(gap.startswith(OPAQUE) for gap in self.reports[0].gaps)
         step.perturbed = self.perturbed.step(number) if self.perturbed else None
         return step
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphscope._compare.tolerance import SINGLE, TF32, round_off_of
@@ -46,6 +46,9 @@ class Step:
         self.perturbed: Step | None = None  # the same step, with its weights changed by a rounding
         self.shards = records  # as they were before the ranks' DTensors were put together
         self.following: Sequence[StepRecord] = ()  # the records of the next step
+        # For each rank, whether each buffer stayed as it was throughout the run.
+        self.unchanged: Sequence[Mapping[str, bool | None]] = ()
+        self.has_opaque_code = False  # the run has compiled code, whose modules are not recorded
         self._link()
         for node in self.nodes:
             self._classify(node)

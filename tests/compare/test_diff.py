@@ -108,7 +108,8 @@ def test_a_run_that_crashed_is_compared_up_to_the_crash(compare):
 @pytest.mark.slow
 def test_compiled_code_is_compared_at_its_edges(compare):
     compiled = "torch.compile(model, backend='aot_eager')(x)"
-    compare("model(x)", compiled)[0].assert_clean()
+    (diagnosis := compare("model(x)", compiled)[0]).assert_clean()
+    assert any(gap.startswith("The buffers of compiled modules") for gap in diagnosis.gaps)
     assert compare("model(x)", f"{compiled} * 2")[0].verdict == "problems"
 
 

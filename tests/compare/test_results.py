@@ -219,3 +219,84 @@ def test_an_operation_that_has_no_effect_in_one_run_is_not_called_missing(edited
     weighted = "w = (1 + x[:, :1].abs()).clamp(min=1)\n    logits = logits * w\n    loss ="
     diagnosis = edited(TRAINING, "clamp(min=1)", "clamp(max=1)", before=("loss =", weighted))
     diagnosis.assert_blamed("in the data")
+
+
+STATEFUL = """
+    torch.manual_seed(1)
+    class Net(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("average", torch.zeros(4))
+            pass  # more state
+        def forward(self, x):
+            self.average.lerp_(x.mean(0), 0.1)
+            pass  # its update
+            return super().forward(x)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(3, 8, 4):
+        optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+"""
+MORE_STATE = ("pass  # more state", 'self.register_buffer("seen", torch.ones(3))')
+ITS_UPDATE = ("pass  # its update", "self.seen += len(x)")
+
+
+def test_a_buffer_that_only_this_run_changes_is_a_difference(edited):
+    diagnosis = edited(STATEFUL, *MORE_STATE, *ITS_UPDATE)
+    diagnosis.assert_blamed("only this run has a buffer like `seen`", line="model(x)")
+
+
+def test_a_buffer_that_only_the_reference_changes_is_a_difference(edited):
+    removed = (MORE_STATE[1], "pass", ITS_UPDATE[1], "pass")
+    (finding,) = edited(STATEFUL, *removed, before=MORE_STATE + ITS_UPDATE).findings
+    assert "only the reference has a buffer like `seen`" in finding.message
+
+
+def test_a_norm_that_keeps_no_statistics_differs_although_another_one_does(edited):
+    norms = ("nn.Tanh()", "nn.BatchNorm1d(16), nn.Tanh(), nn.BatchNorm1d(16)")
+    last = ("Tanh(), nn.BatchNorm1d(16)", "Tanh(), nn.BatchNorm1d(16, track_running_stats=False)")
+    (finding,) = edited(TRAINING, *last, before=norms).findings
+    assert "only the reference has a buffer like `3.running_mean`" in finding.message
+
+
+@pytest.mark.parametrize("edit", [MORE_STATE, ("average", "mean_so_far")])
+def test_a_constant_or_renamed_buffer_is_no_difference(edited, edit):
+    diagnosis = edited(STATEFUL, *edit)
+    assert (diagnosis.verdict, diagnosis.gaps) == ("clean", ())
+
+
+def test_a_cache_of_one_inference_run_is_listed_as_not_checked(edited):
+    inference = (
+        "optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()",
+        "model(x)",
+    )
+    diagnosis = edited(STATEFUL, *MORE_STATE, *ITS_UPDATE, before=inference)
+    assert diagnosis.verdict == "clean"
+    assert "as it would a cache" in diagnosis.gaps[0]
+
+
+NESTED = """
+    torch.manual_seed(1)
+    class Block(nn.Module):
+        def __init__(self, slope=0.01):
+            super().__init__()
+            self.linear = nn.Linear(4, 4)
+            self.activation = nn.LeakyReLU(slope)
+        def forward(self, x):
+            return self.activation(self.linear(x))
+    SLOPE = 0.2
+    model = nn.Sequential(Block(SLOPE), nn.Linear(4, 1))
+    model(torch.randn(8, 4)).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("Block(SLOPE)", "Block()", "Block()"),
+        ("LeakyReLU(slope)", "LeakyReLU()", "LeakyReLU()"),
+        ("SLOPE = 0.2", "SLOPE = 0.3", "LeakyReLU(slope)"),
+    ],
+)
+def test_a_setting_is_blamed_on_the_constructor_that_differs(edited, old, new, line):
+    edited(NESTED, old, new).assert_blamed("negative_slope", line=line)
