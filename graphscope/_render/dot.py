@@ -10,7 +10,7 @@ import graphviz
 
 from graphscope._render import focus, labels, layout, wording
 from graphscope._render.focus import View
-from graphscope._render.folding import Arrow, Box, Flow, flow_of
+from graphscope._render.folding import Arrow, Box, Flow, flow_of, hidden_cuts
 from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
 from graphscope._report import headline
 from graphscope._report.finding import is_alarm
@@ -68,8 +68,9 @@ class _Drawing:
         )
 
     def finish(self) -> graphviz.Digraph:
+        cuts = hidden_cuts(self._graph, self._picture)
         for box, labeller in self._labels.items():
-            self._dot.node(self._names[box], labeller.label(), **self._look(labeller))
+            self._dot.node(self._names[box], labeller.label(cuts[box]), **self._look(labeller))
         for arrow in self._picture.arrows:
             self._arrow(arrow)
         for owner, user in self._ties():

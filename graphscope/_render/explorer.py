@@ -70,10 +70,11 @@ class _Explorer:
         return drawing
 
     def _drawing(self, level: str, boxes: list[Box]) -> dict[str, Any]:
-        arrows = folding.connect(boxes, self._levels[level].links).arrows
+        picture = folding.connect(boxes, self._levels[level].links)
+        arrows, cuts = picture.arrows, folding.hidden_cuts(self._graph, picture)
         numbers = {box: number for number, box in enumerate(boxes)}
         ends = [(numbers[each.tail], numbers[each.head]) for each in arrows]
-        labels = [self._box(level, box) for box in boxes]
+        labels = [self._box(level, box, has_cut=bool(cuts[box])) for box in boxes]
         backward = (pair for pair, each in zip(ends, arrows, strict=True) if each.leads_back)
         plan = layout.LayoutRequest(tuple(map(_size, labels)), tuple(ends), frozenset(backward))
         return {
@@ -87,7 +88,7 @@ class _Explorer:
         is_blamed = flow is Flow.CUT and any(head.cut and head.marks for _, head in arrow.edges)
         return "cut blamed" if is_blamed else flow.value
 
-    def _box(self, level: str, box: Box) -> dict[str, Any]:
+    def _box(self, level: str, box: Box, *, has_cut: bool) -> dict[str, Any]:
         pieces, port = box.pieces, box.pieces[0].port
         entries, module = [self._items[each.item] for each in pieces], self._tree.module(level)
         inside = f"{familiar(self._report, module)}." if module else ""
@@ -105,6 +106,8 @@ class _Explorer:
             title, below = f"{title}: {below[0]}", below[1:]
         if len(pieces) > 1:
             below.append(f"×{len(pieces):,}")
+        if has_cut and not port:
+            below.append("cut inside")
         marks = [[f"{n} {kind}", severity] for n, kind, severity in entries[0].get("marks", [])]
         losses = [[shortened(name, _WIDEST), "loss"] for name in entries[0].get("losses", [])]
         return {

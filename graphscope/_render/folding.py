@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from graphscope._render import repeats
+from graphscope._render import repeats, wording
 from graphscope._render.calls import CallTree
 from graphscope._report.graph import Graph, Node
 
@@ -96,6 +96,19 @@ def flow_of(graph: Graph, edges: Iterable[tuple[Node, Node]]) -> Flow:
         if head.cut and (tail.live or head.marks):
             flow = Flow.CUT
     return flow
+
+
+def hidden_cuts(graph: Graph, picture: Picture) -> dict[Box, list[str]]:
+    """For each box, the cuts that no dashed arrow shows, because they lie inside the box.
+
+    A cut is hidden too if it shares its arrow with an edge along which the gradient flows.
+    """
+    dashed = (each for each in picture.arrows if flow_of(graph, each.edges) is Flow.CUT)
+    shown = {head for arrow in dashed for _, head in arrow.edges}
+    return {
+        box: wording.cuts(graph, (node for node in box.nodes if node.cut and node not in shown))
+        for box in picture.boxes
+    }
 
 
 def fold(tree: CallTree, pieces: Sequence[Piece], links: Links, crowd: int) -> list[Box]:

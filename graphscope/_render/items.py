@@ -33,7 +33,6 @@ class Items(dict[str, dict[str, Any]]):
         self._report, self._graph = levels.tree.report, levels.tree.graph
         self._rows = {row.name: row for row in self._report.parameters}
         self._layers = {row.name: row for row in self._report.layers}
-        self._leading = set(self._graph.ancestors(node for node in self._graph if node.is_loss))
         for node in self._graph:
             self._add(item_of(node), self._of_node(node))
         for item in levels.keys() - {TOP}:
@@ -48,7 +47,7 @@ class Items(dict[str, dict[str, Any]]):
             "at": node.where,
             "inputs": [item_of(each) for each in node.inputs],
             "users": [item_of(each) for each in node.users],
-            "leads": node in self._leading,
+            "leads": node in self._graph.upstream_of_loss,
             "saved": sum(each.size for each in node.saved),
             "facts": {
                 "grad_fn": node.grad_fn,
@@ -81,7 +80,10 @@ class Items(dict[str, dict[str, Any]]):
             "inputs": [piece.item for piece in pieces if piece.port == "from"],
             "users": [piece.item for piece in pieces if piece.port == "to"],
             "saved": layer and layer.saved,
-            "facts": {"saves": layer and layer.saved and f"{size_text(layer.saved)} in all calls"},
+            "facts": {
+                "saves": layer and layer.saved and f"{size_text(layer.saved)} in all calls",
+                "cuts inside": "\n".join(wording.cuts(self._graph, self._tree.nodes[item])),
+            },
         }
 
     def _add(self, item: str, entry: dict[str, Any]) -> None:

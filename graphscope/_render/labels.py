@@ -22,6 +22,7 @@ INK, MUTED, GREEN, RED, AMBER = "#1f2328", "#59636e", "#1a6b34", "#b91c1c", "#9a
 BLUE = "#1f5fb0"
 _WIDEST = 60
 _MAX_SAVED = 4
+_MAX_CUTS = 2
 _UNREACHED = (ParameterState.FROZEN, ParameterState.NO_GRADIENT)
 _NOTABLE, _UNEVEN = 1e2, 1e6  # ratios between the norms of the modules in one box
 
@@ -173,7 +174,8 @@ class Labeller:
             *(self._report.findings[mark.finding].message for mark in self.last.marks),
         )
 
-    def label(self) -> str:
+    def label(self, cuts: list[str]) -> str:
+        """`cuts` are those that no arrow shows."""
         if self._box.is_stretch:
             rows = self._stretch()
         elif self.is_marked:
@@ -181,7 +183,8 @@ class Labeller:
         else:
             rows = self._module() if self.is_module else self._plain()
         inside = _inside(self.last) if self._view.is_detailed else ()
-        return table([*rows, *self._loss_names(), *self._gradients(), *inside])
+        hidden = () if self.is_marked else _cuts(cuts)
+        return table([*rows, *self._loss_names(), *hidden, *self._gradients(), *inside])
 
     def _loss_names(self) -> Iterator[str]:
         """A plain box of code has the loss's name as its title."""
@@ -262,6 +265,12 @@ class Labeller:
             which = ", ".join(str(number + 1) for number in self.findings[:4])
             colour = colour_of(self._report.findings[self.findings[0]])
             yield row(f"affected by finding {which}", colour)
+
+
+def _cuts(cuts: list[str]) -> Iterator[str]:
+    yield from (row(f"cut inside: {each}", BLUE) for each in cuts[:_MAX_CUTS])
+    if rest := cuts[_MAX_CUTS:]:
+        yield row(f"and {counted(len(rest), 'other kind')} of cut", BLUE)
 
 
 def _inside(node: Node) -> Iterator[str]:

@@ -180,6 +180,18 @@ def graph_caption(graph: Graph) -> str:
     return f"{counted(len(graph), 'node')}{step}.{rest}"
 
 
+def cuts(graph: Graph, nodes: Iterable[Node]) -> list[str]:
+    """`.detach() at model.py:8`, for each kind of cut among these nodes that stops a gradient."""
+    places: dict[str, list[str]] = {}
+    for node in nodes:
+        if node.cut and node in graph.upstream_of_loss and any(each.live for each in node.inputs):
+            places.setdefault(node.cut, []).append(str(node.location or "an unknown line"))
+    return [
+        f"{cut} at {lines[0]}" + " and elsewhere" * (len(set(lines)) > 1)
+        for cut, lines in places.items()
+    ]
+
+
 def same_line(one: Location | None, other: Location | None) -> bool:
     return bool(one and other and (one.file, one.line) == (other.file, other.line))
 

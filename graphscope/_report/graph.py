@@ -204,6 +204,11 @@ class Graph(Dag[Node], Sequence[Node]):
         losses = (node for node in self.nodes if node.is_loss)
         return frozenset(n.id for n in self.ancestors(losses, lambda node: node.live) if n.live)
 
+    @functools.cached_property
+    def upstream_of_loss(self) -> frozenset[Node]:
+        """The nodes whose values go into a loss, whether or not a gradient comes back to them."""
+        return frozenset(self.ancestors(node for node in self.nodes if node.is_loss))
+
     def enclosing_calls(self, node: Node) -> list[int]:
         """The calls that it ran in, the innermost first."""
         innermost = [] if node.call is None else [node.call]

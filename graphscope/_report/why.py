@@ -176,8 +176,8 @@ def _of_node(report: Report, node: Node, retained: float | None, name: str = "")
         return Explanation(True, tuple(sentences))
     if not node.live:
         return Explanation(False, (f"{name} is a constant{_origin(graph, node)}.",))
-    leading = set(graph.ancestors(each for each in graph if each.is_loss))
-    cut = next((each for each in graph.descendants([node]) if each.cut and each in leading), None)
+    cuts = (each for each in graph.descendants([node]) if each.cut)
+    cut = next((each for each in cuts if each in graph.upstream_of_loss), None)
     stop = f"it stops at `{cut.cut}`, {cut.location}" if cut else "it does not lead to the loss"
     return Explanation(False, (f"No gradient reaches {name}: {stop}.",))
 

@@ -307,3 +307,35 @@ def test_building_a_model_is_not_drawn(run):
         model(torch.randn(4, 5, 8)).square().mean().backward()
     """).trace
     assert not re.search("unnamed|deepcopy|style=dotted", trace.to_dot().source)
+
+
+GATED = """
+    class Block(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            gate = {}
+            return x + h * gate.sigmoid()
+    model = nn.Sequential(nn.Linear(4, 4), *(Block(4, 4) for _ in range(4)), nn.Linear(4, 1))
+    out = model(torch.randn(3, 4))
+    {}.sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("gate", "loss", "line"), [("h.detach()", "out", 5), ("h", "(out * out.detach())", 9)]
+)
+def test_a_cut_that_no_arrow_shows_is_named_in_its_box(run, tmp_path, gate, loss, line):
+    trace = run(GATED.format(gate, loss)).trace
+    assert trace.findings == ()
+    (shown,) = [each for each in texts(trace.render(tmp_path / "g.svg")) if "cut inside" in each]
+    assert shown == f"cut inside: .detach() at train.py:{line}"
+    assert ("cut inside" in trace.render(tmp_path / "g.html").read_text("utf-8")) == (line == 5)
+
+
+@pytest.mark.parametrize("gate", ["h", "h; self.logged = h.detach()", "torch.ones(4).detach()"])
+def test_a_cut_that_stops_no_gradient_is_not_named(run, gate):
+    assert "cut inside" not in run(GATED.format(gate, "out")).trace.to_dot().source
+
+
+def test_a_cut_with_a_dashed_arrow_is_not_named_again(run):
+    assert "cut inside" not in run(CUT).trace.to_dot().source
