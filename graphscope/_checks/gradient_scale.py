@@ -10,6 +10,10 @@ element, which leaves only round-off error.
 The check does not report a branch that starts at zero, a small layer scale, a bias before a norm,
 or a loss that is scaled as a whole.
 
+A weight whose gradient fades during the run gets a note, if that gradient has fallen 1,000 times
+further than the gradient of another weight of its optimizer. If all gradients fade together, there
+is no finding, because a model that converges looks the same.
+
 A spike is a note. It is a step in which the loss, or the norm of all gradients before clipping, is
 more than 10 times the largest value of the last 32 steps. The note lists those steps, and names
 an input that left its usual range in the first of them. `t.history` marks every spike.
@@ -43,8 +47,8 @@ x.square().mean().backward()
 
 Adam cancels a constant factor, as long as the gradient stays well above its `eps`. The finding is
 therefore only a note if the optimizer moves the early weights at least a hundredth as fast as the
-others. The check looks at the first steps, so a gradient that only fades later is not reported,
-although you can see it in `t.layers`.
+others. Only in the first steps does the check look for the line that shrinks the gradient, so the
+note on a gradient that fades later points at the layer. `t.layers` has each layer's norms.
 """
 
 from __future__ import annotations
@@ -55,13 +59,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.chain import gradient_of, is_matrix, movement_of, profiles, way_back
+from graphscope._analysis.chain import (
+    MANY,
+    gradient_of,
+    is_matrix,
+    movement_of,
+    profiles,
+    way_back,
+)
 from graphscope._analysis.naming import definition
 from graphscope._checks import _spikes
 from graphscope._facts import operations
 from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
 from graphscope._facts.places import Site
+from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Kind, Severity
 
@@ -71,6 +83,7 @@ _ALL_AT_ONCE = 5.0  # orders of magnitude in a single operation that has no weig
 _SMALL = 1e-3  # a weight's root mean square
 _WAKES = 100  # times its first size
 _MAX_TRIES = 12
+_FADED = 1000  # times further than the gradient of another weight of the same optimizer
 
 
 class _Way(NamedTuple):
@@ -85,6 +98,7 @@ class _Way(NamedTuple):
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _across_layers(analysis)
+    yield from _fading(analysis)
     yield from _spikes.claims(analysis, KIND)
 
 
@@ -106,6 +120,38 @@ def _across_layers(analysis: Analysis) -> Iterator[Claim]:
                 if (way := search.way(leaf, sign)) and not _is_waking(analysis, way):
                     yield _claim(analysis, way)
                     return
+
+
+def _fading(analysis: Analysis) -> Iterator[Claim]:
+    """Find weights whose gradient has faded, while that of another weight has not."""
+    steps = analysis.facts.history.points()
+    for optimizer in analysis.facts.optimizers:
+        falls: dict[Leaf, tuple[float, float]] = {}
+        for leaf in filter(is_matrix, analysis.leaves(optimizer.held & analysis.parameters)):
+            norms = [step.norms[leaf.index] for step in steps if leaf.index in step.norms]
+            # The largest of a few steps at each end, because a single batch may be an easy one.
+            if len(norms) >= 2 * MANY and all(map(math.isfinite, norms)):
+                first, last = max(norms[:MANY]), max(norms[-MANY:])
+                falls |= {leaf: (first, last)} if first and last else {}
+        factors = {leaf: first / last for leaf, (first, last) in falls.items()}
+        limit = _FADED * max(min(factors.values(), default=1), 1)
+        if mask := union(leaf.bit for leaf, factor in factors.items() if factor >= limit):
+            worst, best = (pick(factors, key=factors.__getitem__) for pick in (max, min))
+            faded, steady = (
+                f"from {falls[e][0]:.2g} to {falls[e][1]:.2g} for `{analysis.names.leaf(e.index)}`"
+                for e in (worst, best)
+            )
+            yield Claim(
+                KIND,
+                Severity.NOTE,
+                f"a gradient has faded during the run: the norm went {faded}, but {steady}",
+                site=(worst.module and worst.module.called) or definition(worst)[0],
+                label="its gradient has faded",
+                fix="nothing, if this part of the model has converged; otherwise look for an "
+                "activation after it that has saturated, or a factor that has shrunk",
+                cause="its gradient has faded",
+                parameters=analysis.parameter_names(mask),
+            )
 
 
 def _is_waking(analysis: Analysis, way: _Way) -> bool:

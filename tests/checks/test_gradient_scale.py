@@ -94,3 +94,27 @@ def test_a_spike_of_the_loss_alone_is_a_note(run):
     )
     assert_noted(result, "gradient-scale")
     assert "loss jumped" in result.notes[0].message
+
+
+FADING = """
+    body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.01)
+    for step in range(40):
+        x, fading = torch.randn(16, 4), 0.7**step
+        optimizer.zero_grad()
+        ({loss}).backward()
+        optimizer.step()
+"""
+
+
+def test_a_gradient_that_fades_in_one_layer_is_a_note(run):
+    result = run(FADING.format(loss="head(x + fading * body(x)).square().mean()"))
+    result.assert_quiet()
+    (note,) = [each for each in result.notes if each.kind == "gradient-scale"]
+    assert note.parameters == ("body.weight",)
+
+
+@pytest.mark.parametrize("factor", ["1", "fading"])
+def test_gradients_that_stay_or_fade_together_get_no_note(run, factor):
+    result = run(FADING.format(loss=f"{factor} * head(x + body(x)).square().mean()"))
+    assert "gradient-scale" not in [each.kind for each in result.trace.findings]
