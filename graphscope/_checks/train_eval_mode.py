@@ -6,9 +6,9 @@
 - A validation runs in `train()` and updates BatchNorm's statistics. A pass counts as a validation
   if grad mode is off, and its output is scored but never reaches a loss that is differentiated. If
   the model has only dropout, the finding is a note.
-- Dropout stays on in `eval()`. The causes are `F.dropout` without `training=`, a `dropout_p` for
-  `scaled_dot_product_attention`, and an `nn.Dropout` that is built in `forward` or kept in a plain
-  list.
+- Dropout stays on in `eval()`. The causes are `F.dropout` without `training=`, under whichever name
+  the program calls it, a `dropout_p` for `scaled_dot_product_attention`, and an `nn.Dropout` that
+  is built in `forward` or kept in a plain list.
 - Dropout stays off in training, because `forward` overwrote its rate during an evaluation.
 - The running statistics of a frozen backbone change. This is a note.
 
@@ -60,7 +60,6 @@ also include an update after the validation.
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
@@ -74,10 +73,8 @@ from graphscope._facts.incidents import (
     UntrainedPass,
 )
 from graphscope._facts.models import ChecksumFacts
-from graphscope._facts.places import Site
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
-from graphscope._source import files
 
 KIND = Kind("train-eval-mode", rank=146)
 
@@ -144,10 +141,8 @@ def _dropped_in_eval(analysis: Analysis) -> Iterator[Claim]:
         elif drop.name == operations.FUSED_ATTENTION:
             why = f"`{drop.name}` applies `dropout_p` in either mode"
             fix = "pass dropout_p=(p if self.training else 0.0)"
-        elif _leaves_mode_out(drop.site, drop.name):
-            why, fix = f"`{drop.name}` defaults to `training=True`", "pass training=self.training"
         else:
-            continue
+            why, fix = f"`{drop.name}` defaults to `training=True`", "pass training=self.training"
         yield Claim(
             KIND,
             Severity.WARNING,
@@ -196,13 +191,3 @@ def _drifting_statistics(analysis: Analysis) -> Iterator[Claim]:
             label="runs in train() here",
             fix="nothing, if they are meant to adapt; else call .eval() on it after each .train()",
         )
-
-
-def _leaves_mode_out(site: Site | None, name: str) -> bool:
-    found = files.find(site.place) if site else None
-    call = found[1] if found else None
-    if not isinstance(call, ast.Call) or files.called_name(call) != name:
-        return False  # under another name, a `partial` may have given it
-    before = 2 if name in operations.DROPOUTS else 13  # the arguments that come before `training`
-    given = len(call.args) > before or any(isinstance(each, ast.Starred) for each in call.args)
-    return not given and not any(each.arg in ("training", None) for each in call.keywords)

@@ -192,7 +192,35 @@ def test_statistics_that_drift_in_a_frozen_backbone_are_a_note(train_classifier)
     assert not train_classifier(body, setup.format(".eval()")).trace.findings
 
 
-def test_dropout_that_a_partial_keeps_on_is_meant(run):
-    net = small_net("self.drop = functools.partial(F.dropout, training=True)", "x = self.drop(x)")
+def evaluated(run, kept, call):
+    net = small_net(f"self.drop = {kept}", f"x = {call}  # <-")
     evaluation = "model.eval()\nwith torch.no_grad(): model(torch.randn(8, 4))"
-    run("import functools", net, TWO_STEPS, evaluation).assert_quiet()
+    imports = "from functools import partial; from torch.nn.functional import dropout as noise"
+    return run(imports, net, TWO_STEPS, evaluation)
+
+
+@pytest.mark.parametrize(
+    ("kept", "call"),
+    [
+        ("F.dropout", "self.drop(x, 0.2)"),
+        ("partial(F.dropout, p=0.2)", "self.drop(x)"),
+        ("{'hidden': F.dropout1d}", "self.drop['hidden'](x)"),
+        ("None", "noise(x)"),
+    ],
+)
+def test_dropout_under_another_name(run, kept, call):
+    evaluated(run, kept, call).assert_blames("train-eval-mode")
+    evaluated(run, kept, f"{call[:-1]}, training=self.training)").assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("kept", "call"),
+    [
+        ("partial(F.dropout, training=True)", "self.drop(x)"),
+        ("F.dropout", "self.drop(x, 0.2, True)"),
+        ("None", "partial(F.dropout, training=True)(x)"),
+        ("None", "(dropout := partial(F.dropout, training=True)) and dropout(x)"),
+    ],
+)
+def test_dropout_that_is_asked_for_under_another_name_is_meant(run, kept, call):
+    evaluated(run, kept, call).assert_quiet()

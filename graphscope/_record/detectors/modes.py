@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import functools
+import inspect
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any
 
 from torch import nn
 
@@ -25,6 +29,7 @@ from graphscope._record.intercept import compat, patches, variables
 from graphscope._record.intercept.frames import stack
 from graphscope._record.intercept.operators import Invocation
 from graphscope._record.state.shared import State
+from graphscope._source import files
 
 _TRAIN = nn.Module.train.__code__
 _ROOM = 1024  # modules, before the dead ones are looked for
@@ -134,7 +139,9 @@ class Modes(Detector):
         if by_layer and (layer is None or name not in operations.DROPOUTS or _is_registered(layer)):
             return
         owner = _owner(invocation.frame)
-        if owner is not None and not owner.training:
+        if owner is None or owner.training:
+            return
+        if by_layer or name == operations.FUSED_ATTENTION or _leaves_mode_out(invocation):
             self.report(DroppedInEval(site, name, by_layer, self.state.module_of(owner), op), op)
 
     def _note_pass(self, invocation: Invocation, layer: Module, op: Op) -> None:
@@ -219,6 +226,45 @@ def _rate(dropout: Invocation) -> float:
     is_attention = dropout.operator.name == operations.FUSED_ATTENTION
     rate = args[4] if is_attention and len(args) > 4 else kwargs.get("dropout_p", kwargs.get("p"))
     return rate if type(rate) is float else 0.0
+
+
+def _leaves_mode_out(invocation: Invocation) -> bool:
+    """Whether the program left `training` at its default, and did not ask for dropout in eval().
+
+    torch fills in the default before the call can be seen, so this reads the call's source, and
+    looks up the object that it calls in case that is a `functools.partial`.
+    """
+    name, place = invocation.operator.name, invocation.call.site.place
+    _, call = files.find(place) or (None, None)
+    function: object = getattr(nn.functional, name, None)
+    if not isinstance(call, ast.Call) or not inspect.isfunction(function):
+        return False
+    keywords = {each.arg for each in call.keywords}
+    if None in keywords or any(isinstance(each, ast.Starred) for each in call.args):
+        return False
+    frame = next(each for each in stack(invocation.frame) if each.f_code.co_filename == place.file)
+    called: Any = _look_up(call.func, frame)
+    positional = len(call.args)
+    while type(called) is functools.partial:
+        keywords.update(called.keywords)
+        called, positional = called.func, positional + len(called.args)
+    if called is not function and files.called_name(call) != name:
+        return False  # the call is made through something that may have passed `training`
+    given = [*keywords, *list(inspect.signature(function).parameters)[:positional]]
+    return "training" not in given
+
+
+def _look_up(node: ast.expr, frame: FrameType) -> object:
+    """The value of `a.b["c"]` in a frame, or None if finding it would run the program's code."""
+    match node:
+        case ast.Name(id=name):
+            return variables.local_variables(frame).get(name, frame.f_globals.get(name))
+        case ast.Attribute(value=owner, attr=name):
+            found = inspect.getattr_static(_look_up(owner, frame), name, None)
+            return found.__func__ if type(found) is staticmethod else found
+        case ast.Subscript(value=container, slice=ast.Constant(value=key)):
+            return dict(variables.items(_look_up(container, frame))).get(f"[{key!r}]")
+    return None
 
 
 def _is_registered(layer: Module) -> bool:
