@@ -6,7 +6,7 @@ graphscope measures the loss, the gradients that each update uses, and the weigh
 The finding points at the place where the first NaN or infinity appeared. That may be the data, a
 line of the forward pass, the program's own change to a gradient, or the update. It may also be the
 backward of an operation, such as `sqrt` or a norm at zero, `log`, a division, or a softmax over a
-row that is entirely masked.
+row that is entirely masked. In float16, the backward of any product, sum or cast can overflow.
 
 A NaN often appears several steps after its cause. The finding therefore names the step in which the
 loss or the gradients rose to more than ten times their size in the first three steps. It also names
@@ -44,8 +44,8 @@ distances.mean().backward()
 
 To find an origin in the forward pass, graphscope examines the tensors that the graph has saved, so
 the reported line may come after the line that produced the value. In the backward pass, it examines
-the operations whose derivative is known to be singular. If it finds no origin, the finding says so
-and points at the loss.
+the operations whose derivative is known to be singular, and all float16 operations unless a
+`GradScaler` is in use. If it finds no origin, the finding says so and points at the loss.
 """
 
 from __future__ import annotations
@@ -53,11 +53,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from graphscope._analysis import states
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY
 from graphscope._facts import operations
 from graphscope._facts.chain import NonFiniteUpdate, WeightFacts
-from graphscope._facts.flow import LeafSet, Op
+from graphscope._facts.flow import LeafSet, Op, union
+from graphscope._facts.history import ParameterState
 from graphscope._facts.non_finite import (
     NonFinite,
     NonFiniteFacts,
@@ -66,7 +68,7 @@ from graphscope._facts.non_finite import (
     Outlier,
     Spike,
 )
-from graphscope._report.claims import Claim
+from graphscope._report.claims import Claim, excuse
 from graphscope._report.finding import Kind, Severity
 
 KIND = Kind("non-finite-gradient", rank=100, symptom_of=("loss-input",))
@@ -125,6 +127,19 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield _with_prelude(analysis, claim, f"{subject} {'NaN' if found.is_nan else 'infinite'}")
     elif facts.discarded:
         yield from _discarded(analysis, facts.discarded, facts.run)
+    if steps := [each.step for each in (found, update) if each]:
+        yield _later_ones(analysis, min(steps))
+
+
+def _later_ones(analysis: Analysis, first: int) -> Claim:
+    """Account for the parameters that were finite in the step that the finding is about."""
+    mask = union(
+        leaf.bit
+        for leaf, (state, since) in states.statuses(analysis).items()
+        if state is ParameterState.NON_FINITE and since > first
+    )
+    cause = f"after the first non-finite value, in step {first:,}"
+    return excuse(KIND, analysis.parameter_names(mask), cause)
 
 
 def _likely_origin(analysis: Analysis, leaves: LeafSet) -> NonFiniteOrigin | None:
@@ -157,7 +172,10 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
     if stage is OriginKind.FORWARD and op and (op.name in operations.ATTENDS or not _is_risky(op)):
         fix = _forward_advice(analysis, op, is_nan)
     elif origin and stage is OriginKind.BACKWARD and op:
-        fix = _backward_advice(analysis, op, overflows=origin.overflow) or fix
+        is_custom = op.grad_fn in analysis.facts.flow.custom_backwards
+        if not (is_custom or _is_risky(op)):
+            label = "the gradient overflows here"
+        fix = _backward_advice(op, is_custom=is_custom, overflows=origin.overflow) or fix
     elif stage is None and analysis.facts.clock.unrecorded:
         fix = (
             f"trace the first {found.step:,} steps again, without `every`, which left this one out"
@@ -197,13 +215,13 @@ def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
     return f"look at its inputs with values=True; if they have grown too large, {_DIVERGES}"
 
 
-def _backward_advice(analysis: Analysis, op: Op, *, overflows: bool) -> str | None:
-    """Advice for an operation whose derivative has no singular point."""
-    if op.grad_fn in analysis.facts.flow.custom_backwards:
+def _backward_advice(op: Op, *, is_custom: bool, overflows: bool) -> str | None:
+    """The advice for a backward that has a likelier cause than a singular derivative."""
+    if is_custom:
         return "its backward is a custom one: look there for a division, a root or a logarithm"
     if op.name in operations.NORMALISES_ROWS & (operations.ATTENDS | operations.LOGARITHMS):
         return "check that each row has an element that is not masked"
-    if overflows:
+    if overflows or not _is_risky(op):
         return "if a large gradient overflows float16 here, use bfloat16 or a GradScaler"
     return None
 

@@ -48,13 +48,14 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from graphscope._analysis import chain
+from graphscope._analysis import chain, states
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import started_at_zero
 from graphscope._analysis.naming import definition
 from graphscope._facts import operations
 from graphscope._facts.flow import Cut, LeafSet, Module, Op, union
 from graphscope._facts.graph import OpGraph
+from graphscope._facts.history import ParameterState
 from graphscope._facts.models import LayerFacts, Repeat, SymmetryFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
@@ -132,9 +133,10 @@ def _definition(container: Module) -> Site | None:
 def _equal_units(analysis: Analysis) -> Iterator[Claim]:
     symmetry = analysis.section(SymmetryFacts)
     groups: defaultdict[tuple[Site | None, bool], LeafSet] = defaultdict(int)
+    overflowed = states.having(analysis, ParameterState.NON_FINITE)  # all infinities are equal
     for index, (units, copies, _) in symmetry.equal.items():
         leaf = analysis.facts.leaves.all[index]
-        if copies and _is_hidden(analysis, leaf):
+        if copies and not leaf.bit & overflowed and _is_hidden(analysis, leaf):
             # If training has separated some units that began at zero, it can separate the rest.
             have_parted = leaf.bit & started_at_zero(analysis) and units - copies > 1
             groups[_origin(symmetry, leaf), copies >= _MANY * units and not have_parted] |= leaf.bit

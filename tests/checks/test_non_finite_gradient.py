@@ -336,3 +336,32 @@ def test_a_gradient_that_overflows_float16(run):
         (1000 * out.float()).sum().backward()
     """)
     assert "bfloat16" in result.assert_blames("non-finite-gradient").fix
+
+
+HALF = """
+    first, second = nn.Linear(4, 8), nn.Linear(8, 1)
+    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()])
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0, enabled={scaled})
+    for step in range({onset} + 4):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype=torch.{dtype}):
+            hidden = first(torch.rand(16, 4) * 100)
+            output = second(hidden){marks[0]}
+        loss = output.float().sum(){marks[1]}
+        scaler.scale(loss * ({weight} if step == {onset} else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+"""
+
+
+@pytest.mark.parametrize("onset", [0, 21])
+@pytest.mark.parametrize(("weight", "marks"), [(2e3, ("  # <-", "")), (1e5, ("", "  # <-"))])
+def test_a_gradient_that_overflows_float16_in_a_layer_or_a_cast(run, onset, weight, marks):
+    def train(dtype, scaled):
+        return run(HALF.format(onset=onset, weight=weight, marks=marks, dtype=dtype, scaled=scaled))
+
+    broken = train("float16", scaled=False)
+    assert "overflows float16" in broken.assert_blames("non-finite-gradient").fix
+    assert "not known" not in str(broken.trace)
+    train("bfloat16", scaled=False).assert_quiet()
+    train("float16", scaled=True).assert_quiet()

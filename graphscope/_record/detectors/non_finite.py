@@ -30,6 +30,7 @@ from graphscope._record.state.shared import State
 
 _MAX_AHEAD = 8  # origins
 _GUARDS = ("isfinite", "isnan", "isinf", "item", "float")
+_MOVES_NUMBERS = operations.SAME_NUMBERS - operations.CONVERTS  # so it cannot overflow
 
 
 class NonFiniteValues(Detector):
@@ -54,9 +55,10 @@ class NonFiniteValues(Detector):
         self._length = 0
         self._is_nan = False  # the latest gradients that were not finite
         self._tested: Op | None = None
-        self._skipped: list[
-            tuple[Loss, NonFiniteOrigin | None]
-        ] = []  # not finite, with no backward yet
+        # Losses that were not finite, and have had no backward pass yet.
+        self._skipped: list[tuple[Loss, NonFiniteOrigin | None]] = []
+        self._has_float16 = False  # in the forward passes since the last backward
+        self._is_scaled = False  # a GradScaler scaled the last loss
         self._ranges = Ranges(self, self._own)
         self._wants_graph = False  # that of the next step, as this one's went unseen
 
@@ -65,6 +67,7 @@ class NonFiniteValues(Detector):
     @on(events.OpInspected)
     def inspected(self, event: events.OpInspected) -> None:
         op = event.op
+        self._watch_float16(event)
         for position, (operand, source) in enumerate(
             zip(event.operands, event.sources, strict=False)
         ):
@@ -79,6 +82,26 @@ class NonFiniteValues(Detector):
                     came(operand, ends)  # type: ignore[arg-type]
                 else:
                     self.after_device_sync(ends, functools.partial(came, None))
+
+    def _watch_float16(self, event: events.OpInspected) -> None:
+        """Hook every float16 operation, because any product, sum or cast can overflow that dtype.
+
+        A GradScaler expects overflows and skips those steps, so its runs are spared the cost.
+        """
+        if self._is_scaled or self._own.kept:
+            return
+        if any(each.dtype is torch.float16 for each in (event.output, *event.operands)):
+            self._has_float16 = True
+            self.inspect_all_ops()
+            if event.op.name not in _MOVES_NUMBERS:
+                for node in nodes.own_nodes(event.node, self.state.key):
+                    self.hook(node, functools.partial(self._passed, event.op))
+
+    @on(events.AfterBackward)
+    def after_backward(self, event: events.AfterBackward) -> None:
+        if self._has_float16 and not self._is_scaled:
+            self.inspect_all_ops()
+        self._has_float16 = False
 
     def _input_came(
         self,
@@ -149,6 +172,7 @@ class NonFiniteValues(Detector):
     @on(events.BeforeBackward)
     def before(self, event: events.BeforeBackward) -> None:
         this = event.backward
+        self._is_scaled = this.loss.scaled
         if self._wants_graph:
             self._wants_graph = False
             self.keep_graph()
