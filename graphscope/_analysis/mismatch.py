@@ -52,6 +52,17 @@ class Mismatch(NamedTuple):
         return self.why in (MismatchKind.OUTDATED, MismatchKind.REPLACED)
 
 
+def idle_in_optimizers(analysis: Analysis) -> LeafSet:
+    """The leaves that get no gradient because the model uses other tensors in their place."""
+    return union(each.idle for each in mismatches(analysis))
+
+
+def wrongly_unheld(analysis: Analysis) -> LeafSet:
+    """The leaves that an optimizer lacks by mistake, and not because the program left them out."""
+    slips = (each for each in mismatches(analysis) if each.why is not MismatchKind.LEFT_OUT)
+    return union(each.unheld for each in slips)
+
+
 @once
 def mismatches(analysis: Analysis) -> list[Mismatch]:
     return [
@@ -75,7 +86,9 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     if not active:
         return
     with_grad = facts.paths.got_gradient & ~analysis.held & ~facts.grads.ever_stepped
-    unused = analysis.held & ~(analysis.reached | facts.flow.used | facts.flow.used_in_forward)
+    abandoned = _abandoned(analysis, with_grad & analysis.parameters)
+    ever_used = analysis.reached | facts.flow.used | facts.flow.used_in_forward
+    unused = analysis.held & ~ever_used | abandoned
     groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
     for leaf in analysis.leaves(with_grad & analysis.parameters):
         family = analysis.leaves_by_module.get(root_of(leaf.module), 0) if leaf.module else 0
@@ -90,7 +103,7 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
         if why is MismatchKind.LEFT_OUT:
             left_out |= mask
             continue
-        idle = union(map(_counterpart, leaves)) & analysis.held & ~analysis.reached
+        idle = union(map(_counterpart, leaves)) & analysis.held & (~analysis.reached | abandoned)
         explained |= mask | idle
         yield Mismatch(why, site, mask, idle, optimizer)
 
@@ -120,6 +133,17 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
             else MismatchKind.LEFT_OUT
         )
         yield Mismatch(why, built_at(active[0]), left_out, 0, active[0])
+
+
+def _abandoned(analysis: Analysis, unheld: LeafSet) -> LeafSet:
+    """The held leaves whose gradients ended in the step in which those of an unheld leaf began."""
+    beginnings = {leaf.first_gradient_in for leaf in analysis.leaves(unheld)}
+    mask = 0
+    for leaf in analysis.leaves(analysis.held & analysis.reached if unheld else 0):
+        streak = chain.gradient_of(analysis, leaf).missing_grad
+        if streak.length and leaf.last_step < streak.since and streak.since in beginnings:
+            mask |= leaf.bit
+    return mask
 
 
 def built_at(optimizer: Optimizer) -> Site | None:
@@ -190,7 +214,11 @@ def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
     for leaf in analysis.leaves(chain.no_longer_applied(analysis)):
         earlier = analysis.holder(leaf)
         later = latest.get(earlier.created) if earlier and earlier.created else None
-        if earlier and later and later.made > earlier.last_step:
+        if not (earlier and later and later.made > earlier.last_step):
+            continue
+        # The same line may have built the optimizer of the next model, once this one was done.
+        roots = (root for graph in analysis.graphs for root in graph.roots if root.id > later.made)
+        if later.held & earlier.held or any(root.leaves & leaf.bit for root in roots):
             dropped[later] |= leaf.bit
     for later, mask in dropped.items():
         yield Mismatch(MismatchKind.REBUILT, later.created, mask, 0, later)

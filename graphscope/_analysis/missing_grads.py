@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._analysis.mismatch import mismatches
+from graphscope._analysis.mismatch import idle_in_optimizers
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Op, Reentry, union
 from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradients
 from graphscope._facts.losses import TermFacts
@@ -87,7 +87,7 @@ def blames(analysis: Analysis) -> list[Blame]:
     def unexplained(mask: LeafSet) -> LeafSet:
         return mask & ~union(blame.leaves for blame in found.values())
 
-    missing = analysis.missing_grad & ~union(each.idle for each in mismatches(analysis))
+    missing = analysis.missing_grad & ~idle_in_optimizers(analysis)
     add(_that_made_backward_raise(analysis))
     add(_upstream_of_a_loss(analysis, unexplained(missing)))
     add(_with_the_rest_behind_them(list(found.values()), unexplained(missing)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._analysis.mismatch import mismatches
+from graphscope._analysis.mismatch import idle_in_optimizers
 from graphscope._analysis.missing_grads import blames, dead_ends
 from graphscope._analysis.naming import root_of
 from graphscope._facts.flow import LeafSet, Module, Op, union
@@ -43,8 +43,7 @@ def unreachable(analysis: Analysis) -> list[Unreachable]:
 
 def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     facts = analysis.facts
-    explained = union(each.idle for each in mismatches(analysis))
-    missing = analysis.missing_grad & ~explained & ~facts.leaves.retired
+    missing = analysis.missing_grad & ~idle_in_optimizers(analysis) & ~facts.leaves.retired
     missing &= ~union(blame.leaves for blame in blames(analysis))
     used = facts.flow.used_in_forward
     groups = chain.whole_modules(analysis, missing & used)

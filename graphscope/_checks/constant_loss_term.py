@@ -65,7 +65,7 @@ from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import MANY
-from graphscope._analysis.mismatch import MismatchKind, mismatches
+from graphscope._analysis.mismatch import wrongly_unheld
 from graphscope._analysis.missing_grads import blames, cover, is_estimator
 from graphscope._analysis.naming import cut_site
 from graphscope._checks import _wording
@@ -166,9 +166,7 @@ def _is_explained(analysis: Analysis, term: DetachedTerm) -> bool:
     It would then be sound but for that fault, and any other cut in it is that of a target.
     """
     ops, blamed = analysis.facts.leaves.ops, {blame.cut for blame in blames(analysis)}
-    unheld = union(
-        each.unheld for each in mismatches(analysis) if each.why is not MismatchKind.LEFT_OUT
-    )
+    unheld = wrongly_unheld(analysis)
     return bool(term.leaves) and all(
         leaf.bit & unheld or not blamed.isdisjoint(ops[leaf.index].detached_leaves)
         for leaf in analysis.leaves(term.leaves)

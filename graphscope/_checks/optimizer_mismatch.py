@@ -5,7 +5,8 @@
 This check reports parameters that get gradients but are never updated, and points at the line that
 caused the mismatch. These are the usual causes:
 
-- The program trains a `deepcopy` of the model, while the optimizer holds the original.
+- The program trains a `deepcopy` of the model, from the start or from some step on, while the
+  optimizer holds the original.
 - A layer was replaced, added or unfrozen after the optimizer was built.
 - Modules are kept in a plain list or dict, or a layer is built inside `forward`.
 - The optimizer was given clones, another model, or a target network instead of the trained one.
@@ -55,7 +56,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from graphscope._analysis import chain, naming
+from graphscope._analysis import chain, naming, states
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.mismatch import MismatchKind, built_at, mismatches
 from graphscope._analysis.naming import optimizer_name, root_of
@@ -173,6 +174,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             (optimizer.stepped_at, "the optimizer steps here"),
         )
         site = site or built_at(optimizer)
+        since, steps = _steps_without_update(analysis, unheld, optimizer)
         claim = Claim(
             KIND,
             severity,
@@ -186,7 +188,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             fix=fix,
             spans=[(other, text) for other, text in others if other != site],
             parameters=analysis.parameter_names(unheld),
-            count=max(optimizer.steps, 1),
+            count=steps,
+            onset=since if since > 1 else None,
             cause=_CAUSES.get(why, "no optimizer holds it"),
             hint=FixHint(Mistake.UNREGISTERED, site.place)
             if site and why is MismatchKind.UNREGISTERED
@@ -195,6 +198,19 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         if severity is Severity.ERROR:
             _blame_cell(analysis, claim, unheld, optimizer)
         yield claim
+
+
+def _steps_without_update(
+    analysis: Analysis, unheld: LeafSet, optimizer: Optimizer
+) -> tuple[int, int]:
+    """The step in which the mismatch began, and the number of steps that it has affected."""
+    statuses = states.statuses(analysis)
+    leaves = analysis.leaves(unheld & analysis.parameters)
+    since = min((statuses[leaf].since for leaf in leaves), default=1)
+    # The held leaves have a turn in every step, even in one that `every=` does not record.
+    courses = [chain.course_of(analysis, leaf) for leaf in analysis.leaves(optimizer.held)]
+    steps = (min(course.last_turn - since + 1, course.turns) for course in courses)
+    return since, max([1, *steps])
 
 
 def _blame_cell(analysis: Analysis, claim: Claim, unheld: LeafSet, optimizer: Optimizer) -> None:

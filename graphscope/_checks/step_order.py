@@ -59,7 +59,7 @@ from collections.abc import Iterable, Iterator
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.loss_names import loss_name
-from graphscope._analysis.mismatch import MismatchKind, mismatches
+from graphscope._analysis.mismatch import wrongly_unheld
 from graphscope._analysis.naming import optimizer_name, root_of
 from graphscope._checks import _lost_updates
 from graphscope._facts.chain import GradientFacts
@@ -128,7 +128,7 @@ def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
     """The lines that cleared what a backward had filled, before anything used any of it."""
     applied = analysis.facts.grads.ever_stepped  # else a hook that looks is no excuse
     # A backward for parameters that their optimizer lacks is lost for that reason.
-    unheld = union(m.unheld for m in mismatches(analysis) if m.why is not MismatchKind.LEFT_OUT)
+    unheld = wrongly_unheld(analysis)
     return _by_line(
         (Use(each.cleared_at, each.backward), Tally(count, each.filled & each.gone & each.held))
         for each, count in analysis.facts.grads.outcomes().items()

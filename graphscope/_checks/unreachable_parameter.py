@@ -68,6 +68,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.mismatch import idle_in_optimizers
 from graphscope._analysis.missing_grads import blames, dead_ends, only_penalised
 from graphscope._analysis.naming import definition
 from graphscope._analysis.unreached import Unreachable, Unreached, modules_that_ran, unreachable
@@ -259,9 +260,8 @@ def _severity(analysis: Analysis, case: Unreachable) -> Severity:
 def _stopped(analysis: Analysis) -> Iterator[Claim]:
     """Find parameters that stopped getting a gradient, where no cut explains why."""
     missing = chain.not_learning(analysis).now_missing
-    stopped = (
-        missing & ~union(blame.leaves for blame in blames(analysis)) & ~analysis.none_grad_crashed
-    )
+    blamed = union(blame.leaves for blame in blames(analysis))
+    stopped = missing & ~(blamed | analysis.none_grad_crashed | idle_in_optimizers(analysis))
     for owner, mask in chain.whole_modules(analysis, stopped).items():
         first = analysis.leaves(mask)[0]
         streak, defined = chain.gradient_of(analysis, first).missing_grad, definition(owner)[0]

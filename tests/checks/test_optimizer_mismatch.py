@@ -163,3 +163,63 @@ def test_an_optimizer_that_holds_clones(run):
     run(program.format("p", "")).assert_quiet()
     back = "model.load_state_dict(dict(zip(['weight', 'bias'], held)))"
     run(program.format("p.detach().clone()", back)).assert_quiet()
+
+
+CHANGED_MIDWAY = """
+    def build():
+        return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    model = build()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1){built}
+    for step in range({steps}):
+        if step == 8:
+            {change}
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("steps", [9, 14])
+@pytest.mark.parametrize(
+    ("change", "built"),
+    [
+        ("model = copy.deepcopy(model)  # <-", ""),
+        ("model[2] = copy.deepcopy(model[2])  # <-", ""),
+        ("model[2] = nn.Linear(4, 1)  # <-", ""),
+        ("model.append(nn.Linear(1, 1))  # <-", ""),
+        ("model = build()", "  # <-"),
+    ],
+)
+def test_a_change_midway_counts_only_the_steps_after_it(run, change, built, steps):
+    broken = run(CHANGED_MIDWAY.format(change=change, built=built, steps=steps))
+    assert broken.assert_blames("optimizer-mismatch").count == steps - 8
+    fixed = f"{change[:-6] if not built else change}; optimizer = sgd(model.parameters(), lr=0.1)"
+    run(
+        "sgd = torch.optim.SGD", CHANGED_MIDWAY.format(change=fixed, built="", steps=steps)
+    ).assert_quiet()
+
+
+def test_the_count_includes_the_steps_that_every_leaves_out(run):
+    program = CHANGED_MIDWAY.format(change="model[2] = nn.Linear(4, 1)  # <-", built="", steps=60)
+    assert run(program, every=25).assert_blames("optimizer-mismatch").count == 52
+
+
+def test_a_copy_that_is_differentiated_beside_the_original_is_quiet(run):
+    change = "copy.deepcopy(model)(torch.randn(8, 4)).sum().backward()"
+    run(CHANGED_MIDWAY.format(change=change, built="", steps=14)).assert_quiet()
+
+
+@pytest.mark.parametrize("last", [2, 12])
+def test_the_optimizer_of_the_next_model_is_not_a_rebuilt_one(run, last):
+    program = f"""
+        def train(last):
+            model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for step in range(12):
+                optimizer.zero_grad()
+                model(torch.randn(8, 4)).square().mean().backward()
+                if step < last:
+                    optimizer.step()
+        train({last}), train(12)
+    """
+    assert [finding.kind for finding in run(program).alarms] == ["step-order"] * (last < 12)
