@@ -1,5 +1,6 @@
 """The page of a 24-layer GPT-2 with values: its size, and the times to write and to open."""
 
+import resource
 import shutil
 import statistics
 import tempfile
@@ -20,13 +21,18 @@ OPEN = """async () => {
 }"""
 
 
+def cpu_seconds():
+    """With those of Graphviz, which runs in a child process."""
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def seconds_to_write(path):
     """Each time from a new trace, as a report keeps the graph that it has built."""
     with graphscope.trace(show=False, values=True) as trace:
         workloads.train(workloads.gpt2(layers=24), 3)
-    start = time.perf_counter()
+    start = cpu_seconds()
     trace.render(path)
-    return time.perf_counter() - start
+    return cpu_seconds() - start
 
 
 def main(folder):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import gc
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -29,6 +31,7 @@ from graphscope._report.report import Report
 
 @collector_paused()
 def main(options: Namespace) -> int:
+    atexit.register(gc.freeze)  # or Python would take seconds to free two large records as it ends
     # Both are checked now, so that the second is not refused only after the first has run.
     sides = _sides(options)
     paths = output_paths(options, [name for side in sides for name in _inputs(side)])

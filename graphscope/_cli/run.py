@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -143,6 +144,7 @@ class _Run:
     ) -> None:
         for line in refusals.explanation(ending).splitlines():
             self._say(line)
+        atexit.register(gc.freeze)  # or Python would take seconds to free a large record as it ends
         are_ranks = all(report.rank for report in reports)
         handover.leave(reports if are_ranks else [merged(reports)])
         if self._ends_early:

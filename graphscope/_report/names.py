@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 import itertools
 import re
 from collections import Counter
@@ -90,10 +91,18 @@ def prefixes(name: str) -> Iterator[str]:
     return (name[: match.start()] for match in re.finditer(r"\.", name))
 
 
+def _module_sizes(parameters: Iterable[str]) -> Counter[str]:
+    """How many of these parameters each module holds."""
+    return Counter(prefix for name in parameters for prefix in prefixes(name))
+
+
+# Each row of a table names a few of the same parameters, so all of those are counted only once.
+_all_module_sizes = functools.lru_cache(maxsize=2)(_module_sizes)
+
+
 def summarise(names: Collection[str], among: Iterable[str], limit: int = 4) -> str:
     """`layers.{0..11}.attn.*, head.bias`: whole modules and runs of layers are folded."""
-    total = Counter(prefix for name in {*among, *names} for prefix in prefixes(name))
-    chosen = Counter(prefix for name in names for prefix in prefixes(name))
+    chosen, total = _module_sizes(names), _all_module_sizes(frozenset((*among, *names)))
     folded = dict.fromkeys(
         next((f"{p}.*" for p in prefixes(name) if chosen[p] == total[p] > 1), name)
         for name in names
@@ -114,8 +123,7 @@ def numbered(names: Iterable[str], limit: int = 4) -> str:
 
 def compact(names: Collection[str], among: Iterable[str]) -> list[str]:
     """`blocks.{0..3}.{norm,up}`: the modules that hold just these parameters, in few words."""
-    total = Counter(prefix for name in {*among, *names} for prefix in prefixes(name))
-    chosen = Counter(prefix for name in names for prefix in prefixes(name))
+    chosen, total = _module_sizes(names), _all_module_sizes(frozenset((*among, *names)))
 
     def whole(name: str) -> str:
         """The largest module with no other parameter, by the longest name that means the same."""
