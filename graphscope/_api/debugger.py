@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from graphscope._patching import patched
 from graphscope._record.intercept import compat
 from graphscope._record.intercept.frames import Owner, is_debugging, owner_of, stack
-from graphscope._report.finding import Finding
+from graphscope._report.finding import Finding, line_of
 
 _WAIT = 2  # steps, for a blamed line to run again
 _HELP = "__trace__ is the trace so far; c continues."
@@ -111,7 +111,7 @@ class Debugger:
         if event == "call":
             return self._on_event if self._is_watched(frame) else None
         here = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and (due := self._take(lambda finding: _line_of(finding) == here)):
+        if event == "line" and (due := self._take(lambda each: line_of(each.location) == here)):
             self._stop(list(map(_describe, due)), frame)
         return None
 
@@ -150,11 +150,7 @@ class Debugger:
             self._prepare(debugger, frame)
             print(_HELP, flush=True)
             debugger.interaction(frame, frames)
-        except (
-            OSError,
-            ValueError,
-            RuntimeError,
-        ):  # standard input is closed, or a kernel has none
+        except (OSError, ValueError, RuntimeError):  # stdin is closed, or a kernel has none
             self._has_input = False
             return None
         if sys.gettrace() is None:  # `continue` takes off any tracer, not only the debugger's own
@@ -216,11 +212,7 @@ def _users_debugger() -> Any:
 
 
 def _identity(finding: Finding) -> object:
-    return finding.kind, _line_of(finding)
-
-
-def _line_of(finding: Finding) -> tuple[str, int] | None:
-    return (finding.location.file, finding.location.line) if finding.location else None
+    return finding.kind, line_of(finding.location)
 
 
 def _describe(finding: Finding) -> str:

@@ -6,22 +6,22 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from graphscope import _checks
-from graphscope._render import dot, formats, html, notebook, peak_sheet, plots, sheets, terminal
+from graphscope._render import dot, formats, html, notebook, peak_sheet, sheets, terminal
 from graphscope._report import intent, storage, why
-from graphscope._report.distances import DistanceRow
 from graphscope._report.finding import Finding
 from graphscope._report.graph import Graph
 from graphscope._report.headline import headline
 from graphscope._report.names import printable
-from graphscope._report.peak import PeakRow
 from graphscope._report.report import (
+    DistanceRow,
     HistoryRow,
     LayerRow,
     MemoryRow,
     ParameterRow,
+    PeakRow,
     Report,
     TermRow,
     Verdict,
@@ -54,39 +54,41 @@ class Diagnosis:
         return self._report.findings
 
     @property
-    def parameters(self) -> ParameterTable:
+    def parameters(self) -> Table[ParameterRow]:
         """Each parameter's state, gradient norm, update size and history."""
-        return ParameterTable.of(self._report)
+        return _table(self._report, "parameters", sheets.parameters)
 
     @property
-    def history(self) -> HistoryTable:
+    def history(self) -> Table[HistoryRow]:
         """Each step's loss, learning rate and gradient norm, before and after clipping."""
-        return HistoryTable.of(self._report)
+        return _table(self._report, "history", sheets.history, plots=notebook.history)
 
     @property
-    def layers(self) -> LayerTable:
+    def layers(self) -> Table[LayerRow]:
         """Each module's gradient norm, update size and saved bytes, in forward order."""
-        return LayerTable.of(self._report)
+        return _table(
+            self._report, "layers", sheets.layers, sheets.outputs, plots=notebook.by_depth
+        )
 
     @property
-    def terms(self) -> TermTable:
+    def terms(self) -> Table[TermRow]:
         """Each addend of the loss, with its value and the parameters that it trains."""
-        return TermTable.of(self._report)
+        return _table(self._report, "terms", sheets.terms, plots=notebook.over_steps)
 
     @property
-    def memory(self) -> MemoryTable:
+    def memory(self) -> Table[MemoryRow]:
         """The bytes that each line keeps for backward, largest first."""
-        return MemoryTable.of(self._report)
+        return _table(self._report, "memory", sheets.memory)
 
     @property
-    def distances(self) -> DistanceTable:
+    def distances(self) -> Table[DistanceRow]:
         """In the result of `diff`: how far apart each layer's output, gradient and update are."""
-        return DistanceTable.of(self._report)
+        return _table(self._report, "distances", sheets.distances)
 
     @property
-    def peak(self) -> PeakTable:
+    def peak(self) -> Table[PeakRow]:
         """What was alive at the peak, under `memory=True`, or when the memory ran out."""
-        return PeakTable.of(self._report)
+        return _table(self._report, "peak", peak_sheet.peak)
 
     @property
     def graph(self) -> GraphTable:
@@ -220,83 +222,33 @@ def path_for_rank(path: StrPath, report: Report) -> Path:
 Row = TypeVar("Row")
 
 
-class _Table(tuple[Row, ...]):
+class Table(tuple[Row, ...]):
     """Every row, in order; only what is shown folds. `Diagnosis` makes one on each access."""
 
-    _name: ClassVar[str]  # of the report's field
-    _sheets: ClassVar[tuple[Callable[[Report], sheets.Sheet], ...]]
     _report: Report
-
-    @classmethod
-    def of(cls, report: Report) -> Self:
-        table = cls(getattr(report, cls._name))
-        table._report = replace(
-            report, draw=Graph, record=tuple, hints={}
-        )  # so that it holds no trace alive
-        return table
+    _sheets: tuple[Callable[[Report], sheets.Sheet], ...]
+    _plots: Callable[[Report], str] | None  # as HTML, for a notebook
 
     def __repr__(self) -> str:
-        made = (make(self._report) for make in self._sheets)
-        return "\n\n".join(
-            filter(None, (terminal.plain(terminal.AsciiTable(each)) for each in made))
-        )
+        texts = (terminal.plain(terminal.AsciiTable(make(self._report))) for make in self._sheets)
+        return "\n\n".join(filter(None, texts))
 
     def _repr_html_(self) -> str:
-        return self._plot() + "".join(html.sheet(make(self._report)) for make in self._sheets)
-
-    def _plot(self) -> str:
-        return ""
+        tables = "".join(html.sheet(make(self._report)) for make in self._sheets)
+        return (self._plots(self._report) if self._plots else "") + tables
 
 
-class ParameterTable(_Table[ParameterRow]):
-    """A row for each parameter."""
-
-    _name, _sheets = "parameters", (sheets.parameters,)
-
-
-class HistoryTable(_Table[HistoryRow]):
-    """A row for each step."""
-
-    _name, _sheets = "history", (sheets.history,)
-
-    def _plot(self) -> str:
-        return notebook.history(self._report)
-
-
-class LayerTable(_Table[LayerRow]):
-    """A row for each module."""
-
-    _name, _sheets = "layers", (sheets.layers, sheets.outputs)
-
-    def _plot(self) -> str:
-        return notebook.plots_as_images(plots.by_depth(self._report))
-
-
-class TermTable(_Table[TermRow]):
-    """A row for each addend of the loss."""
-
-    _name, _sheets = "terms", (sheets.terms,)
-
-    def _plot(self) -> str:
-        return notebook.plots_as_images(plots.over_steps(self._report))
-
-
-class MemoryTable(_Table[MemoryRow]):
-    """A row for each line that keeps tensors for backward."""
-
-    _name, _sheets = "memory", (sheets.memory,)
-
-
-class DistanceTable(_Table[DistanceRow]):
-    """A row for each layer that two runs share."""
-
-    _name, _sheets = "distances", (sheets.distances,)
-
-
-class PeakTable(_Table[PeakRow]):
-    """A row for the live tensors that share a category, a shape and the line that made them."""
-
-    _name, _sheets = "peak", (peak_sheet.peak,)
+def _table(
+    report: Report,
+    field: str,
+    *made: Callable[[Report], sheets.Sheet],
+    plots: Callable[[Report], str] | None = None,
+) -> Table[Any]:
+    table: Table[Any] = Table(getattr(report, field))
+    # Without the parts that are built on demand, the table keeps no trace alive.
+    table._report = replace(report, draw=Graph, record=tuple, hints={})
+    table._sheets, table._plots = made, plots
+    return table
 
 
 class GraphTable(Graph):

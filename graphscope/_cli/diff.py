@@ -25,7 +25,7 @@ from graphscope._git.suspects import Stamper, with_changes
 from graphscope._launch.confine import find_obstacle
 from graphscope._launch.sandbox import Sandbox, sandbox
 from graphscope._patching import collector_paused
-from graphscope._report.names import counted, printable
+from graphscope._report.names import counted
 from graphscope._report.report import Report
 
 
@@ -43,7 +43,7 @@ def main(options: Namespace) -> int:
                 else _compare_with_revision(runner, sides[0], options.git)
             )
     except (ValueError, OSError) as error:
-        raise MisuseError(printable(str(error))) from None
+        raise MisuseError(str(error)) from None
     return deliver(report, paths, options)
 
 

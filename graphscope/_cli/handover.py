@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,21 +17,13 @@ _GRACE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Handover:
-    """One run of one side. `diff` writes it, and `run --for-diff` reads it."""
+    """One run of one side. `diff` describes it to `run` with `flags`."""
 
     folder: Path
     is_perturbed: bool  # whether the weights are to be changed by one rounding
 
-    def write(self) -> Path:
-        path = self.folder / "handover.pickle"
-        self.folder.mkdir(exist_ok=True)
-        path.write_bytes(pickle.dumps(self))
-        return path
-
-    @staticmethod
-    def read(path: str) -> Handover:
-        handover: Handover = pickle.loads(Path(path).read_bytes())
-        return handover
+    def flags(self) -> list[str]:
+        return ["--for-diff", str(self.folder), *["--perturbed"] * self.is_perturbed]
 
     def leave(self, reports: Sequence[Report]) -> None:
         """They are not masked, because the terminal shows everything."""

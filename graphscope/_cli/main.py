@@ -12,9 +12,11 @@ import sys
 from collections.abc import Sequence
 
 from graphscope._api.options import add_flags, positive
-from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 from graphscope._launch.early_variables import set_early_variables
+from graphscope._report.names import printable
+
+TABLES = ("parameters", "history", "layers", "terms", "memory", "peak", "distances", "graph")
 
 
 def _tolerance(text: str) -> float:
@@ -43,7 +45,17 @@ def _add_outputs(command: argparse.ArgumentParser) -> None:
     command.add_argument("--sarif", metavar="F", help="write the findings as SARIF 2.1.0")
     command.add_argument("--view", choices=("focus", "full"), default="focus", help="what to draw")
     command.add_argument("--notes", action="store_true", help="list the notes too")
-    tables.add_flags(command)
+    command.add_argument(
+        "--table",
+        action="append",
+        default=[],
+        choices=TABLES,
+        metavar="NAME",
+        help=f"also print a table: {', '.join(TABLES)}",
+    )
+    command.add_argument(
+        "--why", action="append", default=[], metavar="NAME", help="how the gradient reached NAME"
+    )
 
 
 def _add_side_effects(command: argparse.ArgumentParser) -> None:
@@ -70,8 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_flags(run)
     run.add_argument("--until-error", action="store_true", help="end at the first error")
-    # `diff` runs each program so: seeded, and with its reports handed over as this file says.
+    # `diff` runs each program so: seeded, and with its reports left in this folder.
     run.add_argument("--for-diff", help=argparse.SUPPRESS)
+    run.add_argument("--perturbed", action="store_true", help=argparse.SUPPRESS)
     _add_outputs(run)
     _add_program(run)
 
@@ -143,7 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = command.main(options)
     except MisuseError as error:
-        print(f"graphscope: {error}", file=sys.stderr)
+        print(printable(f"graphscope: {error}"), file=sys.stderr)
         return MISUSE
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphscope._api.diagnosis import Loaded, path_for_rank
-from graphscope._cli import tables
 from graphscope._cli.misuse import MISUSE, MisuseError
 from graphscope._render import formats, streams
 from graphscope._report.names import printable
@@ -47,7 +46,7 @@ def output_paths(
         if target.is_file() and target.resolve().suffix in _SOURCE:
             taken.setdefault(_identity(target), f"the source file {target.resolve().name}")
         if other := taken.get(_identity(target)):
-            raise MisuseError(printable(f"--{flag} {given} would overwrite {other}"))
+            raise MisuseError(f"--{flag} {given} would overwrite {other}")
         taken[_identity(target)] = f"what --{flag} writes"
     return outputs
 
@@ -71,13 +70,27 @@ def deliver(report: Report, outputs: dict[str, Path], options: Namespace) -> int
             remarks.append(f"graphscope: cannot write {path}: {error.strerror}")
             status = MISUSE
     diagnosis.show(notes=options.notes)
-    if not tables.show(diagnosis, options):
+    if not _answer(diagnosis, options):
         status = status or MISUSE
     for line in _ci.github_annotations(report):
         streams.write(f"{line}\n")
     for remark in remarks:
         say(remark)
     return status
+
+
+def _answer(diagnosis: Loaded, options: Namespace) -> bool:
+    """Print what `--table` and `--why` ask for, and return whether every name was known."""
+    are_known = True
+    for table in options.table:
+        streams.write(f"\n{getattr(diagnosis, table)}\n")
+    for name in options.why:
+        try:
+            streams.write(f"\n{diagnosis.why(name)}\n")
+        except ValueError as error:
+            streams.write(f"graphscope: --why: {error}\n", errors=True)
+            are_known = False
+    return are_known
 
 
 def _write(report: Report, flag: str, path: Path, options: Namespace) -> Path:

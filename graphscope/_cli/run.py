@@ -11,6 +11,7 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NoReturn, TextIO
 
 from graphscope._api.options import options_of
@@ -38,7 +39,7 @@ def main(options: Namespace) -> int:
         planned(
             options_of(options, show=False, svg=None, way_in="shell"),
             options.until_error,
-            Handover.read(options.for_diff) if options.for_diff else None,
+            Handover(Path(options.for_diff), options.perturbed) if options.for_diff else None,
         ) as plan,
     ):
         return _Run(options, plan, output or errors, errors).status()
@@ -187,9 +188,8 @@ def _failure_status(error: BaseException | None) -> int:
         return 0
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code
-    with contextlib.suppress(
-        Exception
-    ):  # standard error is closed, or the program's hook is broken
+    # Standard error may be closed, and the program's hook may be broken.
+    with contextlib.suppress(Exception):
         if isinstance(error, SystemExit):
             print(error.code, file=sys.stderr)
         else:

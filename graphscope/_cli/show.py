@@ -10,7 +10,6 @@ from graphscope._checks import rank_mismatch
 from graphscope._cli.misuse import MisuseError
 from graphscope._cli.outputs import deliver, output_paths
 from graphscope._report.merge import merge
-from graphscope._report.names import printable
 from graphscope._report.report import Report
 
 
@@ -18,10 +17,10 @@ def main(options: Namespace) -> int:
     try:
         reports = [read_report(path) for path in options.reports]
     except (ValueError, OSError) as error:
-        raise MisuseError(printable(str(error))) from None
+        raise MisuseError(str(error)) from None
     if len(reports) > 1 and (reason := _why_not_one_job(options.reports, reports)):
         raise MisuseError(
-            printable(f"{reason}. show merges the ranks of one job: show other runs one at a time.")
+            f"{reason}. show merges the ranks of one job: show other runs one at a time."
         )
     report = merged(reports)
     return deliver(report, output_paths(options, options.reports, report), options)

@@ -20,7 +20,6 @@ from graphscope._cli.misuse import MisuseError
 from graphscope._cli.program import join_command, program_of, split_command
 from graphscope._launch.program import Program
 from graphscope._launch.sandbox import Sandbox
-from graphscope._report.names import printable
 from graphscope._report.report import Report
 
 _TORCHRUN = "torch.distributed.run"
@@ -39,8 +38,9 @@ class Command:
 
     def traced(self, sandbox: Sandbox, handover: Handover, flags: list[str]) -> list[Report]:
         """Run it under `graphscope run`, and return a report, or one for each of its ranks."""
+        handover.folder.mkdir()
         launcher = [] if self.torchrun is None else ["-m", _TORCHRUN, *self.torchrun]
-        run = ["-m", "graphscope", "run", *flags, "--for-diff", str(handover.write())]
+        run = ["-m", "graphscope", "run", *flags, *handover.flags()]
         program = self.program
         words = [*["-m"] * program.is_module, program.target, *program.arguments]
         process = sandbox.start([sys.executable, *launcher, *run, *words], stdout=sys.__stderr__)
@@ -50,7 +50,7 @@ class Command:
             _kill_with_descendants(process)
             raise
         if not (reports := handover.reports()):
-            raise MisuseError(printable(f"{self} left no record: it ended with status {status}"))
+            raise MisuseError(f"{self} left no record: it ended with status {status}")
         return reports
 
 
@@ -65,7 +65,7 @@ def side_of(text: str) -> Side:
         try:
             words = split_command(text)
         except ValueError as error:
-            raise MisuseError(printable(f"cannot read the command {text!r}: {error}")) from None
+            raise MisuseError(f"cannot read the command {text!r}: {error}") from None
     if words and all(word.lower().endswith(".json") for word in words):
         return [path for word in words for path in _matching(word)]
     return _command(words)
@@ -90,7 +90,7 @@ def _job(words: list[str], arguments: list[str]) -> Command:
     """torchrun's own parser knows where its options end and the program begins."""
 
     def refuse(reason: str) -> NoReturn:
-        raise MisuseError(printable(f"cannot run {join_command(words)}: {reason}"))
+        raise MisuseError(f"cannot run {join_command(words)}: {reason}")
 
     parser = importlib.import_module(_TORCHRUN).get_args_parser()
     parser.error = refuse

@@ -9,9 +9,9 @@ from pathlib import PurePath
 from graphscope._compare.result import Divergence, Evidence, Phase, labelled
 from graphscope._compare.side import Side
 from graphscope._compare.verdict import Comparison
-from graphscope._compare.wording import listed, other_settings
-from graphscope._report.finding import COUNTERPART, Finding, Location, Severity
-from graphscope._report.names import ranks_text
+from graphscope._compare.wording import other_settings
+from graphscope._report.finding import COUNTERPART, Finding, Location, Severity, line_of
+from graphscope._report.names import listed, ranks_text
 
 _MAX_SPANS = 8
 
@@ -23,8 +23,8 @@ def finding(divergence: Divergence, found: Comparison, reference: Side, other: S
     location, counterpart = divergence.location, labelled(divergence.counterpart, COUNTERPART)
     spans: dict[object, Location] = {}
     for span in filter(None, divergence.spans):
-        if location is None or (span.file, span.line) != (location.file, location.line):
-            spans.setdefault((span.file, span.line), span)
+        if line_of(span) != line_of(location):
+            spans.setdefault(line_of(span), span)
     places = [*filter(None, [counterpart]), *spans.values()][:_MAX_SPANS]
     files = {each.file for each in (*places, *filter(None, [location]))}
     how = f"{divergence.how} {_other_flags(reference, other)}".strip().removesuffix(".")

@@ -268,7 +268,7 @@ class StepPair:
     def agrees_after_backward(self, node: Node, twin: Node) -> bool:
         """Whether a weight's gradient agrees before any line of the program changes it."""
         ours, theirs = self.other.after_backward(node), self.reference.after_backward(twin)
-        allowed = min(self.gradient_tolerance(node, twin), CEILING) * self.cancellation(node, twin)
+        allowed = self.equal_gradients_within(node, twin) * self.cancellation(node, twin)
         return bool(ours and theirs and distance(ours, theirs) <= allowed)
 
     def cancellation(self, node: Node, twin: Node) -> float:
@@ -283,6 +283,10 @@ class StepPair:
             return 1.0
         users = walk(step.users[node], lambda n: step.users[n] if n in step.made_of else ())
         return max([size, *(n.grad.norm for n in users if n.grad and n.grad.finite)]) / size
+
+    def equal_gradients_within(self, node: Node, twin: Node) -> float:
+        """The distance up to which two gradients count as equal, and not merely as uncertain."""
+        return min(self.gradient_tolerance(node, twin), CEILING)
 
     def gradient_tolerance(self, node: Node, twin: Node) -> float:
         """A gradient has been through the operations twice, and depends on every value."""

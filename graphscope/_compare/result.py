@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from graphscope._compare.tolerance import Outcome
+from graphscope._facts.stats import UNRELATED
 from graphscope._report.finding import Location
 from graphscope._report.graph import Node
 
@@ -67,6 +68,11 @@ class Result:
     weights: frozenset[str] = frozenset()  # of a layer that leads to a loss, or of a gradient
     is_padded: bool = False  # the layer's samples have another shape in each run
     is_noise: bool = False  # it is the update of a gradient that is mostly round-off
+
+    @classmethod
+    def of(cls, found: Divergence, phase: Phase, time: float, name: str) -> Result:
+        """A difference whose cause is known without a search."""
+        return cls(phase, time, name, Outcome.DIFFERS, UNRELATED, lambda: found)
 
 
 def labelled(location: Location | None, label: str) -> Location | None:

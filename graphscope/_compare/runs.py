@@ -14,10 +14,9 @@ from graphscope._compare.result import Divergence, Evidence
 from graphscope._compare.side import OPAQUE, Side
 from graphscope._compare.verdict import Comparison, compare_results
 from graphscope._patching import collector_paused
-from graphscope._report.distances import DistanceRow
 from graphscope._report.graph import Graph, Mark, Node
 from graphscope._report.names import counted, ranks_text
-from graphscope._report.report import Report
+from graphscope._report.report import DistanceRow, Report
 
 Reports: TypeAlias = Report | Sequence[Report]
 

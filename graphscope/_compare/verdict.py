@@ -9,9 +9,7 @@ from graphscope._compare.result import Divergence, Phase, Result, labelled
 from graphscope._compare.results import buffers, gradients, layers, outputs, updates
 from graphscope._compare.side import Side
 from graphscope._compare.tolerance import GROWTH, LEAST, Outcome
-from graphscope._compare.wording import listed
-from graphscope._facts.stats import UNRELATED
-from graphscope._report.names import counted
+from graphscope._report.names import counted, listed
 
 
 @dataclass
@@ -93,7 +91,7 @@ def _skips(pair: StepPair) -> list[Result]:
         labelled(next(iter(ours), None), "skipped here"),
         next(iter(theirs), None),
     )
-    return [Result(Phase.WEIGHTS, 0, "the update", Outcome.DIFFERS, UNRELATED, lambda: found)]
+    return [Result.of(found, Phase.WEIGHTS, 0, "the update")]
 
 
 def _without_harmless(pair: StepPair, results: list[Result]) -> list[Result]:
@@ -152,7 +150,7 @@ def _compare_lengths(found: Comparison, reference: Side, other: Side) -> None:
             "run both for as many steps",
             labelled(next(reversed(stepped), None), "this run's update"),
         )
-        found.differing = [Result(Phase.WEIGHTS, 0, "", Outcome.DIFFERS, UNRELATED, lambda: ending)]
+        found.differing = [Result.of(ending, Phase.WEIGHTS, 0, "")]
     elif shorter.steps < longer.steps:
         found.doubt = (
             f"the runs agree in {counted(shorter.steps, 'step')}, but {longer.name} has a record "

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from graphscope._compare.tolerance import apart, factor
 from graphscope._facts.stats import Stats
 from graphscope._report.graph import Node, Role
 
-_MAX_LISTED = 4
 _DIGITS = 1e-5  # Settings are recorded with six digits.
 
 
@@ -24,13 +23,6 @@ def name_of(node: Node) -> str:
 
 def inside(node: Node) -> str:
     return f" of `{node.module}`" * bool(node.module)
-
-
-def listed(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    if len(distinct) > _MAX_LISTED:
-        distinct[_MAX_LISTED - 1 :] = [f"{len(distinct) - _MAX_LISTED + 1:,} more"]
-    return " and ".join(filter(None, (", ".join(distinct[:-1]), *distinct[-1:])))
 
 
 def sentence(text: str) -> str:
@@ -70,6 +62,11 @@ class Setting(NamedTuple):
         if self.is_positional:
             return f"{self.ours} as argument {self.name}, and {self.theirs} in the reference"
         return f"{self.name}={self.ours}, and {self.theirs} in the reference"
+
+    @property
+    def fix(self) -> str:
+        name = "this argument" if self.is_positional else self.name
+        return f"give {name} the same value in both runs"
 
     @property
     def is_positional(self) -> bool:

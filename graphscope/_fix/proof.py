@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 
 from graphscope._fix.measurements import Effect, Gradients, Measurements, Setup, Variables
+from graphscope._report.names import listed
 
 _ROUND_OFF = 1e-6  # of a term's largest gradient; a bias before a norm gets less than that
 _VANISHED = 1e-3  # of what a gradient was
@@ -201,8 +202,7 @@ def _applied(run: Measurements) -> dict[str, list[tuple[int, ...]]]:
 
 
 def not_compared(old: Measurements, new: Measurements, noise: Noise) -> Iterator[str]:
-    if names := sorted(noise.values):
-        listed = ", ".join(f"`{name}`" for name in names[:3]) + ", ..." * (len(names) > 3)
-        yield f"what differs from run to run anyway ({listed})"
+    if names := listed(f"`{name}`" for name in sorted(noise.values)):
+        yield f"what differs from run to run anyway ({names})"
     if not all(a.complete and b.complete for a, b in _moments(old, new)):
         yield "some variables that were too many, too large or out of reach"

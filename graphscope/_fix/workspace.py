@@ -12,6 +12,7 @@ import tokenize
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphscope._facts.places import is_installed
 from graphscope._fix.edits import editor
 from graphscope._fix.edits.editor import Patch
 from graphscope._report.storage import write_atomically
@@ -60,8 +61,7 @@ class Workspace:
 
     def _original(self, path: str) -> _OriginalFile:
         if path not in self._originals:
-            installed = {"site-packages", "dist-packages"} & set(Path(path).parts)
-            if installed or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
+            if is_installed(path) or Path(path).is_relative_to(sysconfig.get_path("stdlib")):
                 raise WorkspaceError(f"{path} is installed code, not one of your files")
             content = Path(path).read_bytes()
             # A file may be dated in the future. Its ctime tells then, except on Windows.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from graphscope._git.changes import Change
 from graphscope._git.revision import Revision
 from graphscope._report.finding import COUNTERPART, NOT_CODE, Finding, Location
-from graphscope._report.names import counted
+from graphscope._report.names import counted, listed
 from graphscope._report.report import Report
 from graphscope._report.rewriting import Rewriter
 
@@ -39,9 +39,9 @@ def with_changes(
     """`opened` says of changed files whether the reference opened them past the redirect."""
     gaps, doubt = list(comparison.gaps), comparison.doubt
     only_python = f"Only Python's own file functions are shown the files of {revision.name}."
-    if unknown := _names(p for p, was in opened.items() if was is None and p.suffix != ".py"):
+    if unknown := listed(p.name for p, was in opened.items() if was is None and p.suffix != ".py"):
         gaps.append(f"It was not checked whether compiled code read {unknown}. {only_python}")
-    if read := _names(path for path, was in opened.items() if was):
+    if read := listed(path.name for path, was in opened.items() if was):
         doubt = doubt or f"the reference may have read the working tree's {read}"
         gaps.append(
             f"Compiled code or another command opened {read} while the reference ran. {only_python}"
@@ -60,12 +60,6 @@ def with_changes(
     return replace(comparison, findings=findings, gaps=tuple(gaps), doubt=doubt)
 
 
-def _names(paths: Iterable[Path]) -> str:
-    names = [path.name for path in paths]
-    rest = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + f" and {rest} more" * (rest > 0)
-
-
 def _with_suspects(finding: Finding, changes: Sequence[Change], name: str) -> Finding:
     ranked = sorted(changes, key=functools.partial(_distance, finding))
     effective = [change for change in changes if not change.statement.is_inert]
@@ -79,13 +73,13 @@ def _with_suspects(finding: Finding, changes: Sequence[Change], name: str) -> Fi
         sentence = f"The runs use {counted(len(changes), 'line')} that changed since {name}"
         sentence += f", and the nearest {_MAX_LISTED} are listed" * (len(changes) > _MAX_LISTED)
     labelled = (_labelled(change, name) for change in ranked[:_MAX_LISTED])
-    listed = {_line(each): each for each in labelled if _line(each) != _line(finding.location)}
+    nearest = {_line(each): each for each in labelled if _line(each) != _line(finding.location)}
     counterparts = [each for each in finding.spans if each.label == COUNTERPART]
-    others = [s for s in finding.spans if s.label != COUNTERPART and _line(s) not in listed]
+    others = [s for s in finding.spans if s.label != COUNTERPART and _line(s) not in nearest]
     return replace(
         finding,
         message=f"{finding.message.removesuffix('.')}. {sentence}",
-        spans=(*counterparts, *listed.values(), *others),
+        spans=(*counterparts, *nearest.values(), *others),
     )
 
 

@@ -13,7 +13,7 @@ from graphscope._render.focus import View
 from graphscope._render.folding import Arrow, Box, Flow, flow_of, hidden_cuts
 from graphscope._render.labels import INK, MUTED, RED, Labeller, row, table, tooltip
 from graphscope._report import headline
-from graphscope._report.finding import is_alarm
+from graphscope._report.finding import is_alarm, line_of
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import shape_text
 from graphscope._report.report import Report
@@ -156,7 +156,7 @@ class _Drawing:
     def _is_placed(self, number: int) -> bool:
         wanted = self._report.findings[number].location
         marked = (box.nodes[-1] for box in self._marked(number) if self._labels[box].is_marked)
-        return any(not wanted or wording.same_line(node.location, wanted) for node in marked)
+        return any(not wanted or line_of(node.location) == line_of(wanted) for node in marked)
 
     def _inputs(self) -> None:
         """Only for a box that nothing else feeds. Data elsewhere may be a buffer or a mask."""

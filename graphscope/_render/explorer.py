@@ -16,6 +16,7 @@ from graphscope._render.folding import Arrow, Box, Flow
 from graphscope._render.items import Items
 from graphscope._render.levels import Levels
 from graphscope._report import outputs
+from graphscope._report.finding import line_of
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import prefixes, printable, shortened
 from graphscope._report.report import LossCurve, Report, familiar, variable
@@ -131,7 +132,7 @@ class _Explorer:
         lit = [*marked, *held, *(user for node in held for user in node.users)]
         selected = None
         if marked:
-            blamed = (node for node in marked if wording.same_line(node.location, finding.location))
+            blamed = (n for n in marked if line_of(n.location) == line_of(finding.location))
             selected = item_of(next(blamed, marked[0]))
         elif held:  # the innermost item that has them all, or else the first that has some
             trails = [self._tree.trail(item_of(node)) for node in held]

@@ -11,6 +11,7 @@ from graphscope._facts.graph import walk
 from graphscope._render import folding
 from graphscope._render.calls import TOP, CallTree, item_of
 from graphscope._render.folding import Box, Links, Picture, Piece
+from graphscope._report.finding import line_of
 from graphscope._report.graph import Graph, Node, Role
 from graphscope._report.names import prefixes
 from graphscope._report.report import Report
@@ -107,7 +108,7 @@ def _worth_opening(tree: CallTree, picture: Picture) -> set[str]:
 
 
 def _line(node: Node) -> Hashable:
-    return node.location and (node.location.file, node.location.line)
+    return line_of(node.location)
 
 
 def _function(node: Node) -> Hashable:

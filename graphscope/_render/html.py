@@ -58,10 +58,7 @@ def diagnosis(report: Report, *, notes: bool = False, picture: str = "") -> str:
     parts = [f"<p><b>graphscope: {prose(headline.headline(report))}</b></p>"]
     parts += [f"<p>{prose(each)}</p>" for each in headline.details(report)]
     parts += [sheet(state_table.states(report)), table(listed)]
-    if report.peak_moment:
-        parts.append(sheet(peak_sheet.peak(report)))
-    elif report.out_of_memory and report.memory:  # a report from before format 4 has no peak
-        parts.append(sheet(sheets.memory(report)))
+    parts.append(sheet(peak_sheet.in_diagnosis(report)))
     for number, each in enumerate(report.findings, 1):
         if (number, each) not in listed:
             summary = f"{title(each)} {text(str(each.location or ''))} {message(each)}"

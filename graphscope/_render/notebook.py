@@ -66,7 +66,7 @@ def show(diagnosis: dict[str, str]) -> None:
 
 
 def bundle(report: Report, *, notes: bool = False) -> dict[str, str]:
-    charts = heat_map.table(report, _MOST_LAYERS) + plots_as_images(plots.every(report))
+    charts = heat_map.table(report, _MOST_LAYERS) + _images(plots.every(report))
     drawings = _picture(report)
     if drawings and not report.alarms:
         drawings = html.folded("The graph", drawings)
@@ -89,10 +89,18 @@ def graph(report: Report) -> str:
 
 
 def history(report: Report) -> str:
-    return heat_map.table(report, _MOST_LAYERS) + plots_as_images(plots.over_steps(report))
+    return heat_map.table(report, _MOST_LAYERS) + over_steps(report)
 
 
-def plots_as_images(charts: Iterable[Chart]) -> str:
+def over_steps(report: Report) -> str:
+    return _images(plots.over_steps(report))
+
+
+def by_depth(report: Report) -> str:
+    return _images(plots.by_depth(report))
+
+
+def _images(charts: Iterable[Chart]) -> str:
     style = "display:inline-block;margin:0 6px 6px 0"
     return "".join(_image(chart.svg().encode(), chart.title, style) for chart in charts)
 

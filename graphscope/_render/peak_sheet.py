@@ -7,14 +7,13 @@ from collections.abc import Iterator
 
 from graphscope._facts.memory import Category, Phase
 from graphscope._render import wording
-from graphscope._render.sheets import Cell, Sheet
+from graphscope._render.sheets import CODE_WIDTH, Cell, Sheet, memory
+from graphscope._report.finding import line_of
 from graphscope._report.names import counted, shape_text, size_text
-from graphscope._report.peak import PeakMoment, PeakRow
-from graphscope._report.report import Report
+from graphscope._report.report import PeakMoment, PeakRow, Report
 
 _MOST_LINES = 10
 _LEAST_SHARE = 0.005
-_CODE = 76
 # These have a tensor for each parameter, and the line that made it is of little interest.
 _OF_PARAMETERS = (Category.PARAMETERS, Category.GRADIENTS, Category.OPTIMIZER_STATE)
 
@@ -36,10 +35,17 @@ def peak(report: Report, *, fold: bool = True) -> Sheet:
     return Sheet(headings, [_cells(rows, total) for rows in shown], tuple(remarks))
 
 
+def in_diagnosis(report: Report) -> Sheet:
+    """The peak, if it was measured. A report from before format 4 has only what lines saved."""
+    if report.peak_moment:
+        return peak(report)
+    return memory(report) if report.out_of_memory and report.memory else Sheet((), [])
+
+
 def _by_line(rows: tuple[PeakRow, ...]) -> list[list[PeakRow]]:
     lines: defaultdict[object, list[PeakRow]] = defaultdict(list)
     for row in rows:
-        line = (row.location.file, row.location.line) if row.location else row.holder
+        line = line_of(row.location) or row.holder
         lines[row.category, None if row.category in _OF_PARAMETERS else line].append(row)
     return sorted(lines.values(), key=lambda each: -_size(each))
 
@@ -55,7 +61,7 @@ def _cells(rows: list[PeakRow], total: int) -> list[Cell]:
     if len(rows) > 1 and largest.category in _OF_PARAMETERS:
         origin = Cell(what)
     elif place := largest.location:
-        origin = Cell(f"{what}, {place}", code=wording.snippet(place, _CODE))
+        origin = Cell(f"{what}, {place}", code=wording.snippet(place, CODE_WIDTH))
     else:
         origin = Cell(f"{what}, held by {largest.holder}" if largest.holder else what)
     share = size / (total or 1)

@@ -46,7 +46,7 @@ class Onset(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """One plot. `plots` makes it, and the page and the notebook embed its `svg`."""
+    """One plot. The page and the notebook embed its `svg`."""
 
     title: str
     lines: tuple[Line, ...]
@@ -145,8 +145,7 @@ class _Axes:
             # A loss that hardly moves must look flat, so the axis spans a quarter of it at least.
             span = max(high - low, abs(high) / 4, 1e-30)
             low, high = (low + high - span) / 2, (low + high + span) / 2
-            unit = 10.0 ** math.floor(math.log10(span / 4))
-            self._step = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= span / 4)
+            self._step = _tick_spacing(span)
         self._low = math.floor(low / self._step + 1e-9)
         self._high = max(math.ceil(high / self._step - 1e-9), self._low + 1)
 
@@ -167,9 +166,7 @@ class _Axes:
 
     def step_ticks(self) -> list[int]:
         """The first step, and a few round ones that leave room for its label."""
-        span = max(self.last - self.first, 1)
-        unit = 10 ** max(math.floor(math.log10(span / 4)), 0)
-        stride = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= span / 4)
+        stride = round(_tick_spacing(max(self.last - self.first, 4)))
         after = math.ceil((self.first + stride / 2) / stride) * stride
         return [self.first, *range(after, self.last + 1, stride)]
 
@@ -180,6 +177,12 @@ class _Axes:
                 yield value, f"{value:.4g}"
         for value in {self.y(value): value for value in self._strays}.values():
             yield value, f"{value:.1g}"
+
+
+def _tick_spacing(span: float) -> float:
+    """The smallest round number that divides a span into four parts at most."""
+    unit = 10.0 ** math.floor(math.log10(span / 4))
+    return next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= span / 4)
 
 
 def _escape(words: str) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from graphscope._facts.history import thinned
 from graphscope._render import wording
 from graphscope._report import headline
-from graphscope._report.finding import Location
+from graphscope._report.finding import Location, line_of
 from graphscope._report.graph import Node, Role
 from graphscope._report.names import (
     counted,
@@ -37,7 +37,7 @@ from graphscope._report.report import (
 _SHORT = 16  # rows that are read at a glance, so that none need fold
 _ALIKE = 10  # the greatest ratio between the values of rows that fold into one
 _ODD = 3  # times its peers' median: a row that is so far from all of them is never folded
-_CODE = 76
+CODE_WIDTH = 76  # of a line of source in a cell
 _MOST_NODES = 1000
 
 Row = TypeVar("Row", ParameterRow, LayerRow)
@@ -56,7 +56,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table that is ready for `columns` or `html`."""
+    """A table that is ready for `terminal` or `html` to show."""
 
     headings: tuple[str, ...]
     rows: list[list[Cell]]
@@ -264,7 +264,7 @@ def terms(report: Report, *, fold: bool = True) -> Sheet:
 def memory(report: Report, *, fold: bool = True) -> Sheet:
     lines: defaultdict[Hashable, list[MemoryRow]] = defaultdict(list)
     for row in report.memory:
-        lines[row.location and (row.location.file, row.location.line)].append(row)
+        lines[line_of(row.location)].append(row)
     sized = [(sum(row.bytes for row in rows), rows) for rows in lines.values()]
     sized.sort(key=lambda pair: -pair[0])
     total = sum(size for size, _ in sized)
@@ -272,7 +272,7 @@ def memory(report: Report, *, fold: bool = True) -> Sheet:
     def cells(size: int, rows: list[MemoryRow]) -> list[Cell]:
         share, place = size / (total or 1), rows[0].location
         modules = numbered([familiar(report, row.module) for row in rows if row.module], limit=2)
-        words = Cell(modules, code=wording.snippet(place, _CODE) if place else "")
+        words = Cell(modules, code=wording.snippet(place, CODE_WIDTH) if place else "")
         return [_where(place), _size(size), Cell(f"{share:.0%}", share, bar=share), words]
 
     shown = sized[:_SHORT] if fold else sized
@@ -293,9 +293,8 @@ def distances(report: Report, *, fold: bool = True) -> Sheet:
         ]
         for row in report.distances
     )
-    remarks = ["A distance is 0 for equal values, and 1 for unrelated ones."] * bool(
-        report.distances
-    )
+    scale = "A distance is 0 for equal values, and 1 for unrelated ones."
+    remarks = [scale] if report.distances else []
     headings = ("layer", "output", "gradient", "update")
     return _sheet(headings, rows, remarks, "Only the result of diff() has distances.")
 

@@ -17,7 +17,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from graphscope._render import peak_sheet, sheets, state_table, streams, wording
+from graphscope._render import peak_sheet, state_table, streams, wording
 from graphscope._render.sheets import Cell, Sheet, sparkline
 from graphscope._render.wording import Excerpt
 from graphscope._report import headline
@@ -83,10 +83,8 @@ def diagnosis(report: Report, *, notes: bool = False, in_notebook: bool = False)
         if edit := report.edits.get(number - 1):
             heading = wording.edit_heading(report, finding, in_notebook=in_notebook)
             parts += [_labelled(" ", _text(f"{heading}:", "dim")), *map(_edited, edit.splitlines())]
-    if report.peak_moment:
-        parts += ["", AsciiTable(peak_sheet.peak(report))]
-    elif report.out_of_memory and report.memory:  # a report from before format 4 has no peak
-        parts += ["", AsciiTable(sheets.memory(report))]
+    if (table := peak_sheet.in_diagnosis(report)).headings:
+        parts += ["", AsciiTable(table)]
     remarks: list[RenderableType] = [*map(_Note, wording.brief_notes(report, notes=notes))]
     if remarks:
         how = "t.show(notes=True)" if report.way_in == "python" else "--notes"

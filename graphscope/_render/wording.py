@@ -66,9 +66,8 @@ def excerpts(finding: Finding) -> Iterator[Excerpt]:
     """The finding's locations, file by file and line by line, the file to change first."""
     every = [(finding.location, True)] if finding.location else []
     spans = list(finding.spans)
-    if (
-        every and spans and spans[0].label == COUNTERPART
-    ):  # both runs may have the same file and line
+    # The runs of a `diff` get an excerpt each, because both may have the same file and line.
+    if every and spans and spans[0].label == COUNTERPART:
         reference = spans.pop(0)
         yield Excerpt(f"reference: {reference}", [(reference, False)])
         yield Excerpt(f"other: {finding.location}", [every.pop()])
@@ -132,10 +131,13 @@ def shared_prefix(names: Iterable[str]) -> str:
 
     It ends before the last module that holds them all, so that each still has a name.
     """
-    levels = zip(*(name.split(".")[:-2] for name in names), strict=False)
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
-    prefix = "".join(f"{level[0]}." for level in shared)
+    prefix = _common_modules(name.split(".")[:-2] for name in names)
     return prefix if len(prefix) >= _LONG_PREFIX else ""
+
+
+def _common_modules(paths: Iterable[list[str]]) -> str:
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))
+    return "".join(f"{level[0]}." for level in shared)
 
 
 def families(names: Iterable[str]) -> dict[str, str]:
@@ -153,9 +155,7 @@ def families(names: Iterable[str]) -> dict[str, str]:
 
 def run_name(names: Collection[str], limit: int = 4) -> str:
     """`stages.0.layers.{0..11}`, whichever index it is that differs."""
-    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
-    start = "".join(f"{level[0]}." for level in shared)
+    start = _common_modules(name.split(".")[:-1] for name in names)
     return start + numbered((name.removeprefix(start) for name in names), limit)
 
 
@@ -190,10 +190,6 @@ def cuts(graph: Graph, nodes: Iterable[Node]) -> list[str]:
         f"{cut} at {lines[0]}" + " and elsewhere" * (len(set(lines)) > 1)
         for cut, lines in places.items()
     ]
-
-
-def same_line(one: Location | None, other: Location | None) -> bool:
-    return bool(one and other and (one.file, one.line) == (other.file, other.line))
 
 
 def saved(node: Node) -> Iterator[str]:

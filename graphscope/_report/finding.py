@@ -45,6 +45,11 @@ class Location:
         return printable(f"{self.shown or os.path.basename(self.file)}:{self.line}{revision}")
 
 
+def line_of(place: Location | None) -> tuple[str, int] | None:
+    """Equal for the places on one line, whatever their columns and labels."""
+    return (place.file, place.line) if place else None
+
+
 @dataclass(frozen=True)
 class Finding:
     """One fault, or one thing that looks odd."""

@@ -27,6 +27,14 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
+def listed(names: Iterable[str], limit: int = 4) -> str:
+    """`a, b and c`. Past the limit, it ends with `and 5 more`."""
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) > limit:
+        distinct[limit - 1 :] = [f"{len(distinct) - limit + 1:,} more"]
+    return " and ".join(filter(None, (", ".join(distinct[:-1]), *distinct[-1:])))
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence with the near misses, to go after another. It is empty if there are none."""
     known = list(dict.fromkeys(known))

@@ -10,14 +10,12 @@ from typing import TypeAlias
 
 from graphscope._facts.history import ParameterState
 from graphscope._facts.stats import Stats
-from graphscope._report.distances import DistanceRow
 from graphscope._report.finding import Finding, Kind, Location, is_alarm
 from graphscope._report.first_steps import StepRecord
 from graphscope._report.graph import Graph
 from graphscope._report.hints import FixHint
 from graphscope._report.names import summarise
 from graphscope._report.outputs import WorstCall
-from graphscope._report.peak import PeakMoment, PeakRow
 
 # The rows of a report's tables.
 
@@ -92,6 +90,44 @@ class MemoryRow:
     location: Location | None
     module: str
     bytes: int
+
+
+@dataclass(frozen=True)
+class PeakRow:
+    """The live tensors that share a category, a shape and the line that made them."""
+
+    category: str
+    location: Location | None  # None for a tensor that was made before the block
+    shape: tuple[int, ...]
+    bytes: int  # of all of them together
+    tensors: int = 1
+    holder: str = ""  # the name of one of them, in backticks, if it has no location
+
+
+@dataclass(frozen=True)
+class PeakMoment:
+    """When and where the rows of `t.peak` were alive."""
+
+    device: str
+    step: int
+    phase: str  # "forward", "backward" or "update"
+    location: Location | None
+    allocated: int | None = None  # bytes, according to the device's allocator
+    failed: bool = False  # an allocation failed at this moment
+    requested: int | None = None  # the bytes that it asked for
+
+
+@dataclass(frozen=True)
+class DistanceRow:
+    """One layer of a `diff`. A distance is the norm of a difference, over the size of the values.
+
+    It is 0 for equal values and 1 for unrelated ones, and None where nothing was compared.
+    """
+
+    name: str
+    output: float | None = None
+    gradient: float | None = None  # of its parameters, as the update used them
+    update: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Thin ways in: the command line, IPython, pytest, Lightning and transformers."""
+"""Thin ways in: IPython, pytest, Lightning and transformers."""

@@ -1,6 +1,5 @@
 """The four tables and their plots, on hand-built reports."""
 
-import argparse
 import base64
 import math
 import pickle
@@ -11,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import reports
 
-from graphscope._cli import tables
+from graphscope._cli import main as cli
 from graphscope._facts.stats import Stats
 from graphscope._render import plots
 from graphscope._report.merge import merge
@@ -121,12 +120,12 @@ def test_memory_shows_by_itself_after_running_out(ran_out):
     assert shown == [ran_out] * 2
 
 
-def test_the_flags_print_tables_and_answers(capsys):
-    parser, diagnosis = argparse.ArgumentParser(), reports.stack([1.0])
-    tables.add_flags(parser)
-    assert tables.show(diagnosis, parser.parse_args(["--table", "terms", "--why", "blocks.0"]))
-    assert capsys.readouterr().out == f"\n{diagnosis.terms}\n\n{diagnosis.why('blocks.0')}\n"
-    assert not tables.show(diagnosis, parser.parse_args(["--why", "nothing"]))
+def test_the_flags_print_tables_and_answers(capsys, tmp_path):
+    diagnosis = reports.stack([1.0])
+    show = ["show", str(diagnosis.save(tmp_path / "report.json"))]
+    assert cli.main([*show, "--table", "terms", "--why", "blocks.0"]) == 0
+    assert capsys.readouterr().out.endswith(f"\n{diagnosis.terms}\n\n{diagnosis.why('blocks.0')}\n")
+    assert cli.main([*show, "--why", "nothing"]) == 2
     assert "'nothing'" in capsys.readouterr().err
 
 
@@ -168,7 +167,7 @@ def test_any_value_has_a_place_on_the_card(values):
     diagnosis = reports.stack([abs(each) for each in values], losses=reports.curve(values))
     for chart in plots.every(diagnosis._report):
         assert all(0 < float(dot.get("cy")) < 200 for dot in parts(chart, "circle"))
-    assert all(str(getattr(diagnosis, name)) for name in tables.TABLES)
+    assert all(str(getattr(diagnosis, name)) for name in cli.TABLES)
 
 
 def test_a_notebook_gets_the_plots_as_images():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from graphscope._compare.pairing import StepPair
-from graphscope._compare.result import Divergence, Phase, Result
+from graphscope._compare.result import Phase, Result
 from graphscope._compare.search import backward, grad_edits
 from graphscope._compare.step import Step
 from graphscope._compare.tolerance import Outcome, judge
@@ -36,10 +36,7 @@ class _Gradients:
                 yield result
                 # Another bound is a difference even in a step whose gradient stays below both.
                 if found := grad_edits.other_bound(pair, node, twin):
-                    explain = partial(_given, found)
-                    yield Result(
-                        Phase.UPDATE, result.time, result.name, Outcome.DIFFERS, 0, explain
-                    )
+                    yield Result.of(found, Phase.UPDATE, result.time, result.name)
         for names, twins in pair.weights.regrouped:
             for rank, twin_rank in pair.ranks:
                 ours = _applied(pair.other, rank, names)
@@ -117,7 +114,3 @@ def _distance(node: Node, twin: Node) -> float:
     if node.grad and twin.grad:
         return distance(node.grad, twin.grad)
     return UNRELATED if any(each.grad and each.grad.norm for each in (node, twin)) else 0.0
-
-
-def _given(found: Divergence) -> Divergence:
-    return found

@@ -16,12 +16,11 @@ from graphscope._compare.result import Divergence, Evidence, labelled
 from graphscope._compare.search import forward, grad_edits, settings
 from graphscope._compare.search.suspects import Suspects
 from graphscope._compare.step import Step, size_of
-from graphscope._compare.tolerance import CEILING, sums_apart
+from graphscope._compare.tolerance import sums_apart
 from graphscope._compare.wording import (
     difference,
     difference_of_sums,
     inside,
-    listed,
     name_of,
     other_settings,
 )
@@ -29,6 +28,7 @@ from graphscope._facts.graph import walk
 from graphscope._facts.values import BACKWARD
 from graphscope._report.finding import Location
 from graphscope._report.graph import Node, Role
+from graphscope._report.names import listed
 
 _MAX_SENDERS = 32
 
@@ -96,7 +96,7 @@ class _Gradients:
         return any(self._are_equal(node, each) for each in found) if found else None
 
     def _are_equal(self, node: Node, sums: _Sums) -> bool:
-        tolerance = min(self._pair.gradient_tolerance(node, sums.twin), CEILING)
+        tolerance = self._pair.equal_gradients_within(node, sums.twin)
         multiples = ([times * each for each in sums.theirs] for times in self._factors)
         return any(sums_apart(sums.ours, theirs) <= tolerance for theirs in multiples)
 

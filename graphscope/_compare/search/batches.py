@@ -8,8 +8,8 @@ from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, labelled
 from graphscope._compare.step import size_of
 from graphscope._compare.tolerance import GROWTH, LEAST, apart, factor
-from graphscope._compare.wording import listed
 from graphscope._report.graph import Node
+from graphscope._report.names import listed
 
 
 def same_on_all_ranks(pair: StepPair, output: Node | None) -> tuple[str, str] | None:

@@ -11,9 +11,10 @@ from graphscope._compare.search import batches, data, routes, settings
 from graphscope._compare.search.suspects import Suspects
 from graphscope._compare.step import COMPILED, only_rearranges, size_of
 from graphscope._compare.tolerance import factor
-from graphscope._compare.wording import inside, listed, name_of, sentence
-from graphscope._report.finding import Location
+from graphscope._compare.wording import inside, name_of, sentence
+from graphscope._report.finding import Location, line_of
 from graphscope._report.graph import Node, Role
+from graphscope._report.names import listed
 
 _MAX_FURTHER = 2  # lines of each sort that are given besides the one that is blamed
 _FIRST, _CHANGED = "the first value that differs", "the reference does not have this line"
@@ -116,8 +117,8 @@ def _sentences(pair: StepPair, first: Node, given: list[Node], compared: Node | 
 def _further(
     lines: Iterable[Location | None], place: Location | None, label: str
 ) -> list[Location | None]:
-    by_line = {(each.file, each.line): each for each in lines if each}
-    others = (each for key, each in by_line.items() if not place or key != (place.file, place.line))
+    by_line = {line_of(each): each for each in lines if each}
+    others = (each for key, each in by_line.items() if key != line_of(place))
     return [labelled(each, label) for each in itertools.islice(others, _MAX_FURTHER)]
 
 

@@ -10,10 +10,11 @@ from graphscope._compare.pairing import StepPair
 from graphscope._compare.result import Divergence, Evidence, labelled
 from graphscope._compare.step import Step
 from graphscope._compare.tolerance import CEILING, GROWTH, LEAST, factor, sums_apart
-from graphscope._compare.wording import difference, listed, name_of, other_settings
+from graphscope._compare.wording import difference, name_of, other_settings
 from graphscope._facts.stats import Stats, distance
 from graphscope._report.first_steps import Access
 from graphscope._report.graph import Node, Role
+from graphscope._report.names import listed
 
 _AFTERWARDS = "what is done to `.grad` after backward"
 _REDUCTION = "the reduction of the gradients"
@@ -24,7 +25,7 @@ def in_accumulation(pair: StepPair, node: Node, twin: Node) -> Divergence | None
     ours, theirs = pair.other.after_backward(node), pair.reference.after_backward(twin)
     if not (ours and theirs and ours.size == theirs.size):
         return None
-    tolerance = min(pair.gradient_tolerance(node, twin), CEILING)
+    tolerance = pair.equal_gradients_within(node, twin)
     if _is_not_reduced(pair.other, node, theirs, tolerance):
         return _not_reduced(pair, node, twin, tolerance)
     places = (
@@ -98,7 +99,7 @@ def other_bound(pair: StepPair, node: Node, twin: Node) -> Divergence | None:
     return Divergence(
         _AFTERWARDS,
         f"The gradients are clipped with {settings[0]}.",
-        f"give {settings[0].name} the same value in both runs",
+        settings[0].fix,
         labelled(ours.location, "clipped here"),
         theirs.location,
         evidence=Evidence.SETTING,
@@ -125,7 +126,7 @@ def _edits(step: Step, node: Node) -> list[_Edit]:
 
 def _first_own_edit(pair: StepPair, node: Node, twin: Node) -> _Edit | None:
     """The one after the last state of the gradient that the reference has too."""
-    tolerance = min(pair.gradient_tolerance(node, twin), CEILING)
+    tolerance = pair.equal_gradients_within(node, twin)
     states = [pair.reference.after_backward(twin), *(e.after for e in _edits(pair.reference, twin))]
     ours = _edits(pair.other, node)
     shared = [e for e in ours if any(distance(e.before, s) <= tolerance for s in states if s)]

@@ -25,11 +25,10 @@ def in_arguments(pair: StepPair, node: Node, twin: Node | None) -> Divergence | 
 
 def blame(pair: StepPair, node: Node, twin: Node, setting: Setting) -> Divergence:
     """If its module has an attribute with the same two values, the setting was made there."""
-    argument = "this argument" if setting.is_positional else setting.name
     found = Divergence(
         f"the forward pass{inside(node)}",
         f"`{node.name}` has {setting}.",
-        f"give {argument} the same value in both runs",
+        setting.fix,
         labelled(node.location, "used here"),
         twin.location,
         [labelled(line, "called from here") for line in pair.other.lines_of(node)[1:2]],
@@ -43,7 +42,7 @@ def blame(pair: StepPair, node: Node, twin: Node, setting: Setting) -> Divergenc
         if own or (_is_torchs(pair, node) and not setting.is_positional):
             name = pair.other.record_of(node).graph.modules.get(node.module, node.module)
             found.how = f"`{name}` has {own or setting}."
-            found.fix = f"give {(own or setting).name} the same value in both runs"
+            found.fix = (own or setting).fix
             _move_to_module(pair, found, own or setting, node.module, twin.module)
     return found
 
@@ -60,7 +59,7 @@ def add_attribute(pair: StepPair, found: Divergence, path: str) -> None:
     if modules := _modules(pair, path, path):
         for setting in other_settings(modules[0].settings, modules[1].settings)[:1]:
             found.how += f" `{path}` has {setting}."
-            found.fix = f"give {setting.name} the same value in both runs"
+            found.fix = setting.fix
             found.evidence = Evidence.SETTING
             _move_to_module(pair, found, setting, path, path)
 

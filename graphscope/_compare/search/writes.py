@@ -51,11 +51,11 @@ def _only_one_updates(ours: WeightChange, theirs: WeightChange) -> Divergence:
 def _in_setting(pair: StepPair, group: Group, twin: Group, setting: Setting) -> Divergence:
     is_scheduled = setting.name == "lr" and (pair.number > 1 or not group.built)
     place = (group.scheduled if is_scheduled else None) or group.built or group.stepped
-    fix = f"give {setting.name} the same value in both runs"
+    resuming = "; after resuming, load the scheduler's state too" * (place is group.scheduled)
     return Divergence(
         "the update",
         f"The gradients agree, but {group.optimizer} has {setting}.",
-        fix + "; after resuming, load the scheduler's state too" * (place is group.scheduled),
+        setting.fix + resuming,
         labelled(place, "used here" if place is group.stepped else "set here"),
         (twin.scheduled if is_scheduled else None) or twin.built or twin.stepped,
         [labelled(group.stepped, "used here")],

@@ -21,8 +21,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from graphscope._facts.places import is_installed
 from graphscope._fix.measurements import TensorSketch, Variables
 from graphscope._record.intercept import compat, summaries
+from graphscope._record.intercept.frames import stack
 
 _MAX_VALUES = 20_000
 _MAX_ITEMS = 200  # of one container: the first half, and the last
@@ -120,10 +122,7 @@ class Inventory:
 
 def _variables(frame: FrameType | None) -> Iterator[tuple[str, object]]:
     """Those of the program's own files; and a library's models, which may have no other name."""
-    frames = []
-    while frame:
-        frames.append(frame)
-        frame = frame.f_back
+    frames = list(stack(frame))
     modules = itertools.chain(
         (each.f_globals for each in frames),  # `-m` runs outside of sys.modules
         (vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)),
@@ -162,7 +161,7 @@ def _is_own_class(cls: type) -> bool:
 def is_own_file(file: object) -> bool:
     if not isinstance(file, str) or not os.path.isabs(file) or file.startswith(_NOT_OWN):
         return False
-    return not {"site-packages", "dist-packages"} & set(Path(file).parts)
+    return not is_installed(file)
 
 
 def sketch_of(tensor: Tensor) -> TensorSketch:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from graphscope._analysis.analysis import Analysis
 from graphscope._facts.memory import Allocation, PeakFacts
 from graphscope._report.claims import locate
-from graphscope._report.peak import PeakMoment, PeakRow
+from graphscope._report.report import PeakMoment, PeakRow
 
 
 def rows(analysis: Analysis) -> tuple[PeakRow, ...]:

@@ -18,12 +18,12 @@ from graphscope._facts.gaps import TRANSFORMED, UNSEEN_NODES, CompiledRegion
 from graphscope._facts.history import MAX_POINTS, ParameterState, thinned
 from graphscope._facts.models import ChecksumFacts
 from graphscope._report.claims import locate
-from graphscope._report.names import counted, numbered
+from graphscope._report.names import counted, listed, numbered
 from graphscope._report.report import HistoryRow, LossCurve, Rank, Replica, Summary
 from graphscope._source import files
 
 
-def trained(analysis: Analysis) -> LeafSet:
+def _trained(analysis: Analysis) -> LeafSet:
     """Without target networks, averages, unused copies and frozen parts."""
     facts = analysis.facts
     mask = analysis.expected_to_train & analysis.parameters
@@ -42,7 +42,7 @@ def summary(analysis: Analysis, accused: LeafSet, noted: LeafSet) -> Summary:
     """A leaf that an alarm names counts as trained, whatever else is known of it."""
     facts = analysis.facts
     trainable = (facts.leaves.trainable | facts.leaves.trainable_now) & analysis.parameters
-    mask = trained(analysis) | accused & trainable if facts.clock.backwards else trainable
+    mask = _trained(analysis) | accused & trainable if facts.clock.backwards else trainable
     stand_ins = analysis.copies.stand_ins
     # What an optimizer holds in place of the model's parameters would count them twice.
     stand_ins_or_old = stand_ins | union(
@@ -249,5 +249,4 @@ def _why_none(analysis: Analysis) -> str:
 def _regions(analysis: Analysis, modules: list[Module]) -> str:
     ran = [m for m in modules if analysis.leaves_by_module[root_of(m)] & analysis.parameters]
     outermost = [m for m in ran if not any(up in ran for up in list(m.lineage())[1:])]
-    listed = ", ".join(map(analysis.names.module, outermost[:4]))
-    return listed + (f" and {len(outermost) - 4} more" if len(outermost) > 4 else "")
+    return listed(map(analysis.names.module, outermost))
