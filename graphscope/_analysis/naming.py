@@ -101,6 +101,9 @@ class Names:
             else module.class_name
         )
 
+    def part(self, owner: Module | Leaf) -> str:
+        return self.module(owner) if isinstance(owner, Module) else f"`{self.leaf(owner.index)}`"
+
     def _plain_name(self, leaf: Leaf) -> str:
         if leaf.module:
             suffix = " (replaced)" if leaf.bit & self._facts.leaves.retired else ""

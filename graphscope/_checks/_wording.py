@@ -1,16 +1,19 @@
-"""What several checks say in the same way: of a cut, an overwritten tensor, or a layer."""
+"""The wording that several checks share."""
 
 from __future__ import annotations
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.keepers import Keeper
 from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
 from graphscope._facts.incidents import Overwrite
+from graphscope._facts.non_finite import Outlier
 from graphscope._facts.places import Site
+from graphscope._report.claims import Claim
 from graphscope._report.hints import FixHint, Mistake
 from graphscope._report.names import shape_text
-from graphscope._source import conditions, lookup
+from graphscope._source import lookup
 
 _OUTSIDE = "compute this with torch operations on the tensor itself"
 # Advice, by the name of the operation that cuts the graph.
@@ -53,7 +56,7 @@ _MISTAKES: dict[CutKind, Mistake] = {
 def switch(cut: Cut) -> str | None:
     """The condition in the program that enables an explicit cut. Such a cut is often intended."""
     is_explicit = cut.kind is CutKind.EXPLICIT and cut.name in ("detach", "data")
-    return conditions.switch_of(cut.site.place) if cut.site and is_explicit else None
+    return lookup.switch_of(cut.site.place) if cut.site and is_explicit else None
 
 
 def advice(cut: Cut) -> str:
@@ -162,3 +165,38 @@ def built_layer(op: Op) -> Module | None:
         if not module.is_collection:
             layer = module
     return layer
+
+
+def carried_advice(analysis: Analysis, carried: Op, keeper: Keeper | None) -> str:
+    """The advice for a graph that is carried into a later step, whichever error torch raises.
+
+    Detaching a value that is computed only once would stop its layers from training.
+    """
+    name = f"`{keeper.holder.name}`" if keeper else "it"
+    if not analysis.is_remade(carried):
+        return (
+            f"compute {name} again in each step, or detach it if the layers that computed it "
+            "should not train through it"
+        )
+    if keeper and keeper.accumulates:
+        return f"empty {name} after each backward, or detach what should stay in it"
+    return f"detach {name} between two steps, or reset it if a step should not start from it"
+
+
+def blame_outlier(analysis: Analysis, claim: Claim, outlier: Outlier) -> None:
+    """Point a claim about a spike or a NaN at the input that left its usual range."""
+    source, (low, high) = outlier.source, outlier.usual
+    variable = source and analysis.facts.flow.variables.get(source.id)
+    name = f"`{variable}`" if variable else analysis.names.value(source, "an input")
+    element = f" at {list(outlier.index)}" if outlier.index else ""
+    claim.message += (
+        f". In step {outlier.step:,}, {name} held {outlier.worst:.4g}{element}. "
+        f"Until then it had been between {low:.2g} and {high:.2g}"
+    )
+    claim.site = (source and source.site) or outlier.user.site
+    claim.label = "this value is far outside its usual range"
+    claim.onset, claim.inferred = outlier.step, False
+    if outlier.user.site != claim.site:
+        claim.spans.insert(0, (outlier.user.site, "used here"))
+    if source is None or source.is_data:
+        claim.fix = "find that element in the data, and clean or scale it"

@@ -50,7 +50,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.keepers import carrier_of
-from graphscope._checks._carried import carried_advice
+from graphscope._checks._wording import carried_advice
 from graphscope._facts import operations
 from graphscope._facts.incidents import FreedGraph
 from graphscope._facts.places import Site

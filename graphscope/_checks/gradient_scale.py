@@ -68,14 +68,17 @@ from graphscope._analysis.chain import (
     way_back,
 )
 from graphscope._analysis.naming import definition
-from graphscope._checks import _spikes
+from graphscope._checks._wording import blame_outlier
 from graphscope._facts import operations
 from graphscope._facts.chain import Profile, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, bits, union
+from graphscope._facts.history import Step
+from graphscope._facts.non_finite import NonFiniteFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim, Harmless
 from graphscope._report.finding import Kind, Severity
+from graphscope._report.names import ranges
 
 KIND = Kind("gradient-scale", rank=115, follows=("non-finite-gradient", "zero-gradient"))
 _ORDERS = 4.0  # orders of magnitude between the gradients of two weights
@@ -83,6 +86,7 @@ _ALL_AT_ONCE = 5.0  # orders of magnitude in a single operation that has no weig
 _SMALL = 1e-3  # a weight's root mean square
 _WAKES = 100  # times its first size
 _MAX_TRIES = 12
+_LISTED = 12  # runs of steps with a spike. `t.history` has them all.
 _FADED = 1000  # times further than the gradient of another weight of the same optimizer
 
 
@@ -99,7 +103,7 @@ class _Way(NamedTuple):
 def check(analysis: Analysis) -> Iterator[Claim]:
     yield from _across_layers(analysis)
     yield from _fading(analysis)
-    yield from _spikes.claims(analysis, KIND)
+    yield from _spikes(analysis)
 
 
 def _across_layers(analysis: Analysis) -> Iterator[Claim]:
@@ -255,3 +259,56 @@ def _claim(analysis: Analysis, way: _Way) -> Claim:
         # What is left after a sudden drop is round-off, however far Adam moves the weights by it.
         harmless=None if is_sudden or way.sign > 0 else Harmless.IF_THEY_MOVE,
     )
+
+
+# Steps in which the loss or the gradient norm jumped, while everything stayed finite.
+
+
+def _spikes(analysis: Analysis) -> Iterator[Claim]:
+    spikes = _finite_spikes(analysis.facts.history.steps())
+    if not spikes:
+        return
+    first, loss = spikes[0], next(iter(spikes[0].losses), None)
+    claim = Claim(
+        KIND,
+        Severity.NOTE,
+        f"{_when([step.number for step in spikes])}: {_jump(first)}"
+        + f" in step {first.number:,}" * (len(spikes) > 1),
+        site=loss.root.site if loss else analysis.facts.grads.last_backward,
+        label="this loss",
+        fix="look at the batch of that step. If spikes are common, a lower learning rate may help",
+        onset=first.number,
+    )
+    outliers = analysis.section(NonFiniteFacts).outliers
+    if outlier := next((each for each in outliers if each.step == first.number), None):
+        blame_outlier(analysis, claim, outlier)
+    yield claim
+
+
+def _finite_spikes(steps: list[Step]) -> list[Step]:
+    """The spikes, except those that lead straight to a NaN, which that NaN's finding reports."""
+    spikes: list[Step] = []
+    since = 0  # the position among `spikes` of the run that is under way
+    for step in steps:
+        if not math.isfinite((step.loss or 0) + (step.grad_norm or 0)):
+            return spikes[:since]
+        if step.is_spike:
+            spikes.append(step)
+        elif spikes and (step.grad_norm or 0) < (spikes[-1].grad_norm or math.inf):
+            since = len(spikes)
+    return spikes
+
+
+def _when(steps: list[int]) -> str:
+    if len(steps) == 1:
+        return f"a spike at step {steps[0]:,}"
+    runs = [f"{a}-{b}" if b > a else str(a) for a, b in ranges(steps)]
+    more = f" and {len(runs) - _LISTED:,} more times" * (len(runs) > _LISTED)
+    return f"spikes at steps {', '.join(runs[:_LISTED])}{more}"
+
+
+def _jump(step: Step) -> str:
+    if step.usual_norm is None:
+        return f"the loss jumped from {step.usual_loss:.3g} to {step.loss:.3g}"
+    norm = "the gradient norm" + " before clipping" * step.is_clipped
+    return f"{norm} jumped from {step.usual_norm:.3g} to {step.grad_norm:.3g}"

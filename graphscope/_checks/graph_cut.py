@@ -72,7 +72,6 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import movement_of
-from graphscope._analysis.checkpoints import side_exits
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _wording
@@ -226,7 +225,8 @@ def _severity(analysis: Analysis, blame: Blame) -> Severity:
 
 
 def _side_exits(analysis: Analysis) -> Iterator[Claim]:
-    for value, user in side_exits(analysis):
+    found = {pair[0].site: pair for graph in analysis.graphs for pair in _side_exits_in(graph)}
+    for value, user in found.values():
         if value.checkpoint and (mask := value.leaves & analysis.expected_to_train):
             yield Claim(
                 KIND,
@@ -241,6 +241,30 @@ def _side_exits(analysis: Analysis) -> Iterator[Claim]:
                 marks=[(value, "leaves the checkpoint without a graph")],
                 hint=FixHint(Mistake.FUNCTION_CALL, value.checkpoint.site.place),
             )
+
+
+def _side_exits_in(graph: OpGraph) -> Iterator[tuple[Op, Op]]:
+    """Each value that leaves a reentrant checkpoint by another way than its result, and its user.
+
+    The value is on the graph in the recompute, but the user got the copy that has no graph. Only a
+    user counts that would have sent a gradient back, had there been no checkpoint.
+    """
+    for value in graph.by_id.values():
+        for user in graph.users(value) if value.checkpoint and value.leaves else ():
+            is_outside = user.checkpoint is not value.checkpoint and user.returns is None
+            if is_outside and _leads_to_loss(graph, user):
+                yield value, user
+
+
+def _leads_to_loss(graph: OpGraph, start: Op) -> bool:
+    """A detach on the way had no graph to cut, but it shows that no gradient was wanted."""
+
+    def would_pass_gradient(op: Op) -> bool:
+        is_float = "float" in op.dtype or "complex" in op.dtype
+        return is_float and not (op.leaves or op.gradless or op.name in operations.EXPLICIT_CUTS)
+
+    onward = graph.descendants([start], would_pass_gradient)
+    return any(op.leaves and op in graph.upstream for op in onward)
 
 
 def _samples(analysis: Analysis) -> Iterator[Claim]:

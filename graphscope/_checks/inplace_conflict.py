@@ -47,8 +47,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.keepers import Keeper, carrier_of
-from graphscope._checks._carried import carried_advice
-from graphscope._checks._wording import subject
+from graphscope._checks._wording import carried_advice, subject
 from graphscope._facts import operations
 from graphscope._facts.flow import Op
 from graphscope._facts.incidents import Conflict, Refusal, RefusalKind, Write

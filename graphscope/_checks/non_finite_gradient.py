@@ -56,6 +56,7 @@ from collections.abc import Iterator
 from graphscope._analysis import states
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.chain import MANY
+from graphscope._checks._wording import blame_outlier
 from graphscope._facts import operations
 from graphscope._facts.chain import NonFiniteUpdate, WeightFacts
 from graphscope._facts.flow import LeafSet, Op, union
@@ -65,7 +66,6 @@ from graphscope._facts.non_finite import (
     NonFiniteFacts,
     NonFiniteOrigin,
     OriginKind,
-    Outlier,
     Spike,
 )
 from graphscope._report.claims import Claim, excuse
@@ -231,64 +231,34 @@ def _with_prelude(analysis: Analysis, claim: Claim, ending: str) -> Claim:
     facts, step = analysis.section(NonFiniteFacts), claim.onset or 0
     lasting = (each for each in facts.spikes if each.start.step <= step <= each.until + _GAP)
     spike = min(lasting, key=lambda each: (each.start.step, not each.of_loss), default=None)
-    outlier = _outlier_in(facts, spike.start.step if spike else step)
-    if spike and (outlier or spike.start.step < step):
-        claim.spans.insert(0, (claim.site, claim.message.partition(", first in")[0]))
+    start = spike.start.step if spike else step
+    outliers = (each for each in facts.outliers if each.step <= start <= each.until + 1)
+    outlier = min(outliers, key=lambda each: (each.step, each.user.id), default=None)
+    if spike and (outlier or start < step):
+        if outlier:
+            claim.spans.insert(0, (claim.site, claim.message.partition(", first in")[0]))
         claim.message = f"{_rise(spike)}, and {ending} in step {step}"
-        claim.fix, claim.onset = _DIVERGES, spike.start.step
-        claim.spans = claim.spans if outlier else claim.spans[1:]
+        claim.fix, claim.onset = _DIVERGES, start
     elif outlier:
         claim.spans.insert(0, (claim.site, claim.label))
-    return _with_cause(analysis, claim, spike, outlier)
-
-
-def _outlier_in(facts: NonFiniteFacts, step: int) -> Outlier | None:
-    out = (each for each in facts.outliers if each.step <= step <= each.until + 1)
-    return min(out, key=lambda each: (each.step, each.user.id), default=None)
-
-
-def _rise(spike: Spike) -> str:
-    step, before, value, is_jump = spike.start
-    subject = "the loss" if spike.of_loss else "the gradient norm"
-    verb = "jumped" if is_jump else "rose"
-    return f"{subject} {verb} from {before:.3g} to {value:.3g} in step {step} (counting from 1)"
-
-
-def _with_cause(
-    analysis: Analysis, claim: Claim, spike: Spike | None, outlier: Outlier | None
-) -> Claim:
     if outlier:
-        source, (low, high) = outlier.source, outlier.usual
-        variable = source and analysis.facts.flow.variables.get(source.id)
-        name = f"`{variable}`" if variable else analysis.names.value(source, "an input")
-        element = f" at {list(outlier.index)}" if outlier.index else ""
-        claim.message += (
-            f". In step {outlier.step}, {name} holds {outlier.worst:.4g}{element}; "
-            f"until then it had been between {low:.2g} and {high:.2g}"
-        )
-        is_data = source is None or source.is_data
-        claim.site = (source and source.site) or outlier.user.site
-        claim.label, claim.onset, claim.inferred = (
-            "this value is far outside its usual range",
-            outlier.step,
-            False,
-        )
-        claim.fix = (
-            "find that element in the data, and clean or scale it"
-            if is_data
-            else "keep this value from growing"
-        )
-        claim.spans.insert(
-            0, (outlier.user.site if outlier.user.site != claim.site else None, "used here")
-        )
+        claim.fix = "keep this value from growing"
         claim.marks.insert(0, (outlier.user, "its input is out of range"))
-    elif spike and spike.grown and claim.onset == spike.start.step:
+        blame_outlier(analysis, claim, outlier)
+    elif spike and spike.grown:
         op, factor = spike.grown
         claim.message += (
             f". In that step, {analysis.names.actor(op)} was the first to leave its usual range"
         )
         claim.spans.append((op.site, f"{factor:,.0f} times its first size"))
     return claim
+
+
+def _rise(spike: Spike) -> str:
+    step, before, value, is_jump = spike.start
+    subject = "the loss" if spike.of_loss else "the gradient norm"
+    verb = "jumped" if is_jump else "rose"
+    return f"{subject} {verb} from {before:.3g} to {value:.3g} in step {step}"
 
 
 def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim]:
@@ -304,10 +274,8 @@ def _discarded(analysis: Analysis, found: NonFinite, run: int) -> Iterator[Claim
 
 def _by_update(analysis: Analysis, update: NonFiniteUpdate) -> Claim:
     leaves = analysis.leaves(update.leaves)
-    holder, half = (
-        analysis.holder(leaves[0]),
-        analysis.facts.leaves.ops[leaves[0].index].dtype == "float16",
-    )
+    holder = analysis.holder(leaves[0])
+    half = analysis.facts.leaves.ops[leaves[0].index].dtype == "float16"
     return Claim(
         KIND,
         Severity.ERROR,

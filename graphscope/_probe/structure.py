@@ -13,11 +13,10 @@ from graphscope._facts.probing import BatchSizes, Collapses, FutureLeak, Mixing,
 from graphscope._probe import notes
 from graphscope._probe.collapse import CollapseProbe
 from graphscope._probe.future import FutureProbe, Shift, find_shifts
-from graphscope._probe.mixing import MixingProbe
+from graphscope._probe.mixing import MixingProbe, may_mix_samples
 from graphscope._probe.notes import Clues
 from graphscope._probe.replay import SHARDED, Replay
 from graphscope._probe.step import Output, Step
-from graphscope._probe.unseen_input import may_mix_samples
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Backward

@@ -193,3 +193,24 @@ def spells_zero_rate(built: Place) -> bool:
         for group in groups
         for key, value in zip(group.keys, group.values, strict=True)
     )
+
+
+def switch_of(place: Place) -> str | None:
+    """The text of the condition that switches this expression on, if one is there just for it.
+
+    That is a conditional expression, or an `if` with no other statement in its branch.
+    """
+    found = files.find(place)
+    if found is None:
+        return None
+    inner: ast.AST = found[1]
+    for outer in found[0].ancestors(inner):
+        if (isinstance(outer, ast.IfExp) and inner is not outer.test) or (
+            isinstance(outer, ast.If) and [inner] in (outer.body, outer.orelse)
+        ):
+            text = short_text(outer.test)
+            return f"`{text}`" if text else f"the condition on line {outer.test.lineno}"
+        if isinstance(inner, ast.stmt) or isinstance(outer, Function):
+            break
+        inner = outer
+    return None
