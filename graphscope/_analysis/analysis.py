@@ -73,6 +73,17 @@ class Analysis:
     def leaves(self, mask: LeafSet) -> list[Leaf]:
         return [self.facts.leaves.all[index] for index in bits(mask)]
 
+    def leaves_in(self, module: Module | None) -> LeafSet:
+        """The leaves in a module and its descendants."""
+        return self.leaves_by_module.get(module, 0) if module else 0
+
+    def grouped(self, mask: LeafSet, key: Callable[[Leaf], T]) -> dict[T, LeafSet]:
+        groups: dict[T, LeafSet] = {}
+        for leaf in self.leaves(mask):
+            group = key(leaf)
+            groups[group] = groups.get(group, 0) | leaf.bit
+        return groups
+
     def steps_of(self, mask: LeafSet) -> int:
         """How often these leaves' optimizer stepped, or else the program by hand."""
         holders = [optimizer for optimizer in self.facts.optimizers if optimizer.held & mask]
@@ -116,7 +127,6 @@ class Analysis:
 
     @cached_property
     def leaves_by_module(self) -> dict[Module, LeafSet]:
-        """The leaves in each module and its descendants."""
         under: dict[Module, LeafSet] = {}
         for leaf in self.facts.leaves.all:
             if leaf.module and not leaf.bit & self.facts.leaves.retired:
@@ -251,12 +261,10 @@ def _masters(facts: Facts) -> Copies:
     learning = {root for index, root in roots.items() if facts.paths.got_gradient >> index & 1}
     models = union(1 << index for index, root in roots.items() if root in learning)
 
-    def size(mask: LeafSet) -> int:
-        return sum(math.prod(leaves[index].shape) for index in bits(mask))
-
     ranks = facts.ending.rank[1] if facts.ending.rank else 1
-    return (
-        Copies(masters, models)
-        if models and size(masters) * ranks >= size(models)
-        else Copies(0, 0)
-    )
+    has_room = elements(facts, masters) * ranks >= elements(facts, models)
+    return Copies(masters, models) if models and has_room else Copies(0, 0)
+
+
+def elements(facts: Facts, mask: LeafSet) -> int:
+    return sum(math.prod(facts.leaves.all[index].shape) for index in bits(mask))

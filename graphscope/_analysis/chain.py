@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis, once
+from graphscope._analysis.naming import lineage
 from graphscope._facts import operations
 from graphscope._facts.chain import (
     Gradient,
@@ -118,9 +119,9 @@ def is_idle_member(analysis: Analysis, mask: LeafSet, idle: LeafSet) -> bool:
         return any(
             module.parent
             and module.parent.is_collection
-            and not analysis.leaves_by_module.get(module, 0) & learning
-            and analysis.leaves_by_module.get(module.parent, 0) & learning
-            for module in (leaf.module.lineage() if leaf.module else ())
+            and not analysis.leaves_in(module) & learning
+            and analysis.leaves_in(module.parent) & learning
+            for module in lineage(leaf.module)
         )
 
     learning = analysis.reached & ~idle
@@ -130,27 +131,21 @@ def is_idle_member(analysis: Analysis, mask: LeafSet, idle: LeafSet) -> bool:
 def whole_modules(analysis: Analysis, mask: LeafSet) -> dict[Module | Leaf, LeafSet]:
     """These leaves, by the largest part of the model that has no other trainable one."""
     others = analysis.facts.leaves.trainable & ~mask
-    groups: defaultdict[Module | Leaf, LeafSet] = defaultdict(int)
-    for leaf in analysis.leaves(mask):
-        owner: Module | Leaf = leaf
-        for module in leaf.module.lineage() if leaf.module else ():
-            if analysis.leaves_by_module.get(module, 0) & others:
-                break
-            owner = module
-        groups[owner] |= leaf.bit
-    return groups
+
+    def largest_part(leaf: Leaf) -> Module | Leaf:
+        own = [module for module in lineage(leaf.module) if not analysis.leaves_in(module) & others]
+        return own[-1] if own else leaf
+
+    return analysis.grouped(mask, largest_part)
 
 
 def who(analysis: Analysis, mask: LeafSet) -> tuple[str, bool]:
     """These leaves as the subject of a sentence, and whether that is a plural."""
     mask &= analysis.parameters
-    names, parts = analysis.names, list(whole_modules(analysis, mask))
+    parts = list(whole_modules(analysis, mask))
     if len(parts) != 1:
         return (f"{mask.bit_count():,} parameters", True) if parts else ("its input", False)
-    (part,) = parts
-    if isinstance(part, Leaf):
-        return f"`{names.leaf(part.index)}`", False
-    return names.module(part), False
+    return analysis.names.part(parts[0]), False
 
 
 # Reading a profile: where the gradient dies, and where it shrinks or grows.
@@ -195,7 +190,7 @@ def is_in_loss(profile: Profile, op: Op) -> bool:
 def feeds_sibling(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
     """Whether the dead layer is one of a stack, whose next member takes its result: no expert."""
     owner = analysis.leaves(origin.leaves)[-1].module
-    stacks = [module for module in (owner.lineage() if owner else ()) if module.is_collection]
+    stacks = [module for module in lineage(owner) if module.is_collection]
     later = (
         op
         for op in origin.profile.by_id.values()

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import ast
 import itertools
-import linecache
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.naming import lineage
 from graphscope._facts import operations
 from graphscope._facts.flow import Module, Op
 from graphscope._facts.graph import OpGraph
@@ -97,9 +97,7 @@ class _DeadEnds:
             if fate and not self._has_side_effect(call, fate, dead_branch, given, taker):
                 site = Site(call.source.place(call.node), None, end.site.caller)  # type: ignore[arg-type]
                 is_last = all(root.leaves == given.leaves for root in self._graph.roots)
-                yield Dropped(
-                    site.plain, fate, end, given, taker, call.layer, call.inferred, is_last
-                )
+                yield Dropped(site, fate, end, given, taker, call.layer, call.inferred, is_last)
                 return
 
     def _leading_only_to(self, end: Op) -> list[Op]:
@@ -129,7 +127,7 @@ class _DeadEnds:
         site = end.site
         assert site is not None
         found = files.find(site.place)
-        inside = list(end.module.lineage()) if end.module else []
+        inside = lineage(end.module)
         torchs = list(itertools.takewhile(lambda m: m.called and not m.classes, inside))
         whole = (m for m in reversed(torchs) if m.called and m.called.place == site.place)
         layer = next(whole, torchs[0]) if torchs and site.torch_frame else None
@@ -145,7 +143,8 @@ class _DeadEnds:
         for item in set(liveness.returned_as(source, call.node)):
             item = call.item if item is None else item
             if function.name != "forward":
-                for home in filter(None, map(files.read, self._homes(source, function))):
+                ran = {op.site.place.file for op in self._graph.by_id.values() if op.site}
+                for home in files.mentioning(f"{function.name}(", sorted(ran | {source.file})):
                     for _, node, _ in bindings.of(home).calls.get(function.name, ()):
                         yield _Call(home, node, item, None, function, inferred=True)
                 continue
@@ -154,17 +153,11 @@ class _DeadEnds:
             if layer and layer.called and (found := files.find(layer.called.place)):
                 yield _Call(*found, item, layer, function, call.inferred)
 
-    def _homes(self, source: Source, function: Function) -> list[str]:
-        """The files that ran operations, and may call this function."""
-        ran = {op.site.place.file for op in self._graph.by_id.values() if op.site}
-        call = f"{function.name}("
-        return sorted(f for f in ran | {source.file} if call in "".join(linecache.getlines(f)))
-
     def _has_side_effect(
         self, call: _Call, fate: Unread, dead_branch: list[Op], given: Op, taker: Op
     ) -> bool:
         """Whether the call does something else, or is one that is made again for its result."""
-        modules = {module for op in dead_branch if op.module for module in op.module.lineage()}
+        modules = {module for op in dead_branch for module in lineage(op.module)}
         if call.layer:
             around = {module for module in modules if call.layer in module.lineage()}
             if around & self._layers.hooked or taker.module in around:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from graphscope._analysis import chain, naming
 from graphscope._analysis.analysis import Analysis, once
-from graphscope._analysis.naming import definition, root_of
+from graphscope._analysis.naming import definition, lineage, root_of
 from graphscope._facts.flow import LeafSet, Module, union
 from graphscope._facts.incidents import WorkingCopiesHeld
 from graphscope._facts.models import ChecksumFacts
@@ -91,7 +91,7 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     unused = analysis.held & ~ever_used | abandoned
     groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
     for leaf in analysis.leaves(with_grad & analysis.parameters):
-        family = analysis.leaves_by_module.get(root_of(leaf.module), 0) if leaf.module else 0
+        family = analysis.leaves_in(leaf.module and root_of(leaf.module))
         kin = family | _counterpart(leaf)
         optimizer = next((o for o in active if o.held & kin), active[0])
         if verdict := _explain(analysis, leaf, optimizer, family, unused):
@@ -127,11 +127,8 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
             yield Mismatch(MismatchKind.REPLACED, site, others & left_out, orphans, optimizer)
             left_out = 0
     if left_out:
-        why = (
-            MismatchKind.OVERLOOKED
-            if _are_overlooked(analysis, left_out)
-            else MismatchKind.LEFT_OUT
-        )
+        is_overlooked = _are_overlooked(analysis, left_out)
+        why = MismatchKind.OVERLOOKED if is_overlooked else MismatchKind.LEFT_OUT
         yield Mismatch(why, built_at(active[0]), left_out, 0, active[0])
 
 
@@ -147,7 +144,7 @@ def _abandoned(analysis: Analysis, unheld: LeafSet) -> LeafSet:
 
 
 def built_at(optimizer: Optimizer) -> Site | None:
-    """One that was built before the block is found by its variable."""
+    """The line that built an optimizer. If that ran before the block, its variable shows it."""
     return (
         optimizer.created
         or naming.assignment(optimizer.name, optimizer.named_in)
@@ -171,7 +168,7 @@ def _are_overlooked(analysis: Analysis, left_out: LeafSet) -> bool:
     """Fine-tuning leaves out whole layers. A search by layer type misses a bare `nn.Parameter`."""
 
     def is_bare(leaf: Leaf) -> bool:
-        around = analysis.leaves_by_module.get(leaf.module, 0) if leaf.module else 0
+        around = analysis.leaves_in(leaf.module)
         others = around & analysis.reached & ~left_out
         own = union(1 << index for index in leaf.module.slots.values()) if leaf.module else 0
         return bool(others & ~own) and not around & left_out & ~own
@@ -205,7 +202,7 @@ def _crossed(analysis: Analysis) -> Iterator[Mismatch]:
     crossed = [o for o in empty if steps.beside.get(o, 0) & theirs and o.held & analysis.reached]
     if crossed:
         first, mask = crossed[0], union(each.held for each in crossed) & analysis.reached
-        yield Mismatch(MismatchKind.CROSSED, first.created or first.stepped_at, mask, 0, first)
+        yield Mismatch(MismatchKind.CROSSED, built_at(first), mask, 0, first)
 
 
 def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
@@ -270,9 +267,8 @@ def _explain(
         if written is None:
             return MismatchKind.UNREGISTERED, made
         (place, installed), used = written, made or optimizer.stepped_at
-        return MismatchKind.UNREGISTERED, Site(
-            place, None, used.own if installed and used else None
-        )
+        caller = used.own if installed and used else None
+        return MismatchKind.UNREGISTERED, Site(place, None, caller)
     if leaf.made_in_forward and trains_a_model:
         return MismatchKind.BUILT_IN_FORWARD, made
     if not family & analysis.held:
@@ -288,7 +284,7 @@ def _hiding_place(leaf: Leaf) -> tuple[Module, str] | None:
     """The module that holds this leaf where `parameters()` does not look, and under which name."""
     if leaf.module and leaf.in_plain_container:
         return leaf.module, leaf.name
-    for module in leaf.module.lineage() if leaf.module else ():
+    for module in lineage(leaf.module):
         if module.in_plain_container and module.parent:
             return module.parent, module.name
     return None

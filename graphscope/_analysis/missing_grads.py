@@ -101,6 +101,11 @@ def blames(analysis: Analysis) -> list[Blame]:
     return list(found.values())
 
 
+def cut_off(analysis: Analysis) -> LeafSet:
+    """The leaves whose missing gradient a cut accounts for."""
+    return union(blame.leaves for blame in blames(analysis))
+
+
 def _that_made_backward_raise(analysis: Analysis) -> Iterator[Blame]:
     for site, root, wanted in _failures(analysis):
         for rank, blame in enumerate(cover(root.detached_leaves, wanted)):

@@ -32,6 +32,11 @@ _CALLS = {
 _COMPARISONS = operations.named("gt ge lt le eq ne")
 
 
+def lineage(module: Module | None) -> list[Module]:
+    """The module and then its ancestors, or nothing for a leaf or an operation that has none."""
+    return list(module.lineage()) if module else []
+
+
 def root_of(module: Module) -> Module:
     *_, root = module.lineage()
     return root
@@ -180,12 +185,9 @@ def cut_site(cut: Cut) -> Site | None:
     if cut.kind is CutKind.BACKWARD_NONE:
         found = lookup.last_return(cut.site.place)
     elif cut.kind is CutKind.INFERENCE:
-        found = lookup.enclosing_mode(_own(cut), "inference_mode")
+        own = (place for place in cut.callers if place.file == cut.site.place.file)
+        found = lookup.enclosing_mode(own, "inference_mode")
     return Site(found, None, cut.site.caller) if found else cut.site
-
-
-def _own(cut: Cut) -> list[Place]:
-    return [place for place in cut.callers if cut.site and place.file == cut.site.place.file]
 
 
 def definition(thing: Module | Leaf) -> tuple[Site | None, bool]:
@@ -193,11 +195,10 @@ def definition(thing: Module | Leaf) -> tuple[Site | None, bool]:
     parent = thing.parent if isinstance(thing, Module) else thing.module
     attribute = thing.name.partition("[")[0]
     written = lookup.attribute_definition(parent.classes, attribute) if parent else None
-    installed = bool(written and written[1])
     if thing.defined:
         return thing.defined.plain, thing.defined.installed
     if written:
-        return Site(written[0]), installed
+        return Site(written[0]), written[1]
     if parent:
         return definition(parent)
     place = lookup.variable_definition(thing.named_in, thing.name) if thing.named_in else None

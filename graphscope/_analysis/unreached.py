@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import idle_in_optimizers
-from graphscope._analysis.missing_grads import blames, dead_ends
-from graphscope._analysis.naming import root_of
+from graphscope._analysis.missing_grads import cut_off, dead_ends
+from graphscope._analysis.naming import lineage, root_of
 from graphscope._facts.flow import LeafSet, Module, Op, union
 from graphscope._facts.training import Leaf
 
@@ -44,10 +43,10 @@ def unreachable(analysis: Analysis) -> list[Unreachable]:
 def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
     facts = analysis.facts
     missing = analysis.missing_grad & ~idle_in_optimizers(analysis) & ~facts.leaves.retired
-    missing &= ~union(blame.leaves for blame in blames(analysis))
+    missing &= ~cut_off(analysis)
     used = facts.flow.used_in_forward
     groups = chain.whole_modules(analysis, missing & used)
-    never_called = chain.whole_modules if facts.has_untraced_ops else parts_never_called
+    never_called = chain.whole_modules if facts.has_untraced_ops else _parts_never_called
     groups |= never_called(analysis, missing & ~used)
     estimated = union(cut.in_loss for cut in analysis.cuts if cut.added_back)
     dropped = 0
@@ -63,17 +62,12 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
         elif isinstance(owner, Module) and _has_busy_siblings(analysis, owner):
             yield Unreachable(Unreached.IDLE, owner, mask, None)
         else:
-            yield Unreachable(
-                Unreached.UNSEEN if facts.has_untraced_ops else Unreached.NEVER_CALLED,
-                owner,
-                mask,
-                None,
-            )
-
+            fate = Unreached.UNSEEN if facts.has_untraced_ops else Unreached.NEVER_CALLED
+            yield Unreachable(fate, owner, mask, None)
     for end in dead_ends(analysis, dropped):
         if mask := end.leaves & dropped:
             owners = [owner for owner, own in groups.items() if own & mask]
-            around = [o for o in owners if end.module and o in set(end.module.lineage())]
+            around = [o for o in owners if o in lineage(end.module)]
             yield Unreachable(Unreached.DROPPED, (around or owners)[-1], mask, end)
             dropped &= ~mask
     for owner, mask in groups.items():
@@ -94,9 +88,7 @@ def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
 
 def _has_busy_siblings(analysis: Analysis, module: Module) -> bool:
     parent = module.parent
-    return bool(
-        parent and parent.is_collection and analysis.leaves_by_module[parent] & analysis.reached
-    )
+    return bool(parent and parent.is_collection and analysis.leaves_in(parent) & analysis.reached)
 
 
 @once
@@ -107,24 +99,23 @@ def modules_that_ran(analysis: Analysis) -> set[Module]:
     return {each for module in called if module for each in module.lineage()}
 
 
-def parts_never_called(analysis: Analysis, mask: LeafSet) -> dict[Module | Leaf, LeafSet]:
+def _parts_never_called(analysis: Analysis, mask: LeafSet) -> dict[Module | Leaf, LeafSet]:
     """These leaves, by the largest module that did not run and has no other trainable leaf."""
     ran = modules_that_ran(analysis)
-    groups: defaultdict[Module | Leaf, LeafSet] = defaultdict(int)
+
+    def largest_idle_part(leaf: Leaf) -> Module | Leaf:
+        idle = [module for module in lineage(leaf.module) if module not in ran]
+        return idle[-1] if idle else leaf
+
+    groups: dict[Module | Leaf, LeafSet] = {}
     for whole, own in chain.whole_modules(analysis, mask).items():
-        if whole not in ran:
-            groups[whole] = own
-            continue
-        for leaf in analysis.leaves(own):
-            around = leaf.module.lineage() if leaf.module else ()
-            idle = [module for module in around if module not in ran]
-            groups[idle[-1] if idle else leaf] |= leaf.bit
+        groups |= analysis.grouped(own, largest_idle_part) if whole in ran else {whole: own}
     return groups
 
 
 def _bypass(analysis: Analysis, owner: Module | Leaf) -> Op | None:
     """An operation that reads a weight of this module, which is itself never called."""
-    inside = analysis.leaves_by_module.get(owner, 0) if isinstance(owner, Module) else 0
+    inside = analysis.leaves_in(owner) if isinstance(owner, Module) else 0
     weights = analysis.leaves(inside & analysis.facts.flow.used_in_forward)
     for graph in analysis.graphs if weights else ():
         for weight in weights:

@@ -30,7 +30,7 @@ def _discarded_models(analysis: Analysis, kind: Kind) -> Iterator[Claim]:
                 kind,
                 Severity.WARNING,
                 "the model is built again in every step, so no update is ever used",
-                site=made.plain if made else built,
+                site=made or built,
                 label=f"built {tally.count + 1} times",
                 fix="build the model and its optimizer once, before the loop",
                 spans=[(built, "its optimizer is built again here")],

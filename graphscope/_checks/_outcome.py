@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import statistics
 
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, elements
 from graphscope._analysis.chain import gradient_of, matrices, movement_of
 from graphscope._facts.flow import LeafSet, union
 from graphscope._report.claims import Claim, Harmless
@@ -23,11 +23,11 @@ _SLOWER = 100
 def settle(analysis: Analysis, claim: Claim) -> None:
     if claim.harmless is None or claim.severity is Severity.NOTE:
         return
-    own = analysis.named(claim.parameters)
+    facts, own = analysis.facts, analysis.named(claim.parameters)
     if own & analysis.none_grad_crashed or not (others := _learning(analysis) & ~own):
         return
     match claim.harmless:
-        case Harmless.IF_FEW if _size(analysis, own) > _FEW * _size(analysis, own | others):
+        case Harmless.IF_FEW if elements(facts, own) > _FEW * elements(facts, own | others):
             return
         case Harmless.IF_THEY_MOVE if not _keep_pace(analysis, own, others):
             return
@@ -41,10 +41,6 @@ def settle(analysis: Analysis, claim: Claim) -> None:
 def _learning(analysis: Analysis) -> LeafSet:
     reached = analysis.leaves(analysis.reached & analysis.parameters)
     return union(leaf.bit for leaf in reached if gradient_of(analysis, leaf).norm != 0)
-
-
-def _size(analysis: Analysis, mask: LeafSet) -> int:
-    return sum(math.prod(leaf.shape) for leaf in analysis.leaves(mask))
 
 
 def _keep_pace(analysis: Analysis, own: LeafSet, others: LeafSet) -> bool:

@@ -37,16 +37,17 @@ class Leak:
 
     @property
     def made(self) -> Site | None:
-        made = self.pile.made
-        return made.site.plain if made and made.site else None
+        return self.pile.made.site if self.pile.made else None
 
     @property
     def site(self) -> Site | None:
         """The line that stores the tensors, or else the nearest line that was observed."""
-        kept = self.pile.kept
-        computed = kept.site.plain if kept and kept.site else None
-        candidates = self.keeper.candidates if self.keeper else []
-        return self.stored or computed or next(iter(candidates), None)
+        computed = self.pile.kept.site if self.pile.kept else None
+        return self.stored or computed or next(iter(self._candidates), None)
+
+    @property
+    def _candidates(self) -> list[Site]:
+        return self.keeper.candidates if self.keeper else []
 
     @property
     def label(self) -> str:
@@ -56,11 +57,8 @@ class Leak:
 
     @property
     def spans(self) -> list[tuple[Site | None, str]]:
-        candidates = self.keeper.candidates if self.keeper else []
-        spans = [
-            (self.made, "computed here"),
-            *((each, "may be stored here") for each in candidates),
-        ]
+        stores = ((each, "may be stored here") for each in self._candidates)
+        spans = [(self.made, "computed here"), *stores]
         line = self.site and self.site.place[:2]
         return [(site, label) for site, label in spans if site and site.place[:2] != line]
 

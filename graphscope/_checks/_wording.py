@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.keepers import Keeper
-from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site
+from graphscope._analysis.naming import cut_name, cut_operation, cut_phrase, cut_site, lineage
 from graphscope._facts.flow import Cut, CutKind, LeafSet, Module, Op
 from graphscope._facts.incidents import Overwrite
 from graphscope._facts.non_finite import Outlier
@@ -116,12 +116,8 @@ def effect(cut: Cut) -> list[tuple[Site | None, str]]:
     site = cut_site(cut)
     if cut.effect is None or site is None or cut.effect.place[:2] == site.place[:2]:
         return []
-    return [
-        (
-            cut.effect,
-            "applied here" if cut.kind is CutKind.BACKWARD_NONE else "so this has no graph",
-        )
-    ]
+    text = "applied here" if cut.kind is CutKind.BACKWARD_NONE else "so this has no graph"
+    return [(cut.effect, text)]
 
 
 def rewrap_after(analysis: Analysis, cut: Cut, mask: LeafSet) -> Cut | None:
@@ -159,7 +155,7 @@ def subject(analysis: Analysis, overwrite: Overwrite) -> str:
 def built_layer(op: Op) -> Module | None:
     """The outermost enclosing layer from torch, such as a TransformerEncoder around attention."""
     layer = None
-    for module in op.module.lineage() if op.module else ():
+    for module in lineage(op.module):
         if module.classes or module.class_name == "Sequential":
             break
         if not module.is_collection:

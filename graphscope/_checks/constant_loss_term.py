@@ -83,7 +83,7 @@ KIND = Kind("constant-loss-term", rank=90, symptom_of=("detached-leaf", "graph-c
 
 
 def check(analysis: Analysis) -> Iterator[Claim]:
-    yield from (_always_zero(analysis, each) for each in zero_terms(analysis))
+    yield from (_always_zero(analysis, each) for each in _zero_terms(analysis))
     yield from _dead_terms(analysis)
     yield from _without_slope(analysis)
     yield from _cancelling(analysis)
@@ -124,7 +124,7 @@ def _constant_terms(analysis: Analysis) -> Counter[DetachedTerm]:
 
 
 def _dead_terms(analysis: Analysis) -> Iterator[Claim]:
-    zero = {each.added_at for each in zero_terms(analysis) if each.reason}
+    zero = {each.added_at for each in _zero_terms(analysis) if each.reason}
     for term, count in _constant_terms(analysis).items():
         if term.site in zero:
             continue  # what it was detached from makes no difference
@@ -207,7 +207,7 @@ def _without_slope(analysis: Analysis) -> Iterator[Claim]:
 
 def _cancelling(analysis: Analysis) -> Iterator[Claim]:
     in_losses = {op.site for graph in analysis.graphs for op in graph.tail if op.leaves}
-    zero = {each.origin.site for each in zero_terms(analysis) if each.reason}
+    zero = {each.origin.site for each in _zero_terms(analysis) if each.reason}
     for site, sides in analysis.section(CancellingFacts).equal.items():
         is_lasting = sides.passes >= MANY
         if site in in_losses - zero and (is_lasting or sides.since == 1):
@@ -292,7 +292,7 @@ class ZeroTerm(NamedTuple):
 
 
 @once
-def zero_terms(analysis: Analysis) -> list[ZeroTerm]:
+def _zero_terms(analysis: Analysis) -> list[ZeroTerm]:
     facts, found = analysis.section(TermFacts), []
     for line, passes in list(facts.zeros.items()):
         addend = facts.by_line[line][-1].addends[-1]

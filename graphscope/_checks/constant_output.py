@@ -85,10 +85,10 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             Severity.WARNING if steps > 1 and not by_zeros else Severity.NOTE,
             f"all {first.samples} samples get the same output in {when}: their inputs differ, "
             f"and they become equal at {_actor(analysis, first)}",
-            site=first.op.site and first.op.site.plain,
+            site=first.op.site,
             label="the samples are equal from here on",
             fix=_fix(first, by_zeros),
-            spans=[(loss and loss.plain, "compared with the targets here")],
+            spans=[(loss, "compared with the targets here")],
             count=len(seen),
             marks=[(first.op, "samples become equal here")],
         )

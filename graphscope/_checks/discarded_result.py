@@ -112,7 +112,7 @@ def _bare(analysis: Analysis, call: BareCall) -> Claim | None:
         KIND,
         Severity.NOTE if is_idle else Severity.WARNING,
         message,
-        site=call.site.plain,
+        site=call.site,
         label="this does not work in place",
         fix=fix,
         marks=[(call.op, "thrown away")],
@@ -148,9 +148,7 @@ def _dropped(analysis: Analysis, case: Dropped) -> Claim:
 def _taken_at(case: Dropped) -> Site | None:
     """Where the input is used instead, in the same function that discarded the result."""
     here = case.site.place.file, case.site.place.function
-    return next(
-        (s.plain for s in case.taker.sites if (s.place.file, s.place.function) == here), None
-    )
+    return next((s for s in case.taker.sites if (s.place.file, s.place.function) == here), None)
 
 
 def _input_is_used_instead(case: Dropped) -> bool:
@@ -229,12 +227,4 @@ def _lost(built: Site, layer: str, lost: LostLayer) -> Iterator[Claim]:
     else:
         return
     severity = Severity.WARNING if is_fault else Severity.NOTE
-    yield Claim(
-        KIND,
-        severity,
-        message,
-        site=site,
-        label=label,
-        fix=fix,
-        spans=[*spans],
-    )
+    yield Claim(KIND, severity, message, site=site, label=label, fix=fix, spans=[*spans])

@@ -69,7 +69,6 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             _word_as_carried(analysis, failure, claim)
         else:
             _word_as_shared(analysis, failure, claim)
-        claim.site = claim.site and claim.site.plain
         yield claim
 
 
@@ -126,10 +125,8 @@ def _word_as_shared(analysis: Analysis, failure: FreedGraph, claim: Claim) -> No
     )
     is_total = made == used or (carried and carried.name in operations.SUMS and not carried.shape)
     if failure.taken and failure.taken.site:
-        claim.site, claim.label = (
-            failure.taken.site,
-            "the first loss uses it here without detaching it",
-        )
+        claim.site = failure.taken.site
+        claim.label = "the first loss uses it here without detaching it"
         claim.fix = (
             f"detach {name} here: this loss's optimizer does not train the layers that computed it"
         )

@@ -61,7 +61,7 @@ from collections.abc import Iterator
 
 from graphscope._analysis import chain, states
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import definition
+from graphscope._analysis.naming import definition, lineage
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.history import ParameterState
 from graphscope._facts.models import (
@@ -103,12 +103,12 @@ def _frozen_midway(analysis: Analysis) -> Iterator[Claim]:
     for (site, since), mask in groups.items():
         who, many = chain.who(analysis, mask)
         message = f"{who} {'were' if many else 'was'} frozen at step {since:,}"
-        is_idle, where = _nothing_trains(analysis, mask), site or analysis.facts.grads.last_backward
+        is_idle = _nothing_trains(analysis, mask)
         yield Claim(
             KIND,
             Severity.ERROR if is_idle else Severity.NOTE,
             message + ", and no parameter has been updated since" * is_idle,
-            site=where and where.plain,
+            site=site or analysis.facts.grads.last_backward,
             label="frozen here" if site else "this backward reaches none of them",
             fix="do not freeze the parameters that should train, or unfreeze them afterwards"
             if is_idle
@@ -173,7 +173,7 @@ def _flagged(analysis: Analysis, flag: FreezeFlag, mask: LeafSet) -> Iterator[Cl
 
 
 def _files(analysis: Analysis, mask: LeafSet) -> set[str]:
-    owners = {m for leaf in analysis.leaves(mask) if leaf.module for m in leaf.module.lineage()}
+    owners = {m for leaf in analysis.leaves(mask) for m in lineage(leaf.module)}
     written = {each.file for module in owners for each in module.classes}
     return written | analysis.section(FreezeFacts).files | analysis.section(LayerFacts).files
 
@@ -215,7 +215,7 @@ def _stale(analysis: Analysis, cause: StaleGradient, mask: LeafSet) -> Claim:
         analysis,
         mask,
         f"frozen parameters still move: {how}",
-        (cause.frozen_at and cause.frozen_at.plain) or optimizer.stepped_at,
+        cause.frozen_at or optimizer.stepped_at,
         "frozen here" if cause.frozen_at else "moved here",
         "set `p.grad = None` when you freeze a parameter",
     )

@@ -54,7 +54,6 @@ from graphscope._analysis.analysis import Analysis
 from graphscope._analysis.naming import definition
 from graphscope._checks._wording import built_layer
 from graphscope._facts import operations
-from graphscope._facts.places import Site
 from graphscope._facts.probing import FutureLeak
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
@@ -75,20 +74,18 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             message += ". That is fine if an encoder is meant to summarise the whole sequence"
         elif not leak.everywhere:
             message += ". Only some positions do this, which is fine if they are in a prefix"
-        spans: list[tuple[Site | None, str]] = [
-            (s.plain, "a mask is made here") for s in leak.masks
-        ]
-        spans.append((leak.masked_at and leak.masked_at.plain, "masked here"))
-        if layer:
-            spans.append((definition(layer)[0], "built here"))
         yield Claim(
             KIND,
             Severity.WARNING if leak.everywhere and not leak.encoded else Severity.NOTE,
             message,
-            site=leak.site and leak.site.plain,
+            site=leak.site,
             label="this reads later positions",
             fix=_fix(leak),
-            spans=spans,
+            spans=[
+                *((site, "a mask is made here") for site in leak.masks),
+                (leak.masked_at, "masked here"),
+                (definition(layer)[0] if layer else None, "built here"),
+            ],
             count=count,
             marks=[(leak.op, "this reads later positions")],
         )

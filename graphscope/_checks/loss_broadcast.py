@@ -96,7 +96,7 @@ class _Crossing(NamedTuple):
 
 def check(analysis: Analysis) -> Iterator[Claim]:
     for graph in analysis.graphs:
-        yield from (_too_late(analysis, each) for each in late_weights(graph))
+        yield from (_too_late(analysis, each) for each in _late_weights(graph))
         suspects = {
             op: crossing
             for op in graph.tail
@@ -266,7 +266,7 @@ class LateWeights(NamedTuple):
     cancel: bool  # the product is averaged, or divided by their sum
 
 
-def late_weights(graph: OpGraph) -> Iterator[LateWeights]:
+def _late_weights(graph: OpGraph) -> Iterator[LateWeights]:
     for product in graph.tail:
         operands = sorted(graph.inputs(product), key=lambda each: _size(each.shape))
         if product.name not in operations.MULTIPLIES or len(operands) != 2:

@@ -73,7 +73,7 @@ from graphscope._facts.places import Site
 from graphscope._facts.probing import SkippedToken
 from graphscope._report.claims import Claim
 from graphscope._report.finding import Kind, Severity
-from graphscope._source import files
+from graphscope._source import bindings, files
 
 KIND = Kind("loss-input", rank=62)
 
@@ -244,15 +244,14 @@ def _plain(op: Op) -> str:
 def _written(activation: Op) -> Site | None:
     """The activation's line. For a layer in a `Sequential`, that is its constructor's line."""
     layer, site = activation.module, activation.site
-    if not (
-        layer and not layer.classes and layer.parent and layer.parent.class_name == "Sequential"
-    ):
+    parent = layer.parent if layer and not layer.classes else None
+    if not (layer and parent and parent.class_name == "Sequential"):
         return site
     built, _ = definition(layer)
     source = files.read(built.place.file) if built else None
     if built is None or source is None:
         return site
-    calls = [node for node in source.parent if files.called_name(node) == layer.class_name]
+    calls = (each.node for each in bindings.of(source).calls.get(layer.class_name, ()))
     lines = range(built.place.line, (built.place.end_line or built.place.line) + 1)
     found = [node for node in calls if isinstance(node, ast.Call)]
     near = [node for node in found if node.lineno in lines]
@@ -300,13 +299,10 @@ def _all_ignored(analysis: Analysis, ignored: IgnoredTargets) -> Claim:
     others = analysis.leaves(op.leaves & analysis.parameters)
     is_all = not any(gradient_of(analysis, leaf).peak > 0 for leaf in others)
     batches = f"all {times:,} batches" if times > 1 else "the only batch"
+    otherwise = Severity.WARNING if times >= _UNLABELLED_FOR else Severity.NOTE
     return Claim(
         KIND,
-        Severity.ERROR
-        if is_all
-        else Severity.WARNING
-        if times >= _UNLABELLED_FOR
-        else Severity.NOTE,
+        Severity.ERROR if is_all else otherwise,
         f"every label is {ignored.index} (ignore_index) in {batches}, so this loss trains nothing",
         site=op.site,
         label="every label is ignored here",

@@ -75,12 +75,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         (leaf,) = analysis.leaves(held.value.leaves)
         unclaimed = leaf.bit & ~analysis.held & ~facts.paths.asked_about & ~facts.grads.ever_read
         meant = leaf.is_parameter or (held.module and not leaf.reuse_count and leaf.steps > 1)
-        if (
-            unclaimed
-            and meant
-            and not leaf.name
-            and leaf.bit & (facts.paths.got_gradient | facts.paths.had_path)
-        ):
+        has_path = leaf.bit & (facts.paths.got_gradient | facts.paths.had_path)
+        if unclaimed and meant and has_path and not leaf.name:
             written = (
                 lookup.attribute_definition(held.module.classes, held.name) if held.module else None
             )
@@ -97,13 +93,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     for read, _ in analysis.incidents(NoneRead):
         if read.crashed and read.subject and stands_for_a_leaf(analysis, read.subject):
             spans = [(read.crashed, "its .grad is None here")]
-            claim = _claim(
-                read.subject,
-                read.subject.site or read.site,
-                None,
-                "so its `.grad` stays None",
-                spans,
-            )
+            site = read.subject.site or read.site
+            claim = _claim(read.subject, site, None, "so its `.grad` stays None", spans)
             if facts.clock.backwards > 1 and read.subject.name in operations.ADDS:
                 claim.fix = "update the leaf in place: `with torch.no_grad(): w -= lr * w.grad`"
             yield claim

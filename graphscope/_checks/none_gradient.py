@@ -93,10 +93,7 @@ def _none_read(analysis: Analysis, read: NoneRead, count: int) -> Claim:
     written = lookup.subject_name(read.site.place) if read.site else None
     is_leaf = op is not None and op.leaf is not None
     name = f"`{written}`" if written and not is_leaf else analysis.names.value(op)
-    places = [
-        (read.site, "None is read here"),
-        (reason.site and reason.site.plain, reason.label),
-    ]
+    places = [(read.site, "None is read here"), (reason.site, reason.label)]
     if reason.site and reason.is_cause and read.crashed:
         places.reverse()
     if read.crashed != read.site:

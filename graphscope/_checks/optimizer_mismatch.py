@@ -242,10 +242,10 @@ def _listed_twice(analysis: Analysis) -> Iterator[Claim]:
                 Severity.WARNING,
                 f"{optimizer_name(optimizer)} lists {chain.who(analysis, mask)[0]} twice, "
                 "so each step applies the gradient twice",
-                site=optimizer.created or optimizer.stepped_at,
+                site=built_at(optimizer),
                 label="this optimizer",
-                fix="list each parameter once: nn.ModuleList([a, "
-                "b]).parameters() removes duplicates",
+                fix="list each parameter once: "
+                "nn.ModuleList([a, b]).parameters() removes duplicates",
                 parameters=analysis.parameter_names(mask),
                 count=max(optimizer.steps, 1),
             )

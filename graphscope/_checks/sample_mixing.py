@@ -56,7 +56,7 @@ import math
 from collections.abc import Iterator
 
 from graphscope._analysis.analysis import Analysis
-from graphscope._analysis.naming import definition
+from graphscope._analysis.naming import definition, lineage
 from graphscope._checks._wording import built_layer
 from graphscope._facts import operations
 from graphscope._facts.probing import BatchSizes, Mixing
@@ -107,8 +107,7 @@ def _is_in_loss(analysis: Analysis, mixing: Mixing) -> bool:
     op = mixing.op
     if mixing.precedes_layer:
         return False
-    lineage = op.module.lineage() if op.module else ()
-    is_in_model = any(analysis.leaves_by_module.get(module) for module in lineage)
+    is_in_model = any(map(analysis.leaves_in, lineage(op.module)))
     return not is_in_model or op.module is mixing.loss.module
 
 
@@ -145,7 +144,7 @@ def _claim(analysis: Analysis, mixing: Mixing, severity: Severity) -> Claim:
         KIND,
         severity,
         message + (_DECIDES if severity is Severity.NOTE else ""),
-        site=mixing.site and mixing.site.plain,
+        site=mixing.site,
         label="samples mix here",
         fix=fix,
         spans=spans,

@@ -123,11 +123,8 @@ def _rule_for(analysis: Analysis, leaf: Leaf) -> _Rule | None:
     still = is_lasting(movement.still) if movement.moved else movement.still.length > 0
     if movement.rate == 0:
         return _zero_rate if still else None
-    warming = (
-        movement.rate
-        and movement.earlier_rate is not None
-        and movement.rate > movement.earlier_rate
-    )
+    rate, earlier = movement.rate, movement.earlier_rate
+    warming = rate is not None and earlier is not None and rate > earlier
     copied = movement.rate is None and leaf.overwritten > 0  # from master weights
     if warming or copied or (gradient.norm or 0) < _CONVERGED * gradient.peak:
         reason = _warming_up if warming else _copied if copied else _converged
@@ -199,9 +196,8 @@ def _zero_rate(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
 def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -> Claim:
     leaves = analysis.leaves(mask)
     movements = [movement_of(analysis, leaf) for leaf in leaves]
-    share = sum(m.elements_moved for m in movements) / max(
-        sum(m.elements_due for m in movements), 1
-    )
+    due = max(sum(each.elements_due for each in movements), 1)
+    share = sum(each.elements_moved for each in movements) / due
     origin = leaves[0].cast_at or leaves[0].defined
     # One small bias can stand still by chance; a gain near 1 or a whole matrix does not.
     telling = matrices(analysis, mask) or (mask.bit_count() > 1 and analysis.steps_of(mask) >= MANY)
@@ -212,7 +208,7 @@ def _half_precision(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | No
         KIND,
         Severity.WARNING if telling and not _is_young(analysis, mask, optimizer) else Severity.NOTE,
         f"the updates are lost to round-off in half precision: {share:.0%} of the elements move",
-        site=origin.plain if origin else movements[0].updated_at,
+        site=origin or movements[0].updated_at,
         label="the weights get their dtype here" if origin else "the step is rounded away here",
         cause="round-off in half precision",
         fix="keep the weights in float32 and use torch.autocast, or give the "
@@ -225,19 +221,12 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
     rate, is_torchs = movement.rate, optimizer and optimizer.is_torchs
     expected = (rate or 0) * (movement.gradient or 0)  # of plain gradient descent
     is_small = bool(rate and (is_torchs or expected < _ROUND_OFF * (movement.size or 0)))
-    everything = matrices(
-        analysis, optimizer.held & analysis.reached if optimizer else analysis.parameters
-    )
+    trained = optimizer.held & analysis.reached if optimizer else analysis.parameters
+    everything = matrices(analysis, trained)
     most = 2 * matrices(analysis, mask).bit_count() >= max(everything.bit_count(), 1)
-    alarming = (most or not _others_move(analysis, mask)) and not _is_young(
-        analysis, mask, optimizer
-    )
-    if (
-        optimizer
-        and not optimizer.is_torchs
-        and optimizer.steps < _PATIENCE
-        and not _others_move(analysis, mask)
-    ):
+    nothing_moves = not _others_move(analysis, mask)
+    alarming = (most or nothing_moves) and not _is_young(analysis, mask, optimizer)
+    if optimizer and not optimizer.is_torchs and optimizer.steps < _PATIENCE and nothing_moves:
         message = f"no weight has moved in {optimizer.steps} steps of {optimizer_name(optimizer)}"
         fix = "trace more steps: some optimizers wait at first"
         return Claim(
@@ -259,7 +248,8 @@ def _round_off(analysis: Analysis, mask: LeafSet, optimizer: Optimizer | None) -
 
 
 def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
-    streak = movement_of(analysis, analysis.leaves(mask)[0]).undone
+    movement = movement_of(analysis, analysis.leaves(mask)[0])
+    streak = movement.undone
     # A scale may be clamped at its limit, and a line search may reject a few updates in a row.
     is_fault = matrices(analysis, mask) and (
         not streak.healthy_updates or streak.length >= _REJECTED
@@ -270,7 +260,7 @@ def _undone(analysis: Analysis, mask: LeafSet, _: Optimizer | None) -> Claim:
         Severity.WARNING if is_fault else Severity.NOTE,
         f"each update is undone before the next backward pass{since}, so no progress is kept",
         cause="each update is undone",
-        site=movement_of(analysis, analysis.leaves(mask)[0]).written_at,
+        site=movement.written_at,
         label="the old values are put back here",
         fix="copy in the other direction, or do this once, before the loop",
     )

@@ -53,7 +53,6 @@ optimizers step inside backward or in compiled code.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from graphscope._analysis import chain
@@ -71,8 +70,6 @@ from graphscope._report.finding import Kind, Severity
 from graphscope._report.hints import FixHint, Mistake
 
 KIND = Kind("step-order", rank=120, follows=("optimizer-mismatch", "non-finite-gradient"))
-# An optimizer is expected to have stepped once others have taken this many steps.
-_PATIENCE = 10
 _ORDER = "the order is zero_grad(), backward(), step()"
 
 
@@ -137,6 +134,11 @@ def _wipes(analysis: Analysis) -> list[tuple[Use, Tally]]:
     )
 
 
+def _patience(analysis: Analysis) -> int:
+    """The passes after which a step is overdue. A block that is cut short may still accumulate."""
+    return 10 if analysis.facts.ending.cut_short else 2
+
+
 def _step_site(analysis: Analysis, mask: LeafSet) -> Site | None:
     return next((o.stepped_at for o in analysis.facts.optimizers if o.held & mask), None)
 
@@ -147,11 +149,9 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
     if not steps:
         return Claim(
             KIND,
-            Severity.WARNING
-            if count >= (_PATIENCE if analysis.facts.ending.cut_short else 2)
-            else Severity.NOTE,
+            Severity.WARNING if count >= _patience(analysis) else Severity.NOTE,
             "these gradients are never applied: they are cleared with no step in between",
-            site=wipe.backward and wipe.backward.plain,
+            site=wipe.backward,
             label="computed here",
             fix="call optimizer.step() after backward",
             cause="no step applies its gradient",
@@ -169,7 +169,7 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
         "the gradients are cleared between backward and the step, so the step has none to apply"
         if total_loss
         else "some backward passes are lost: their gradients are cleared before any step",
-        site=wipe.site and wipe.site.plain,
+        site=wipe.site,
         label="cleared here",
         fix=f"clear them once, right after the step: {_ORDER}",
         cause="its gradient is cleared before the step",
@@ -196,7 +196,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         KIND,
         Severity.WARNING if is_usual or lasts else Severity.NOTE,
         f"gradients are {when} cleared, so each step also applies the gradients of earlier steps",
-        site=(use.backward or use.site).plain,
+        site=use.backward or use.site,
         label="adds to gradients that were already applied",
         fix=fix if step else "set .grad = None after each update",
         spans=[(use.site, "applied here")],
@@ -219,7 +219,7 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         Severity.WARNING if systematic else Severity.NOTE,
         f"{loss} also trains {chain.who(analysis, tally.leaves)[0]}: its gradient is left in "
         f"`.grad`, and {optimizer_name(holder) if holder else 'the next step'} applies it",
-        site=use.backward and use.backward.plain,
+        site=use.backward,
         label="this also fills the other optimizer's gradients",
         fix="call zero_grad() right before each backward",
         spans=[(use.site, "applied here, with those of its own loss")],
@@ -228,11 +228,8 @@ def _leftovers(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     )
     if root and (way := _way_in(analysis, root, tally.leaves)):
         result, taker = way
-        claim.spans.insert(0, (result.site and result.site.plain, "computed here, on the graph"))
-        claim.site, claim.label = (
-            taker.site and taker.site.plain,
-            "the loss reaches the other network through this",
-        )
+        claim.spans.insert(0, (result.site, "computed here, on the graph"))
+        claim.site, claim.label = taker.site, "the loss reaches the other network through this"
         claim.fix = f"detach {analysis.names.value(result, 'that result')} here, or {claim.fix}"
         claim.marks = [(taker, "trains the other network")]
     return claim
@@ -242,13 +239,11 @@ def _way_in(analysis: Analysis, loss: Op, leaves: LeafSet) -> tuple[Op, Op] | No
     """The last result of these leaves' network, and the operation that passes it to the loss."""
     for graph in analysis.graphs:
         behind = set(graph.ancestors(root for root in graph.roots if root.site == loss.site))
+        only_theirs = (op for op in behind if op.leaves and not op.leaves & ~leaves)
         own = (
             op
-            for op in behind
-            if op.leaves
-            and not op.leaves & ~leaves
-            and op.module
-            and analysis.leaves_by_module.get(root_of(op.module), 0) & leaves
+            for op in only_theirs
+            if op.module and analysis.leaves_in(root_of(op.module)) & leaves
         )
         if result := max(own, key=lambda op: op.id, default=None):
             return next(((result, user) for user in graph.users(result) if user in behind), None)
@@ -257,11 +252,10 @@ def _way_in(analysis: Analysis, loss: Op, leaves: LeafSet) -> tuple[Op, Op] | No
 
 def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
     """Find parameters whose gradients are computed but are cleared before every update."""
-    by_line: defaultdict[Site | None, LeafSet] = defaultdict(int)
     # A wipe of all the gradients has its own finding.
     wiped = union(tally.leaves for _, tally in _wipes(analysis))
-    for leaf in analysis.leaves(chain.not_learning(analysis).now_cleared & ~wiped):
-        by_line[chain.gradient_of(analysis, leaf).changed_at] |= leaf.bit
+    cleared = chain.not_learning(analysis).now_cleared & ~wiped
+    by_line = analysis.grouped(cleared, lambda leaf: chain.gradient_of(analysis, leaf).changed_at)
     for site, mask in by_line.items():
         since = chain.since(analysis, mask)
         # Setting `p.grad = None` from the first step on is a common way to freeze a layer.
@@ -272,7 +266,7 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
             Severity.NOTE if spelt_out and analysis.facts.grads.ever_stepped else Severity.WARNING,
             f"the gradient of {chain.who(analysis, mask)[0]} is cleared before each update"
             + f", since step {since}" * (since > 1),
-            site=site and site.plain,
+            site=site,
             label="cleared here",
             fix=f"nothing, if it is meant to stay fixed; otherwise {_ORDER}",
             cause="its gradient is cleared before the step",
@@ -338,37 +332,31 @@ def _empty_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     mask = optimizer.held & facts.leaves.trainable
     if mask & facts.grads.ever_filled:
         message, fix = "the optimizer steps before backward, with no gradients to apply", _ORDER
-    elif (
-        mask & facts.flow.used
-        and not facts.clock.full_backwards
-        and not facts.clock.failed_backwards
+    elif mask & facts.flow.used and not (
+        facts.clock.full_backwards or facts.clock.failed_backwards
     ):
         message = "the optimizer steps, but no backward has filled `.grad`"
         fix = "call loss.backward() before the step"
     else:
         return  # they get no gradient, and the cause of that is reported instead
-    spans = [(facts.grads.last_backward, "the gradients are not computed until here")]
-    names = analysis.parameter_names(mask)
-    site, steps = optimizer.stepped_at, optimizer.steps
     yield Claim(
         KIND,
         Severity.ERROR,
         message,
-        site=site,
+        site=optimizer.stepped_at,
         label="nothing to apply",
         cause="the step comes before its gradient",
         fix=fix,
-        spans=spans,
-        parameters=names,
-        count=steps,
+        spans=[(facts.grads.last_backward, "the gradients are not computed until here")],
+        parameters=analysis.parameter_names(mask),
+        count=optimizer.steps,
     )
 
 
 def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
     facts, grads = analysis.facts, analysis.facts.grads
     unused = optimizer.held & grads.ever_filled & ~grads.ever_read & ~grads.ever_stepped
-    enough = _PATIENCE if facts.ending.cut_short else 2
-    lasting = any(leaf.steps >= enough for leaf in analysis.leaves(unused))
+    lasting = any(leaf.steps >= _patience(analysis) for leaf in analysis.leaves(unused))
     wiped = any(tally.leaves & unused for _, tally in _wipes(analysis))
     if optimizer.active and lasting and not (optimizer.steps or wiped):
         yield Claim(
@@ -376,9 +364,9 @@ def _never_steps(analysis: Analysis, optimizer: Optimizer) -> Iterator[Claim]:
             Severity.WARNING,
             f"this {optimizer.class_name} optimizer never steps, "
             "though its parameters get gradients",
-            site=optimizer.created or (grads.last_backward and grads.last_backward.plain),
+            site=optimizer.created or grads.last_backward,
             label="built here" if optimizer.created else "its gradients are computed here",
-            fix="call its step() too",
+            fix="call its step() after backward",
             cause="its optimizer never steps",
             spans=[(other.stepped_at, "another one steps here") for other in facts.optimizers],
             parameters=analysis.parameter_names(unused),

@@ -71,12 +71,12 @@ _MANY = 0.1  # of a layer's units
 def check(analysis: Analysis) -> Iterator[Claim]:
     for repeat in analysis.section(LayerFacts).repeats:
         member = repeat.member
-        mask = member.bit if isinstance(member, Leaf) else analysis.leaves_by_module.get(member, 0)
+        mask = member.bit if isinstance(member, Leaf) else analysis.leaves_in(member)
         if mask & analysis.reached:
             yield from _repeated(analysis, repeat, mask)
     yield from _equal_units(analysis)
     yield from _twins(analysis)
-    for op, mask in self_averages(analysis):
+    for op, mask in _self_averages(analysis):
         yield Claim(
             KIND,
             Severity.WARNING,
@@ -94,9 +94,7 @@ def _repeated(analysis: Analysis, repeat: Repeat, mask: LeafSet) -> Iterator[Cla
     holder, name, member, times = repeat
     built = {module: site for site, module in analysis.section(LayerFacts).built.items()}
     kind = "Parameter" if isinstance(member, Leaf) else member.class_name
-    made = (
-        member.defined and member.defined.plain if isinstance(member, Leaf) else built.get(member)
-    )
+    made = member.defined if isinstance(member, Leaf) else built.get(member)
     defined = built.get(holder) or _definition(holder)
     if name and (written := lookup.attribute_definition(holder.classes, name)):
         defined = Site(written[0])
@@ -175,7 +173,7 @@ def _twins(analysis: Analysis) -> Iterator[Claim]:
     symmetry, leaves = analysis.section(SymmetryFacts), analysis.facts.leaves.all
     groups: defaultdict[Site | None, list[tuple[Leaf, Leaf]]] = defaultdict(list)
     for copy, original in ((leaves[a], leaves[b]) for a, b in symmetry.twins.items()):
-        if copy.module and copy.name == "weight" and not _has_equal_units(symmetry, copy):
+        if copy.module and copy.name == "weight" and not symmetry.equal[copy.index].copies:
             groups[_origin(symmetry, copy)].append((copy, original))
     for site, pairs in groups.items():
         copy, original = pairs[0]
@@ -193,19 +191,13 @@ def _twins(analysis: Analysis) -> Iterator[Claim]:
         )
 
 
-def _has_equal_units(symmetry: SymmetryFacts, leaf: Leaf) -> bool:
-    return bool(symmetry.equal[leaf.index].copies)
-
-
 def _origin(symmetry: SymmetryFacts, leaf: Leaf) -> Site | None:
     """The line that gave a weight its initial values."""
     return symmetry.initialised.get(leaf.index) or (leaf.defined and leaf.defined.plain)
 
 
 def _who(analysis: Analysis, leaf: Leaf) -> str:
-    if leaf.module and leaf.name == "weight":
-        return analysis.names.module(leaf.module)
-    return f"`{analysis.names.leaf(leaf.index)}`"
+    return analysis.names.part(leaf.module if leaf.module and leaf.name == "weight" else leaf)
 
 
 def _marks(
@@ -220,7 +212,7 @@ _MIXES = operations.named("add lerp foreach_add foreach_lerp")
 _SCALES = operations.SAME_NUMBERS | operations.named("mul foreach_mul")
 
 
-def self_averages(analysis: Analysis) -> Iterator[tuple[Op, LeafSet]]:
+def _self_averages(analysis: Analysis) -> Iterator[tuple[Op, LeafSet]]:
     """One operation for each line that averages a weight with itself, and those weights."""
     pairs: defaultdict[Site, dict[tuple[int, int], Op]] = defaultdict(dict)
     for graph in analysis.graphs:

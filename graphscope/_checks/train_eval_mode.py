@@ -90,7 +90,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 def _left_in_eval(analysis: Analysis) -> Iterator[Claim]:
     for left, count in analysis.incidents(TrainedInEval):
         # A critic in eval() passes gradients on to a generator, and is not itself being trained.
-        if mask := left.leaves & analysis.leaves_by_module.get(left.module, 0):
+        if mask := left.leaves & analysis.leaves_in(left.module):
             yield Claim(
                 KIND,
                 Severity.WARNING,
@@ -176,8 +176,7 @@ def _drifting_statistics(analysis: Analysis) -> Iterator[Claim]:
         module
         for module, last in sums.last.items()
         if last.get("running_mean") != sums.first[module].get("running_mean")
-        and module.parent
-        and (around := analysis.leaves_by_module.get(module.parent, 0))
+        and (around := analysis.leaves_in(module.parent))
         and not around & trainable
     ]
     if drifting and analysis.facts.clock.updates:

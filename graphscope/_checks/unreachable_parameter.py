@@ -63,14 +63,13 @@ more steps, or pass the layer's name to `ignore=`.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import idle_in_optimizers
-from graphscope._analysis.missing_grads import blames, dead_ends, only_penalised
-from graphscope._analysis.naming import definition
+from graphscope._analysis.missing_grads import cut_off, dead_ends, only_penalised
+from graphscope._analysis.naming import definition, lineage
 from graphscope._analysis.unreached import Unreachable, Unreached, modules_that_ran, unreachable
 from graphscope._checks import _wording
 from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
@@ -97,23 +96,15 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     fate, owner, mask, end = case
-    names = analysis.names
-    is_layer = isinstance(owner, Module)
-    who = names.module(owner) if isinstance(owner, Module) else f"`{names.leaf(owner.index)}`"
-    defined = definition(owner)[0]
-    if (
-        isinstance(owner, Module)
-        and not owner.defined
-        and (made := analysis.leaves(mask)[0].defined)
-    ):
-        defined = made.plain
+    who, is_layer = analysis.names.part(owner), isinstance(owner, Module)
+    defined = owner.defined or analysis.leaves(mask)[0].defined or definition(owner)[0]
     is_optional, cause = False, ""
     site, label, spans = defined, "defined here", []
     fix = f"{'call' if is_layer else 'use'} it on the way to the loss, or remove it"
     if fate is Unreached.DROPPED:
         message, label = f"the result of {who} never reaches the loss", "this result is dropped"
-        fix = "use this result on the way to the loss, or remove " + (
-            "the layer" if is_layer else "it"
+        fix = (
+            f"use this result on the way to the loss, or remove {'the layer' if is_layer else 'it'}"
         )
         last = _last_call(owner, end)
         site, spans = last or defined, [(defined, "defined here")] if last else []
@@ -147,13 +138,12 @@ def _unreachable(analysis: Analysis, case: Unreachable) -> Claim:
     if has_raised := any(each.leaves & mask for each, _ in analysis.incidents(UnfinishedReduction)):
         message += f", and {_REDUCTION}"
         fix += "; if only some steps need it, pass find_unused_parameters=True"
-    site = site or analysis.facts.grads.last_backward
     return Claim(
         KIND,
         _severity(analysis, case),
         message,
         certain=has_raised,
-        site=site and site.plain,
+        site=site or analysis.facts.grads.last_backward,
         label=label,
         fix=fix,
         spans=spans,
@@ -169,12 +159,8 @@ def _detached_again(analysis: Analysis, mask: LeafSet) -> Op | None:
     for graph in analysis.graphs:
         for op in graph.upstream:
             behind = (detached for cut, detached in op.detached_leaves.items() if cut.added_back)
-            if (
-                op.cut
-                and op.cut.kind is CutKind.EXPLICIT
-                and not op.cut.added_back
-                and union(behind) & mask
-            ):
+            is_plain_cut = op.cut and op.cut.kind is CutKind.EXPLICIT and not op.cut.added_back
+            if is_plain_cut and union(behind) & mask:
                 return op
     return None
 
@@ -232,15 +218,15 @@ def _is_offered(analysis: Analysis, end: Op | None) -> bool:
 
 def _last_inside(analysis: Analysis, owner: Module | Leaf) -> Op | None:
     """For a layer that was only seen to run under `no_grad`."""
-    inside = (op for op in analysis.ops.values() if op.module and owner in [*op.module.lineage()])
+    inside = (op for op in analysis.ops.values() if owner in lineage(op.module))
     return max(inside, key=lambda op: op.id, default=None)
 
 
 def _last_call(owner: Module | Leaf, end: Op | None) -> Site | None:
     """Where the unused value was last seen: as the result of the layer's call, or further on."""
-    lineage = list(end.module.lineage()) if end and end.module else []
-    if isinstance(owner, Module) and (end is None or owner in lineage):
-        inside = lineage[: lineage.index(owner)] if end else []
+    around = lineage(end.module) if end else []
+    if isinstance(owner, Module) and (end is None or owner in around):
+        inside = around[: around.index(owner)] if end else []
         return next((each.called for each in (owner, *reversed(inside)) if each.called), None)
     return end.site if end else None
 
@@ -250,18 +236,16 @@ def _severity(analysis: Analysis, case: Unreachable) -> Severity:
         return Severity.ERROR
     if case.fate is Unreached.IDLE or analysis.allows_unused:
         return Severity.NOTE
-    return (
-        Severity.ERROR
-        if case.leaves & analysis.held and case.fate is not Unreached.UNSEEN
-        else Severity.WARNING
-    )
+    is_certain = case.leaves & analysis.held and case.fate is not Unreached.UNSEEN
+    return Severity.ERROR if is_certain else Severity.WARNING
 
 
 def _stopped(analysis: Analysis) -> Iterator[Claim]:
     """Find parameters that stopped getting a gradient, where no cut explains why."""
     missing = chain.not_learning(analysis).now_missing
-    blamed = union(blame.leaves for blame in blames(analysis))
-    stopped = missing & ~(blamed | analysis.none_grad_crashed | idle_in_optimizers(analysis))
+    stopped = missing & ~(
+        cut_off(analysis) | analysis.none_grad_crashed | idle_in_optimizers(analysis)
+    )
     for owner, mask in chain.whole_modules(analysis, stopped).items():
         first = analysis.leaves(mask)[0]
         streak, defined = chain.gradient_of(analysis, first).missing_grad, definition(owner)[0]
@@ -273,13 +257,12 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
         is_expert = not dropped and chain.is_idle_member(analysis, mask, missing)
         idle = analysis.allows_unused or is_expert
         called = first.module.called if first.module else None
-        site = called or defined or analysis.facts.grads.last_backward
         yield Claim(
             KIND,
             Severity.NOTE if idle or by_chance else Severity.WARNING,
             f"{_wording.missing_grad(analysis, mask, streak.since)}: "
             "it no longer takes part in the loss",
-            site=site and site.plain,
+            site=called or defined or analysis.facts.grads.last_backward,
             label="it used to be called here" if called else "defined here",
             fix="check what changes at that step; if its training is meant to end, freeze it then",
             spans=[(defined, "defined here")] if called else [],
@@ -309,19 +292,14 @@ def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _frozen(analysis: Analysis) -> Iterator[Claim]:
-    facts = analysis.facts
-    by_site: defaultdict[Site | None, LeafSet] = defaultdict(int)
-    for leaf in analysis.leaves(
-        analysis.held & ~facts.leaves.trainable & ~facts.leaves.trainable_now
-    ):
-        if leaf.is_parameter:
-            by_site[leaf.frozen_at] |= leaf.bit
-    for site, mask in by_site.items():
+    leaves = analysis.facts.leaves
+    frozen = analysis.held & leaves.parameters & ~(leaves.trainable | leaves.trainable_now)
+    for site, mask in analysis.grouped(frozen, lambda leaf: leaf.frozen_at).items():
         yield Claim(
             KIND,
             Severity.NOTE,
             "an optimizer holds frozen parameters, and will not move them",
-            site=site and site.plain,
+            site=site,
             label="frozen here",
             fix="nothing, if they are meant to stay fixed",
             parameters=analysis.parameter_names(mask),
@@ -330,15 +308,9 @@ def _frozen(analysis: Analysis) -> Iterator[Claim]:
 
 def _waiting(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
-    blamed = union(blame.leaves for blame in blames(analysis))
+    accounted_for = analysis.expected_to_train | analysis.reached | cut_off(analysis)
     for optimizer in facts.optimizers:
-        mask = (
-            optimizer.held
-            & facts.leaves.trainable
-            & ~analysis.expected_to_train
-            & ~analysis.reached
-            & ~blamed
-        )
+        mask = optimizer.held & facts.leaves.trainable & ~accounted_for
         if mask and facts.clock.full_backwards:
             yield Claim(
                 KIND,

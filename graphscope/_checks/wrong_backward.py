@@ -191,7 +191,10 @@ def _explain(analysis: Analysis, claim: Claim, difference: Difference) -> None:
     how, name, site, was, now, holder = difference
     first = "the first operation that differs"
     if (layers := _other_layer(analysis, was, now)) is not None:
-        claim.message = f"the checkpointed function ran {layers[0]} in forward, but {layers[1]} in its recompute"
+        claim.message = (
+            f"the checkpointed function ran {layers[0]} in forward, "
+            f"but {layers[1]} in its recompute"
+        )
         claim.fix = "if a lambda reads a variable that changes later, checkpoint the module instead"
         claim.spans.append((site, first))
         return

@@ -161,9 +161,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 
 def _only_round_off(analysis: Analysis) -> LeafSet:
-    """Whether the gradient began as exactly zero and has been only round-off error since.
+    """The leaves whose gradient began as exactly zero, and has been only round-off error since.
 
-    Kernels differ in which of the two they return.
+    For a gradient that cancels, some kernels return zeros and others return round-off error.
     """
     gradients = {
         leaf: chain.gradient_of(analysis, leaf)
@@ -203,8 +203,11 @@ def _claim(
 def _matters(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> bool:
     """Whether a weight matrix, a whole layer or everything is affected. A bias may just cancel."""
     layers = (part for part in chain.whole_modules(analysis, mask) if isinstance(part, Module))
-    others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
-    return bool(chain.matrices(analysis, mask) or any(layers) or not others_learn)
+    return bool(chain.matrices(analysis, mask) or any(layers) or not _learning(analysis, all_zero))
+
+
+def _learning(analysis: Analysis, all_zero: LeafSet) -> LeafSet:
+    return analysis.reached & analysis.expected_to_train & ~all_zero
 
 
 def _at_origin(analysis: Analysis, origin: ZeroGradOrigin, all_zero: LeafSet) -> Claim:
@@ -286,17 +289,12 @@ def _looks_meant(
         return True  # a trust region, as PPO's clip is
     if name in operations.GATES:
         return first.backwards * math.prod(op.shape or ()) < _ENOUGH and not is_far_out
-    if (
-        operand is None
-        and op.module
-        and chain.matrices(analysis, analysis.leaves_by_module.get(op.module, 0) & ~all_zero)
-    ):
+    if operand is None and chain.matrices(analysis, analysis.leaves_in(op.module) & ~all_zero):
         return True  # one of a layer's inputs is zero, as a recurrent layer's first state is
     trunk_learns = operand and operand.leaves & analysis.reached & ~all_zero
     is_weighting = op.id in profile.times_zero and (trunk_learns or not op.shape)
-    others_learn = analysis.reached & analysis.expected_to_train & ~all_zero
     is_routing = name in operations.MASKS and chain.is_idle_member(analysis, mask, all_zero)
-    return bool(is_weighting and others_learn) or (
+    return bool(is_weighting and _learning(analysis, all_zero)) or (
         is_routing and not feeds_sibling(analysis, origin)
     )
 
@@ -347,7 +345,7 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
 
     A branch that starts at zero looks the same until its last weight has moved.
     """
-    others = analysis.leaves(analysis.reached & analysis.expected_to_train & ~all_zero)
+    others = analysis.leaves(_learning(analysis, all_zero))
     may_open = analysis.facts.has_untraced_ops or started_at_zero(analysis)
     settled = not (others and may_open) or any(
         chain.movement_of(analysis, leaf).still.healthy_updates > chain.MANY for leaf in others
@@ -358,7 +356,7 @@ def _unexplained(analysis: Analysis, mask: LeafSet, all_zero: LeafSet) -> Claim:
         settled
         and _matters(analysis, mask, all_zero)
         and not chain.is_idle_member(analysis, mask, all_zero),
-        f"the gradient of {chain.who(analysis, mask)[0]} is all zeros: origin not found",
+        f"the gradient of {chain.who(analysis, mask)[0]} is all zeros for an unknown reason",
         analysis.facts.grads.last_backward,
         "trace a few more steps, with eager=True if the model is compiled",
     )
@@ -384,8 +382,7 @@ def _unscored_columns(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.WARNING if is_gap else Severity.NOTE,
             f"no term of the loss takes {len(idle):,} of the {len(idle) + len(scored):,} outputs "
-            "of "
-            f"{analysis.names.actor(layer)}, from column {idle[0]}, so their gradient is zero",
+            f"of {analysis.names.actor(layer)}, from column {idle[0]}, so their gradient is zero",
             site=picks[0].site,
             label="its columns are selected here",
             fix="check that the slices cover every column that is not padding",

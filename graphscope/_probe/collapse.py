@@ -58,8 +58,7 @@ class CollapseProbe:
         if any(op.name in operations.STACKS and self._takes_data(op) for op in picked_from):
             return None  # a constant that was packed beside the output, and is taken out again
         op = self._pooling(first) or first
-        by_zeros = self._notes[op].by_zeros
-        return Collapse(op, self._samples, updates, by_zeros is not None and bool(by_zeros))
+        return Collapse(op, self._samples, updates, bool(self._notes[op].by_zeros))
 
     def _by_dependence(self, behind: list[Op], updates: int) -> Collapse | None:
         """Dropout makes any rows differ. They are equal if they read only what samples share."""

@@ -89,9 +89,7 @@ class Dependence:
     def has_idle_branch(self) -> bool:
         """Nothing came through some layer, as when the weights behind it start at zero."""
         notes = self._step.graph.notes
-        return any(
-            n.by_zeros is not None and n.op in self._into and n.by_zeros for n in notes.values()
-        )
+        return any(note.op in self._into and note.by_zeros for note in notes.values())
 
     def sources(self, entries: list[OpNote], is_sound: Test) -> list[tuple[Op, Op | None]]:
         """Where sound gradients turn into what these entries got, the latest first.

@@ -46,13 +46,9 @@ class Functions(Detector):
             return
         forwards = _forwards(torch.autograd.Function)
         frame = next((f for f in stack(event.invocation.frame) if f.f_code in forwards), None)
-        is_own = frame and owner_of(frame.f_code.co_filename) is not Owner.TORCH
-        if (
-            frame
-            and is_own
-            and frame.f_code not in self._arguments
-            and frame.f_code not in self._tested
-        ):
+        if frame is None or owner_of(frame.f_code.co_filename) is Owner.TORCH:
+            return
+        if frame.f_code not in self._arguments and frame.f_code not in self._tested:
             with compat.unobserved():
                 self._arguments[frame.f_code] = _copy_arguments(frame)
 

@@ -242,15 +242,12 @@ class FutureProbe:
     def _softmax_of(self, scores: Op) -> Op | None:
         """All scores are computed in any attention. It is their softmax that must not use them."""
         later = (op for op in self._step.graph.notes if op.name == "softmax" and op.id > scores.id)
-        return min((op for op in later if op.module is scores.module), key=_time, default=None)
+        beside = (op for op in later if op.module is scores.module)
+        return min(beside, key=lambda op: op.id, default=None)
 
     def _masked_at(self, op: Op) -> Site | None:
         behind = self._step.graph.ancestors_among(op, lambda each: each.module is op.module)
         return next((each.site for each in behind if each.name.startswith("masked_fill")), None)
-
-
-def _time(op: Op) -> int:
-    return op.id
 
 
 def _keeps_axis(shift: Shift, gradient: Tensor) -> bool:

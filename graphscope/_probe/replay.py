@@ -110,11 +110,7 @@ class Replay(Dag[Op]):
 
     def _refusal(self, node: Node) -> str | None:
         """Why it is not safe to run this node once more."""
-        function, name, op = (
-            compat.function_of(node),
-            nodes.name_of(node),
-            self.op_of[node],
-        )
+        function, name, op = compat.function_of(node), nodes.name_of(node), self.op_of[node]
         note = self.notes.get(op) if op else None
         if name == compat.CHECKPOINT or (note and note.hooked):
             return HOOKED

@@ -78,20 +78,13 @@ class Step:
         )
         apart = (op for op in self.from_data - covered if op.name in over_rows and op.module)
         last = max(apart, key=lambda op: op.id, default=None)
-        if (
-            last is None
-            or not self.outputs
-            or any(o.op in graph.ancestors([last]) for o in self.outputs)
-        ):
+        if last is None or not self.outputs:
+            return
+        if not {output.op for output in self.outputs}.isdisjoint(graph.ancestors([last])):
             return
         for edge in graph.replay(self._seeds(backward), lambda op: op.id > last.id):
-            user = graph.op_of.get(edge.consumer)
-            if (
-                graph.op_of.get(edge.node) is last
-                and user
-                and user is not last
-                and is_plain(edge.gradient)
-            ):
+            user, op = graph.op_of.get(edge.consumer), graph.op_of.get(edge.node)
+            if op is last and user and user is not last and is_plain(edge.gradient):
                 yield Output(last, user, None, edge)
                 return
 

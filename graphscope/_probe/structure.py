@@ -87,10 +87,8 @@ class Structure(Detector):
         if not (backward.nodes and self.state.schedule.is_full):
             return
         lines = frozenset(op.site for op in backward.graph(self.state.key))
-        structure, leaves = (
-            (backward.site, lines),
-            self.facts.leaves.loss_identity(backward.root.leaves),
-        )
+        structure = backward.site, lines
+        leaves = self.facts.leaves.loss_identity(backward.root.leaves)
         is_new = bool(leaves & ~self._probed.get(structure, 0))
         # A new loss may be followed by another, so notes are taken until a known one comes up.
         self._takes_notes = is_new
@@ -164,10 +162,8 @@ class Structure(Detector):
             self.report(each, each.op)
         if probe.obstacle:
             self._skip(None, probe.obstacle, "whether samples mix")
-        entries, known = (
-            [each.op for each in step.entries_of(output)],
-            {each.site for each in found},
-        )
+        entries = [each.op for each in step.entries_of(output)]
+        known = {each.site for each in found}
         for op in may_mix_samples(self.state.log.graph, entries):
             if op.site and op.site not in known:
                 why = "it comes before the first trained layer, where no gradient can follow it"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from graphscope._source import files
 from graphscope._source.files import Function, Source
 
-_FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
+FILLERS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp)
 
 
@@ -96,7 +96,7 @@ class Bindings:
     def _note_call(self, call: ast.Call) -> None:
         self.calls[files.called_name(call)].append(Value(self._source, call))
         match call:
-            case ast.Call(func=ast.Attribute(attr=name, value=container)) if name in _FILLERS:
+            case ast.Call(func=ast.Attribute(attr=name, value=container)) if name in FILLERS:
                 for argument in call.args:
                     self._bind(container, argument, replaces=False)
 

@@ -12,7 +12,7 @@ import sys
 import tokenize
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -132,8 +132,13 @@ def edited() -> list[str]:
     return sorted(_edited)
 
 
+@functools.cache
+def _process_start() -> float:
+    return psutil.Process().create_time()
+
+
 def _has_moved(file: str, calls: list[Place]) -> bool:
-    if not os.path.isfile(file) or os.path.getmtime(file) < psutil.Process().create_time() - 1:
+    if not os.path.isfile(file) or os.path.getmtime(file) < _process_start() - 1:
         return False
     source = read(file)
     return source is not None and not all(source.ends_call(place) for place in calls)
@@ -166,6 +171,13 @@ def read(file: str) -> Source | None:
         last.source = Source(file, text, tree) if tree else None
     last.lines = lines
     return last.source
+
+
+def mentioning(text: str, paths: Iterable[str]) -> Iterator[Source]:
+    """The files that contain this text. Parsing is slow, so the others are not parsed."""
+    for file in paths:
+        if any(text in line for line in linecache.getlines(file)) and (source := read(file)):
+            yield source
 
 
 def find(place: Place) -> tuple[Source, Positioned] | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
-import linecache
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -44,7 +43,7 @@ def settings(flag: str, among: Iterable[str]) -> Iterator[Setting]:
         if isinstance(node.ctx, ast.Store) and isinstance(statement, ast.Assign):
             value, owner = statement.value, _last_word(node.value)
             if not (isinstance(value, ast.Constant) and value.value):
-                on_tensor = owner in _TENSORS or _loops_over(source, node, owner, "parameters")
+                on_tensor = owner in _TENSORS or _loops_over_parameters(source, node, owner)
                 yield Setting(source.place(statement), owner, on_tensor, _is_reused(source, value))
 
 
@@ -52,11 +51,10 @@ def readers(flag: str, among: Iterable[str]) -> Iterator[str]:
     """The last word of each owner whose flag the program reads; "" if that cannot be told."""
     among = list(among)
     for source, node in _attributes(flag, among):
-        if isinstance(node.ctx, ast.Load) and not isinstance(
-            source.parent[node], ast.FormattedValue
-        ):
+        is_printed = isinstance(source.parent[node], ast.FormattedValue)
+        if isinstance(node.ctx, ast.Load) and not is_printed:
             yield _last_word(node.value)
-    for source in _mentioning(flag, among):
+    for source in files.mentioning(flag, among):
         for call in source.parent:
             match call:
                 case ast.Call(func=ast.Name(id="getattr"), args=[_, ast.Constant(value=name), *_]):
@@ -90,14 +88,8 @@ def set_on_result(place: Place) -> tuple[Place, str, bool] | None:
     return None
 
 
-def _mentioning(word: str, among: Iterable[str]) -> Iterator[Source]:
-    for file in sorted(among):
-        if any(word in line for line in linecache.getlines(file)) and (source := files.read(file)):
-            yield source
-
-
 def _attributes(name: str, among: Iterable[str]) -> Iterator[tuple[Source, ast.Attribute]]:
-    for source in _mentioning(f".{name}", among):
+    for source in files.mentioning(f".{name}", sorted(among)):
         found = (n for n in source.parent if isinstance(n, ast.Attribute) and n.attr == name)
         yield from ((source, node) for node in sorted(found, key=lambda node: node.lineno))
 
@@ -111,11 +103,11 @@ def _last_word(node: ast.expr) -> str:
     return ""
 
 
-def _loops_over(source: Source, node: ast.AST, name: str, what: str) -> bool:
+def _loops_over_parameters(source: Source, node: ast.AST, name: str) -> bool:
     return any(
         isinstance(loop, ast.For)
         and any(getattr(each, "id", None) == name for each in ast.walk(loop.target))
-        and what in ast.unparse(loop.iter)
+        and "parameters" in ast.unparse(loop.iter)
         for loop in source.ancestors(node)
     )
 

@@ -11,6 +11,7 @@ from graphscope._source import bindings, files
 from graphscope._source.files import Function
 
 _LONGEST_NAME = 40
+_CALLS_ON_ARGUMENT = ("torch", "F", "np", "numpy", "math", "self")  # `F.relu(x)` acts on `x`
 _IGNORE = re.compile(r"#.*\bgraphscope:\s*ignore(?:\[([^\]]*)\])?")
 
 
@@ -37,13 +38,8 @@ def subject_name(place: Place) -> str | None:
     match node:
         case ast.Call(keywords=keywords) if out := [k for k in keywords if k.arg == "out"]:
             node = out[0].value
-        case ast.Call(func=ast.Attribute(value=ast.Name(id=owner)), args=[first, *_]) if owner in (
-            "torch",
-            "F",
-            "np",
-            "numpy",
-            "math",
-            "self",
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=owner)), args=[first, *_]) if (
+            owner in _CALLS_ON_ARGUMENT
         ):
             node = first
         case ast.Call(func=ast.Attribute(value=subject)) | ast.Call(args=[subject, *_]):

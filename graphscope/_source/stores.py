@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from graphscope._facts.places import Place, is_installed
 from graphscope._source import bindings, files
 from graphscope._source.files import Function, Positioned, Source
 
-_FILLS = {"append", "appendleft", "extend", "insert", "add", "update", "put", "setdefault"}
 _SETS_BY_NAME = {"setattr", "register_buffer"}
 _LOOKS_UP = {"get", "setdefault"}
 _LEAVES_THE_GRAPH = {"detach", "item", "tolist", "numpy", "float", "int"}
@@ -35,11 +33,9 @@ def likeliest(holder: Holder, trail: Sequence[Place], *, with_graph: bool) -> li
     `trail` has the line that computed the value, and then the calls that led there.
     """
     ranked: dict[Place, tuple[int, ...]] = {}
-    for file in dict.fromkeys([*(place.file for place in trail), *holder.files]):
-        # Parsing is slow, and few files mention the name at all.
-        mentions = any(holder.identifier in line for line in linecache.getlines(file))
-        source = files.read(file) if mentions else None
-        stores = list(_stores(source)) if source else []
+    paths = dict.fromkeys([*(place.file for place in trail), *holder.files])
+    for source in files.mentioning(holder.identifier, paths):
+        stores = list(_stores(source))
         for store in [*stores, *(call for each in stores for call in _calls_of(each))]:
             if _is_into(store, holder) and _may_hold_a_result(store.value, with_graph):
                 place = store.source.place(store.node)
@@ -59,7 +55,7 @@ def _stores(source: Source) -> Iterator[_Store]:
             case ast.AugAssign(target=target, value=value):
                 yield _Store(source, node, target, value, True)
             case ast.Call(func=ast.Attribute(attr=name, value=target), args=[*_, value]) if (
-                name in _FILLS or (name.endswith("_") and not name.startswith("_"))
+                name in bindings.FILLERS or (name.endswith("_") and not name.startswith("_"))
             ):
                 yield _Store(source, node, target, value, True)
             case ast.Call(args=[*_, ast.Constant(value=str(name)), value]) if (
@@ -138,14 +134,11 @@ def _may_hold_a_result(value: ast.expr, with_graph: bool) -> bool:
     match value:
         case ast.Constant():
             return False
-        case ast.List(elts=parts) | ast.Tuple(elts=parts):
-            return any(_may_hold_a_result(part, with_graph) for part in parts)
-        case ast.Dict(values=parts):
+        case ast.List(elts=parts) | ast.Tuple(elts=parts) | ast.Dict(values=parts):
             return any(_may_hold_a_result(part, with_graph) for part in parts)
         case ast.Call(args=arguments) if files.called_name(value) in _MAKES_EMPTY:
-            return files.called_name(value) in ("list", "dict") and bool(
-                arguments or value.keywords
-            )
+            is_copy = files.called_name(value) in ("list", "dict")
+            return is_copy and bool(arguments or value.keywords)
         case ast.Call(func=ast.Attribute(attr="float" | "int")):
             return True  # a cast, unlike Python's own `float(x)`
     return not (with_graph and files.called_name(value) in _LEAVES_THE_GRAPH)

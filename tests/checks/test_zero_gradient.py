@@ -235,7 +235,7 @@ def test_zeros_must_outlast_twice_what_was_usual(steps, expected):
 
 def test_zeros_with_no_profile_say_that_their_origin_was_not_found():
     (finding,) = Training("a", "b").steps(5, a=0, b=1).diagnosis().findings
-    assert "origin not found" in finding.message
+    assert "for an unknown reason" in finding.message
 
 
 def test_a_hinge_that_every_sample_satisfies_is_a_note(train_classifier):

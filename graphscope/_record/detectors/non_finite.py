@@ -23,7 +23,7 @@ from graphscope._record.detectors._ranges import Ranges
 from graphscope._record.events import Moment
 from graphscope._record.intercept import nodes, norms, variables
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
-from graphscope._record.intercept.norms import DeferredScalar, badness
+from graphscope._record.intercept.norms import badness
 from graphscope._record.intercept.operators import Invocation
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -133,23 +133,18 @@ class NonFiniteValues(Detector):
         in_time = event.output.is_cpu or self.state.scalars.may_wait
         if not (in_time and "Softmax" in event.name):
             tolerated = in_time or event.op.name in operations.GIVES_LOG_PROBABILITIES
-            self._suspect(
-                OriginKind.FORWARD, event.op, norms.norm(event.output), tolerated=tolerated
-            )
+            op, reading = event.op, norms.norm(event.output)
+
+            def came(numbers: Numbers) -> None:
+                if (level := badness(numbers[0])) > tolerated:
+                    self._note_ahead(NonFiniteOrigin(OriginKind.FORWARD, op.site, op, level))
+
+            if norms.is_waiting(reading) or badness(reading):
+                self.after_device_sync([reading], came)
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
         self.hook(event.node, functools.partial(self._passed, event.op))
-
-    def _suspect(
-        self, stage: OriginKind, op: Op, reading: DeferredScalar, *, tolerated: bool
-    ) -> None:
-        def came(numbers: Numbers) -> None:
-            if badness(numbers[0]) > tolerated:
-                self._note_ahead(NonFiniteOrigin(stage, op.site, op, badness(numbers[0])))
-
-        if norms.is_waiting(reading) or badness(reading):
-            self.after_device_sync([reading], came)
 
     def _passed(self, op: Op, grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
         outgoing = norms.norms([gradient for gradient in grad_inputs if gradient is not None])
@@ -258,27 +253,18 @@ class NonFiniteValues(Detector):
     def crashed(self, event: events.Crashed) -> None:
         """A NaN makes `binary_cross_entropy` and the distributions raise, with no backward."""
         frames = (frame for frame, _ in traceback.walk_tb(event.error.__traceback__))
-        torchs = (frame for frame in frames if owner_of(frame.f_code.co_filename) is Owner.TORCH)
-        for frame in (
-            list(torchs)[-1:] if isinstance(event.error, RuntimeError | ValueError) else ()
-        ):
-            for tensor in variables.tensors_in(frame):
-                node = nodes.node_of(tensor)
-                op = None if node is None else self.state.op_of_node(node)
-                if (
-                    op
-                    and badness(norms.resolve([norms.norm(tensor)])[0]) == 2
-                    and not self._own.kept
-                ):
-                    loss = Loss(
-                        op.site or self.state.frames.site(frame),
-                        op,
-                        self.state.clock.step_under_way,
-                        False,
-                        math.nan,
-                    )
-                    self._begin(loss, first_non_finite(self.state, op, [tensor]), True, [])
-                    self._keep(self._describe(loss.step, 0, loss)._replace(crashed=True))
+        torchs = [frame for frame in frames if owner_of(frame.f_code.co_filename) is Owner.TORCH]
+        if self._own.kept or not torchs or not isinstance(event.error, RuntimeError | ValueError):
+            return
+        for tensor in variables.tensors_in(torchs[-1]):
+            node = nodes.node_of(tensor)
+            op = None if node is None else self.state.op_of_node(node)
+            if op and badness(norms.resolve([norms.norm(tensor)])[0]) == 2:
+                site = op.site or self.state.frames.site(torchs[-1])
+                loss = Loss(site, op, self.state.clock.step_under_way, False, math.nan)
+                self._begin(loss, first_non_finite(self.state, op, [tensor]), True, [])
+                self._keep(self._describe(loss.step, 0, loss)._replace(crashed=True))
+                return
 
     @on(events.GradChanged)
     def changed(self, event: events.GradChanged) -> None:
