@@ -30,6 +30,7 @@ from graphscope._record.state.shared import State
 
 _MAX_AHEAD = 8  # origins
 _GUARDS = ("isfinite", "isnan", "isinf", "item", "float")
+_WATCHED = "graphscope.float16"  # in the metadata of a node that has the hook
 _MOVES_NUMBERS = operations.SAME_NUMBERS - operations.CONVERTS  # so it cannot overflow
 
 
@@ -93,9 +94,12 @@ class NonFiniteValues(Detector):
         if any(each.dtype is torch.float16 for each in (event.output, *event.operands)):
             self._has_float16 = True
             self.inspect_all_ops()
-            if event.op.name not in _MOVES_NUMBERS:
-                for node in nodes.own_nodes(event.node, self.state.key):
-                    self.hook(node, functools.partial(self._passed, event.op))
+            key, op = self.state.key, event.op
+            for node in nodes.own_nodes(event.node, key) if op.name not in _MOVES_NUMBERS else ():
+                # autocast caches the cast of a weight, so many operations share that node.
+                if (_WATCHED, key) not in node.metadata:
+                    node.metadata[_WATCHED, key] = True
+                    self.hook(node, functools.partial(self._passed, op))
 
     @on(events.AfterBackward)
     def after_backward(self, event: events.AfterBackward) -> None:
