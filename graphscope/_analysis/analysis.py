@@ -1,4 +1,4 @@
-"""Who should have got a gradient, and who did."""
+"""The `Analysis` that each check is given: which leaves should get a gradient, and which did."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 def once(function: Callable[[Analysis], T]) -> Callable[[Analysis], T]:
-    """Work something out once for an analysis. Each check that asks rests on what that read."""
+    """Cache a result for each analysis, along with the facts that were read to compute it.
+
+    Every check that asks for the result then counts as having read those facts.
+    """
 
     @wraps(function)
     def remembering(analysis: Analysis) -> T:
@@ -85,12 +88,12 @@ class Analysis:
         return groups
 
     def steps_of(self, mask: LeafSet) -> int:
-        """How often these leaves' optimizer stepped, or else the program by hand."""
+        """How often the optimizer of these leaves stepped, or else how many updates there were."""
         holders = [optimizer for optimizer in self.facts.optimizers if optimizer.held & mask]
         return max((optimizer.steps for optimizer in holders), default=self.facts.clock.updates)
 
     def holder(self, leaf: Leaf) -> Optimizer | None:
-        """The optimizer that stepped it last."""
+        """Of the optimizers that hold this leaf, the one that stepped last."""
         return self._holders.get(leaf.index)
 
     @cached_property
@@ -99,7 +102,7 @@ class Analysis:
         return {index: optimizer for optimizer in in_turn for index in bits(optimizer.held)}
 
     def is_remade(self, carried: Op) -> bool:
-        """A state is made again in each step. A value made once needs computing, not detaching."""
+        """Whether the line that computed this value ran again later, as that of a state does."""
         return any(op.site == carried.site and op.id > carried.id for op in self.ops.values())
 
     @cached_property
@@ -177,9 +180,10 @@ class Analysis:
     @property
     @once
     def reached(self) -> LeafSet:
+        """The leaves that got a gradient, from a backward pass or by assignment to `.grad`."""
         facts = self.facts
         earlier = 0 if facts.clock.full_backwards else facts.leaves.inherited
-        # A reducer fills in zeros for what got nothing.
+        # Gradients that were only ever zero do not count, because DDP fills in zeros for none.
         given = union(
             1 << index
             for index in bits(facts.grads.ever_assigned | facts.grads.unrecorded)
@@ -220,7 +224,7 @@ class Analysis:
     @property
     @once
     def missing_grad(self) -> LeafSet:
-        """Expected to train, or needed by the program, and reached by no backward at all."""
+        """The leaves that no backward reached, although they should train or are needed."""
         facts = self.facts
         if not facts.clock.full_backwards:
             return 0
@@ -246,7 +250,11 @@ def copies(facts: Facts) -> Copies:
 
 
 def _masters(facts: Facts) -> Copies:
-    """They are handed their gradients, and have room for all of a model that no optimizer holds."""
+    """Find master weights, and the model that they stand for.
+
+    Master weights are in no graph, because the program assigns their gradients. They have at least
+    as many elements as a model that gets gradients and that no optimizer holds.
+    """
     grads, leaves = facts.grads, facts.leaves.all
     in_graph = facts.flow.used_in_forward | facts.paths.had_any_path
     masters = grads.held & grads.ever_assigned & ~in_graph

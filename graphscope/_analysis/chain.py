@@ -38,7 +38,7 @@ def movement_of(analysis: Analysis, leaf: Leaf) -> Movement:
 
 
 def is_lasting(streak: Streak) -> bool:
-    """GANs and pipelines skip a leaf now and then, so it must outlast what was usual for it."""
+    """Whether a symptom has outlasted its earlier streaks, which GANs and pipelines do have."""
     return streak.length >= MANY and streak.length > 2 * streak.longest
 
 
@@ -48,7 +48,7 @@ def is_undone(movement: Movement) -> bool:
 
 
 def is_matrix(leaf: Leaf) -> bool:
-    """A bias, a gain or a single token can be idle with nothing wrong."""
+    """Whether it is more than a bias, a gain or a single token, which may be idle by design."""
     return len(leaf.shape) == 2 or sum(size > 1 for size in leaf.shape) > 1
 
 
@@ -62,7 +62,7 @@ def since(analysis: Analysis, mask: LeafSet) -> int:
 
 
 class NotLearning(NamedTuple):
-    """The judged leaves that a backward has reached, and that learn nothing from it."""
+    """The leaves that should train and that a backward has reached, but that learn nothing."""
 
     always_zero: LeafSet
     now_zero: LeafSet  # they had a gradient, and then only zeros
@@ -96,7 +96,7 @@ def not_learning(analysis: Analysis) -> NotLearning:
 
 @once
 def no_longer_applied(analysis: Analysis) -> LeafSet:
-    """They get gradients as before, from the same loss, and their updates have stopped."""
+    """The leaves that still get gradients from the same loss, but whose updates have stopped."""
     mask = 0
     for leaf in analysis.leaves(analysis.facts.grads.ever_stepped & analysis.parameters):
         gradient = gradient_of(analysis, leaf)
@@ -129,7 +129,7 @@ def is_idle_member(analysis: Analysis, mask: LeafSet, idle: LeafSet) -> bool:
 
 
 def whole_modules(analysis: Analysis, mask: LeafSet) -> dict[Module | Leaf, LeafSet]:
-    """These leaves, by the largest part of the model that has no other trainable one."""
+    """Group these leaves by the largest module that has no other trainable leaf."""
     others = analysis.facts.leaves.trainable & ~mask
 
     def largest_part(leaf: Leaf) -> Module | Leaf:
@@ -170,7 +170,7 @@ class ZeroGradOrigin(NamedTuple):
 
 
 def profiles(analysis: Analysis) -> list[Profile]:
-    """The latest first."""
+    """The measured backward passes, the latest first."""
     facts = analysis.section(ProfileFacts)
     return sorted([*facts.first, *facts.close], key=lambda each: -each.root.id)
 
@@ -188,7 +188,7 @@ def is_in_loss(profile: Profile, op: Op) -> bool:
 
 
 def feeds_sibling(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
-    """Whether the dead layer is one of a stack, whose next member takes its result: no expert."""
+    """Whether a later member of the same list takes the layer's result, which no expert's does."""
     owner = analysis.leaves(origin.leaves)[-1].module
     stacks = [module for module in lineage(owner) if module.is_collection]
     later = (
@@ -202,7 +202,7 @@ def feeds_sibling(analysis: Analysis, origin: ZeroGradOrigin) -> bool:
 def zero_grad_origins(
     analysis: Analysis, zero: LeafSet, among: list[Profile]
 ) -> Iterator[ZeroGradOrigin]:
-    """Few operations that account for these leaves' zeros, going by the first profile to tell."""
+    """The fewest operations that explain these leaves' zeros, from the first profile that can."""
     leaves = analysis.facts.leaves.ops
     for profile in among if zero else ():
         wanted, size = zero & profile.root.leaves, profile.gradient
@@ -221,7 +221,8 @@ def zero_grad_origins(
             if alive := live_users(leaves[index]):
                 direct[max(alive, key=lambda each: each.id)] |= 1 << index
         for op, mask in direct.items():
-            # What passes no gradient back tends to put out zeros, which zero the next gradient.
+            # An operation that passes no gradient back often returns zeros, as a dead ReLU does.
+            # Those zeros then make the gradient of the next layer's weight zero too.
             cause = next((n for n, each in enumerate(found) if _feeds(each, op)), None)
             if cause is None:
                 found.append(ZeroGradOrigin(op, mask, profile, None))
@@ -278,7 +279,7 @@ def left_its_range(profile: Profile, value: Op) -> Op | None:
 
 
 def way_back(profile: Profile, start: Op) -> list[tuple[Op, float]]:
-    """The way from `start` to the loss that carries most, with what each step multiplies it by."""
+    """The path from `start` to the loss with the largest gradient, and each operation's factor."""
     size, path = profile.gradient, [start]
     while following := _live_users(profile, path[-1]):
         path.append(max(following, key=lambda user: size[user.id]))

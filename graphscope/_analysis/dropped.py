@@ -1,6 +1,6 @@
 """Calls whose results nothing reads, while their input goes on to the loss.
 
-The record says that no operation took the result. The source says that nothing else could have.
+The record shows that no operation used the result, and the source shows that no other code read it.
 """
 
 from __future__ import annotations
@@ -77,7 +77,8 @@ class _DeadEnds:
         off_path = (op for op in ends if op not in self._useful)
         # A metric that is computed from a result does not take it on to the loss.
         unused = (op for op in off_path if not graph.users(op) or self._stands_in(op))
-        return [op for op in unused if not op.name.endswith("_")]  # whose tensor has the result
+        # The result of an in-place operation is not lost, because it stays in the operand.
+        return [op for op in unused if not op.name.endswith("_")]
 
     def _stands_in(self, op: Op) -> bool:
         """Whether a module returns this value, and also something that is made of it."""
@@ -156,7 +157,7 @@ class _DeadEnds:
     def _has_side_effect(
         self, call: _Call, fate: Unread, dead_branch: list[Op], given: Op, taker: Op
     ) -> bool:
-        """Whether the call does something else, or is one that is made again for its result."""
+        """Whether the call is made for more than its result, as for a hook or for statistics."""
         modules = {module for op in dead_branch for module in lineage(op.module)}
         if call.layer:
             around = {module for module in modules if call.layer in module.lineage()}

@@ -1,4 +1,4 @@
-"""Leaves that get gradients and no update, where more than that shows it to be a slip."""
+"""Leaves that get gradients and no update, and what kept them out of their optimizer."""
 
 from __future__ import annotations
 
@@ -165,7 +165,10 @@ def _successors(analysis: Analysis, orphans: LeafSet, unheld: LeafSet) -> LeafSe
 
 
 def _are_overlooked(analysis: Analysis, left_out: LeafSet) -> bool:
-    """Fine-tuning leaves out whole layers. A search by layer type misses a bare `nn.Parameter`."""
+    """Whether each of these leaves is a bare `nn.Parameter` beside layers that are optimized.
+
+    Fine-tuning leaves out whole layers, whereas a search by layer type misses such a parameter.
+    """
 
     def is_bare(leaf: Leaf) -> bool:
         around = analysis.leaves_in(leaf.module)
@@ -222,7 +225,7 @@ def _rebuilt(analysis: Analysis) -> Iterator[Mismatch]:
 
 
 def _never_copied_back(analysis: Analysis) -> Iterator[Mismatch]:
-    """Master weights are handed their gradients too, but their model follows them."""
+    """Find an optimizer that trains clones, whose values are never copied back to the model."""
     facts, sums = analysis.facts, analysis.section(ChecksumFacts)
     for optimizer in facts.optimizers:
         clones = optimizer.held & facts.grads.ever_assigned & ~facts.flow.used
@@ -243,7 +246,7 @@ def _counterpart(leaf: Leaf) -> LeafSet:
 
 
 def _is_orphan(analysis: Analysis, leaf: Leaf) -> bool:
-    """It is in no module that is in sight, as is an old model's parameter, or a clone of one."""
+    """Whether no known module has this leaf, as with a clone or an old model's parameter."""
     return (
         leaf.module is None and not (leaf.is_parameter and leaf.name) and not analysis.ran_compiled
     )

@@ -1,4 +1,4 @@
-"""Why leaves got no gradient: behind which cut, never called, or called in vain."""
+"""Which cuts of the graph keep leaves from getting a gradient."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from graphscope._facts.incidents import NoGraph, NotInGraph, StepWithoutGradient
 from graphscope._facts.losses import TermFacts
 from graphscope._facts.places import Site
 
-_MAX_RIVALS = 15  # of the next best cuts are looked at
+_MAX_RIVALS = 15  # how many of the next best cuts are considered as further causes
 
 
 @dataclass
@@ -162,7 +162,7 @@ def _of_the_whole_loss(analysis: Analysis) -> Iterator[Blame]:
 
 
 def _that_left_torch(analysis: Analysis, missing: LeafSet) -> Iterator[Blame]:
-    """A loss with no path to any parameter came from somewhere, and these values went somewhere."""
+    """If a loss has no path to any parameter, guess that a value which left torch went into it."""
     failed = [each.site for each, _ in analysis.incidents(NoGraph) if not each.root]
     if failed or not analysis.facts.paths.had_any_path & analysis.parameters:
         escapes = {cut: cut.leaves for cut in analysis.cuts if cut.escapes}
@@ -185,7 +185,7 @@ def _begun_midway(analysis: Analysis) -> Iterator[Blame]:
     stopped = chain.not_learning(analysis).now_missing
     streaks = [chain.gradient_of(analysis, leaf).missing_grad for leaf in analysis.leaves(stopped)]
     began = min((streak.last_healthy for streak in streaks), default=0)
-    # One that was there while they still learnt, as on a target, has not stopped them.
+    # A cut that was there while they still trained, such as a target's, did not stop them.
     cuts = (cut for cut in analysis.cuts if cut.kind is not CutKind.FROZEN)
     recent = {cut: cut.in_loss & ~cut.bypassed for cut in cuts if cut.first_loss > began}
     for blame in cover(recent, stopped):

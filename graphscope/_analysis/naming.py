@@ -71,7 +71,7 @@ class Names:
         return tuple(self._leaves[index] for index in bits(mask))
 
     def member(self, owner: Module | Leaf, attribute: str) -> str:
-        """A leaf, or else a module's buffer."""
+        """The name of a leaf, or of the buffer `attribute` of a module."""
         return (
             self.leaf(owner.index)
             if isinstance(owner, Leaf)
@@ -96,7 +96,7 @@ class Names:
         return self._paths[module]
 
     def module(self, module: Module) -> str:
-        """`body.3` (Tanh)."""
+        """A module's name for a message, such as `body.3` (Tanh)."""
         path = self.path(module) or module.name
         if path[:1].isdigit() and self._sole_root and self._sole_root.name:
             path = f"{self._sole_root.name}.{path}"
@@ -220,7 +220,7 @@ def numbered_apart(names: list[str]) -> list[str]:
 
 
 def assignment(name: str, seen_at: Place | None) -> Site | None:
-    """A notebook's cells share their variables, so the latest cell that assigns it counts."""
+    """The line that last assigned a variable, which in a notebook may be in an earlier cell."""
     if seen_at is None:
         return None
     found = lookup.variable_definition(seen_at, name)

@@ -76,7 +76,7 @@ def _unreachable(analysis: Analysis) -> Iterator[Unreachable]:
 
 
 def _is_loose(analysis: Analysis, owner: Module | Leaf) -> bool:
-    """Not part of a model that ran. For such a part, a use elsewhere (to log it) is no call."""
+    """Whether it is outside any model that ran. Inside one, a use for logging is not a call."""
     facts = analysis.facts
     if isinstance(owner, Leaf):
         return True

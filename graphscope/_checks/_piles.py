@@ -71,7 +71,11 @@ class Leak:
         return f"memory grows by {' and '.join(parts)} in each {self.pile.turn}"
 
     def value(self, analysis: Analysis) -> str:
-        """A layer inside a `Sequential` has the line of the whole call, whose result is another."""
+        """What to call the stored tensors.
+
+        A layer inside a `Sequential` has the line of the whole call, so that line's variable would
+        name another tensor.
+        """
         made = self.pile.made
         outer = made.call.parent if made and made.call else None
         shares_its_line = made and made.site and outer and made.site.place == outer.site.place

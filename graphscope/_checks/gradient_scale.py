@@ -142,13 +142,13 @@ def _fading(analysis: Analysis) -> Iterator[Claim]:
         if mask := union(leaf.bit for leaf, factor in factors.items() if factor >= limit):
             worst, best = (pick(factors, key=factors.__getitem__) for pick in (max, min))
             faded, steady = (
-                f"from {falls[e][0]:.2g} to {falls[e][1]:.2g} for `{analysis.names.leaf(e.index)}`"
+                f"`{analysis.names.leaf(e.index)}` went from {falls[e][0]:.2g} to {falls[e][1]:.2g}"
                 for e in (worst, best)
             )
             yield Claim(
                 KIND,
                 Severity.NOTE,
-                f"a gradient has faded during the run: the norm went {faded}, but {steady}",
+                f"a gradient faded: the norm for {faded}, while the norm for {steady}",
                 site=(worst.module and worst.module.called) or definition(worst)[0],
                 label="its gradient has faded",
                 fix="nothing, if this part of the model has converged; otherwise look for an "
@@ -199,7 +199,10 @@ class _Search:
         return None
 
     def _explains(self, steps: list[tuple[Op, float]]) -> bool:
-        """One small weight is a layer scale, or a head that starts near zero."""
+        """Whether these operations account for the gap.
+
+        A single small weight does not, because it is a layer scale or a head that starts near zero.
+        """
         if any(self._is_growing(weight) for op, _ in steps for weight in self._weights(op)):
             return False
         worst, most = max(steps, key=lambda step: step[1])
@@ -209,7 +212,7 @@ class _Search:
         return sum(orders for op, orders in steps if op is not worst) >= _ORDERS - 1
 
     def _is_growing(self, index: int) -> bool:
-        """A small weight that its optimizer soon doubles, or would at its rate after a warm-up."""
+        """Whether a small weight will soon double, at its full learning rate after any warm-up."""
         analysis = self._analysis
         movement = movement_of(analysis, analysis.facts.leaves.all[index])
         if not (self._profile.weights.get(index, 1) < _SMALL and movement.rate and movement.step):

@@ -99,7 +99,10 @@ def _is_a_librarys_variable(leak: Leak) -> bool:
 
 
 def _is_inner(leak: Leak) -> bool:
-    """A value that the model returns is one of its outputs, even if a later layer takes it too."""
+    """Whether a forward method or a hook stores an activation that a later layer takes.
+
+    A value that the model returns is one of its outputs, even if a later layer takes it too.
+    """
     pile = leak.pile
     if not pile.feeds_a_layer or pile.kept is None or pile.made is None:
         return False

@@ -217,7 +217,7 @@ def _is_offered(analysis: Analysis, end: Op | None) -> bool:
 
 
 def _last_inside(analysis: Analysis, owner: Module | Leaf) -> Op | None:
-    """For a layer that was only seen to run under `no_grad`."""
+    """The layer's last operation. It stands for the result if that ran only under `no_grad`."""
     inside = (op for op in analysis.ops.values() if owner in lineage(op.module))
     return max(inside, key=lambda op: op.id, default=None)
 

@@ -61,7 +61,7 @@ class CollapseProbe:
         return Collapse(op, self._samples, updates, bool(self._notes[op].by_zeros))
 
     def _by_dependence(self, behind: list[Op], updates: int) -> Collapse | None:
-        """Dropout makes any rows differ. They are equal if they read only what samples share."""
+        """Find a collapse behind dropout, by whether the output reads only what samples share."""
         picks = (op for op in behind if op.name in operations.PICKS and self._drops_time(op))
         if (op := next(picks, None)) is None or not self._output.edge.gradient.any():
             return None
@@ -84,7 +84,7 @@ class CollapseProbe:
         return is_of_sequence and len(op.shape or ()) == 2
 
     def _joins(self, op: Op, equal: set[Op]) -> bool:
-        """Its operands told the samples apart, and its result does not."""
+        """Whether the operands still tell the samples apart, although the result does not."""
         if op not in self._notes:
             return False
         if op in self._entries:

@@ -87,7 +87,7 @@ class Dependence:
 
     @property
     def has_idle_branch(self) -> bool:
-        """Nothing came through some layer, as when the weights behind it start at zero."""
+        """Whether a layer on the path has only zeros as weights, and so hides what it reads."""
         notes = self._step.graph.notes
         return any(note.op in self._into and note.by_zeros for note in notes.values())
 

@@ -124,7 +124,7 @@ def _forwards(base: type) -> set[CodeType | None]:
 
 
 def _copy_arguments(frame: FrameType) -> Arguments:
-    """As they are at the forward's first operation, which is before it can have rebound them."""
+    """Copy a forward's arguments at its first operation, before it can have rebound them."""
     code, variables = frame.f_code, local_variables(frame)
     given = [(name, variables.get(name)) for name in code.co_varnames[: code.co_argcount]]
     if code.co_flags & inspect.CO_VARARGS:
@@ -251,7 +251,7 @@ class Comparison:
         return outputs, context, results
 
     def _backward(self, upstream: Tensors, position: int) -> Tensor | None:
-        """After a forward of its own, since a backward may overwrite what was saved."""
+        """Run the backward after a fresh forward, because it may overwrite what was saved."""
         _, context, results = self._run(self._sample.args)
         given = iter(upstream)
         gradients = [
@@ -335,7 +335,7 @@ def has_context(function: Any) -> bool:
 
 
 def _names_behind(forward: Any) -> set[str]:
-    """Those that it mentions, and those that its helpers do."""
+    """The names that a forward mentions, with those that its helper functions mention."""
     names: set[str] = set()
     functions = [inspect.unwrap(forward)]
     for function in functions:

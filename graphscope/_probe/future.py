@@ -231,7 +231,7 @@ class FutureProbe:
         )
 
     def _is_summary(self, op: Op, operand: Op, length: int) -> bool:
-        """What comes in has no axis of time: an encoder's last state, or a latent vector."""
+        """Whether the operand has no time axis, like an encoder's last state or a latent vector."""
         if operand.name in operations.RECURRENT and op.name in operations.RECURRENT:
             return (
                 self._step.graph.notes[op].operand != operand.shape
@@ -240,7 +240,7 @@ class FutureProbe:
         return not any(size in (length, length + 1) for size in operand.shape or ())
 
     def _softmax_of(self, scores: Op) -> Op | None:
-        """All scores are computed in any attention. It is their softmax that must not use them."""
+        """The softmax of these scores. It is to blame, because any attention computes them all."""
         later = (op for op in self._step.graph.notes if op.name == "softmax" and op.id > scores.id)
         beside = (op for op in later if op.module is scores.module)
         return min(beside, key=lambda op: op.id, default=None)
@@ -251,7 +251,7 @@ class FutureProbe:
 
 
 def _keeps_axis(shift: Shift, gradient: Tensor) -> bool:
-    """A layer that flattens time into its features leaves no position to read."""
+    """Whether the gradient has a time axis. A layer may have flattened time into its features."""
     assert shift.entry.data is not None
     length = shift.entry.data.shape[shift.axis]
     is_feature = shift.entry.call is None and shift.axis >= gradient.dim() - 1

@@ -35,7 +35,7 @@ class _Row(NamedTuple):
     number: int
 
     def holds(self, support: Support) -> bool:
-        """Some axis has the samples, maybe flattened with others, and this one alone is in it."""
+        """Whether the gradient is in this sample alone, along some axis that may be flattened."""
         samples, number = self
         for size, indices in zip(support.shape, support.indices, strict=True):
             rest, remainder = divmod(size, samples)
@@ -167,7 +167,7 @@ class MixingProbe:
         return readings[0] if readings else []
 
     def _swapped(self, entry: OpNote, gradient: Tensor) -> Mixing | None:
-        """The data was viewed as another shape before the graph began."""
+        """Find a view that traded the first two axes of the data, before the graph began."""
         swap = self._clues.swap_of(entry)
         if swap is None or gradient.shape[:2] != swap.before[1::-1]:
             return None
@@ -248,7 +248,7 @@ class MixingProbe:
         return False
 
     def _standardises(self, op: Op, samples: int) -> bool:
-        """Its function takes two statistics over the samples: a centre and a scale."""
+        """Whether the module takes two statistics over the samples: a centre and a scale."""
         if op.name not in operations.POOLS or op.site is None:
             return False
         pools = {

@@ -96,7 +96,7 @@ class Step:
         ]
 
     def _losses(self, backward: Backward) -> list[Op]:
-        """The last from each line, and of those the ones with most parameters behind them."""
+        """The losses to probe: the last of each line, those with most parameters first."""
         candidates = [op for op in self.graph.notes if op.name in operations.LOSSES]
         candidates = candidates or list(self._comparisons(backward))
         by_line = defaultdict(list)
@@ -107,7 +107,7 @@ class Step:
         return sorted(lasts, key=lambda op: -op.leaves.bit_count())[:_MAX_OUTPUTS]
 
     def _comparisons(self, backward: Backward) -> list[Op]:
-        """In a loss that is written out, those that meet data after the last parameter."""
+        """In a hand-written loss, the operations that meet data after the last parameter."""
         graph = self.graph
 
         def has_no_parameter(op: Op) -> bool:

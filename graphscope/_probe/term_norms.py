@@ -1,4 +1,4 @@
-"""The detector that measures each loss term's own gradient, and how it lies to the others'."""
+"""The detector that measures each loss term's gradient, and its cosine with that of the others."""
 
 from __future__ import annotations
 
@@ -69,7 +69,10 @@ class TermNorms(Detector):
         measured[term.key] = now
 
     def _gradients(self, graph: Replay, terms: list[LossTerm], scale: float) -> Gradients | None:
-        """None if any part is unknown. Without a scaler's `scale`, float16 would underflow."""
+        """The gradient of these terms, or None if any part of it is unknown.
+
+        It includes a GradScaler's `scale`, because float16 would underflow without that.
+        """
         totals: Gradients = {}
         seeds: list[PassedGradient] = []
         for addend in (addend for term in terms for addend in term.addends):
@@ -96,7 +99,7 @@ class TermNorms(Detector):
         return totals if graph.blocked == blocked else None
 
     def _seeds(self, graph: Replay, op: int, weight: float) -> Iterator[PassedGradient]:
-        """Only where it is beyond doubt which of the operation's results the term is."""
+        """The gradient that starts a term's replay, if its operation has only one result."""
         made = [n for n in graph.order if (own := self.state.op_of_node(n)) and own.id == op]
         if len(made) == 1 and len(expected := compat.gradients_expected_by(made[0])) == 1:
             shape, dtype, device = expected[0].shape, expected[0].dtype, expected[0].device
@@ -113,7 +116,7 @@ def _norm(gradients: Iterable[Tensor]) -> float:
 
 
 def _cosine(own: Gradients, rest: Gradients) -> float | None:
-    """On the parameters that both reach."""
+    """The cosine between two gradients, on the parameters that both reach."""
     shared = sorted(own.keys() & rest.keys())
     sizes = [_norm(side[leaf] for leaf in shared) for side in (own, rest)]
     if not all(0 < size < math.inf for size in sizes):

@@ -37,7 +37,10 @@ class LostLayer(NamedTuple):
 
 
 def lost_layer(built: Place, classes: Iterable[ClassSource]) -> LostLayer | None:
-    """None if the layer that is built here is kept, or may be. It may be given to `classes`."""
+    """How the layer that is built here is lost, or None if it may be kept.
+
+    `classes` are those whose constructors may be given the layer, and may ignore it.
+    """
     found = files.find(built)
     if found is None:
         return None
@@ -64,10 +67,10 @@ def lost_layer(built: Place, classes: Iterable[ClassSource]) -> LostLayer | None
 
 
 def replaced_at_once(built: Place, replaced: Place) -> LostLayer | None:
-    """For a layer that was seen to be replaced, in a loop or by `add_module`.
+    """How a layer is lost that was seen to be replaced, in a loop or by `add_module`.
 
-    None unless one block of a constructor does both: a default may be overridden, and a finished
-    model get another head.
+    It is only lost if one block of a constructor both builds and replaces it, because a subclass
+    may override a default, and a finished model may get another head.
     """
     first, second = files.find(built), files.find(replaced)
     if first is None or second is None or not built.function.endswith("__init__"):

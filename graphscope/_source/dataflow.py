@@ -45,7 +45,7 @@ class Exits:
             self._unread.append(place)
 
     def origins(self, use: Place, callers: Iterable[Place], opaque: Container[Span]) -> list[Place]:
-        """Those whose value flows into the operands at `use`.
+        """The exits whose value flows into the operands at `use`.
 
         The search ends at `opaque` expressions: tensor operations, whose flow is known exactly.
         """
@@ -110,7 +110,7 @@ class _Tracer:
         return list(self._unread_forwards)
 
     def _is_new(self, *question: Hashable) -> bool:
-        """Many values lead to the same question, and its answer is in the search already."""
+        """Whether this search has not asked the question yet. If it has, it has the answer too."""
         is_new = question not in self._asked
         self._asked.add(question)
         return is_new
@@ -178,7 +178,11 @@ def _holder(owner: Value) -> ast.ClassDef | str:
 
 
 def _may_be_one(read: Value, stored: Value) -> bool:
-    """The same spelling, the same class, or a layer that leaves a value for others to collect."""
+    """Whether two expressions may be the same object.
+
+    They may if they are spelt alike, if they are `self` in related classes, or if a layer stores a
+    value in its `forward` for other code to collect.
+    """
     one, other = _holder(read), _holder(stored)
     if isinstance(one, ast.ClassDef) and isinstance(other, ast.ClassDef):
         families = ({each.name, *map(ast.unparse, each.bases)} for each in (one, other))

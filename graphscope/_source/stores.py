@@ -130,7 +130,7 @@ def _binds(store: _Store) -> bool:
 
 
 def _may_hold_a_result(value: ast.expr, with_graph: bool) -> bool:
-    """Not the `None`, the `0` or the `[]` with which a holder begins, or is reset."""
+    """Whether it is more than the `None`, `0` or `[]` with which a holder begins or is reset."""
     match value:
         case ast.Constant():
             return False

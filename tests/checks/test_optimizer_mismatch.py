@@ -223,3 +223,17 @@ def test_the_optimizer_of_the_next_model_is_not_a_rebuilt_one(run, last):
         train({last}), train(12)
     """
     assert [finding.kind for finding in run(program).alarms] == ["step-order"] * (last < 12)
+
+
+def test_a_copy_that_hands_its_gradients_to_the_original_from_some_step_on_is_quiet(run):
+    run("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(14):
+            optimizer.zero_grad()
+            fast = copy.deepcopy(model) if step >= 6 else model
+            fast(torch.randn(8, 4)).square().mean().backward()
+            for original, copied in zip(model.parameters(), fast.parameters()):
+                original.grad = copied.grad
+            optimizer.step()
+    """).assert_quiet()

@@ -44,10 +44,11 @@ def saved_results(
 
 
 def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFiniteOrigin | None:
-    """Go by what the graph has saved, which is most values that matter, and costs nothing before.
+    """Find the first NaN or infinity among the tensors that the graph has saved.
 
-    `ends` are the tensors that `root` stands for. None if nothing that the graph saved can be
-    read, as under checkpointing.
+    Those are most of the values that matter, and a healthy step pays nothing for them. `ends` are
+    the tensors that `root` stands for. The result is None if no saved tensor can be read, as under
+    checkpointing.
     """
     last = {node: end for end in ends if (node := nodes.node_of(end)) is not None}
     key = state.key
@@ -94,7 +95,7 @@ def first_non_finite(state: View, root: Op, ends: Sequence[Tensor]) -> NonFinite
 
 
 def _divides_by_a_number(op: Op) -> bool:
-    """As by the number of accumulation steps, which only passes a NaN on."""
+    """Whether it divides by a plain number, such as a count, which can only pass a NaN on."""
     return op.name in operations.DIVIDES and len(op.parents) == 1
 
 

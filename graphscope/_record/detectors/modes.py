@@ -1,4 +1,4 @@
-"""Which of `train()` and `eval()` the layers that care were in, and what came of their results."""
+"""Whether dropout and BatchNorm ran in `train()` or `eval()`, and how their results were used."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class Modes(Detector):
 
     @on(events.Computed, _DROPS)
     def follow_rate(self, event: events.Computed) -> None:
-        """A schedule changes a rate between passes, and `self.p = 0` in `forward` inside one."""
+        """Find a `forward` that sets `self.p = 0` in eval(). A schedule would do so in train()."""
         invocation, rate = event.invocation, _rate(event.invocation)
         layer = self.state.running_module(invocation.frame) if rate or self._rates else None
         if layer is None or not (layer.parent or layer.classes):

@@ -193,7 +193,7 @@ class NonFiniteValues(Detector):
             self.read_eagerly()
 
     def _take_origins(self, root: Op, found: NonFiniteOrigin | None) -> list[NonFiniteOrigin]:
-        """Those that lie behind this value, of all that were noted since the last backward."""
+        """The origins that were noted since the last backward, and that lie behind this value."""
         noted, self._ahead = [*filter(None, [found]), *self._ahead], []
         return [
             origin
@@ -332,7 +332,10 @@ class NonFiniteValues(Detector):
             self._draw(found)
 
     def _extend_run(self, latest: NonFinite) -> None:
-        """An origin that a smaller scale does not cure may only show after some that it does."""
+        """Count another skipped step, and keep its origin.
+
+        The latest origin counts, because the first may be overflows that a smaller scale cures.
+        """
         self._length += 1
         if self._length >= self._own.run:
             earlier = self._own.discarded if self._length > 1 else None
@@ -362,7 +365,7 @@ class NonFiniteValues(Detector):
 
 
 def _is_harmless(node: str, invocation: Invocation) -> bool:
-    """Dividing by a plain number, or raising to a whole power."""
+    """Whether the call divides by a plain number or raises to a whole power, which is safe."""
     name, second = invocation.operator.name, (*invocation.args, None, None)[1]
     if node == "Pow":
         whole = isinstance(second, int | float) and second >= 1 and float(second).is_integer()
