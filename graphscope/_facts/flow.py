@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
+from msgspec import Struct
+
 from graphscope._facts import operations
 from graphscope._facts.places import ClassSource, Place, Site
 
@@ -195,8 +197,7 @@ class Module:
             module = module.parent
 
 
-@dataclass(eq=False, slots=True)
-class ModuleCall:
+class ModuleCall(Struct, eq=False, gc=False):
     """One call of a module. A layer that runs twice in a step has two."""
 
     module: Module
@@ -220,9 +221,12 @@ class Result(NamedTuple):
     dtype: str
 
 
-@dataclass(eq=False, slots=True)
-class Op:
-    """One operation and the value that it made. `id` is also its time."""
+class Op(Struct, eq=False, gc=False):
+    """One operation and the value that it made. `id` is also its time.
+
+    A step makes thousands of these, which live long enough to set off full garbage collections. So
+    the collector does not track them, and nothing that an `Op` refers to may refer back to one.
+    """
 
     id: int
     name: str

@@ -12,7 +12,8 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from graphscope._facts.chain import Gradient, Loss, LossHistory, Movement, Streak
 from graphscope._facts.flow import LeafSet, bits
@@ -43,7 +44,7 @@ class ParameterState(enum.StrEnum):
 _TRAINING = ParameterState.TRAINING  # an enum's attributes are slow to read
 
 
-class WeightChange(NamedTuple):
+class WeightChange(Struct, gc=False):
     """What an update did to one leaf. The norms are scaled up from a sample of its elements."""
 
     size: float  # the norm of the leaf before the update
@@ -354,7 +355,8 @@ def _move(
 ) -> bool:
     """Note one leaf's change, and return whether the leaf stood still in spite of a gradient."""
     rate = row.rates.get(index)
-    movement.size, movement.step, movement.is_sure, movement.is_of_one_row = change
+    movement.size, movement.step = change.size, change.step
+    movement.is_sure, movement.is_of_one_row = change.is_sure, change.is_of_one_row
     movement.at, movement.gradient, movement.updated_at = row.step, norm, row.site
     movement.earlier_rate, movement.rate = movement.rate, rate
     if rate and rate > movement.peak_rate:

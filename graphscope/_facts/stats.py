@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+
 from graphscope._facts.places import Site
 
 UNRELATED = 1.0  # the distance between values that have nothing to do with each other
@@ -93,16 +95,45 @@ def joined(parts: Sequence[Stats]) -> Stats:
     )
 
 
-@dataclass(slots=True)
-class Measured:
-    """One result, or one leaf in one step. On a device, each part comes a little later."""
+class Elements(Struct, gc=False):
+    """All the elements of a tiny tensor, which are finite. They stand for their own `Stats`."""
 
-    value: Stats | None = None
-    grad: Stats | None = None
+    numbers: tuple[float, ...]
+    are_sketch: bool
+
+    def stats(self) -> Stats:
+        numbers, count = self.numbers, len(self.numbers)
+        low, high = min(numbers), max(numbers)
+        mean = low if low == high else sum(numbers) / count
+        std = math.dist(numbers, [mean] * count) / math.sqrt(max(count - 1, 1))
+        zeros, sketch = numbers.count(0) / count, numbers if self.are_sketch else ()
+        return Stats(low, high, mean, std, math.hypot(*numbers), zeros, 0.0, count, sketch)
+
+
+class Measured(Struct, eq=False, gc=False):
+    """One result, or one leaf in one step. On a device, each part comes a little later.
+
+    Most steps are never looked at, so `Elements` are only summarised when they are read.
+    """
+
+    of_value: Stats | Elements | None = None
+    of_grad: Stats | Elements | None = None
     checkpoint: Site | None = None  # the call that will compute it again
     settings: dict[str, str] | None = None  # the operation's arguments that are not tensors
     uses_tf32: bool = False
     stands_for: int | None = None  # a leaf's id, if this leaf has turned out to be that one
+
+    @property
+    def value(self) -> Stats | None:
+        if isinstance(self.of_value, Elements):
+            self.of_value = self.of_value.stats()
+        return self.of_value
+
+    @property
+    def grad(self) -> Stats | None:
+        if isinstance(self.of_grad, Elements):
+            self.of_grad = self.of_grad.stats()
+        return self.of_grad
 
 
 def distance(one: Stats, other: Stats) -> float:

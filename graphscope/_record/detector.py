@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -48,19 +49,22 @@ class Detector:
 
     doing: ClassVar[str]  # completes "graphscope itself failed while ..."
     writes: ClassVar[tuple[type, ...]]  # its types of incident, and its sections of the facts
+    _handlers: ClassVar[list[tuple[str, Any]]]  # the methods that `on` has marked, by name
+
+    def __init_subclass__(cls) -> None:
+        cls._handlers = inspect.getmembers(cls, lambda member: hasattr(member, "topics"))
 
     def __init__(self, state: State) -> None:
         self.__state = state
         self.state = View(state)
         self.facts = state.facts
         self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
-        self._call = self.guarded(lambda then, numbers: then(numbers))
+        self._call: Callable[..., None] = self.guarded(operator.call)
 
     def subscribe(self) -> None:
-        for name, method in inspect.getmembers(type(self)):
-            if topics := getattr(method, "topics", ()):
-                subscriber = Subscriber(getattr(self, name), self.doing, self.writes, self)
-                self.__state.bus.subscribe(topics, subscriber)
+        for name, method in self._handlers:
+            subscriber = Subscriber(getattr(self, name), self.doing, self.writes, self)
+            self.__state.bus.subscribe(method.topics, subscriber)
 
     def guarded(self, hook: Callable[P, Any]) -> Callable[P, None]:
         """Make a function of this detector's safe for torch to call."""
@@ -72,13 +76,19 @@ class Detector:
         """Have `then` called with these as numbers, once that needs no extra wait for a device."""
         self.__state.scalars.later(readings, functools.partial(self._call, then))
 
-    def hook(self, node: Node, hook: Callable[[Sequence[Any], Sequence[Any]], None]) -> None:
-        """Call `hook(grad_inputs, grad_outputs)` each time that the node has run."""
-        self._handles.append(node.register_hook(self.guarded(hook)))
+    def hook(self, node: Node, hook: Callable[..., None], *args: object) -> None:
+        """Call `hook(*args, grad_inputs, grad_outputs)` each time that the node has run."""
+        self._keep_handle(node.register_hook(functools.partial(self._call, hook, *args)))
 
-    def hook_before(self, node: Node, hook: Callable[[Sequence[Any]], None]) -> None:
-        """Call `hook(grad_outputs)` each time that the node is about to run."""
-        self._handles.append(node.register_prehook(self.guarded(hook)))
+    def hook_before(self, node: Node, hook: Callable[..., None], *args: object) -> None:
+        """Call `hook(*args, grad_outputs)` each time that the node is about to run."""
+        self._keep_handle(node.register_prehook(functools.partial(self._call, hook, *args)))
+
+    def _keep_handle(self, handle: RemovableHandle) -> None:
+        handles = self._handles
+        handles.append(handle)
+        while handles[0].hooks_dict_ref() is None:  # its node has died
+            handles.popleft()
 
     def report(self, incident: Incident, *accused: Op | None) -> None:
         """Count an incident. The first time, keep the graph of these operations' step."""

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from graphscope._facts.chain import Excursion, Loss
@@ -335,15 +336,13 @@ class GradChanged:
     unused: LeafSet = 0  # those that a backward had filled, and no update had applied
 
 
-@dataclass(slots=True)
-class WeightSample:
-    """Copies of the same few elements of a leaf, from both sides of its update."""
+class WeightSample(Struct):
+    """A few elements of a leaf: their values before its update, and what that added to them."""
 
     parameter: Tensor
     leaf: Leaf
     before: Tensor
-    view: Tensor | None  # of those elements, if the update is known to write in place
-    after: Tensor | None = None  # None too if the update changed its shape or its device
+    change: Tensor | None = None  # None too if the update changed its shape or its device
 
 
 @dataclass(slots=True)

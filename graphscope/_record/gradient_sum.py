@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+from msgspec import Struct
 from torch import Tensor
 
 from graphscope._record.intercept import compat, norms
 
 
-class GradientSum:
+class GradientSum(Struct, eq=False):
     """Lives in a hook on the value's node, and holds a copy only while the graph is retained."""
 
-    __slots__ = ("_earlier", "_is_first")
-
-    def __init__(self) -> None:
-        self._earlier: Tensor | None = None
-        self._is_first = True
+    _earlier: Tensor | None = None
+    _is_first: bool = True
 
     def add(self, gradient: Tensor, *, is_retained: bool) -> Tensor | None:
         """Return the sum so far, or None if it is unknown.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -59,23 +58,29 @@ class OpValues(Detector):
         self,
         tensor: Tensor,
         into: Measured,
-        part: str = "value",
+        part: str = "of_value",
         loss: Loss | None = None,
         *,
         with_rows: bool = False,
         weighted_by: Tensor | None = None,
     ) -> None:
+        with_rows = with_rows and self.takes_sketches and self._row_sums < _MAX_ROW_SUMS
+        is_scaled = bool(loss and loss.scaled)
+        is_plain = weighted_by is None and not (is_scaled or (with_rows and tensor.dim() > 1))
+        if is_plain and (few := summaries.elements_of(tensor, sketched=self.takes_sketches)):
+            setattr(into, part, few)
+            return
         summary = summaries.summarise(tensor, sketched=self.takes_sketches, weighted_by=weighted_by)
         if summary is None:
             return
         rows = {}
-        if with_rows and self.takes_sketches and self._row_sums < _MAX_ROW_SUMS:
+        if with_rows:
             # The finer rows take much room, and a fault of padding shows in the first step.
             is_first = self.facts.clock.updates == 0
-            rows = summaries.of_parts(tensor, with_rows=part == "value" and is_first)
+            rows = summaries.of_parts(tensor, with_rows=part == "of_value" and is_first)
             self._row_sums += sum(map(len, rows.values()))
         waiting = _Waiting(summary, rows, into, part, loss)
-        if tensor.is_cpu and not (loss and loss.scaled):
+        if tensor.is_cpu and not is_scaled:
             _fill_in(waiting, summary.numbers, {k: tuple(v.tolist()) for k, v in rows.items()})
             return
         self._waiting.append(waiting)
@@ -143,7 +148,7 @@ class OpValues(Detector):
         own = self.facts.leaves.ops[leaf.index].id if leaf else number
         if own != number and (measured := graph.values.get(number)):
             measured.stands_for = own
-            graph.values[own] = Measured(measured.value)
+            graph.values[own] = Measured(measured.of_value)
 
     def _follow(
         self, number: int, tensor: Tensor, node: Node | None, source: Tensor | None = None
@@ -163,7 +168,7 @@ class OpValues(Detector):
         self._measure(tensor if source is None else source, measured, with_rows=is_batch)
         if node is not None:
             result = tensor.output_nr, tensors.shape_of(tensor), GradientSum()
-            self.hook_before(node, functools.partial(self._reached, measured, *result))
+            self.hook_before(node, self._reached, measured, *result)
 
     def _reached(
         self, into: Measured, slot: int, shape: Shape, sum_: GradientSum, gradients: Sequence[Any]
@@ -172,10 +177,10 @@ class OpValues(Detector):
         # The node of a write to a view is its base's, and gets the gradient of all of that.
         if self._loss and gradient is not None and tensors.shape_of(gradient) == shape:
             if (total := sum_.add(gradient, is_retained=self._is_retained)) is not None:
-                self._measure(total, into, "grad", self._loss, with_rows=True)
+                self._measure(total, into, "of_grad", self._loss, with_rows=True)
             else:  # on a device, the summary of the earlier pass may be still to come
-                into.grad = None
-                self.after_device_sync([], lambda _: setattr(into, "grad", None))
+                into.of_grad = None
+                self.after_device_sync([], lambda _: setattr(into, "of_grad", None))
 
     @on(events.BeforeBackward)
     def before_backward(self, event: events.BeforeBackward) -> None:
@@ -191,9 +196,9 @@ class OpValues(Detector):
         earlier = self.state.log.previous
         known = graph.values.get(number) or (earlier and earlier.values.get(number))
         measured = graph.values[number] = graph.values.get(number) or Measured(
-            known.value if known else None
+            known.of_value if known else None
         )
-        self._measure(event.gradient, measured, "grad", self._loss if event.is_arrival else None)
+        self._measure(event.gradient, measured, "of_grad", self._loss if event.is_arrival else None)
         if not event.is_arrival:
             graph.applied.add(number)
 

@@ -210,4 +210,4 @@ class _Generators:
         """Whether any has been drawn from since the last operation. `output` is this one's."""
         if norms.is_capturing(output):
             return False
-        return any([self.follow(device) for device in {*self._states, output.device}])  # noqa: C419
+        return sum(map(self.follow, {*self._states, output.device})) > 0

@@ -71,7 +71,9 @@ class WeightChanges(OpValues):
                 measured.settings = self._clipping[1]
             if measured:
                 is_scaled = event.leaf.bit & self.state.grads.scaled
-                self._measure(event.gradient, measured, "value", self._loss if is_scaled else None)
+                self._measure(
+                    event.gradient, measured, "of_value", self._loss if is_scaled else None
+                )
 
     @on(events.GradChanged)
     def gradient_changed(self, event: events.GradChanged) -> None:
@@ -104,7 +106,7 @@ class WeightChanges(OpValues):
             if gradient is not None and is_scaled:  # a fused optimizer unscales as it steps
                 number = self.facts.leaves.ops[leaf.index].id
                 if measured := self.state.log.graph.values.get(number):
-                    self._measure(gradient, measured, "grad", self._loss)
+                    self._measure(gradient, measured, "of_grad", self._loss)
             elif gradient is not None and _lines_up(gradient, weight):
                 updating.weighted, updating.gradient = Measured(), _identity(gradient)
                 self._measure(weight, updating.weighted, weighted_by=gradient)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import traceback
 from collections.abc import Sequence
@@ -47,12 +46,12 @@ class Failures(Detector):
         """A backward that torch lacks raises the first time, so only new lines are watched."""
         if event.is_new:
             for node in nodes.own_nodes(event.node, self.state.key):
-                self.hook_before(node, functools.partial(self._enter, event.op, None))
+                self.hook_before(node, self._enter, event.op, None)
                 self.hook(node, self._leave)
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
-        self.hook_before(event.node, functools.partial(self._enter, event.op, event.backward))
+        self.hook_before(event.node, self._enter, event.op, event.backward)
         self.hook(event.node, self._leave)
 
     def _enter(self, op: Op, backward: Site | None, _: object) -> None:

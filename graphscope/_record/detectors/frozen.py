@@ -193,7 +193,8 @@ class MaskedRows(Detector):
 
     @on(events.BeforeUpdate)
     def before(self, event: events.BeforeUpdate) -> None:
-        for leaf, sample in event.update.samples.items():
+        has_news = self.state.grads.hooked_leaves or self._edits or self.state.schedule.is_full_step
+        for leaf, sample in event.update.samples.items() if has_news or self._watches else ():
             if leaf.index in self._watches:
                 if watch := self._watches[leaf.index]:
                     self._compare(event.update, sample, watch)
@@ -205,9 +206,9 @@ class MaskedRows(Detector):
     def after(self, event: events.AfterUpdate) -> None:
         for leaf, sample in event.update.samples.items() if self._watches else ():
             watch = self._watches.get(leaf.index)
-            if watch and watch.weights is sample.before and sample.after is not None:
+            if watch and watch.weights is sample.before and sample.change is not None:
                 with compat.no_dispatch():
-                    watch.stepped = sample.after != sample.before
+                    watch.stepped = sample.change != 0
 
     def _begin(self, sample: events.WeightSample, site: Site) -> _Watch | None:
         with compat.no_dispatch():

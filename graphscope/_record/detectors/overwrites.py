@@ -203,7 +203,7 @@ def _is_result(node: Node, value: Tensor) -> bool:
 def _maker(record: StorageRecord | None, version: int) -> Site | None:
     """The in-place operation that made this version is the one that saved it as its result."""
     return (
-        next((w.write.site for w in record.writes if w.version == version), None)
+        next((w.first.site for w in record.writes if w.version == version), None)
         if record
         else None
     )

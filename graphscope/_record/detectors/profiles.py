@@ -67,14 +67,12 @@ class Profiles(Detector):
             ]
         by_zero = any(type(each) in (int, float) and each == 0 for each in event.invocation.args)
         point = _Point(op, norms.extremes(event.output) if closely else (), weights, by_zero)
-        self.hook_before(event.node, functools.partial(self._reached, point))
+        self.hook_before(event.node, self._reached, point)
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
         if event.op.leaves & (self.inspected_leaves | ~self.facts.paths.had_any_path):
-            self.hook_before(
-                event.node, functools.partial(self._reached, _Point(event.op, (), (), False))
-            )
+            self.hook_before(event.node, self._reached, _Point(event.op, (), (), False))
 
     def _reached(self, point: _Point, gradients: Sequence[Tensor | None]) -> None:
         self._passed.append((point, norms.norms([each for each in gradients if each is not None])))

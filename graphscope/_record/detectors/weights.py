@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Collection
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from graphscope._facts.chain import NonFiniteUpdate, Scheduler, WeightFacts
-from graphscope._facts.flow import LeafSet, union
+from graphscope._facts.flow import LeafSet
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
@@ -30,6 +32,9 @@ class Weights(Detector):
         self._history = self.facts.history
         self._written: LeafSet = 0  # since their update, with no backward pass between
         self._usually_written: LeafSet = 0  # the same, as of their latest recorded update
+        self._undone: LeafSet = 0  # their latest update was put back
+        self._same_size: LeafSet = 0  # their latest update began at the norm of the one before
+        self._sizes: dict[int, float] = {}  # those norms, of the leaves that then moved
         self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
 
     @on(events.Written)
@@ -45,61 +50,70 @@ class Weights(Detector):
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
         self._usually_written = self._usually_written & ~update.leaves | self._written
-        with compat.no_dispatch():
-            for sample in update.samples.values():
-                if sample.parameter.requires_grad or not update.optimizer:
-                    self._compare_with_earlier(sample)
-                    if sample.before.dtype.itemsize < 4:
-                        self._count_elements(sample)
+        trainable = [
+            sample
+            for sample in update.samples.values()
+            if sample.parameter.requires_grad or not update.optimizer
+        ]
+        self._compare_with_earlier(trainable)
+        for sample in trainable:
+            if sample.before.itemsize < 4:
+                self._count_elements(sample)
         self._own.initial_rate = _initial_rate(update) or self._own.initial_rate
 
     @on(events.UnrecordedUpdate)
     def unrecorded(self, event: events.UnrecordedUpdate) -> None:
-        """No write is seen in such a step, so the leaves are those of the last recorded one."""
-        if self._usually_written:
-            self._written = self._usually_written
-            with compat.no_dispatch():
-                for sample in event.update.samples.values():
-                    self._compare_with_earlier(sample)
+        """No write is seen in such a step, so the suspects come from the steps before it."""
+        update = event.update
+        self._written = (self._usually_written | self._same_size) & update.leaves
+        self._same_size &= ~update.leaves
+        self._compare_with_earlier(update.samples.values())
 
-    def _compare_with_earlier(self, sample: events.WeightSample) -> None:
+    def _compare_with_earlier(self, taken: Collection[events.WeightSample]) -> None:
         """An update that something puts back has moved nothing."""
-        leaf, now, step = sample.leaf, sample.before, self.facts.clock.iterations
-        earlier = samples.spread_like(self._earlier.get(leaf), now) if self._written else None
-        self._earlier[leaf] = now
-        streak = self._history.of[leaf.index].movement.undone
-        if leaf.bit & self._written and earlier is not None:
-            self.after_device_sync(
-                [norms.norm(now - earlier)], lambda n: streak.note(n[0] == 0, step, 0)
-            )
-        elif streak.length:
-            self.after_device_sync([], lambda _: streak.note(False, 0, 0))
-        self._written &= ~leaf.bit
+        step, suspects = self.facts.clock.iterations, self._written | self._undone
+        for sample in taken if suspects else ():
+            leaf, now, distance = sample.leaf, sample.before, None
+            if leaf.bit & self._written:
+                with compat.no_dispatch():
+                    if (earlier := samples.spread_like(self._earlier.get(leaf), now)) is not None:
+                        distance = norms.norm(now - earlier)
+            if leaf.bit & suspects:
+                self.after_device_sync([distance], functools.partial(self._compared, leaf, step))
+            self._written &= ~leaf.bit
+        self._earlier.update({sample.leaf: sample.before for sample in taken})
+
+    def _compared(self, leaf: Leaf, step: int, distance: Numbers) -> None:
+        is_undone = distance == [0]
+        self._history.of[leaf.index].movement.undone.note(is_undone, step, 0)
+        if is_undone and not leaf.bit & self._usually_written:
+            self.examine_next_steps()  # only a full step shows the line that writes
+        self._undone = self._undone | leaf.bit if is_undone else self._undone & ~leaf.bit
 
     def _count_elements(self, sample: events.WeightSample) -> None:
         """In half precision most of a weight can stand still, while its smallest elements move."""
         movement = self._history.of[sample.leaf.index].movement
         movement.half, movement.elements = True, sample.parameter.numel()
-        due = samples.spread_like(sample.parameter.grad, sample.before)
-        if due is not None and sample.after is not None:
 
-            def add(numbers: Numbers) -> None:
-                movement.elements_due += numbers[0] or 0
-                movement.elements_moved += numbers[1] or 0
+        def add(numbers: Numbers) -> None:
+            movement.elements_due += numbers[0] or 0
+            movement.elements_moved += numbers[1] or 0
 
-            counted = due, sample.after != sample.before
-            self.after_device_sync(
-                [norms.number(each.count_nonzero().float()) for each in counted], add
-            )
+        with compat.no_dispatch():
+            due = samples.spread_like(sample.parameter.grad, sample.before)
+            if due is not None and sample.change is not None:
+                counts = (each.count_nonzero().float() for each in (due, sample.change))
+                self.after_device_sync(list(map(norms.number, counts)), add)
 
     @on(events.RowAdded)
     def row_added(self, event: events.RowAdded) -> None:
-        row = event.row
-        broken = union(
-            1 << index
-            for index, change in row.changes.items()
-            if not math.isfinite(change.step) and math.isfinite(change.size)
-        )
+        row, sizes, broken = event.row, self._sizes, 0
+        for index, change in row.changes.items():
+            if sizes.get(index) == change.size:
+                self._same_size |= 1 << index
+            sizes[index] = change.size if change.step else math.nan
+            if not math.isfinite(change.step) and math.isfinite(change.size):
+                broken |= 1 << index
         if broken and self._own.non_finite is None:
             self._own.non_finite = NonFiniteUpdate(row.site, row.step, broken)
 

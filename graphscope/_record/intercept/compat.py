@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -28,7 +28,8 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 address_of: Callable[[Tensor], int] = operator.attrgetter("_cdata")
 foreach_norm: Callable[..., tuple[Tensor, ...]] = torch._foreach_norm
-foreach_sub: Callable[[list[Tensor], list[Tensor]], tuple[Tensor, ...]] = torch._foreach_sub
+foreach_sub_: Callable[[list[Tensor], list[Tensor]], object] = torch._foreach_sub_
+_group: Any = torch._C._group_tensors_by_device_and_dtype
 _built_in_nodes: Any = torch._C._functions
 AccumulateGrad: Any = _built_in_nodes.AccumulateGrad
 SET_GRAD_MODE = "_set_grad_enabled"
@@ -93,6 +94,11 @@ def sequence_function(name: str) -> Callable[..., Any]:
     """The function behind a recurrent layer, multi-head attention or a convolution."""
     function: Callable[..., Any] = getattr(nn.functional, name, None) or getattr(torch._VF, name)
     return function
+
+
+def by_device_and_dtype(tensors: Sequence[Tensor]) -> list[tuple[list[Tensor], list[int]]]:
+    """The groups that one launch can work on, each with its members' positions."""
+    return [(group, positions) for (group,), positions in _group([tensors], True).values()]
 
 
 def is_transformed(tensor: Tensor) -> bool:

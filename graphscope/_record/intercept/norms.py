@@ -7,7 +7,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,7 +26,9 @@ class Norm(NamedTuple):
 DeferredScalar: TypeAlias = float | Tensor | Norm | None
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_ARRIVED = frozenset({float, int, bool, type(None)})
 _is_on_cpu = operator.attrgetter("is_cpu")
+_traits = operator.attrgetter("is_cpu", "layout", "is_nested", "requires_grad")
 
 
 def is_capturing(tensor: Tensor | None) -> bool:
@@ -64,7 +66,7 @@ def norms(tensors: Sequence[Tensor | None], *, are_plain: bool = False) -> list[
 
     The caller may know that they `are_plain`: dense, off the graph, and of no subclass.
     """
-    if tensors and all(map(_is_on_cpu if are_plain else _is_simple, tensors)):
+    if tensors and (all(map(_is_on_cpu, tensors)) if are_plain else _are_simple(tensors)):
         try:
             with compat.no_dispatch():
                 return _norms_on_cpu(tensors)  # type: ignore[arg-type]
@@ -92,18 +94,27 @@ def norms(tensors: Sequence[Tensor | None], *, are_plain: bool = False) -> list[
     return readings
 
 
-def _is_simple(tensor: Tensor | None) -> bool:
-    """As nearly every gradient on the CPU is."""
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether `item` can be called on it as it is, as on nearly every loss on the CPU."""
     return (
         type(tensor) is Tensor
         and tensor.is_cpu
-        and not (tensor.requires_grad or tensor.is_nested or compat.is_transformed(tensor))
         and tensor.layout is torch.strided
+        and not (tensor.is_nested or compat.is_transformed(tensor))
+    )
+
+
+def _are_simple(tensors: Sequence[Any]) -> bool:
+    """Whether all are readable and off the graph, as the gradients on the CPU nearly always are."""
+    return (
+        set(map(type, tensors)) == {Tensor}
+        and set(map(_traits, tensors)) == {(True, torch.strided, False, False)}
+        and not any(map(compat.is_transformed, tensors))
     )
 
 
 def _norms_on_cpu(tensors: list[Tensor]) -> list[DeferredScalar]:
-    sizes: list[DeferredScalar] = [each.item() for each in compat.foreach_norm(tensors, 2)]
+    sizes: list[DeferredScalar] = list(map(Tensor.item, compat.foreach_norm(tensors, 2)))
     if 0 in sizes or math.inf in sizes:
         pairs = zip(tensors, sizes, strict=True)
         return [_wide_norm(each) if size in (0, math.inf) else size for each, size in pairs]
@@ -139,15 +150,19 @@ def extremes(tensor: Tensor) -> Sequence[DeferredScalar]:
 
 def number(tensor: Tensor) -> DeferredScalar:
     """The value of a tensor with one real element, as it is now."""
-    values = values_of(tensor)
+    values = tensor if _is_readable(tensor) else values_of(tensor)
     if values is None or values.numel() != 1 or values.is_complex():
         return None
     with compat.no_dispatch():
-        return float(values) if values.is_cpu else values.reshape(()).clone()
+        return float(values.item()) if values.is_cpu else values.reshape(()).clone()
 
 
 def is_waiting(reading: DeferredScalar) -> bool:
     return type(reading) is not float and isinstance(reading, (Tensor, Norm))
+
+
+def any_waiting(readings: Sequence[DeferredScalar]) -> bool:
+    return not _ARRIVED.issuperset(map(type, readings))
 
 
 def resolve(readings: Sequence[DeferredScalar]) -> list[float | None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -31,16 +30,15 @@ def spread(tensor: Tensor | None) -> Tensor | None:
     return values[_indices(values.shape, stride[0], values.device)]
 
 
-def spread_all(weights: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """The same for many weights, which are quicker to sample if all of them are ordinary ones."""
+def views_of(weights: Sequence[Tensor]) -> list[Tensor] | None:
+    """The same for many weights at once. None unless all are ordinary, contiguous parameters."""
+    if set(map(type, weights)) != {nn.Parameter} or is_capturing(weights[0]):
+        return None
     with contextlib.suppress(RuntimeError), compat.no_autograd():  # as for freed memory
-        if all(map(_is_ordinary, weights)) and not any(map(is_capturing, weights[:1])):
-            return [each.as_strided(*_layout(each.numel())) for each in weights]
-    return list(map(spread, weights))
-
-
-def _is_ordinary(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.is_contiguous() and weight.numel() > 0
+        sizes = list(map(Tensor.numel, weights))
+        if all(sizes) and all(map(Tensor.is_contiguous, weights)):
+            return list(map(Tensor.as_strided, weights, *zip(*map(_layout, sizes), strict=True)))
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,20 +68,11 @@ def spread_like(tensor: Tensor | None, sample: Tensor) -> Tensor | None:
 
 def copies(views: Sequence[Tensor]) -> list[Tensor]:
     """A copy of each sample. Those of one device and type take one launch together."""
-    groups: defaultdict[object, list[int]] = defaultdict(list)
-    for position, view in enumerate(views):
-        groups[view.device, view.dtype].append(position)
-    copied = list(views)
-    for positions in groups.values():
-        parts = [views[position] for position in positions]
-        pieces = torch.cat(parts).split_with_sizes([part.numel() for part in parts])
-        for position, piece in zip(positions, pieces, strict=True):
-            copied[position] = piece
-    return copied
-
-
-def is_view_of(sample: Tensor, weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and sample.data_ptr() == weight.data_ptr()
+    copied: dict[int, Tensor] = {}
+    for group, positions in compat.by_device_and_dtype(views) if views else ():
+        pieces = torch.cat(group).split_with_sizes(list(map(Tensor.numel, group)))
+        copied.update(zip(positions, pieces, strict=True))
+    return list(map(copied.__getitem__, range(len(views))))
 
 
 def busiest(gradient: Tensor | None) -> Tensor | None:

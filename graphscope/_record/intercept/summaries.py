@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphscope._facts.stats import Shard, Stats, joined
+from graphscope._facts.stats import Elements, Shard, Stats, joined
 from graphscope._record.intercept import compat, norms, shards, sketches
 from graphscope._record.intercept.norms import DeferredScalar
 
 _PIECE = 2**20  # elements
+_SAFE_TO_ADD = 1e300  # larger numbers may overflow in a sum
 _MOMENTS = 8  # numbers that `_moments` gives
 
 
@@ -49,8 +50,6 @@ def summarise(
     With `weighted_by`, which is dense and of the same shape, each element is first multiplied by
     the magnitude of the element at its position there.
     """
-    if weighted_by is None and (summary := _of_few(tensor, sketched=sketched)):
-        return summary
     values = norms.values_of(tensor)
     if values is None or values.is_quantized or not tensor.numel():
         return None
@@ -63,24 +62,17 @@ def summarise(
         return None
 
 
-def _of_few(tensor: Tensor, *, sketched: bool) -> PendingStats | None:
-    """Python sums up a few finite numbers in less time than the calls into torch would take."""
+def elements_of(tensor: Tensor, *, sketched: bool) -> Elements | None:
+    """A few finite numbers on the CPU, which take less time to copy out than to reduce in torch."""
     is_small = type(tensor) is Tensor and tensor.is_cpu and 0 < tensor.numel() <= sketches.SKETCH
     if not (is_small and tensor.is_floating_point()) or compat.is_transformed(tensor):
         return None
     try:
         with compat.no_dispatch(), compat.no_autograd():
-            numbers = (tensor if tensor.dim() == 1 else tensor.reshape(-1)).tolist()
+            numbers = tuple((tensor if tensor.dim() == 1 else tensor.reshape(-1)).tolist())
     except RuntimeError:  # it is sparse or nested
         return None
-    count, mean = len(numbers), sum(numbers) / len(numbers)
-    deviation = math.dist(numbers, [mean] * count)
-    if not math.isfinite(deviation):
-        return None
-    low, high = min(numbers), max(numbers)
-    centre = (low, 0.0) if low == high else (mean, deviation)
-    moments = [count, count - numbers.count(0), low, high, *centre, 1.0, 0.0]
-    return PendingStats(count, [count], moments + numbers if sketched else moments)
+    return Elements(numbers, sketched) if math.hypot(*numbers) < _SAFE_TO_ADD else None
 
 
 def _summarise(

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from graphscope._facts import gaps
@@ -136,14 +137,14 @@ class Backwards:
         # The checkpoint's node now only hands on its results, which lead to its inputs.
         op.parents, op.operands = tuple(end.id for end in ends if end), ()
         op.returns = checkpoint
-        root = replace(op, leaves=0, detached_leaves=NOTHING_DETACHED)
+        root = structs.replace(op, leaves=0, detached_leaves=NOTHING_DETACHED)
         for end in filter(None, ends):
             root.leaves |= end.leaves
             root.detached_leaves = merge(root.detached_leaves, end.detached_leaves)
         # The cuts that lie before the checkpoint were counted when the outer backward began.
         before = op.detached_leaves
         inner = {c: m for c, m in root.detached_leaves.items() if m & ~before.get(c, 0)}
-        flow.mark_cuts_upstream_of_loss(replace(root, detached_leaves=inner))
+        flow.mark_cuts_upstream_of_loss(structs.replace(root, detached_leaves=inner))
         running = reversed(self._running)
         outer = next((each for each in running if each.root.leaves & op.leaves), self._running[-1])
         found = [node for result in results if (node := nodes.node_of(result)) is not None]

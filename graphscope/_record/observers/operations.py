@@ -92,6 +92,8 @@ class Operations:
     ) -> None:
         self._announce(invocation, op, node, operands, sources, output)
         self._flow.attach(node, op)
+        if self.records_all:
+            self._bus.emit(events.OpRecorded(invocation, op, operands, [output], [node]))
         if op.name in self._computed:
             self._bus.emit(events.Computed(invocation, op, operands, sources, [output]), op.name)
 

@@ -56,7 +56,8 @@ class Repeats:
         self._schedule = state.schedule
         self._requests = state.requests
         self._checkpoints = state.flow.checkpoints.running
-        self._is_on = state.schedule.has_repeats and not in_full.records_all
+        self._is_on = state.schedule.has_repeats
+        self._records_all = in_full.records_all
         self._origins: dict[object, object] = {}
 
     def is_routine(self, operator: Operator, call: CallSite, kwargs: dict[str, Any]) -> bool:
@@ -132,6 +133,7 @@ class Repeats:
             self._in_full.watch_for_numpy(operand)
         if (
             call.is_wanted
+            or self._records_all
             or call.asked_by
             or op.leaves & self._requests.leaves
             or (
@@ -178,7 +180,9 @@ class Repeats:
         No graph is waiting for its backward pass, so the call cannot overwrite a saved tensor.
         """
         clock = self._clock
-        if clock.graph_waits or not self._is_on or self._escapes.pending or self._checkpoints:
+        if self._records_all or not self._is_on:
+            return False
+        if clock.graph_waits or self._escapes.pending or self._checkpoints:
             return False
         if call.counted != clock.phase:
             call.counted, call.turns = clock.phase, 0

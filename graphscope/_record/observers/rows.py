@@ -35,30 +35,36 @@ class RowMeter:
         self._sparse: LeafSet = 0  # only some of their rows get a gradient
 
     def before(self, update: Update) -> None:
-        if new := update.leaves & ~self._met:
-            self._met |= update.leaves
-            self._sparse |= self._looked_up() if update.optimizer else 0
         # An optimizer goes by `.grad`, and so moves a frozen parameter that still has one.
-        movable = [
-            (parameter, leaf)
+        movable = {
+            leaf: parameter
             for parameter, leaf in update.held
             if parameter.requires_grad or not update.optimizer or parameter.grad is not None
-        ]
-        rows = update.notes[self] = {}
-        may_miss = new | self._missed | self._sparse if update.optimizer else 0
+        }
         with compat.no_dispatch():
-            views = samples.spread_all([parameter for parameter, _ in movable])
-            taken = [(*pair, v) for pair, v in zip(movable, views, strict=True) if v is not None]
-            copies = samples.copies([view for _, _, view in taken])
-            for (parameter, leaf, view), copy in zip(taken, copies, strict=True):
-                # A view would keep the old memory alive under a step that sets `.data`.
-                is_kept = update.is_plain and samples.is_view_of(view, parameter)
-                update.samples[leaf] = WeightSample(
-                    parameter, leaf, copy, view if is_kept else None
-                )
-                is_aimed = leaf.bit & may_miss and parameter.numel() > samples.SIZE
-                if is_aimed and (index := samples.busiest(parameter.grad)) is not None:
-                    rows[leaf] = index, samples.row(parameter, index)
+            views = samples.views_of(list(movable.values()))
+            # A view would keep the old memory alive under a step that sets `.data`.
+            kept = views if update.is_plain else None
+            if views is None:
+                spread = ((leaf, samples.spread(each)) for leaf, each in movable.items())
+                readable = {leaf: view for leaf, view in spread if view is not None}
+                movable, views = {leaf: movable[leaf] for leaf in readable}, [*readable.values()]
+            taken = map(WeightSample, movable.values(), movable, samples.copies(views))
+            update.samples = dict(zip(movable, taken, strict=True))
+            update.notes[self] = kept, self._busiest_rows(update)
+
+    def _busiest_rows(self, update: Update) -> dict[Leaf, tuple[Tensor, Tensor]]:
+        """The index and the values of one row, for each weight whose sample may miss its change."""
+        new, self._met = update.leaves & ~self._met, self._met | update.leaves
+        if new and update.optimizer:
+            self._sparse |= self._looked_up()
+        may_miss, rows = new | self._missed | self._sparse, {}
+        for leaf, sample in update.samples.items() if may_miss and update.optimizer else ():
+            weight = sample.parameter
+            is_aimed = leaf.bit & may_miss and weight.numel() > samples.SIZE
+            if is_aimed and (index := samples.busiest(weight.grad)) is not None:
+                rows[leaf] = index, samples.row(weight, index)
+        return rows
 
     def _looked_up(self) -> LeafSet:
         graph = self._state.log.graph
@@ -68,28 +74,25 @@ class RowMeter:
         )
 
     def after(self, update: Update) -> None:
-        rows = update.notes.get(self, {})
+        views, rows = update.notes.get(self, (None, {}))
         update.row.rates = _rates(update)
-        again, views, shares, aimed = [], [], {}, {}
+        taken = list(update.samples.values())
         with compat.no_dispatch():
-            for leaf, sample in update.samples.items():
-                parameter, view = sample.parameter, sample.view
-                if view is None:
-                    if (view := samples.spread_like(parameter, sample.before)) is None:
-                        continue
-                    parameter = compat.local_shard(parameter)
-                again.append(sample)
-                views.append(view)
-                shares[leaf] = view.numel() / parameter.numel()
-                if leaf in rows:
-                    aimed[leaf] = samples.row(parameter, rows[leaf][0]) - rows[leaf][1]
-            if not again:
+            if views is None:
+                again = ((s, samples.spread_like(s.parameter, s.before)) for s in taken)
+                fitting = [(sample, view) for sample, view in again if view is not None]
+                taken, views = [sample for sample, _ in fitting], [view for _, view in fitting]
+            if not taken:
                 return
-            befores, afters = [sample.before for sample in again], samples.copies(views)
-            for sample, after in zip(again, afters, strict=True):
-                sample.after = after
-            steps = compat.foreach_sub(afters, befores)
-            sizes = norms.norms([*befores, *steps, *aimed.values()], are_plain=not aimed)
+            befores, changes = [sample.before for sample in taken], samples.copies(views)
+            compat.foreach_sub_(changes, befores)
+            shares, aimed = {}, {}
+            for sample, change in zip(taken, changes, strict=True):
+                sample.change, leaf, weight = change, sample.leaf, sample.parameter
+                shares[leaf] = change.numel() / compat.local_shard(weight).numel()
+                if leaf in rows:
+                    aimed[leaf] = samples.row(weight, rows[leaf][0]) - rows[leaf][1]
+            sizes = norms.norms([*befores, *changes, *aimed.values()], are_plain=not aimed)
         came = functools.partial(self._came, update.row, shares, [*aimed])
         self._state.scalars.later(sizes, came)
 
@@ -103,14 +106,17 @@ class RowMeter:
         ):
             if size is None or step is None:
                 continue
-            row, scale = of_rows.get(leaf), 1 / math.sqrt(share)
+            row, scale = of_rows.get(leaf), share**-0.5
+            change = WeightChange(size * scale, step * scale, share == 1 or row is not None, False)
             # Only the row shows that it moved, or that it is no longer finite.
-            by_row = bool(row and (not step or (math.isfinite(step) and not math.isfinite(row))))
-            is_sure = share == 1 or row is not None
-            step = row if row and by_row else step * scale
-            into.changes[leaf.index] = WeightChange(size * scale, step, is_sure, by_row)
-            self._missed = self._missed & ~leaf.bit if step else self._missed | leaf.bit
-            self._sparse |= leaf.bit * by_row
+            if row and (not step or (math.isfinite(step) and not math.isfinite(row))):
+                change.step, change.is_of_one_row = row, True
+                self._sparse |= leaf.bit
+            into.changes[leaf.index] = change
+            if not change.step:
+                self._missed |= leaf.bit
+            elif self._missed:
+                self._missed &= ~leaf.bit
 
     def add(self, row: Row) -> None:
         """Add the row to the history, once all the numbers that were asked for so far have come."""

@@ -86,7 +86,7 @@ class Updates:
 
     def zeroing(self, frame: FrameType) -> None:
         """torch's `zero_grad` is about to set each `.grad` to None, which is one event."""
-        variables, state = local_variables(frame), self._state
+        variables, state = frame.f_locals, self._state  # the snapshot has no tensor in it yet
         if not (variables.get("set_to_none") and self._mode.suspend()):
             return
         optimizer, site, grads = variables["self"], state.frames.site(frame), state.grads

@@ -181,6 +181,16 @@ class Leaves:
             self.moved(tensor, entry.leaf)
         return entry
 
+    def of_all(self, parameters: list[Tensor]) -> list[Leaf]:
+        """The leaf of each one's `entry`, without a call for each that is known as it is."""
+        known = map(self.entries.get, map(id, parameters))
+        return [
+            (entry if entry and entry.address == address else self.entry(tensor)).leaf
+            for tensor, entry, address in zip(
+                parameters, known, map(compat.address_of, parameters), strict=True
+            )
+        ]
+
     def alias(self, tensor: Tensor, leaf: Leaf) -> None:
         """Count another tensor as this leaf, as FSDP's gathered parameter is its shard."""
         if (entry := self.entries.get(id(tensor))) is None or entry.leaf is not leaf:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from graphscope._facts.flow import LeafSet
 from graphscope._facts.places import Site
@@ -57,8 +58,8 @@ class Optimizers:
         return record.fact if record else None
 
     def held(self, optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, Leaf]]:
-        entry = self._leaves.entry
-        return [(p, entry(p).leaf) for p in _parameters(optimizer)]
+        parameters = _parameters(optimizer)
+        return list(zip(parameters, self._leaves.of_all(parameters), strict=True))
 
     def all_held(self) -> list[tuple[Tensor, Leaf]]:
         return [pair for optimizer, _ in self for pair in self.held(optimizer)]
@@ -111,5 +112,9 @@ class Optimizers:
 
 
 def _parameters(optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
-    listed = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
-    return [p for p in listed if (type(p) is torch.nn.Parameter or can_track(p)) and p.is_leaf]
+    return [
+        each
+        for group in getattr(optimizer, "param_groups", ())
+        for each in group["params"]
+        if (type(each) is Parameter or can_track(each)) and each.is_leaf
+    ]

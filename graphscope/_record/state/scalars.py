@@ -46,7 +46,7 @@ class ScalarQueue:
 
     def later(self, readings: Sequence[DeferredScalar], then: Callable[[Numbers], None]) -> None:
         """`then` must hold no tensor and no node."""
-        self._on_device = self._on_device or any(map(norms.is_waiting, readings))
+        self._on_device = self._on_device or norms.any_waiting(readings)
         self._requests.append((readings, then))
 
     def flush(self) -> None:
@@ -54,8 +54,11 @@ class ScalarQueue:
         if not self._requests or self.is_capturing:
             return
         requests = [self._requests.popleft() for _ in range(len(self._requests))]
-        self._has_waited |= self._on_device
-        self._on_device = False
+        if not self._on_device:
+            for readings, then in requests:
+                then(list(readings))  # type: ignore[arg-type]
+            return
+        self._has_waited, self._on_device = True, False
         try:
             numbers = iter(norms.resolve([each for readings, _ in requests for each in readings]))
         except RuntimeError as error:  # as after a device-side assert

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor, UntypedStorage
 
 from graphscope._facts.flow import BEFORE_THE_TRACE, NOTHING_DETACHED, LeafSet, Op, Shape
@@ -30,10 +31,11 @@ _MAX_WRITES = 16
 _MAX_UNCHECKED = 4
 
 
-class Versioned(NamedTuple):
-    """A run of writes, and the version that it led to."""
+class Versioned(Struct):
+    """A run of writes from one line, and the version that it led to."""
 
-    write: Write
+    first: Write
+    times: int
     shape: Shape
     dtype: torch.dtype
     version: int  # after the last write of the run
@@ -111,14 +113,15 @@ class StorageRecord:
         ]
 
     def log(self, write: Write, tensor: Tensor, time: int) -> None:
-        self.written = time
-        writes = self.writes
-        if writes and writes[-1].write[:2] == write[:2]:
-            site, name, times, *rest = writes.pop().write
-            write = Write(site, name, times + 1, *rest)  # type: ignore[arg-type]
+        self.written, writes = time, self.writes
+        first, times = write, write.times
+        if writes and writes[-1].first[:2] == write[:2]:
+            run = writes.pop()
+            first, times = run.first, run.times + 1
+        elif len(writes) == _MAX_WRITES:
+            del writes[0]
         version = compat.version_of(tensor)
-        writes.append(Versioned(write, tensors.shape_of(tensor), tensor.dtype, version))
-        del writes[:-_MAX_WRITES]
+        writes.append(Versioned(first, times, tensors.shape_of(tensor), tensor.dtype, version))
 
     def log_unchecked(self, write: Unchecked) -> None:
         if len(self.unchecked) >= _MAX_UNCHECKED:
@@ -127,9 +130,9 @@ class StorageRecord:
 
     def writes_since(self, version: int) -> tuple[Write, ...]:
         return tuple(
-            write._replace(times=min(write.times, after - version))
-            for write, _, _, after in self.writes
-            if after > version
+            run.first._replace(times=min(run.times, run.version - version))
+            for run in self.writes
+            if run.version > version
         )
 
 
