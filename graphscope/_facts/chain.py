@@ -51,6 +51,11 @@ class Range:
         self._count = 0
         self._last = 0.0
 
+    def include(self, value: float) -> None:
+        """Take this value as usual, however far it is from those before it."""
+        if math.isfinite(value):
+            self.usual = max(self.usual, abs(value))
+
     def add(self, step: int, value: float) -> bool:
         """Return whether an excursion begins with this value. One that is not finite is ignored."""
         if not math.isfinite(value):

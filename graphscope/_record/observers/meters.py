@@ -21,6 +21,8 @@ from graphscope._record.intercept.norms import DeferredScalar
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
 
+_FIRST_PASSES = 16  # backward passes that count as the first step, in a loop that has no update
+
 
 class GradMeter:
     """`Backwards` and `Updates` call it. Its events come when the numbers do, in their order.
@@ -66,6 +68,9 @@ class GradMeter:
         loss.value = total if are_scalars or (total and math.isnan(total)) else None
         if loss.value is not None and is_loss:
             usual = self._ranges[loss.lines]
+            # One line may compute several losses in each step, as for tasks of different scales.
+            if not self._state.facts.clock.updates and loss.step <= _FIRST_PASSES:
+                usual.include(loss.value)
             usual.add(loss.step, loss.value)
             loss.left_range = usual.left
         self._state.bus.emit(events.LossMeasured(loss))
