@@ -119,7 +119,7 @@ class Gradient:
     step: int = 0  # of that
     peak: float = 0.0
     non_finite_since: int = 0  # the step
-    first: float | None = None  # the norm of the first gradient
+    first: float | None = None  # the norm of the first gradient that was finite
     missing_grad: Streak = field(default_factory=Streak)  # updates that had none, or only zeros
     zeros: int = 0  # how many of those had zeros
     unapplied: Streak = field(default_factory=Streak)  # backward passes that no update followed
@@ -128,7 +128,7 @@ class Gradient:
     changed_at: Site | None = None  # by the program, between that backward and the update
 
     def measured(self, step: int, norm: float) -> None:
-        if self.first is None or step == self.step == 1:
+        if self.first is None or not math.isfinite(self.first) or step == self.step == 1:
             self.first = norm
         if not math.isfinite(norm) and math.isfinite(self.norm or 0):
             self.non_finite_since = step

@@ -407,9 +407,10 @@ class UnrecordedUpdate:
 
 @dataclass(slots=True)
 class UpdateSkipped:
-    """A GradScaler found an overflow in these leaves' gradients."""
+    """A GradScaler found an overflow in these leaves' gradients, and left their update out."""
 
     leaves: LeafSet
+    update: Update | None  # None if the program itself left out the call of `GradScaler.step`
 
 
 # Numbers. On a device they come late, and always in the order in which they were measured.

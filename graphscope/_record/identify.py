@@ -20,7 +20,7 @@ from graphscope._record.state.shared import State
 def scan_variables(state: State, frames: Iterable[FrameType]) -> None:
     """Find the modules and optimizers that took part in the block, and name them and the leaves."""
     state.optimizers.settle()
-    found = list(variables.search(frames, state.frames.files_calling_torch))
+    found = list(variables.search(frames, state.frames))
     for name, value, seen_at in found:
         if isinstance(value, torch.optim.Optimizer):
             state.optimizers.found(value)

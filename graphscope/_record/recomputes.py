@@ -51,7 +51,7 @@ class Recomputes:
     def holder_of(self, value: Op) -> Holder | None:
         """The attribute or container in which a forward pass has left a value. It is slow."""
         if value.site not in self._holders:
-            found = holders.search(stack(sys._getframe(1)), self.state.frames.files_calling_torch)
+            found = holders.search(stack(sys._getframe(1)), self.state.frames)
             source_of = self.state.flow.known_source
             kept = (
                 each for each in found.tensors if each.parent and source_of(each.value) is value

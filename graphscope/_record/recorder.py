@@ -163,6 +163,8 @@ class Recorder:
         zeroing = guarded("recording zero_grad", self._updates.zeroing)
         resume = guarded("resuming after an optimizer's call", self._mode.resume)
         hooks.enter_context(patches.watch_optimizer_calls(zeroing, resume))
+        scaled = guarded("recording a skipped step", self._updates.after_scaler_step)
+        hooks.enter_context(patches.watch_scaler_step(scaled))
         hooks.enter_context(patches.keep_fast_paths())
         hooks.enter_context(Recomputes(self.state, self._mode, self._backwards).watching())
         hooks.enter_context(patches.watch(BaseProcess, "start", self._process_started))

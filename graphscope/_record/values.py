@@ -96,7 +96,7 @@ class Values(WeightChanges):
     def before_backward(self, event: events.BeforeBackward) -> None:
         super().before_backward(event)
         this = event.backward
-        if self.state.clock.step > len(self._found.steps):
+        if self.state.clock.step_without_skips > len(self._found.steps):
             self._open = None
         if self.takes_sketches and this.is_loss and len(self._pending.losses) < MAX_NODES:
             self._pending.losses.append(this.loss)
@@ -126,14 +126,14 @@ class Values(WeightChanges):
             # It is being initialised or loaded. Its value in this step is the one that is used.
             values.pop(self.facts.leaves.ops[leaf.index].id, None)
         if is_waiting or leaf in self._updating:  # a part of the update that is still to be counted
-            is_late = self.state.clock.step == len(self._found.steps)
+            is_late = self.state.clock.step_without_skips == len(self._found.steps)
             self._note_write(event, self._open if self._open and is_late else self._pending)
         elif self._open and leaf.made < self._opened:
             self._note_write(event, self._open)
 
     @on(events.AfterUpdate)
     def after_update(self, event: events.AfterUpdate) -> None:
-        steps, step = self._found.steps, self.state.clock.step
+        steps, step = self._found.steps, self.state.clock.step_without_skips
         if self.takes_sketches:
             graphs = [*(each.graph for each in steps), self.state.log.graph] if steps else []
             kept = sum(len(graph.by_id) for graph in graphs)
@@ -167,7 +167,7 @@ class Values(WeightChanges):
     def _current(self) -> StepValues:
         """The record of the clock's step, with all that has come since the last update."""
         pending, graph, steps = self._pending, self.state.log.graph, self._found.steps
-        if len(steps) < self.state.clock.step:
+        if len(steps) < self.state.clock.step_without_skips:
             steps.append(StepValues(graph))
         step, self._pending = steps[-1], StepValues(graph)
         step.losses += pending.losses

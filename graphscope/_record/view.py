@@ -16,6 +16,8 @@ class _Clock(Protocol):
     @property
     def step_under_way(self) -> int: ...
     @property
+    def step_without_skips(self) -> int: ...
+    @property
     def last_backward(self) -> int: ...
     @property
     def last_free(self) -> int: ...
@@ -96,7 +98,6 @@ class View:
         self.running_module = state.modules.running
         self.optimizers = state.optimizers.__iter__
         self.optimizer_of = state.optimizers.fact
-        self.held_by = state.optimizers.held
         self.storage_record = state.storages.find
         self.storage_records = state.storages.known.copy
         self.in_function = state.cuts.in_function

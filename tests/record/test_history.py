@@ -71,6 +71,40 @@ def test_every_spike_is_reported(run, every, clip):
     assert {37, 41, 93} <= {step for step, _ in trace.parameters[0].history}
 
 
+OVERFLOWS = """
+    models = [nn.Linear(4, 1) for _ in range({models})]
+    optimizers = [torch.optim.Adam(m.parameters(), fused={fused}) for m in models]
+    scaler = torch.amp.GradScaler(torch.ones(1).device.type, init_scale=8)
+    truth = []
+    for step in range(1, 41):
+        truth.append(0)
+        for model, optimizer in zip(models, optimizers):
+            optimizer.zero_grad()
+            loss = (model(torch.randn(64, 4)) - 3).square().mean()
+            scaler.scale(loss).backward()
+            if step in {skipped} and model is models[{which}]:
+                model.bias.grad.fill_(math.inf)
+            truth[-1] += loss.item()
+            scaler.step(optimizer)
+        scaler.update()
+"""
+
+
+@pytest.mark.parametrize("every", [None, 16])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("models", "which"), [(1, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize("skipped", [(1, 2, 3, 4, 5), (7, 31, 40)])
+def test_a_step_that_a_scaler_skips_keeps_its_number(run, skipped, models, which, fused, every):
+    program = OVERFLOWS.format(skipped=skipped, models=models, which=which, fused=fused)
+    done = run(program, every=every)
+    rows = done.trace.history
+    assert [row.step for row in rows] == list(range(1, 41))
+    assert [row.loss for row in rows] == pytest.approx(done.names["truth"], rel=1e-5)
+    unmeasured = tuple(row.step for row in rows if row.grad_norm is None)
+    assert unmeasured == (skipped if models == 1 else ())
+    assert done.trace.verdict == "clean", str(done.trace)
+
+
 def test_backward_passes_with_no_update_are_the_steps(run):
     result = run("""
         w, losses = nn.Parameter(torch.ones(3)), []

@@ -113,3 +113,25 @@ def test_until_error_ends_the_program(script, cli):
     assert done.returncode == 1
     assert "step 130: error[non-finite-gradient]" in done.stderr
     assert "at step 130" in done.stdout and "finished" not in done.stdout
+
+
+PUT_BACK = """
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(1, 61):
+        kept = model.weight.detach().clone()
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        if step > 30:
+            model.weight.data.copy_({value})  # <-
+"""
+
+
+def test_updates_that_are_put_back_between_two_full_steps_are_found(run):
+    run(PUT_BACK.format(value="kept"), every=100).assert_blames("stalled-update")
+
+
+@pytest.mark.parametrize("value", ["model.weight.data", "-kept"])
+def test_a_write_that_does_not_put_the_weight_back_is_no_alarm(run, value):
+    run(PUT_BACK.format(value=value), every=100).assert_quiet()

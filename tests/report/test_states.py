@@ -148,6 +148,22 @@ def test_a_cut_model_among_models_that_live_for_one_step_is_no_pass(run):
     assert ".detach(), train.py:9" in str(trace)
 
 
+def test_a_freed_model_that_was_never_stepped_keeps_its_rows(run):
+    trace = run("""
+        def train(steps):
+            model = nn.Linear(4, 1)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _ in range(12):
+                optimizer.zero_grad()
+                model(torch.randn(16, 4)).square().mean().backward()
+                if steps:
+                    optimizer.step()
+        train(steps=False), train(steps=True)
+    """).trace
+    assert [row.state for row in trace.parameters] == ["not optimized"] * 2 + ["training"] * 2
+    assert trace.verdict == "problems"
+
+
 def test_a_sweep_over_many_models_keeps_few_rows(run):
     result = run(PLAIN, "for _ in range(40): train(2)")
     result.assert_quiet()

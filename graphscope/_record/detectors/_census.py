@@ -96,7 +96,7 @@ class Census:
         self._nodes: set[Node] = set()
 
     def take(self, frames: Iterable[FrameType]) -> dict[Key, Stock]:
-        found = holders.search(frames, self._state.frames.files_calling_torch)
+        found = holders.search(frames, self._state.frames)
         stocks = dict(self._held(found))
         for hook, tensor in self._unreached():
             if hook or (found.is_complete and len(self._nodes) < MAX_NODES):

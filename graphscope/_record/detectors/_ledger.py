@@ -142,7 +142,7 @@ class Ledger:
     def add_reachable(self, frames: Iterable[FrameType]) -> None:
         """Follow all that the program's variables hold, and the graphs behind that."""
         roots, optimizers = set(), {}
-        for found in holders.search(frames, self._state.frames.files_calling_torch).tensors:
+        for found in holders.search(frames, self._state.frames).tensors:
             tensor = found.value
             for entry in self.add_found(tensor):
                 entry.name = entry.name or found.name

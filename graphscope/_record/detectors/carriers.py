@@ -30,7 +30,7 @@ class Carriers(Detector):
         carried = this.carried(self.state.key, clock.last_update)
         if carried and clock.is_of_earlier_iteration(carried.id, this.root.leaves):
             own.of_earlier_steps.add(carried.id)
-        found = holders.search(stack(sys._getframe(1)), self.state.frames.files_calling_torch)
+        found = holders.search(stack(sys._getframe(1)), self.state.frames)
         held: dict[Site | None, list[tuple[Op, Holder]]] = {}
         described: dict[Reference, Holder] = {}
         for reference in found.tensors:

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from graphscope._facts.flow import LeafSet, Module, union
 from graphscope._facts.history import WeightChange
 from graphscope._facts.models import FreezeFacts, FreezeFlag, MaskedDrift, MaskFacts, StaleGradient
-from graphscope._facts.places import Place, Site
+from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._record import events
 from graphscope._record.detector import Detector, on
 from graphscope._record.events import Update
-from graphscope._record.intercept import compat, norms, samples
+from graphscope._record.intercept import compat, holders, norms, samples
 from graphscope._record.intercept.frames import CallSite, Owner, owner_of
 from graphscope._record.state.scalars import Numbers
 from graphscope._record.state.shared import State
@@ -261,11 +261,11 @@ class MaskedRows(Detector):
 
 def _hook_site(tensor: Tensor) -> Site | None:
     """Where the first gradient hook that the program has put on this tensor was written."""
-    for key, hook in compat.tensor_hooks(tensor).items():
-        if type(key) is int:  # as `register_hook` makes them
-            code = getattr(getattr(hook, "func", hook), "__code__", None)
-            if code and owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY):
-                return Site(Place(code.co_filename, code.co_firstlineno, function=code.co_qualname))
+    # `register_hook` lists them by number.
+    hooks = (hook for key, hook in compat.tensor_hooks(tensor).items() if type(key) is int)
+    for place in filter(None, map(holders.place_of, hooks)):
+        if owner_of(place.file) in (Owner.USER, Owner.LIBRARY):
+            return Site(place._replace(end_line=None))
     return None
 
 

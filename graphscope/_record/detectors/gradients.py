@@ -86,13 +86,7 @@ class Gradients(Detector):
     @on(events.AfterUpdate)
     def applied(self, event: events.AfterUpdate) -> None:
         update = event.update
-        for each in self._passes:
-            if trained := each.leaves & update.unapplied:
-                if each.history is None:  # a second optimizer does not make it a second loss
-                    key = each.loss.lines, update.fact and update.fact.created
-                    each.history = self._curve(self._own.losses, key, each.loss)
-                    update.row.losses.append((each.history, each.loss))
-                each.history.trains |= trained
+        self._add_losses(update, update.unapplied)
         self._forget_passes(update.leaves)
         for lines in list(self._waiting):
             if used := self._pending.get(lines, 0) & update.unapplied:
@@ -104,6 +98,16 @@ class Gradients(Detector):
                 streak.longest = leaf.backwards - 1
             if streak.length or not streak.healthy_updates:
                 streak.note(False, 0, 0)
+
+    def _add_losses(self, update: events.Update, leaves: LeafSet) -> None:
+        """Put the losses that have filled these leaves' gradients into the update's row."""
+        for each in self._passes:
+            if trained := each.leaves & leaves:
+                if each.history is None:  # a second optimizer does not make it a second loss
+                    key = each.loss.lines, update.fact and update.fact.created
+                    each.history = self._curve(self._own.losses, key, each.loss)
+                    update.row.losses.append((each.history, each.loss))
+                each.history.trains |= trained
 
     def _forget_passes(self, leaves: LeafSet) -> None:
         for each in self._passes:
@@ -124,6 +128,8 @@ class Gradients(Detector):
 
     @on(events.UpdateSkipped)
     def skipped(self, event: events.UpdateSkipped) -> None:
+        if event.update:
+            self._add_losses(event.update, event.leaves)
         self._forget_passes(event.leaves)
         for lines in list(self._waiting):
             self._end_wait(lines, event.leaves)

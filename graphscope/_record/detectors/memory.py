@@ -67,7 +67,7 @@ class Memory(Detector):
         if not compat.is_out_of_memory(event.error):
             return
         unwound = [frame for frame, _ in traceback.walk_tb(event.error.__traceback__)]
-        found = holders.search(reversed(unwound), self.state.frames.files_calling_torch)
+        found = holders.search(reversed(unwound), self.state.frames)
         results = [each.value for each in found.tensors if last_node(each.value) is not None]
         self._own.kept = Counter()  # an earlier step's figures say nothing about this one
         saved = self._measure(nodes.by_op(set(map(last_node, results)), self.state.key))

@@ -19,7 +19,6 @@ from graphscope._record.intercept.frames import stack
 
 _REQUEST = re.compile(r"tried to allocate ([\d.]+) ?(bytes|[KMGT]i?B)", re.IGNORECASE)
 _UNITS = "BKMGT"
-_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # it wraps every optimizer's step
 
 
 class OutOfMemory(Detector):
@@ -57,7 +56,7 @@ class OutOfMemory(Detector):
             lines = list(traceback.walk_tb(error.__traceback__))
             places = (self.state.frames.place_in_program(f.f_code, n) for f, n in reversed(lines))
             place = next(filter(None, places), None)
-            is_update = any(frame.f_code is _STEP for frame, _ in lines)
+            is_update = any(frame.f_code is compat.OPTIMIZER_STEP for frame, _ in lines)
             phase = Phase.UPDATE if is_update else Phase.FORWARD
             self._take_stock(error, phase, Site(place) if place else None)
         assert self._latest is not None

@@ -52,6 +52,7 @@ forward_ad_is_on: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 MODULE_CALL: CodeType = nn.Module._wrapped_call_impl.__code__
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # wraps each one's `step`
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -152,6 +153,12 @@ CLIP_HELPER: tuple[Any, str] = torch.nn.utils.clip_grad, "_group_tensors_by_devi
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     """Unlike `get_scale`, this does not wait for the device."""
     return scaler._scale if scaler.is_enabled() else None
+
+
+def found_overflow(scaler: torch.amp.GradScaler, optimizer: object) -> bool:
+    """Ask between the scaler's `step` and its `update`. This waits for the device."""
+    state = scaler._per_optimizer_states.get(id(optimizer), {}) if scaler.is_enabled() else {}
+    return any(each.item() for each in state.get("found_inf_per_device", {}).values())
 
 
 def is_default_device(mode: object) -> bool:

@@ -46,15 +46,18 @@ class Region(NamedTuple):
         return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
     @property
+    def extent(self) -> int:
+        """The number of elements from its first to its last, with the gaps between them."""
+        return 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+
+    @property
     def byte_range(self) -> range:
-        extent = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-        return range(
-            self.offset * self.dtype.itemsize, (self.offset + extent) * self.dtype.itemsize
-        )
+        width = self.dtype.itemsize
+        return range(self.offset * width, (self.offset + self.extent) * width)
 
     @property
     def has_gaps(self) -> bool:
-        return len(self.byte_range) > math.prod(self.shape) * self.dtype.itemsize
+        return self.extent > math.prod(self.shape)
 
     def is_part_of(self, other: Region) -> bool:
         own, others = self.byte_range, other.byte_range

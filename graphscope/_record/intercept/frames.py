@@ -8,7 +8,7 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
@@ -274,6 +274,20 @@ class Frames:
         """For a line of a traceback: None if it is torch's or ours."""
         is_outside = owner_of(code.co_filename) in (Owner.USER, Owner.LIBRARY)
         return Place(code.co_filename, line, function=code.co_qualname) if is_outside else None
+
+    def is_programs(self, file: str) -> bool:
+        """Of installed code, only the files that have called into torch are part of the program.
+
+        The rest merely runs it, as a test runner or a notebook's kernel does.
+        """
+        owner = owner_of(file)
+        return owner is _USER or (owner is _LIBRARY and file in self.files_calling_torch)
+
+    def of_program(self, frames: Iterable[FrameType]) -> list[FrameType]:
+        """The frames with the plainest names come first: the user's, from the outermost inwards."""
+        own = [frame for frame in frames if self.is_programs(frame.f_code.co_filename)]
+        own.reverse()
+        return sorted(own, key=lambda frame: is_installed(frame.f_code.co_filename))
 
     def callers(self, frame: FrameType) -> tuple[Place, ...]:
         """The lines outside torch that led here, innermost first."""

@@ -14,7 +14,7 @@ import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import (
     CodeType,
@@ -30,9 +30,9 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from graphscope._facts.memory import Holder
-from graphscope._facts.places import Place, is_installed
+from graphscope._facts.places import Place
 from graphscope._record.intercept import compat
-from graphscope._record.intercept.frames import Owner, owner_of
+from graphscope._record.intercept.frames import Frames, Owner, owner_of
 from graphscope._record.intercept.variables import local_variables
 
 MAX_ITEMS = 10_000  # of one container
@@ -105,11 +105,14 @@ class Search:
         )
 
 
-def search(frames: Iterable[FrameType], files_calling_torch: Set[str]) -> Search:
+def search(frames: Iterable[FrameType], known: Frames) -> Search:
     """Go breadth first, so that each object gets its shortest name."""
-    program, found = _Program(files_calling_torch), Search()
+    program, found = _Program(known), Search()
     todo = deque(program.variables(frames))
-    files = [*(each.seen_at.file for each in todo if each.seen_at), *sorted(files_calling_torch)]
+    files = [
+        *(each.seen_at.file for each in todo if each.seen_at),
+        *sorted(known.files_calling_torch),
+    ]
     found.files = tuple(dict.fromkeys(files))
     seen: dict[int, object] = {}
     while todo and len(seen) < MAX_OBJECTS:
@@ -131,30 +134,24 @@ def search(frames: Iterable[FrameType], files_calling_torch: Set[str]) -> Search
 
 
 class _Program:
-    """Tells the program from what merely runs it, such as a test runner or a notebook's kernel."""
+    """The program's variables, and the objects that are its own."""
 
-    def __init__(self, files_calling_torch: Set[str]) -> None:
-        self._files = set(files_calling_torch)
+    def __init__(self, known: Frames) -> None:
+        self._known = known
         self._modules: dict[str, dict[str, Any]] = {}
         self._packages = {"torch", "numpy", *sys.stdlib_module_names}
         self._classes: dict[type, bool] = {}
         for name, module in list(sys.modules.items()):
             names = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
-            if type(file := names.get("__file__")) is str and self._includes(file):
+            if type(file := names.get("__file__")) is str and known.is_programs(file):
                 self._modules[name] = names
                 self._packages.add(name.partition(".")[0])
 
-    def _includes(self, file: str) -> bool:
-        owner = owner_of(file)
-        return owner is Owner.USER or (owner is Owner.LIBRARY and file in self._files)
-
     def variables(self, frames: Iterable[FrameType]) -> list[Reference]:
-        """The plainest names come first: the user's own, from the outermost frame inwards."""
+        """The plainest names come first."""
         found = []
-        own = [frame for frame in frames if self._includes(frame.f_code.co_filename)]
-        own.reverse()
         scopes: set[int] = set()
-        for frame in sorted(own, key=lambda each: is_installed(each.f_code.co_filename)):
+        for frame in self._known.of_program(frames):
             code, shared = frame.f_code, frame.f_globals
             here = Place(code.co_filename, frame.f_lineno or 0, function=code.co_qualname)
             if id(shared) not in scopes:

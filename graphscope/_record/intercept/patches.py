@@ -80,6 +80,21 @@ def watch(
     return patched(cls, method, watched)
 
 
+def watch_scaler_step(
+    ended: Callable[[torch.amp.GradScaler, Any], None],
+) -> contextlib.AbstractContextManager[None]:
+    """A scaler that finds an overflow does not call the optimizer, so no hook shows that turn."""
+    original = torch.amp.GradScaler.step
+
+    @functools.wraps(original)
+    def step(scaler: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(scaler, optimizer, *args, **kwargs)
+        ended(scaler, optimizer)
+        return result
+
+    return patched(torch.amp.GradScaler, "step", step)
+
+
 def watch_constructor(
     cls: type, made: Callable[[Tensor, object, str], None]
 ) -> contextlib.AbstractContextManager[None]:

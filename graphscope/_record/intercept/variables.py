@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from graphscope._facts.places import Place, is_installed
-from graphscope._record.intercept.frames import Owner, is_debugging, owner_of
+from graphscope._facts.places import Place
+from graphscope._record.intercept.frames import Frames, is_debugging
 
 _WANTED = (nn.Module, Optimizer, Tensor, LRScheduler)
 _DEPTH = 3
@@ -68,16 +68,10 @@ def _may_hold_its_locals(code: CodeType) -> bool:
     )
 
 
-def search(frames: Iterable[FrameType], files_calling_torch: Container[str]) -> Iterator[Variable]:
-    """Yield what the program's frames can name, plainest names first.
-
-    Of installed code only the files that have called into torch count: the rest
-    is a test runner or a notebook's kernel.
-    """
+def search(frames: Iterable[FrameType], program: Frames) -> Iterator[Variable]:
+    """Yield what the program's frames can name, plainest names first."""
     level: list[Variable] = []
-    own = [frame for frame in frames if _takes_part(frame.f_code.co_filename, files_calling_torch)]
-    own.reverse()
-    for frame in sorted(own, key=lambda each: is_installed(each.f_code.co_filename)):
+    for frame in program.of_program(frames):
         here = Place(frame.f_code.co_filename, frame.f_lineno or 0)
         for name, value in (dict(frame.f_globals) | local_variables(frame)).items():
             if str(name)[:1].isalpha() and name not in _NOTEBOOK_HISTORY:
@@ -94,9 +88,7 @@ def search(frames: Iterable[FrameType], files_calling_torch: Container[str]) -> 
             if issubclass(type(value), _WANTED):
                 yield Variable(name, value, here)
             elif len(deeper) < _MOST_VALUES:
-                for suffix, part in itertools.chain(
-                    items(value), _attributes(value, files_calling_torch)
-                ):
+                for suffix, part in itertools.chain(items(value), _attributes(value, program)):
                     deeper.append(Variable(f"{name}{suffix}".removeprefix("self."), part, here))
         level = deeper
 
@@ -124,16 +116,11 @@ def items(container: Any) -> Iterator[tuple[str, Any]]:
             yield f"[{key!r}]", value
 
 
-def _takes_part(file: str, files_calling_torch: Container[str]) -> bool:
-    owner = owner_of(file)
-    return owner is Owner.USER or (owner is Owner.LIBRARY and file in files_calling_torch)
-
-
-def _attributes(value: object, files_calling_torch: Container[str]) -> Iterator[tuple[str, Any]]:
+def _attributes(value: object, program: Frames) -> Iterator[tuple[str, Any]]:
     """The attributes of an instance of one of the program's classes."""
     home = sys.modules.get(type(value).__module__)
     file = getattr(home, "__file__", None)
-    if _takes_part(file, files_calling_torch) if file else type(value).__module__ == "__main__":
+    if program.is_programs(file) if file else type(value).__module__ == "__main__":
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:

@@ -43,13 +43,9 @@ class GradMeter:
 
     def loss(self, this: Backward) -> None:
         scale = self._state.grads.scale if this.loss.scaled else 1.0
-        self._measure_loss(this.loss, this.outputs, scale, is_loss=this.is_loss)
+        self.measure_loss(this.loss, this.outputs, scale, is_loss=this.is_loss)
 
-    def unrecorded_loss(self, loss: Loss, outputs: list[Tensor], scale: object) -> None:
-        factor = norms.number(scale) if isinstance(scale, Tensor) else 1.0
-        self._measure_loss(loss, outputs, factor, is_loss=True)
-
-    def _measure_loss(
+    def measure_loss(
         self, loss: Loss, outputs: list[Tensor], scale: DeferredScalar, *, is_loss: bool
     ) -> None:
         state, self._loss, self._unclipped = self._state, loss, None

@@ -6,7 +6,6 @@ import contextlib
 import sys
 import threading
 from collections import Counter
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +32,7 @@ class _Pass(NamedTuple):
     backward: Site
     root: Op
     filled: LeafSet
+    is_scaled: bool
 
 
 class StepSampler:
@@ -58,8 +58,7 @@ class StepSampler:
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
         self._known_passes: dict[Site, tuple[int, list[_Pass]]] = {}  # each line's, with their step
         self._calls: Counter[Site] = Counter()  # of backward from each line, in this step
-        self._scale: object = None  # by which a GradScaler has multiplied the coming loss
-        self._factor: DeferredScalar = 1.0  # that a GradScaler has left in the gradients
+        self._scale: DeferredScalar = None  # of a GradScaler, until it unscales the gradients
         self._versions: dict[int, list[int]] = {}  # of each optimizer's weights, after its step
         self._written_between_steps: set[Optimizer | None] = set()
         state.bus.subscribe(
@@ -71,7 +70,8 @@ class StepSampler:
             line, step = this.site.plain, self._state.clock.step
             if self._known_passes.get(line, (0,))[0] != step:
                 self._known_passes[line] = step, []
-            self._known_passes[line][1].append(_Pass(this.site, this.root, event.filled))
+            known = _Pass(this.site, this.root, event.filled, this.loss.scaled)
+            self._known_passes[line][1].append(known)
 
     def updated(self, optimizer: Optimizer, applied: LeafSet) -> None:
         """The schedule has been told of this update."""
@@ -140,25 +140,25 @@ class StepSampler:
         self.is_on = self._mode.is_idle = self._state.leaves.paused = on
 
     def _scaling(self, scaler: torch.amp.GradScaler, *_: object, **__: object) -> None:
-        self._scale = scale = compat.scale_of(scaler)
-        self._factor = norms.number(scale) if isinstance(scale, torch.Tensor) else 1.0
+        scale = compat.scale_of(scaler)
+        self._scale = None if scale is None else norms.number(scale)
 
     def _unscaling(self, *_: object, **__: object) -> None:
-        self._factor = 1.0
+        self._scale = None
 
     def _clipping(self, *_: object, **__: object) -> None:
         if compat.is_clipping(stack(sys._getframe(1))):
-            self._meter.clipping(self._factor)
+            self._meter.clipping(self._scale)
 
     def _backward_begins(self, outputs: Any) -> None:
         if compat.is_inside_backward():
             return  # that of a reentrant checkpoint
         state, line = self._state, self._state.frames.site(sys._getframe(1)).plain
-        scale, self._scale = self._scale, None
         if known := self._known_passes.get(line):
             like = known[1][min(self._calls[line], len(known[1]) - 1)]
-            loss = Loss(like.backward, like.root, state.clock.step_under_way, scale is not None)
-            self._meter.unrecorded_loss(loss, tensors.gather([outputs]), scale)
+            loss = Loss(like.backward, like.root, state.clock.step_under_way, like.is_scaled)
+            scale = self._scale if like.is_scaled else None
+            self._meter.measure_loss(loss, tensors.gather([outputs]), scale, is_loss=True)
             # A scaler, or the program, may have dropped the gradients of the pass before.
             held = state.optimizers.all_held() if self._passes else ()
             cleared = union(leaf.bit for parameter, leaf in held if parameter.grad is None)
@@ -173,26 +173,9 @@ class StepSampler:
         if self._passes > 2 * self._usual_passes + 2:
             self.wake()
 
-    def before_step(
-        self,
-        optimizer: torch.optim.Optimizer,
-        frame: FrameType,
-        *,
-        has_closure: bool,
-        is_plain: bool,
-    ) -> None:
-        state = self._state
-        fact, held = state.optimizers.fact(optimizer), state.optimizers.held(optimizer)
-        mask = union(leaf.bit for _, leaf in held)
-        if fact is None or mask & ~fact.held:
-            fact = state.optimizers.register(optimizer, active=True)
-            state.schedule.examine()
-        update = Update(state.frames.site(frame).plain, mask, held, optimizer, fact)
-        update.is_plain = is_plain
+    def before_step(self, update: Update, *, has_closure: bool) -> None:
         self._note_writes(update)
-        if self._meter.is_skipped(update):
-            return
-        self._stepping[id(optimizer)] = update
+        self._stepping[id(update.optimizer)] = update
         if not has_closure:
             self._measure_gradients(update, is_over=False)
         self._rows.before(update)
@@ -212,7 +195,7 @@ class StepSampler:
         assert update.fact is not None
         if self not in update.notes:
             self._measure_gradients(update, is_over=True)
-        self._passes, self._factor = 0, 1.0
+        self._passes, self._scale = 0, None
         self._note_arrivals(update.unapplied)
         self._versions[id(optimizer)] = tensors.versions([p for p, _ in update.held])
         update.fact.stepped_at = update.fact.stepped_at or update.site

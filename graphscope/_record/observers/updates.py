@@ -31,7 +31,6 @@ from graphscope._record.observers.rows import RowMeter
 from graphscope._record.observers.step_sampler import StepSampler
 from graphscope._record.state.shared import State
 
-_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__
 _MAX_SCANS = 8  # each looks at all the variables
 _MAX_NESTING = 8  # frames between a step and the step that it calls
 
@@ -61,6 +60,7 @@ class Updates:
         self._ever_by_hand: LeafSet = 0
         self._cleared: LeafSet = 0
         self._scanned: set[Site] = set()
+        self._called: int | None = None  # the optimizer's id, until the scaler's step returns
         self._stepping: dict[int, tuple[Update, list[int] | None]] = {}  # by the optimizer's id
 
     def observe_is_leaf(self, invocation: Invocation) -> Observation:
@@ -108,37 +108,51 @@ class Updates:
         frame = sys._getframe(1)  # our own, in a variable, would be a cycle that holds the stack
         if any(outer is optimizer for outer in _enclosing_steps(frame)):
             return  # a subclass calling super().step()
+        state, update = self._state, self._describe(optimizer, frame)
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        is_plain = is_torchs and not (has_closure or compat.has_others_step_hooks(optimizer))
-        if self.sampler and self.sampler.is_on:
-            self.sampler.before_step(optimizer, frame, has_closure=has_closure, is_plain=is_plain)
+        update.is_plain = is_torchs and not (has_closure or compat.has_others_step_hooks(optimizer))
+        self._called = id(optimizer)
+        if self._meter.is_skipped(update):
+            self._stepping[id(optimizer)] = update, None
             return
+        if self.sampler and self.sampler.is_on:
+            self.sampler.before_step(update, has_closure=has_closure)
+            return
+        self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in update.held])
+        state.grads.begin_step(update.leaves)
+        if len(self._stepping) == 1 and not state.clock.running:
+            state.clock.update_begins((update.fact, update.site))
+        # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
+        if update.unapplied and not (has_closure or compat.has_step_pre_hooks(optimizer)):
+            self._measure(update)
+        self._begin(update)
+        # What torch's own step does is known, and it makes many calls for each parameter.
+        if update.is_plain:
+            self._mode.suspend()
+
+    def _describe(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> Update:
         state = self._state
         self._backwards.collect_strays()
         record, held = state.optimizers.record(optimizer), state.optimizers.held(optimizer)
         mask = union(leaf.bit for _, leaf in held)
-        if record.fact is None or not record.steps or mask & ~record.fact.held:
+        has_new_leaves = record.fact is None or mask & ~record.fact.held
+        if has_new_leaves:
+            state.schedule.examine()
+        if has_new_leaves or not record.steps:
             state.optimizers.register(optimizer, active=True)
         site, unapplied = state.frames.site(frame).plain, mask & state.grads.unapplied
-        update = Update(
-            site, mask, held, optimizer, record.fact, unapplied, state.facts.clock.backwards
-        )
-        update.is_first, update.is_plain = not record.steps, is_plain
-        self._stepping[id(optimizer)] = update, tensors.versions([p for p, _ in held])
-        state.grads.begin_step(mask)
-        if len(self._stepping) == 1 and not state.clock.running:
-            state.clock.update_begins((record.fact, site))
-        if self._meter.is_skipped(update):
-            self._stepping[id(optimizer)] = update, None
+        backwards, is_first = state.facts.clock.backwards, not record.steps
+        return Update(site, mask, held, optimizer, record.fact, unapplied, backwards, is_first)
+
+    def after_scaler_step(self, scaler: torch.amp.GradScaler, optimizer: object) -> None:
+        """A fused optimizer is called even after an overflow, and `before_step` has seen that."""
+        was_called, self._called = self._called == id(optimizer), None
+        if was_called or not isinstance(optimizer, torch.optim.Optimizer):
             return
-        # A closure, or a hook of the optimizer's own, is still to run, and may change `.grad`.
-        if unapplied and not (has_closure or compat.has_step_pre_hooks(optimizer)):
-            self._measure(update)
-        self._begin(update)
-        # What torch's own step does is known, and it makes many calls for each parameter.
-        if is_plain:
-            self._mode.suspend()
+        if compat.found_overflow(scaler, optimizer):
+            update = self._describe(optimizer, sys._getframe(1))
+            self._skip(update.leaves, update)
 
     def optimizer_reads(self) -> None:
         """The gradients are now as it will use them. Afterwards, its momentum may be in them."""
@@ -163,6 +177,7 @@ class Updates:
             self._stepped(optimizer, frame, nested=bool(enclosing))
         elif self.sampler and self.sampler.is_on:
             update = self.sampler.after_step(optimizer, nested=bool(enclosing))
+            self._state.optimizers.record(optimizer).steps += 1
             self._counted()
             if update and update.fact and self._state.guard.active:
                 self.sampler.updated(update.fact, update.leaves)
@@ -170,7 +185,7 @@ class Updates:
     def _stepped(self, optimizer: torch.optim.Optimizer, frame: FrameType, *, nested: bool) -> None:
         state, (update, versions) = self._state, self._stepping.pop(id(optimizer))
         if versions is None:
-            self._skip(update.leaves)
+            self._skip(update.leaves, update)
             return
         fact = update.fact
         assert fact is not None
@@ -263,14 +278,20 @@ class Updates:
             state.scalars.after_update()
             self._counted()
 
-    def _skip(self, mask: LeafSet) -> None:
+    def _skip(self, mask: LeafSet, update: Update | None = None) -> None:
         state = self._state
         state.grads.skip(mask)
         state.leaves.measure_on_arrival(mask)
-        state.clock.update_skipped()
-        state.bus.emit(events.UpdateSkipped(mask))
+        state.clock.update_skipped(*((update.fact, update.site) if update else (None, None)))
+        state.bus.emit(events.UpdateSkipped(mask, update))
+        if update:
+            self._rows.add(update.row)
         state.scalars.after_update()
         self._counted()
+        if not state.facts.clock.updates:
+            state.schedule.examine()  # the first updates are full steps, however late they come
+        if update and update.fact and self.sampler and self.sampler.is_on and state.guard.active:
+            self.sampler.updated(update.fact, 0)
 
     def notice_unseen(self, tensor: Tensor, site: Site) -> None:
         """A compiled step fires no hook, but it leaves a version that no write accounts for."""
@@ -310,7 +331,7 @@ def _enclosing_steps(start: FrameType) -> Iterator[object]:
     """The optimizers whose steps called the step that is running."""
     distance = None
     for frame in stack(start):
-        if frame.f_code is _STEP:
+        if frame.f_code is compat.OPTIMIZER_STEP:
             if distance is not None:
                 yield local_variables(frame).get("self")
             distance = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 
 from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
@@ -16,7 +17,8 @@ class Clock:
     """Counts what has run, and knows when each thing last did. Only observers advance it.
 
     A step is one iteration of the user's loop, counted from 1. It may hold the updates of several
-    optimizers, so a new one begins when an optimizer that has had its turn gets another.
+    optimizers, so a new one begins when an optimizer that has had its turn gets another. An update
+    that a `GradScaler` skips is a turn too.
     Times come from `tick`, and are also the ids of operations.
     """
 
@@ -30,9 +32,11 @@ class Clock:
         self.running = 0  # backward passes
         self.phase = 0  # changes with each backward and each update
         self.skipped_in_a_row = 0
+        self._updating_steps = (0, 0)  # how many steps have had an update, and the last of them
         self._optimizers = optimizers
         self._facts = facts
         self._threads: set[int] = set()  # that have stepped an optimizer
+        self._turns: dict[Optimizer, int] = {}  # when each last stepped, or was skipped
         self._updaters: set[object] = set()  # that have had their turn in this step
         self._updater: object = None  # the latest
         self._closer: object = None  # the last of the previous iteration
@@ -57,17 +61,23 @@ class Clock:
     @property
     def step_or_pass(self) -> int:
         """In a block that has had no update, each backward counts as a step."""
-        return self.step if self._facts.updates else max(self._facts.backwards, 1)
+        return self.step if self._facts.iterations else max(self._facts.backwards, 1)
 
     @property
     def step_under_way(self) -> int:
         """That of a forward pass, going by how the step before it ended."""
-        if not self._facts.updates:
+        if not self._facts.iterations:
             return self._facts.backwards + 1
-        is_over = self.ends_iteration or all(
-            each.last_step >= self._step_began for each in self._optimizers if each.steps
+        is_over = (
+            self.ends_iteration or min(self._turns.values(), default=math.inf) >= self._step_began
         )
         return self._facts.iterations + is_over
+
+    @property
+    def step_without_skips(self) -> int:
+        """The number of `step` among the steps that have an update."""
+        count, last = self._updating_steps
+        return count + (self.step > last)
 
     def is_of_earlier_iteration(self, time: int, leaves: LeafSet) -> bool:
         """Whether all that train these leaves have had their turn since then."""
@@ -82,8 +92,8 @@ class Clock:
         facts.overlapped |= self.running > 1
         is_awaited = any(
             each.held & leaves
-            and each.last_step < self._step_began
-            and (each.steps or facts.iterations == 1)
+            and self._turns.get(each, BEFORE_THE_TRACE) < self._step_began
+            and (each in self._turns or facts.iterations == 1)
             for each in self._optimizers
         )
         self.step = facts.iterations + (not is_awaited or self.ends_iteration)
@@ -120,7 +130,7 @@ class Clock:
         parameter, are one update together.
         """
         facts = self._facts
-        self.last_update = optimizer.last_step = self.tick()
+        self.last_update = optimizer.last_step = self._turns[optimizer] = self.tick()
         self._threads.add(threading.get_ident())
         facts.overlapped |= self.running > 0 or len(self._threads) > 1
         repeats = self.running > 0 and self._stepped_inside == facts.backwards
@@ -129,9 +139,13 @@ class Clock:
         facts.unrecorded += unrecorded and not nested
         return self._count((optimizer, site), not nested and not repeats)
 
-    def update_skipped(self) -> None:
+    def update_skipped(self, optimizer: Optimizer | None, site: Site | None) -> None:
+        """There is no optimizer if the program itself left out the call of `GradScaler.step`."""
         self._facts.skipped += 1
         self.skipped_in_a_row += 1
+        if optimizer:
+            self._turns[optimizer] = now = self.tick()
+            self._take_turn((optimizer, site), now)
 
     def leaf_updated(self, site: Site) -> None:
         """By hand. The writes after one backward are one update."""
@@ -141,14 +155,18 @@ class Clock:
 
     def _count(self, updater: object, is_new: bool) -> bool:
         if is_new:
-            self.update_begins(updater)
+            self._take_turn(updater, self.last_update)
             self._facts.updates += 1
-            self.phase += 1
+            self._updating_steps = self.step_without_skips, self.step
             self.skipped_in_a_row = 0
-            if self.step > self._facts.iterations:
-                self._facts.iterations, self._step_began = self.step, self.last_update
-                self._updaters.clear()
-                self._closer = self._updater
-            self._updaters.add(updater)
-            self._updater = updater
         return is_new
+
+    def _take_turn(self, updater: object, time: int) -> None:
+        self.update_begins(updater)
+        self.phase += 1
+        if self.step > self._facts.iterations:
+            self._facts.iterations, self._step_began = self.step, time
+            self._updaters.clear()
+            self._closer = self._updater
+        self._updaters.add(updater)
+        self._updater = updater

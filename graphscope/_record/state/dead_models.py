@@ -55,8 +55,11 @@ class DeadModels:
         own = [leaf for leaf in facts.leaves.all if leaf.is_parameter and _model_of(leaf) is model]
         courses = list(filter(None, (facts.history.of.get(leaf.index) for leaf in own)))
         is_reached = [bool(leaf.backwards) for leaf in own if leaf.bit & trainable]
-        is_broken = any(each.state not in _IN_ORDER for each in courses) or (
-            any(is_reached) and not all(is_reached)
+        never_stepped = facts.grads.held & ~facts.grads.ever_stepped
+        is_broken = (
+            any(each.state not in _IN_ORDER for each in courses)
+            or (any(is_reached) and not all(is_reached))
+            or any(leaf.backwards > 1 and leaf.bit & never_stepped for leaf in own)
         )
         has_lived = any(each.turns > 1 for each in courses)
         if not is_broken and (not has_lived or any(leaf.reuse_count for leaf in own)):

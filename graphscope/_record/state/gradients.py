@@ -128,6 +128,7 @@ class GradState:
 
     def skip(self, mask: LeafSet) -> None:
         """A GradScaler has found an overflow in these, and has left their update out."""
+        self._facts.ever_read |= mask
         self._use(mask)
         self.stepping &= ~mask
         self.unscaled &= ~mask

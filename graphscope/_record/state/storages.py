@@ -102,10 +102,8 @@ class StorageRecord:
         """The leaves whose memory this tensor shares."""
         if len(self.leaves) < 2:
             return [self.leaf] if self.leaf else []
-        start = int(tensor.storage_offset())
-        end = (
-            start + 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-        )
+        region = Region.of(tensor)
+        start, end = region.offset, region.offset + region.extent
         return [
             leaf
             for at, leaf in self.leaves.items()
