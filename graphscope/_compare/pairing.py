@@ -60,11 +60,15 @@ class History:
     gradient_noise: dict[str, float] = field(default_factory=dict)  # the largest distance so far
     previous: Step | None = None  # of the other run
     drawn_at: set[object] = field(default_factory=set)  # the lines that have drawn random numbers
+    only_backward_in: str = ""  # the run that had one in the last step, if the other had none
 
     def add(self, pair: StepPair) -> None:
         """For a step in which the runs agree."""
         self.weights, self.previous = pair.weights, pair.other
         self.drift |= pair.drift
+        self.only_backward_in = ""
+        if bool(pair.other.losses) != bool(pair.reference.losses):
+            self.only_backward_in = "this run" if pair.other.losses else "the reference"
         self.drawn_at.update(draw.location for each in pair.other.records for draw in each.draws)
 
 

@@ -55,6 +55,9 @@ def _changes_a_result(pair: StepPair, weight: Node) -> bool:
 def _other_weights(pair: StepPair, differing: list[str]) -> Divergence:
     if pair.number == 1:
         how, fix = "The initial weights differ.", "load the same weights, or set the same seed"
+    elif run := pair.history.only_backward_in:
+        how = f"The weights differ, because only {run} called backward in step {pair.number - 1}."
+        fix = "call backward in the same steps in both runs"
     else:
         how = "The weights changed after the last update, in a way that graphscope could not see."
         fix = "look for a write through NumPy, an extension or compiled code"

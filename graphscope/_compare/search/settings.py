@@ -56,7 +56,10 @@ def _is_torchs(pair: StepPair, node: Node) -> bool:
 
 def add_attribute(pair: StepPair, found: Divergence, path: str) -> None:
     """For a module that runs an operation in one run only, as a dropout with a rate of 0 does."""
-    if modules := _modules(pair, path, path):
+    # Modules that have no names are numbered, so the same path may mean another one in each run.
+    ours = (node for node in pair.other.nodes if node.module == path and pair.other.is_weight(node))
+    is_same = all(twin.module == path for node in ours for twin in pair.twins(node))
+    if is_same and (modules := _modules(pair, path, path)):
         for setting in other_settings(modules[0].settings, modules[1].settings)[:1]:
             found.how += f" `{path}` has {setting}."
             found.fix = setting.fix
