@@ -172,10 +172,13 @@ def _claim(analysis: Analysis, found: NonFinite, severity: Severity, count: int)
     if stage is OriginKind.FORWARD and op and (op.name in operations.ATTENDS or not _is_risky(op)):
         fix = _forward_advice(analysis, op, is_nan)
     elif origin and stage is OriginKind.BACKWARD and op:
-        is_custom = op.grad_fn in analysis.facts.flow.custom_backwards
-        if not (is_custom or _is_risky(op)):
-            label = "the gradient overflows here"
-        fix = _backward_advice(op, is_custom=is_custom, overflows=origin.overflow) or fix
+        if op.grad_fn in analysis.facts.flow.custom_backwards:
+            fix = "its backward is a custom one: look there for a division, a root or a logarithm"
+        elif is_nan and op.name in operations.ATTENDS | {"log_softmax"}:
+            fix = "check that each row has an element that is not masked"
+        elif origin.overflow:
+            fix = "if a large gradient overflows float16 here, use bfloat16 or a GradScaler"
+            label = label if is_nan or _is_risky(op) else "the gradient overflows here"
     elif stage is None and analysis.facts.clock.unrecorded:
         fix = (
             f"trace the first {found.step:,} steps again, without `every`, which left this one out"
@@ -213,17 +216,6 @@ def _forward_advice(analysis: Analysis, op: Op, is_nan: bool) -> str:
     if is_nan and (op.name in operations.ATTENDS or op.name in operations.LOSSES):
         return "check that each row has an element that is not masked or ignored"
     return f"look at its inputs with values=True; if they have grown too large, {_DIVERGES}"
-
-
-def _backward_advice(op: Op, *, is_custom: bool, overflows: bool) -> str | None:
-    """The advice for a backward that has a likelier cause than a singular derivative."""
-    if is_custom:
-        return "its backward is a custom one: look there for a division, a root or a logarithm"
-    if op.name in operations.NORMALISES_ROWS & (operations.ATTENDS | operations.LOGARITHMS):
-        return "check that each row has an element that is not masked"
-    if overflows or not _is_risky(op):
-        return "if a large gradient overflows float16 here, use bfloat16 or a GradScaler"
-    return None
 
 
 def _with_prelude(analysis: Analysis, claim: Claim, ending: str) -> Claim:

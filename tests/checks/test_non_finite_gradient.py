@@ -365,3 +365,13 @@ def test_a_gradient_that_overflows_float16_in_a_layer_or_a_cast(run, onset, weig
     assert "not known" not in str(broken.trace)
     train("bfloat16", scaled=False).assert_quiet()
     train("float16", scaled=True).assert_quiet()
+
+
+def test_a_masked_row_inside_an_attention_layer_is_no_overflow(run):
+    finding = run("""
+        attend, x = nn.MultiheadAttention(4, 1, batch_first=True), torch.randn(2, 3, 4)
+        padding = torch.tensor([[False] * 3, [True] * 3])
+        output, _ = attend(x, x, x, key_padding_mask=padding)  # <-
+        output[0].sum().backward()
+    """).assert_blames("non-finite-gradient")
+    assert "not masked" in finding.fix

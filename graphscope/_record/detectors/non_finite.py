@@ -99,7 +99,8 @@ class NonFiniteValues(Detector):
                 # autocast caches the cast of a weight, so many operations share that node.
                 if (_WATCHED, key) not in node.metadata:
                     node.metadata[_WATCHED, key] = True
-                    self.hook(node, functools.partial(self._passed, op))
+                    is_singular = nodes.name_of(node) in operations.SINGULAR_NODES
+                    self.hook(node, functools.partial(self._passed, op, is_singular=is_singular))
 
     @on(events.AfterBackward)
     def after_backward(self, event: events.AfterBackward) -> None:
@@ -150,7 +151,14 @@ class NonFiniteValues(Detector):
     def applied(self, event: events.FunctionApplied) -> None:
         self.hook(event.node, functools.partial(self._passed, event.op))
 
-    def _passed(self, op: Op, grad_inputs: Sequence[Any], grad_outputs: Sequence[Any]) -> None:
+    def _passed(
+        self,
+        op: Op,
+        grad_inputs: Sequence[Any],
+        grad_outputs: Sequence[Any],
+        *,
+        is_singular: bool = True,
+    ) -> None:
         outgoing = norms.norms([gradient for gradient in grad_inputs if gradient is not None])
         if not any(norms.is_waiting(each) or badness(each) for each in outgoing):
             return
@@ -160,10 +168,13 @@ class NonFiniteValues(Detector):
         def came(numbers: Numbers) -> None:
             before, after = numbers[: len(incoming)], numbers[len(incoming) :]
             if any(map(badness, after)) and not any(map(badness, before)):
-                overflow = is_half and max(filter(None, before), default=0) >= 1
-                origin = NonFiniteOrigin(
-                    OriginKind.BACKWARD, op.site, op, max(map(badness, after)), None, overflow
+                # A singular derivative is infinite for any gradient, even for a small one.
+                is_large = max(filter(None, before), default=0) >= 1
+                level, overflow = (
+                    max(map(badness, after)),
+                    is_half and (is_large or not is_singular),
                 )
+                origin = NonFiniteOrigin(OriginKind.BACKWARD, op.site, op, level, None, overflow)
                 self._origins.setdefault(OriginKind.BACKWARD, origin)
 
         self.after_device_sync([*incoming, *outgoing], came)
