@@ -115,6 +115,7 @@ def test_the_default_device_may_change_inside_the_block():
     with graphscope.trace(show=False) as trace:
         torch.set_default_device(None)
         broken_step(nn.Linear(2, 1))
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context  # or torch 2.9's get_default_device would raise
     assert kinds(trace) == ["detached-leaf"]
 
 
