@@ -7,12 +7,14 @@ download are left out, because the default device does not reach them.
 import contextlib
 import importlib
 import re
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
 
 TESTS = Path(__file__).parent
+PACKAGE = TESTS.parent / "graphscope"
 CHOSEN = (
     "test_programs.py",
     "checks",
@@ -51,6 +53,17 @@ class Plugin:
 
     def pytest_collection_modifyitems(self, items):
         items[:] = [item for item in items if "cli" not in item.fixturenames]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        """Skip a test whose own code needs a kernel that the stand-in lacks."""
+        try:
+            return (yield)
+        except NotImplementedError as error:
+            files = (Path(each.filename) for each in traceback.extract_tb(error.__traceback__))
+            if self.name != "fake" or any(each.is_relative_to(PACKAGE) for each in files):
+                raise
+            pytest.skip(str(error).partition(". ")[0])
 
     @pytest.fixture(autouse=True)
     def default_device(self):

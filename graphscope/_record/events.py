@@ -30,8 +30,7 @@ from graphscope._record.intercept.variables import Variable
 # Set-up
 
 
-@dataclass(slots=True)
-class ModuleAssigned:
+class ModuleAssigned(Struct):
     """`child` is about to become an attribute of `parent`, in place of `old`."""
 
     parent: nn.Module
@@ -41,24 +40,21 @@ class ModuleAssigned:
     frame: FrameType
 
 
-@dataclass(slots=True)
-class ModuleMet:
+class ModuleMet(Struct):
     """The block has called this module, or one in the same model, or is to watch it."""
 
     module: nn.Module
     fact: Module
 
 
-@dataclass(slots=True)
-class OptimizerGiven:
+class OptimizerGiven(Struct):
     """An optimizer that is being built was given this tensor."""
 
     site: Site
     tensor: Tensor
 
 
-@dataclass(slots=True)
-class VariablesScanned:
+class VariablesScanned(Struct):
     """The program's variables were searched: at a new loss, at the first update, and at the end."""
 
     variables: list[Variable]
@@ -67,8 +63,7 @@ class VariablesScanned:
 # Forward
 
 
-@dataclass(slots=True)
-class ForwardBegan:
+class ForwardBegan(Struct):
     """The first operation of a module's call has run, and that call is inside no other."""
 
     call: ModuleCall
@@ -76,8 +71,7 @@ class ForwardBegan:
     inputs: tuple[Any, ...]
 
 
-@dataclass(slots=True)
-class FirstCalled:
+class FirstCalled(Struct):
     """An operation is about to run for the first time from its call site. Subscribe by its name."""
 
     invocation: Invocation
@@ -85,8 +79,7 @@ class FirstCalled:
     sources: list[Op | None]
 
 
-@dataclass(slots=True)
-class Computed:
+class Computed(Struct):
     """An operation has run, on the graph or off it. Subscribe by its name."""
 
     invocation: Invocation
@@ -96,13 +89,11 @@ class Computed:
     outputs: list[Tensor]
 
 
-@dataclass(slots=True)
 class FirstComputed(Computed):
     """The first operation from its call site, whatever its name."""
 
 
-@dataclass(slots=True)
-class OpRecorded:
+class OpRecorded(Struct):
     """Any operation has been given its `Op`: on the graph, off it, or on plain data."""
 
     invocation: Invocation
@@ -112,8 +103,7 @@ class OpRecorded:
     nodes: list[Node | None]  # of the outputs
 
 
-@dataclass(slots=True)
-class NodeMade:
+class NodeMade(Struct):
     """An operation has put a node on the graph. Subscribe by the node's type, such as `Sqrt`."""
 
     invocation: Invocation
@@ -124,8 +114,7 @@ class NodeMade:
     output: Tensor
 
 
-@dataclass(slots=True)
-class OpInspected:
+class OpInspected(Struct):
     """An operation on the graph, for detectors that cannot afford to look at all of them.
 
     In a full step, every subscriber gets a line's first result after each backward or update, and
@@ -142,8 +131,7 @@ class OpInspected:
     is_new: bool  # the first from its line in the trace, or in a first forward pass
 
 
-@dataclass(slots=True)
-class FunctionApplied:
+class FunctionApplied(Struct):
     """The node of a custom Function, whose `backward` is not torch's, has been met."""
 
     op: Op
@@ -153,8 +141,7 @@ class FunctionApplied:
     sources: list[Op | None]
 
 
-@dataclass(slots=True)
-class NodeAdopted:
+class NodeAdopted(Struct):
     """A result whose node was made unseen has been met. Subscribe by the node's type."""
 
     op: Op
@@ -162,8 +149,7 @@ class NodeAdopted:
     output: Tensor
 
 
-@dataclass(slots=True)
-class CheckpointPacked:
+class CheckpointPacked(Struct):
     """The operation `name` saves a tensor, for which `checkpoint` keeps only a placeholder."""
 
     name: str
@@ -172,24 +158,21 @@ class CheckpointPacked:
     checkpoint: object = None  # the same for all the tensors of one call
 
 
-@dataclass(slots=True)
-class Recomputed:
+class Recomputed(Struct):
     """An operation has run again for a non-reentrant checkpoint. Its results get no `Op`."""
 
     site: Site
     outputs: list[Tensor]
 
 
-@dataclass(slots=True)
-class CheckpointUnpacked:
+class CheckpointUnpacked(Struct):
     """Backward is given the recomputed tensor for such a placeholder."""
 
     tensor: Tensor
     packed: object
 
 
-@dataclass(slots=True)
-class CheckpointReturned:
+class CheckpointReturned(Struct):
     """The function of a reentrant checkpoint has run: in forward, or again in backward."""
 
     call: object  # the same in both runs, and alive for as long as the checkpoint's node
@@ -198,16 +181,14 @@ class CheckpointReturned:
     is_recompute: bool
 
 
-@dataclass(slots=True)
-class BeforeWrite:
+class BeforeWrite(Struct):
     """A leaf's values are about to be changed in place or through `.data`."""
 
     leaf: Leaf
     tensor: Tensor  # the leaf, or what shares its memory
 
 
-@dataclass(slots=True)
-class Written:
+class Written(Struct):
     """A leaf's values were changed in place or through `.data`, but not by an optimizer."""
 
     site: Site
@@ -217,8 +198,7 @@ class Written:
     is_update: bool = False  # written by hand, from its gradient
 
 
-@dataclass(slots=True)
-class Refused:
+class Refused(Struct):
     """An operation raised. The program may yet handle that."""
 
     site: Site
@@ -272,23 +252,20 @@ class Backward:
         return self.accumulates and not self.inputs
 
 
-@dataclass(slots=True)
-class BeforeBackward:
+class BeforeBackward(Struct):
     """The graph and what it saved are still whole."""
 
     backward: Backward
 
 
-@dataclass(slots=True)
-class BeforeInnerBackward:
+class BeforeInnerBackward(Struct):
     """A reentrant checkpoint is about to differentiate its recompute, inside `outer`."""
 
     backward: Backward
     outer: Backward
 
 
-@dataclass(slots=True)
-class AfterBackward:
+class AfterBackward(Struct):
     """It went through. `backward` is None for gradients that arrived outside any that was seen."""
 
     backward: Backward | None
@@ -296,8 +273,7 @@ class AfterBackward:
     result: Any = None
 
 
-@dataclass(slots=True)
-class BackwardFailed:
+class BackwardFailed(Struct):
     """It raised."""
 
     backward: Backward
@@ -307,8 +283,7 @@ class BackwardFailed:
 # From backward to the update
 
 
-@dataclass(slots=True)
-class GradRead:
+class GradRead(Struct):
     """`.grad` was read. `leaf` is None for a tensor that is no known leaf."""
 
     site: Site
@@ -318,8 +293,7 @@ class GradRead:
     gradient: Tensor | None
 
 
-@dataclass(slots=True)
-class GradientSeen:
+class GradientSeen(Struct):
     """A leaf's gradient is being measured: as it arrives, or as it stands in `.grad`."""
 
     leaf: Leaf
@@ -327,8 +301,7 @@ class GradientSeen:
     is_arrival: bool = False
 
 
-@dataclass(slots=True)
-class GradChanged:
+class GradChanged(Struct):
     """The program cleared, replaced or edited these leaves' gradients."""
 
     site: Site
@@ -367,30 +340,26 @@ class Update:
         self.row = Row(self.site)
 
 
-@dataclass(slots=True)
-class BeforeUpdate:
+class BeforeUpdate(Struct):
     """The weights are still as they were. Not emitted for an update that was not seen coming."""
 
     update: Update
 
 
-@dataclass(slots=True)
-class OptimizerComputed:
+class OptimizerComputed(Struct):
     """An optimizer or a clip has made a call. Subscribing keeps the mode on during each step."""
 
     site: Site
     outputs: list[Tensor]
 
 
-@dataclass(slots=True)
-class AfterUpdate:
+class AfterUpdate(Struct):
     """The weights have been written, and the clock has not yet counted it."""
 
     update: Update
 
 
-@dataclass(slots=True)
-class UnrecordedBackward:
+class UnrecordedBackward(Struct):
     """A backward pass in a step that `every=` leaves out. It is taken to be like an earlier one."""
 
     loss: Loss
@@ -398,15 +367,13 @@ class UnrecordedBackward:
     cleared: LeafSet  # their gradients from earlier passes are gone
 
 
-@dataclass(slots=True)
-class UnrecordedUpdate:
+class UnrecordedUpdate(Struct):
     """An update in such a step. Of that step, only the events of numbers are emitted besides."""
 
     update: Update
 
 
-@dataclass(slots=True)
-class UpdateSkipped:
+class UpdateSkipped(Struct):
     """A GradScaler found an overflow in these leaves' gradients, and left their update out."""
 
     leaves: LeafSet
@@ -416,8 +383,7 @@ class UpdateSkipped:
 # Numbers. On a device they come late, and always in the order in which they were measured.
 
 
-@dataclass(slots=True)
-class LossMeasured:
+class LossMeasured(Struct):
     """`loss.value` has come."""
 
     loss: Loss
@@ -432,8 +398,7 @@ class Moment(enum.Enum):
     LEFT = enum.auto()  # in `.grad`, when a report was made
 
 
-@dataclass(slots=True)
-class GradientsMeasured:
+class GradientsMeasured(Struct):
     """Their norms have come. None stands for one that could not be taken."""
 
     moment: Moment
@@ -447,8 +412,7 @@ class GradientsMeasured:
     left_range: Excursion | None = None  # if their norm before clipping is far above the first ones
 
 
-@dataclass(slots=True)
-class RowAdded:
+class RowAdded(Struct):
     """All the numbers of an update have come, and are in the history."""
 
     row: Row
@@ -457,20 +421,17 @@ class RowAdded:
 # The end
 
 
-@dataclass(slots=True)
-class Finishing:
+class Finishing(Struct):
     """A report is wanted. Numbers that are asked for now will have come by `Reporting`."""
 
 
-@dataclass(slots=True)
-class Crashed:
+class Crashed(Struct):
     """An exception is leaving the block."""
 
     error: BaseException
 
 
-@dataclass(slots=True)
-class Reporting:
+class Reporting(Struct):
     """A report is about to be made: write down whatever is pending. It may be mid-block."""
 
     ended_normally: bool

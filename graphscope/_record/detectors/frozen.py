@@ -121,7 +121,8 @@ class Freezes(Detector):
             plain = compat.plain_attributes(module)
             names = [n for n, value in plain if type(value) is bool and freezing.is_flag(n)]
             known = len(vars(module)), names
-            if fact.parent or names:  # a loss that is built in every step would pile up
+            # A loss that is built in every step would pile up.
+            if fact.parent or names or compat.own_modules(module):
                 self._flag_names[fact] = known
         return known[1]
 

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 import torch
+from msgspec import Struct
 
 from graphscope._facts import operations
 from graphscope._record.intercept import compat, tensors
@@ -134,8 +135,7 @@ def is_pointwise(name: str) -> bool:
     return any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
-@dataclass(slots=True)
-class Invocation:
+class Invocation(Struct):
     """The function, where it was called from, and its arguments."""
 
     operator: Operator
@@ -152,8 +152,7 @@ class Invocation:
         return found[:1] if rule is _FIRST else found[1:] if rule is _REST else found
 
 
-@dataclass(slots=True)
-class Raised:
+class Raised(Struct):
     """Sent in place of a result. Throwing the exception in would add to its traceback."""
 
     error: BaseException
