@@ -183,7 +183,9 @@ def test_dropout_that_is_built_in_a_method_which_is_called_directly(run):
     run(program.replace(", model(torch.randn(8, 4))", "")).assert_blames("train-eval-mode")
 
 
-def test_statistics_that_drift_in_a_frozen_backbone_are_a_note(train_classifier):
+def test_statistics_that_drift_in_a_frozen_backbone_are_a_note(train_classifier, request):
+    if request.config.getoption("device") == "fake":
+        pytest.skip("the stand-in device does not update running statistics")
     setup = "backbone = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).requires_grad_(False){}"
     body = f"h = backbone(h)\nloss = {CROSS_ENTROPY}"
     assert [f.kind for f in train_classifier(body, setup.format("")).trace.findings] == [
