@@ -26,7 +26,7 @@ class Handover:
         return ["--for-diff", str(self.folder), *["--perturbed"] * self.is_perturbed]
 
     def leave(self, reports: Sequence[Report]) -> None:
-        """They are not masked, because the terminal shows everything."""
+        """The reports are not masked, because `diff` shows their source lines in the terminal."""
         for number, report in enumerate(reports):
             path = self.folder / f"{os.getpid()}-{number}.json"
             storage.write_atomically(path, storage.dumps(report).encode())

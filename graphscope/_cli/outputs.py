@@ -29,7 +29,7 @@ def say(words: str) -> None:
 def output_paths(
     options: Namespace, inputs: Iterable[str], report: Report = _NO_REPORT
 ) -> dict[str, Path]:
-    """Checked and made absolute now: the run may be long, and may change directory."""
+    """The paths are checked and made absolute now, as a run may be long, and change directory."""
     outputs = {}
     taken = {_identity(name): f"the input {name}" for name in inputs if os.path.isfile(name)}
     for flag in ("svg", "html", "json", "sarif"):

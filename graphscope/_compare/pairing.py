@@ -63,7 +63,7 @@ class History:
     only_backward_in: str = ""  # the run that had one in the last step, if the other had none
 
     def add(self, pair: StepPair) -> None:
-        """For a step in which the runs agree."""
+        """Take in a step in which the runs agree."""
         self.weights, self.previous = pair.weights, pair.other
         self.drift |= pair.drift
         self.only_backward_in = ""
@@ -73,7 +73,10 @@ class History:
 
 
 class StepPair:
-    """The results and the searches all ask it. A node is the other run's unless it is a twin."""
+    """The same step of two runs, with each value matched to its equal in the reference.
+
+    In the methods, `node` is a value of the other run, and `twin` is a value of the reference.
+    """
 
     def __init__(
         self, reference: Step, other: Step, number: int, history: History, rtol: float | None
@@ -327,7 +330,7 @@ class StepPair:
 
     @functools.cached_property
     def forward_tolerance(self) -> float:
-        """The widest that any layer of this step has."""
+        """The widest tolerance that any layer of this step has."""
         if self.rtol is not None:
             return self.rtol
         steps = (self.other, self.reference)

@@ -14,7 +14,7 @@ OPAQUE = ("torch.compile", "TorchScript")  # how the gaps begin that tell of com
 
 
 class Side:
-    """Its steps are numbered from 1. Making one raises `ValueError` if it cannot be compared."""
+    """One run, whose steps count from 1. Raises `ValueError` if the run cannot be compared."""
 
     def __init__(self, name: str, reports: Report | Sequence[Report]) -> None:
         """`name` is what messages call it: "the reference" or "the other run"."""
@@ -65,7 +65,7 @@ class Side:
 
     @property
     def steps_run(self) -> int:
-        """With those that it has no record of. A run with no update is one step."""
+        """How many steps ran, whether recorded or not. A run with no update is one step."""
         return self.reports[0].steps if self.stepped else 1
 
     @property

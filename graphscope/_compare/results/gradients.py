@@ -21,7 +21,7 @@ def results(pair: StepPair) -> Iterator[Result]:
 
 
 class _Gradients:
-    """One search explains them all, so it keeps those that differ."""
+    """Collects the gradients that differ, because one search explains all of them together."""
 
     def __init__(self, pair: StepPair) -> None:
         self._pair = pair

@@ -28,7 +28,7 @@ def results(pair: StepPair) -> Iterator[Result]:
 
 
 def _weights(pair: StepPair) -> Iterator[Result]:
-    """As the step finds them, they may be as far apart as the last update left them."""
+    """The weights at the start of a step may be as far apart as the last update left them."""
     differing: list[str] = []
     explain = partial(_other_weights, pair, differing)
     for node, twin in pair.twin_weights():
@@ -65,7 +65,7 @@ def _other_weights(pair: StepPair, differing: list[str]) -> Divergence:
 
 
 def _settings(pair: StepPair) -> Iterator[Result]:
-    """Those that change a value by less than its tolerance, as another `eps` may."""
+    """The settings that change a value by less than its tolerance, as another `eps` may."""
     step = pair.other
     for node, match in pair.matches.items():
         if not (node.settings and match.distance and node in step.predictions):
@@ -133,7 +133,7 @@ def _loss_scale(step: Step) -> float:
 
 
 def _outputs(pair: StepPair) -> Iterator[Result]:
-    """With no loss, they are all that a program is for, and both runs must have each."""
+    """A program with no loss exists for its outputs, so both runs must have each of them."""
     ours, theirs = _predictions(pair.other), _predictions(pair.reference)
     index = Index(pair.other.nodes, pair.layouts, pair.other.pools if pair.is_rebatched else {})
     missing = [

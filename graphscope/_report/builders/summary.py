@@ -24,7 +24,7 @@ from graphscope._source import files
 
 
 def _trained(analysis: Analysis) -> LeafSet:
-    """Without target networks, averages, unused copies and frozen parts."""
+    """The parameters without target networks, averages, unused copies and frozen parts."""
     facts = analysis.facts
     mask = analysis.expected_to_train & analysis.parameters
     stepped = facts.grads.ever_stepped & analysis.parameters
