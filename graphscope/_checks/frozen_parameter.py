@@ -91,7 +91,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
     drifts: defaultdict[MaskedDrift, LeafSet] = defaultdict(int)
     for index, drift in analysis.section(MaskFacts).drifts.items():
         if drift.moved and not drift.let_through:
-            drifts[drift._replace(masked=0, moved=0)] |= 1 << index
+            drifts[drift._replace(moved=0)] |= 1 << index
     yield from (_masked(analysis, drift, mask) for drift, mask in drifts.items())
 
 

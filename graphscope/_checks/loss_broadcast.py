@@ -114,7 +114,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
 
 def _crossing(analysis: Analysis, graph: OpGraph, op: Op) -> _Crossing | None:
     shapes: list[Shape] = []
-    if op.site and (op.name == "broadcast_tensors" or (op.name in _JOINS and not op.leaves)):
+    if op.site and op.name == "broadcast_tensors":
         shapes = list(analysis.section(LossFacts).crossed.get(op.site, ()))
     elif op.name in _JOINS and not graph.is_layer(op):
         shapes = [parent.shape for parent in graph.inputs(op) if parent.shape is not None]

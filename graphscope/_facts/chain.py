@@ -203,7 +203,6 @@ class WeightFacts:
 class Profile(Dag[Op]):
     """The gradient on its way back through one graph, by the ids of operations."""
 
-    step: int
     root: Op
     by_id: dict[int, Op] = field(default_factory=dict)
     gradient: dict[int, float] = field(default_factory=dict)  # its norm, at each one's result

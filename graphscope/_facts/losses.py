@@ -25,7 +25,6 @@ class InputRange(NamedTuple):
 class LossCall:
     """What one loss function was given, the last time that it was measured."""
 
-    times: int = 0
     input: InputRange | None = None
     target: InputRange | None = None  # of `kl_div` alone
     log_target: bool = False

@@ -74,7 +74,6 @@ class MaskedDrift(NamedTuple):
     site: Site  # the hook, or the write to `.grad`
     optimizer: Optimizer
     decays: bool
-    masked: int
     let_through: int  # of those, in some other step
     moved: int  # of those, by a step, and were not put back
 

@@ -64,7 +64,6 @@ class Spike:
 
     start: Excursion
     until: int
-    root: Op | None
     of_loss: bool
     grown: tuple[Op, float] | None = None  # the first module's result that had too, by this factor
 

@@ -45,7 +45,6 @@ class FutureLeak(Incident):
 
     name: str
     op: Op = field(compare=False)
-    loss: Op = field(compare=False)
     position: int = field(compare=False)  # the last input that this output may depend on
     furthest: int = field(compare=False)  # and the last that it does
     everywhere: bool = field(compare=False)  # at each position that was tried

@@ -221,7 +221,6 @@ class FutureProbe:
             op.site,
             op.name,
             op,
-            self._output.loss,
             shift.start + seen.own_target - 1,
             shift.start + seen.furthest,
             everywhere,

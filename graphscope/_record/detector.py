@@ -59,6 +59,7 @@ class Detector:
         self.state = View(state)
         self.facts = state.facts
         self._handles: deque[RemovableHandle] = deque(maxlen=_MAX_HANDLES)
+        self._phases: dict[object, int] = {}  # of the clock, in which each line last asked `is_due`
         self._call: Callable[..., None] = self.guarded(operator.call)
 
     def subscribe(self) -> None:
@@ -102,6 +103,12 @@ class Detector:
     def examine_next_steps(self) -> None:
         """Have the next few steps be full ones, because this detector has seen a new symptom."""
         self.__state.schedule.examine()
+
+    def is_due(self, line: object) -> bool:
+        """Whether to measure a line's call: each in a full step, and else its first in a pass."""
+        phase = self.__state.clock.phase
+        is_first, self._phases[line] = self._phases.get(line) != phase, phase
+        return is_first or self.__state.schedule.is_full
 
     def inspect_all_ops(self, leaves: LeafSet = -1) -> None:
         """Be sent every operation behind these leaves, in their next forward pass."""

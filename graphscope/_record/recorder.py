@@ -165,6 +165,10 @@ class Recorder:
         hooks.enter_context(patches.watch_optimizer_calls(zeroing, resume))
         scaled = guarded("recording a skipped step", self._updates.after_scaler_step)
         hooks.enter_context(patches.watch_scaler_step(scaled))
+        if self._updates.sampler:
+            called = guarded("following the order of calls", self._updates.sampler.module_called)
+            for method in ("zero_grad", "requires_grad_"):
+                hooks.enter_context(patches.watch(nn.Module, method, called))
         hooks.enter_context(patches.keep_fast_paths())
         hooks.enter_context(Recomputes(self.state, self._mode, self._backwards).watching())
         hooks.enter_context(patches.watch(BaseProcess, "start", self._process_started))

@@ -112,3 +112,29 @@ def test_a_loss_that_does_not_do_what_it_says(train_classifier, broken, fixed, a
     train_classifier(broken).assert_blames("loss-broadcast")
     train_classifier(fixed).assert_quiet()
     train_classifier(alike).assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("target", "loss"),
+    [
+        ("y = x.sum(1, keepdim=not is_odd)", "loss = (model(x) - y).square().mean()  # <-"),
+        ("y = x.sum(1, keepdim=not is_odd)", "loss = F.l1_loss(model(x), y)  # <-"),
+        (
+            "with torch.no_grad(): y = x[:, 0] + model(x).sum(1, keepdim=is_odd)  # <-",
+            "loss = (model(x)[:, 0] - y).square().mean()",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_a_broadcast_in_a_single_late_step(run, target, loss):
+    program = f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1, 31):
+            is_odd, x = step == {{}}, torch.randn(1 + step % 7 * 3, 4)
+            {target}
+            {loss}
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+    """
+    run(program.format(23)).assert_blames("loss-broadcast")
+    run(program.format(0)).assert_quiet()

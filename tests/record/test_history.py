@@ -105,6 +105,34 @@ def test_a_step_that_a_scaler_skips_keeps_its_number(run, skipped, models, which
     assert done.trace.verdict == "clean", str(done.trace)
 
 
+@pytest.mark.parametrize("every", [None, 20])
+@pytest.mark.parametrize(
+    "update",
+    [
+        "(adam if step < 25 else sgd).step()",
+        "(adam if step // 10 % 2 else sgd).step()",
+        "adam.step() if step < 25 else adam.step()",
+        "adam.step(), step < 25 or sgd.step()",  # the look-alike: both step after one backward
+    ],
+)
+def test_a_step_keeps_its_number_when_the_update_moves(run, update, every):
+    done = run(
+        f"""
+        model = nn.Linear(4, 1)
+        adam, sgd = torch.optim.Adam(model.parameters()), torch.optim.SGD(model.parameters())
+        truth = []
+        for step in range(1, 41):
+            model.zero_grad()
+            loss = model(torch.randn(16, 4)).square().mean()
+            loss.backward()
+            truth.append(loss.item())
+            {update}
+        """,
+        every=every,
+    )
+    assert [row.loss for row in done.trace.history] == pytest.approx(done.names["truth"])
+
+
 def test_backward_passes_with_no_update_are_the_steps(run):
     result = run("""
         w, losses = nn.Parameter(torch.ones(3)), []

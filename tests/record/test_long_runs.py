@@ -135,3 +135,49 @@ def test_updates_that_are_put_back_between_two_full_steps_are_found(run):
 @pytest.mark.parametrize("value", ["model.weight.data", "-kept"])
 def test_a_write_that_does_not_put_the_weight_back_is_no_alarm(run, value):
     run(PUT_BACK.format(value=value), every=100).assert_quiet()
+
+
+TWO_PARTS = """
+    first, last = nn.Linear(4, 8), nn.Linear(8, 1)
+    early, late = torch.optim.AdamW(first.parameters()), torch.optim.AdamW(last.parameters())
+    for step in range(1, 61):
+        is_late = step >= 37
+        {before}
+        if {clears}:
+            early.zero_grad(set_to_none=False)
+        late.zero_grad()
+        for _ in range(2):
+            {inside}
+            with torch.set_grad_enabled({tracks}):
+                h = first(torch.randn(16, 4)).tanh()
+            last(h).square().mean().backward()
+        if {steps}:
+            early.step()
+        late.step()
+"""
+HEALTHY = {"before": "pass", "inside": "pass", "clears": True, "tracks": True, "steps": True}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {},
+        {"clears": "not is_late"},
+        {"steps": "not is_late"},
+        {"tracks": "not is_late"},
+        {"inside": "if is_late: early.zero_grad(), late.zero_grad()"},
+        {"inside": "if is_late: nn.Sequential(first, last).zero_grad()"},
+        {"before": "if step == 37: first.requires_grad_(False)"},
+        {"before": "if step == 37: last = nn.Linear(8, 1)"},
+    ],
+    ids=str,
+)
+def test_a_lasting_change_of_the_loop_is_judged_as_without_every(run, fault):
+    def outcome(**options):
+        result = run(TWO_PARTS.format(**HEALTHY | fault), **options)
+        alarms = [(each.kind, each.severity, each.location.line) for each in result.alarms]
+        return alarms, [(row.state, row.since) for row in result.trace.parameters]
+
+    alarms, states = outcome()
+    assert bool(alarms) == bool(fault)
+    assert outcome(every=1000) == (alarms, states)

@@ -126,3 +126,21 @@ def test_a_cut_value_is_followed_through_a_line_that_has_prepared_data(run):
         rows = [scaled(torch.randn(4)) for _ in range(100)]
         head(scaled(h)).sum().backward()
     """).assert_blames("graph-cut")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.nll_loss(model(x).log_softmax(0 if step > 20 else 1), labels)",
+        "F.cross_entropy(model(x), F.one_hot(labels, 3) + 0.3 * (step > 20))",
+    ],
+)
+def test_what_a_loss_is_given_may_change_in_a_repeat(run, loss):
+    result = run(f"""
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(1, 31):
+            x, labels = torch.randn(16, 4), torch.randint(3, (16,))
+            optimizer.zero_grad(), {loss}.backward(), optimizer.step()
+    """)
+    assert [finding.kind for finding in result.trace.findings] == ["loss-input"]

@@ -61,7 +61,7 @@ class Ranges:
         if known := next((each for each in spikes if each.start is left), None):
             known.until = step
         elif left:
-            self._keep(spikes, Spike(left, step, root, of_loss), root if left.is_jump else None)
+            self._keep(spikes, Spike(left, step, of_loss), root if left.is_jump else None)
 
     def before_backward(self, backward: Backward) -> None:
         """Compare what the graph has saved with what it first did, if this loss has just jumped."""

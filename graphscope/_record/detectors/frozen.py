@@ -238,7 +238,7 @@ class MaskedRows(Detector):
             watch.weights, watch.arrived = weights, torch.zeros_like(watch.arrived)
             parts = (watch.masked, watch.masked & watch.let_through, watch.masked & watch.drifted)
             counts = [norms.number(part.sum(dtype=torch.float32)) for part in parts]
-        drift = MaskedDrift(watch.site, update.fact, _decays(update.optimizer, tensor), 0, 0, 0)
+        drift = MaskedDrift(watch.site, update.fact, _decays(update.optimizer, tensor), 0, 0)
         self.after_device_sync(counts, functools.partial(self._note, leaf.index, drift))
         if not self.state.schedule.is_full_step:
             self._end(leaf.index)
@@ -246,9 +246,7 @@ class MaskedRows(Detector):
     def _note(self, index: int, drift: MaskedDrift, counts: Numbers) -> None:
         masked, let_through, moved = (int(count or 0) for count in counts)
         if masked:
-            self._own.drifts[index] = drift._replace(
-                masked=masked, let_through=let_through, moved=moved
-            )
+            self._own.drifts[index] = drift._replace(let_through=let_through, moved=moved)
 
     def _end(self, index: int) -> None:
         watch, self._watches[index] = self._watches[index], None

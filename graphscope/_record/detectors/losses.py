@@ -32,7 +32,7 @@ _CLASSES_LAST = ("kl_div", "ctc_loss")
 
 
 class LossInputs(Detector):
-    """Measures the inputs of each loss function that is on the graph, in full steps."""
+    """Measures the inputs of each loss function that is on the graph, in every pass."""
 
     doing = "measuring the input of a loss"
     writes = (LossFacts, NotProbabilities)
@@ -48,8 +48,7 @@ class LossInputs(Detector):
         if op is None or source is None or not op.leaves:
             return
         call = self._own.calls.setdefault((op.site, source.site), LossCall())
-        call.times += 1
-        if not self.state.schedule.is_full or op.name in _NOT_MEASURED:
+        if op.name in _NOT_MEASURED or not self.is_due(call):
             return
         call.log_target = bool(event.invocation.kwargs.get("log_target"))
         measured = event.operands[: 2 if op.name == "kl_div" else 1]
@@ -61,12 +60,6 @@ class LossInputs(Detector):
         self.after_device_sync(
             [reading for tensor in measured for reading in _measure(tensor, axis)], note
         )
-
-    @on(events.FirstComputed)
-    def first(self, event: events.FirstComputed) -> None:
-        """Off the graph, as for a target, an `Op` does not say what shape its plain data had."""
-        if event.op and not event.op.leaves and event.op.name in operations.ARITHMETIC:
-            self.broadcast(event)
 
     @on(events.Computed, ["broadcast_tensors"])
     def broadcast(self, event: events.Computed) -> None:
@@ -119,7 +112,7 @@ _OFF_ONE = 0.05  # in a sum of probabilities, which half precision and label smo
 
 
 class Targets(Detector):
-    """Looks at class indices until one counts, and at the soft targets of full steps."""
+    """Looks at class indices until one counts, and at soft targets in every pass."""
 
     doing = "measuring the targets of a loss"
     writes = (TargetFacts,)
@@ -166,7 +159,7 @@ class Targets(Detector):
             self.after_device_sync([norms.number((values != index).any().float())], came)
 
     def _soft(self, op: Op, target: Tensor, axis: int) -> None:
-        values = norms.values_of(target) if self.state.schedule.is_full else None
+        values = norms.values_of(target) if self.is_due(op.site) else None
         if values is None or values.dim() < 2 or not values.numel():
             return
         made = self.state.op_of_tensor(target, op.site) if op.site else None

@@ -85,7 +85,7 @@ class Profiles(Detector):
         readings: list[DeferredScalar] = []
         for point, gradients in passed:
             readings += [*gradients, *point.extremes, *(norm for _, _, norm in point.weights)]
-        profile = Profile(event.backward.loss.step, event.backward.root)
+        profile = Profile(event.backward.root)
         self.after_device_sync(readings, functools.partial(self._came, profile, passed))
 
     @on(events.BackwardFailed)

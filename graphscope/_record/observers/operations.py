@@ -267,7 +267,7 @@ class Operations:
         module_call = self._modules.current_call(invocation.frame)
         op = self._flow.derive(name, call.site, module_call, sources, call.shape, operands)
         op.dtype, op.grad_fn = tensors.dtype_name(output.dtype), type(node).__name__
-        variant = len(shape)
+        variant = hash((len(shape), *map(Tensor.dim, operands)))  # other ranks broadcast otherwise
         for position, operand in enumerate(operands):
             source = sources[position]
             if source is None or not source.leaves:

@@ -36,9 +36,9 @@ class Repeats:
     """Checks a call against an earlier one, and hands it to `Operations` if it differs.
 
     A call is a repeat if its function and its line are the same, if its operands come from the same
-    lines and leaves, and if its result is on the graph in the same way. Its `Op` is then a copy of
-    the earlier one with new operands. The graph of every step is therefore whole, and a step can
-    become a full one at any call without losing what ran before.
+    lines and leaves and have as many axes, and if its result is on the graph in the same way. Its
+    `Op` is then a copy of the earlier one with new operands. The graph of every step is therefore
+    whole, and a step can become a full one at any call without losing what ran before.
     """
 
     def __init__(self, state: State, in_full: Operations) -> None:
@@ -150,7 +150,8 @@ class Repeats:
         if len(self._origins) > _MAX_ORIGINS:
             self._origins.clear()
         detached = tuple(op.detached_leaves.items())
-        summary = op.site, op.leaf, op.leaves, op.sees_data, detached, bool(op.results)
+        rank = len(op.shape or ())
+        summary = op.site, op.leaf, op.leaves, op.sees_data, detached, bool(op.results), rank
         op.origin = self._origins.setdefault(summary, object())
         return op.origin
 

@@ -54,6 +54,7 @@ class StepSampler:
         self._last: Optimizer | None = None  # after whose step it began
         self._stepping: dict[int, Update] = {}  # by the optimizer's id
         self._passes = 0  # backward passes since the last update
+        self._waiting: LeafSet = 0  # a gradient has arrived since their last update
         self._usual_passes = 1
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
         self._known_passes: dict[Site, tuple[int, list[_Pass]]] = {}  # each line's, with their step
@@ -93,6 +94,7 @@ class StepSampler:
         if not self._mode.uninstall():
             return  # a thread that is not followed
         self._last, self._thread, self._passes = optimizer, threading.get_ident(), 0
+        self._waiting = state.grads.unapplied
         self._calls.clear()
         self._versions.clear()
         self._switch(on=True)
@@ -115,11 +117,18 @@ class StepSampler:
             self._has_validated = True
             self.wake()
 
+    def module_called(self, *_: object, **__: object) -> None:
+        """A module's `zero_grad` or `requires_grad_`. A new call of one is recorded in full."""
+        schedule, was_usual = self._state.schedule, self._state.schedule.may_skip
+        schedule.note_call(self._state.frames.site(sys._getframe(1)).plain)
+        if was_usual and not schedule.may_skip:
+            self.wake()
+
     def wake(self) -> None:
         """The program is doing something other than its loop, such as building a layer."""
         if self.is_on:
             self._state.schedule.examine()
-            self._resume(0 if self._passes else -1)
+            self._resume(0)
 
     def _resume(self, applied: LeafSet) -> None:
         state = self._state
@@ -130,9 +139,13 @@ class StepSampler:
         present = 0
         for parameter, leaf in state.optimizers.all_held():
             state.leaves.entry(parameter).version = compat.version_of(parameter)
+            if leaf.bit & state.facts.leaves.trainable_now and not parameter.requires_grad:
+                leaf.frozen_in = state.clock.step
             state.leaves.refresh(parameter, leaf)
             present |= leaf.bit * (parameter.grad is not None)
-        state.grads.resume(present, applied)
+        waiting = self._waiting | state.leaves.arrived_while_paused
+        state.leaves.arrived_while_paused = 0
+        state.grads.resume(present, waiting, applied)
         state.flow.skip_unrecorded()
         self._mode.install()
 
@@ -181,9 +194,13 @@ class StepSampler:
         self._rows.before(update)
 
     def _measure_gradients(self, update: Update, *, is_over: bool) -> None:
-        assert update.fact is not None
-        self._state.clock.update_begins((update.fact, update.site))
-        update.unapplied = union(leaf.bit for p, leaf in update.held if p.grad is not None)
+        state, facts = self._state, self._state.facts
+        state.clock.update_begins((update.fact, update.site))
+        # No hook shows a gradient that the program assigns, or that of a part of a flat parameter.
+        unseen = ~facts.grads.ever_filled | facts.grads.ever_assigned
+        unseen |= union(facts.leaves.flat.values())
+        fresh = self._waiting | state.leaves.arrived_while_paused | unseen
+        update.unapplied = fresh & union(leaf.bit for p, leaf in update.held if p.grad is not None)
         update.notes[self] = True
         self._meter.applying(update, is_over=is_over)
 
@@ -196,7 +213,7 @@ class StepSampler:
         if self not in update.notes:
             self._measure_gradients(update, is_over=True)
         self._passes, self._scale = 0, None
-        self._note_arrivals(update.unapplied)
+        self._note_arrivals(update)
         self._versions[id(optimizer)] = tensors.versions([p for p, _ in update.held])
         update.fact.stepped_at = update.fact.stepped_at or update.site
         state.grads.unrecorded(update.unapplied)
@@ -209,11 +226,12 @@ class StepSampler:
         )
         return update if counts else None
 
-    def _note_arrivals(self, applied: LeafSet) -> None:
+    def _note_arrivals(self, update: Update) -> None:
         """A leaf's first gradient may be one that no optimizer applies, so no row would show it."""
         state, facts = self._state, self._state.facts
         arrived, state.leaves.arrived_while_paused = state.leaves.arrived_while_paused, 0
-        for index in bits(arrived | applied):
+        self._waiting = (self._waiting | arrived) & ~update.leaves
+        for index in bits(arrived | update.unapplied):
             facts.leaves.all[index].got_gradient_in(state.clock.step)
         if new := arrived & ~facts.paths.got_gradient:
             facts.paths.got_gradient |= new

@@ -60,6 +60,7 @@ class Updates:
         self._ever_by_hand: LeafSet = 0
         self._cleared: LeafSet = 0
         self._scanned: set[Site] = set()
+        self._mishaps = 0
         self._called: int | None = None  # the optimizer's id, until the scaler's step returns
         self._stepping: dict[int, tuple[Update, list[int] | None]] = {}  # by the optimizer's id
 
@@ -87,9 +88,10 @@ class Updates:
     def zeroing(self, frame: FrameType) -> None:
         """torch's `zero_grad` is about to set each `.grad` to None, which is one event."""
         variables, state = frame.f_locals, self._state  # the snapshot has no tensor in it yet
+        optimizer, site, grads = variables["self"], state.frames.site(frame), state.grads
+        state.schedule.note_call(site)
         if not (variables.get("set_to_none") and self._mode.suspend()):
             return
-        optimizer, site, grads = variables["self"], state.frames.site(frame), state.grads
         held, mask = state.optimizers.held(optimizer), 0
         for parameter, leaf in held:
             if leaf.bit & grads.unapplied & ~grads.stepping:
@@ -142,6 +144,7 @@ class Updates:
         if has_new_leaves or not record.steps:
             state.optimizers.register(optimizer, active=True)
         site, unapplied = state.frames.site(frame).plain, mask & state.grads.unapplied
+        state.schedule.note_call(site)
         backwards, is_first = state.facts.clock.backwards, not record.steps
         return Update(site, mask, held, optimizer, record.fact, unapplied, backwards, is_first)
 
@@ -319,6 +322,9 @@ class Updates:
         self._state.grads.apply(update.leaves, update.site)
         if len(piled_up) > known:  # no row shows this symptom
             self._state.schedule.examine()
+        if self._state.grads.mishaps > self._mishaps:
+            self._mishaps = self._state.grads.mishaps
+            self._state.schedule.watch_next_step()
 
     def release(self) -> None:
         if self.sampler:

@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 
+from graphscope._facts.chain import Loss
 from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.record import ClockFacts
@@ -38,6 +39,8 @@ class Clock:
         self._threads: set[int] = set()  # that have stepped an optimizer
         self._turns: dict[Optimizer, int] = {}  # when each last stepped, or was skipped
         self._updaters: set[object] = set()  # that have had their turn in this step
+        self._losses: set[object] = set()  # that those turns have followed
+        self._loss: object = None  # of the latest backward since the last turn
         self._updater: object = None  # the latest
         self._closer: object = None  # the last of the previous iteration
         self._step_began = BEFORE_THE_TRACE  # the time of its first update
@@ -98,6 +101,9 @@ class Clock:
         )
         self.step = facts.iterations + (not is_awaited or self.ends_iteration)
 
+    def note_loss(self, loss: Loss) -> None:
+        self._loss = loss.lines, loss.root.leaves
+
     def backward_returns(self) -> None:
         self.running -= 1
         self.phase += 1
@@ -107,6 +113,8 @@ class Clock:
         made = updater[0].made if type(updater) is tuple else BEFORE_THE_TRACE
         # One that was built since the step began, as on resuming, has not been waiting its turn.
         is_next = updater in self._updaters or not self._updaters or made > self._step_began
+        # The loop has also come round if the same loss now goes to another optimizer or line.
+        is_next |= self.ends_iteration and self._loss in self._losses
         self.step = self._facts.iterations + is_next
 
     def backward_succeeded(self, *, full: bool, frees: bool) -> None:
@@ -167,6 +175,8 @@ class Clock:
         if self.step > self._facts.iterations:
             self._facts.iterations, self._step_began = self.step, time
             self._updaters.clear()
+            self._losses.clear()
             self._closer = self._updater
         self._updaters.add(updater)
-        self._updater = updater
+        self._losses |= {self._loss} - {None}
+        self._updater, self._loss = updater, None

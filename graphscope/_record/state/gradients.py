@@ -27,6 +27,7 @@ class GradState:
         self.last_scaled = BEFORE_THE_TRACE  # when a GradScaler last multiplied a loss
         self.scale: DeferredScalar = None
         self.last_clear: Site | None = None
+        self.mishaps = 0  # times that gradients were lost, or were used when they were not fit
         self._applications = 0
         self._facts = facts
 
@@ -66,6 +67,7 @@ class GradState:
         for each in self._facts.open:
             if each.remaining & mask & self._facts.held:
                 each.cleared_at = each.cleared_at or site
+                self.mishaps += not each.used
             each.gone |= mask
 
     def assign(self, mask: LeafSet) -> None:
@@ -144,8 +146,8 @@ class GradState:
         self._facts.ever_stepped |= applied
         self._facts.unrecorded |= applied
 
-    def resume(self, present: LeafSet, applied: LeafSet) -> None:
-        self.present, self.unapplied, self.applied = present, present & ~applied, present & applied
+    def resume(self, present: LeafSet, unapplied: LeafSet, applied: LeafSet) -> None:
+        self.present, self.unapplied, self.applied = present, present & unapplied, present & applied
 
     def _note_leftovers(self, mask: LeafSet, site: Site) -> None:
         waiting = [each for each in self._facts.open if each.remaining & mask & ~each.used]
@@ -155,12 +157,14 @@ class GradState:
                 if left:
                     use = Use(site, each.backward)
                     self._facts.applied_with_leftovers.setdefault(use, Tally()).add(left)
+                    self.mishaps += 1
         for each in waiting:
             each.applied |= each.remaining & mask
 
     def _tally(self, table: dict[Use, Tally], site: Site, mask: LeafSet) -> None:
         if mask:
             table.setdefault(Use(site, self._facts.last_backward), Tally()).add(mask)
+            self.mishaps += 1
 
     def _use(self, mask: LeafSet) -> None:
         for each in self._facts.open if mask else ():
