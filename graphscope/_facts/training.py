@@ -190,6 +190,8 @@ class GradFacts:
     clipped_scaled: dict[Use, Tally] = field(default_factory=dict)
     # With those of another loss still in them, which another optimizer had already stepped for.
     applied_with_leftovers: dict[Use, Tally] = field(default_factory=dict)
+    # By the line that clears: the updates in a row, up to the latest, that it cost a whole pass.
+    wiped_in_a_row: Counter[Site] = field(default_factory=Counter)
     open: list[Accumulation] = field(default_factory=list)
     closed: Counter[AccumulationOutcome] = field(default_factory=Counter)
 

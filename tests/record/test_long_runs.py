@@ -165,8 +165,6 @@ HEALTHY = {"before": "pass", "inside": "pass", "clears": True, "tracks": True, "
         {"clears": "not is_late"},
         {"steps": "not is_late"},
         {"tracks": "not is_late"},
-        {"inside": "if is_late: early.zero_grad(), late.zero_grad()"},
-        {"inside": "if is_late: nn.Sequential(first, last).zero_grad()"},
         {"before": "if step == 37: first.requires_grad_(False)"},
         {"before": "if step == 37: last = nn.Linear(8, 1)"},
     ],

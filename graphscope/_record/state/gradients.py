@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.training import Accumulation, Clip, GradFacts, Tally, Use
 from graphscope._record.intercept.norms import DeferredScalar
 
 MAX_OPEN = 16
+
+
+class _Wipe(NamedTuple):
+    """The gradients that a line last cleared before anything had used them."""
+
+    leaves: LeafSet
+    is_new: bool  # since their last update
 
 
 class GradState:
@@ -28,6 +37,7 @@ class GradState:
         self.scale: DeferredScalar = None
         self.last_clear: Site | None = None
         self.mishaps = 0  # times that gradients were lost, or were used when they were not fit
+        self._wipes: dict[Site, _Wipe] = {}
         self._applications = 0
         self._facts = facts
 
@@ -67,7 +77,9 @@ class GradState:
         for each in self._facts.open:
             if each.remaining & mask & self._facts.held:
                 each.cleared_at = each.cleared_at or site
-                self.mishaps += not each.used
+                if not each.used:
+                    self.mishaps += 1
+                    self._wipes[site] = _Wipe(each.remaining & mask & self._facts.held, is_new=True)
             each.gone |= mask
 
     def assign(self, mask: LeafSet) -> None:
@@ -120,6 +132,7 @@ class GradState:
         self._tally(self._facts.applied_scaled, site, self.scaled & mask)
         self._applications += 1
         self._note_leftovers(mask, site)
+        self._count_wipes(mask)
         self._use(mask)
         self.stepping &= ~mask
         self.unscaled &= ~mask
@@ -160,6 +173,14 @@ class GradState:
                     self.mishaps += 1
         for each in waiting:
             each.applied |= each.remaining & mask
+
+    def _count_wipes(self, mask: LeafSet) -> None:
+        """One leaf stands for those that a line clears, which several optimizers may hold."""
+        in_a_row = self._facts.wiped_in_a_row
+        for site, (leaves, is_new) in self._wipes.items():
+            if leaves & -leaves & mask:
+                in_a_row[site] = in_a_row[site] + 1 if is_new else 0
+                self._wipes[site] = _Wipe(leaves, is_new=False)
 
     def _tally(self, table: dict[Use, Tally], site: Site, mask: LeafSet) -> None:
         if mask:
