@@ -375,3 +375,26 @@ def test_a_masked_row_inside_an_attention_layer_is_no_overflow(run):
         output[0].sum().backward()
     """).assert_blames("non-finite-gradient")
     assert "not masked" in finding.fix
+
+
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_the_micro_batches_of_a_skipped_step_count_as_one_step(run, is_singular):
+    result = run(f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+        for _ in range(24):
+            for x in torch.rand(8, 16, 4):
+                with torch.autocast("cpu", dtype=torch.float16):
+                    output = model(x).float()
+                loss = (output * {int(not is_singular)}).square().sum().sqrt()  # <-
+                scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    """)
+    if is_singular:
+        assert result.assert_blames("non-finite-gradient").count == 24
+    else:
+        assert result.names["scaler"].get_scale() <= 2.0**16
+        result.assert_quiet()

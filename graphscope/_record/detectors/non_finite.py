@@ -53,7 +53,8 @@ class NonFiniteValues(Detector):
         self._seen_left: LeafSet = 0
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
-        self._length = 0
+        self._length = 0  # steps in a row whose gradients were not finite, and were not applied
+        self._is_counted = False  # in that length: the step under way, which may have many passes
         self._is_nan = False  # the latest gradients that were not finite
         self._tested: Op | None = None
         # Losses that were not finite, and have had no backward pass yet.
@@ -197,6 +198,7 @@ class NonFiniteValues(Detector):
     def _begin(self, loss: Loss, found: NonFiniteOrigin | None, afresh: bool, _: Numbers) -> None:
         if afresh:
             self._origins, self._bad_loss, self._arrived = {}, None, 0
+            self._is_counted = False
         for origin in self._take_origins(loss.root, found):
             self._origins.setdefault(origin.stage, origin)
         if badness(loss.value):
@@ -315,8 +317,15 @@ class NonFiniteValues(Detector):
             else:
                 self._arrived |= bad
                 self._extend_run(latest)
-        elif event.moment is Moment.ARRIVED:
+        elif event.moment is Moment.ARRIVED and not self._is_counted:
             self._length = 0
+
+    @on(events.UpdateSkipped)
+    def skipped(self, event: events.UpdateSkipped) -> None:
+        def next_step(_: Numbers) -> None:
+            self._is_counted = False
+
+        self.after_device_sync([], next_step)
 
     def _describe(self, step: int, mask: LeafSet, loss: Loss | None) -> NonFinite:
         root = loss.root if loss else None
@@ -347,7 +356,9 @@ class NonFiniteValues(Detector):
 
         The latest origin counts, because the first may be overflows that a smaller scale cures.
         """
-        self._length += 1
+        if self._is_counted:
+            return
+        self._length, self._is_counted = self._length + 1, True
         if self._length >= self._own.run:
             earlier = self._own.discarded if self._length > 1 else None
             self._own.run = self._length
