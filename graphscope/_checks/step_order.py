@@ -86,7 +86,9 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         for use, tally in _by_line(table.items()):
             yield _scaled(analysis, use, tally, clips=clips)
     for use, tally in _wipes(analysis):
-        if not tally.leaves & union(optimizer.held for optimizer in early):
+        # Clearing the gradients is no fault if it is the step that has stopped, or comes too early.
+        is_stepped = tally.leaves & ~chain.no_longer_applied(analysis)
+        if is_stepped and not tally.leaves & union(optimizer.held for optimizer in early):
             yield _wiped(analysis, use, tally)
     yield from _idle_clips(analysis)
     yield from _lost_updates.claims(analysis, KIND)
@@ -162,7 +164,8 @@ def _wiped(analysis: Analysis, wipe: Use, tally: Tally) -> Claim:
     holders = [o for o in analysis.facts.optimizers if o.held & tally.leaves and o.steps]
     total_loss = all(empty[optimizer] == optimizer.steps for optimizer in holders)
     is_usual = count * 2 > steps and count > 1
-    lasts = tally.leaves & chain.not_learning(analysis).now_cleared
+    in_a_row = analysis.facts.grads.wiped_in_a_row[wipe.site]
+    lasts = in_a_row >= chain.MANY or tally.leaves & chain.not_learning(analysis).now_cleared
     return Claim(
         KIND,
         Severity.ERROR if total_loss else Severity.WARNING if is_usual or lasts else Severity.NOTE,
@@ -279,14 +282,9 @@ def _cleared_for_good(analysis: Analysis) -> Iterator[Claim]:
 def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
     facts = analysis.facts
     mask = chain.no_longer_applied(analysis)
-    if mask & union(
-        tally.leaves
-        for _, tally in _wipes(analysis)
-        if tally.count * 2 > analysis.steps_of(tally.leaves)
-    ):
-        return  # the line that clears them has its own finding
     for leaf in analysis.leaves(mask)[:1]:
         streak, holder = chain.gradient_of(analysis, leaf).unapplied, analysis.holder(leaf)
+        since = min(chain.course_of(analysis, leaf).last_turn + 1, streak.since)
         # Another optimizer has taken over, as in a second phase that trains only the head.
         relieved = holder and any(
             other is not holder and other.held & holder.held and other.last_step > holder.last_step
@@ -296,14 +294,14 @@ def _no_longer_applied(analysis: Analysis) -> Iterator[Claim]:
             KIND,
             Severity.NOTE if relieved else Severity.WARNING,
             f"the gradient of {chain.who(analysis, mask)[0]} still arrives, "
-            f"and no update has applied it since step {streak.since}",
+            f"and no update has applied it since step {since}",
             site=chain.movement_of(analysis, leaf).updated_at or facts.grads.last_backward,
             label="it used to be applied here",
             fix="check why this line skips it; if its training is meant to end, freeze it",
             cause="no step applies its gradient any more",
             parameters=analysis.parameter_names(mask),
-            count=streak.length,
-            onset=streak.since,
+            count=streak.length + 1,  # the streak begins with the second pass that has to wait
+            onset=since,
         )
 
 

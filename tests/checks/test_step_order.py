@@ -101,7 +101,7 @@ def test_a_subclass_that_calls_super_steps_once(run):
 
 def test_updates_that_stop(train_two_layers):
     (finding,) = train_two_layers(update="if step < 5: optimizer.step()").alarms
-    assert (finding.kind, finding.severity, finding.count) == ("step-order", "warning", 7)
+    assert (finding.kind, finding.severity, finding.count) == ("step-order", "warning", 8)
 
 
 def test_a_clip_that_is_given_no_gradients(train_two_layers):
@@ -339,3 +339,37 @@ def test_gradients_that_are_cleared_early_are_not_excused_by_a_later_model(run):
                 optimizer.step()
         train(True), train(False)
     """).assert_blames("step-order")
+
+
+@pytest.mark.parametrize("other", ["second.step()", "step < 11 and second.step()"])
+def test_a_step_that_stops_is_blamed_and_not_the_clearing(run, other):
+    finding = run(f"""
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        first, second = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (body, head))
+        for step in range(1, 31):
+            first.zero_grad(), second.zero_grad()
+            head(body(torch.randn(8, 4))).square().mean().backward()
+            if step < 11:
+                first.step()  # <-
+            {other}
+    """).assert_blames("step-order")
+    assert ("since step 11" in finding.message, finding.count) == (True, 20)
+
+
+@pytest.mark.parametrize(("when", "lasts"), [("step >= 24", True), ("step == 3", False)])
+def test_clearing_that_enters_an_accumulation_late_and_stays(run, when, lasts):
+    result = run(f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(30):
+            for x in torch.randn(2, 8, 4):
+                if {when}:
+                    optimizer.zero_grad()  # <-
+                model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    if lasts:
+        result.assert_blames("step-order")
+    else:
+        result.assert_quiet()
