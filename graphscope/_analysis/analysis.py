@@ -219,7 +219,16 @@ class Analysis:
         read = union(
             1 << r.subject.leaf for r in crashes if r.subject and r.subject.leaf is not None
         )
-        return read | union(each.leaves for each, _ in self.incidents(UnfinishedReduction))
+        awaited = union(each.leaves for each, _ in self.incidents(UnfinishedReduction))
+        return read | awaited | self._refused_by_scaler()
+
+    def _refused_by_scaler(self) -> LeafSet:
+        """`GradScaler.step` raises if the optimizer, whose turn it is, has no gradient at all."""
+        facts = self.facts
+        if "No inf checks were recorded" not in facts.ending.error:
+            return 0
+        empty = [each for each in facts.optimizers if not each.held & facts.paths.last_filled]
+        return min(empty, key=lambda each: each.last_step).held if empty else 0
 
     @property
     @once

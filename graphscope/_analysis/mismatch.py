@@ -11,6 +11,7 @@ from graphscope._analysis import chain, naming
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.naming import definition, lineage, root_of
 from graphscope._facts.flow import LeafSet, Module, union
+from graphscope._facts.graph import walk
 from graphscope._facts.incidents import WorkingCopiesHeld
 from graphscope._facts.models import ChecksumFacts
 from graphscope._facts.places import Site
@@ -92,7 +93,7 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
     groups: defaultdict[tuple[MismatchKind, Site | None, Optimizer], list[Leaf]] = defaultdict(list)
     for leaf in analysis.leaves(with_grad & analysis.parameters):
         family = analysis.leaves_in(leaf.module and root_of(leaf.module))
-        kin = family | _counterpart(leaf)
+        kin = family | _counterpart(analysis, leaf)
         optimizer = next((o for o in active if o.held & kin), active[0])
         if verdict := _explain(analysis, leaf, optimizer, family, unused):
             groups[*verdict, optimizer].append(leaf)
@@ -103,7 +104,8 @@ def _unheld(analysis: Analysis) -> Iterator[Mismatch]:
         if why is MismatchKind.LEFT_OUT:
             left_out |= mask
             continue
-        idle = union(map(_counterpart, leaves)) & analysis.held & (~analysis.reached | abandoned)
+        originals = union(_counterpart(analysis, leaf) for leaf in leaves)
+        idle = originals & analysis.held & (~analysis.reached | abandoned)
         explained |= mask | idle
         yield Mismatch(why, site, mask, idle, optimizer)
 
@@ -241,8 +243,15 @@ def _never_copied_back(analysis: Analysis) -> Iterator[Mismatch]:
             yield Mismatch(MismatchKind.OUTDATED, built_at(optimizer), originals, clones, optimizer)
 
 
-def _counterpart(leaf: Leaf) -> LeafSet:
-    return union(1 << index for index in (leaf.copy_of, leaf.replaces) if index is not None)
+def _counterpart(analysis: Analysis, leaf: Leaf) -> LeafSet:
+    """The leaf that this one replaced, and those that it is a copy of, or a copy of a copy of."""
+
+    def original(index: int) -> list[int]:
+        source = analysis.facts.leaves.all[index].copy_of
+        return [] if source is None else [source]
+
+    replaced = [] if leaf.replaces is None else [leaf.replaces]
+    return union(1 << index for index in (*walk(original(leaf.index), original), *replaced))
 
 
 def _is_orphan(analysis: Analysis, leaf: Leaf) -> bool:
@@ -260,7 +269,8 @@ def _explain(
     if leaf.replaces is not None and (analysis.held & facts.leaves.retired) >> leaf.replaces & 1:
         return MismatchKind.REPLACED, made
     if leaf.copy_of is not None:
-        return (MismatchKind.COPY, made) if unused >> leaf.copy_of & 1 and optimizer.steps else None
+        is_in_place = unused & _counterpart(analysis, leaf) and optimizer.steps
+        return (MismatchKind.COPY, made) if is_in_place else None
     if leaf.module is None or (leaf.bit & facts.grads.ever_read and not leaf.is_parameter):
         return None
     trains_a_model = any(each.is_parameter for each in analysis.leaves(optimizer.held))

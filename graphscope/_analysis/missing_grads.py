@@ -137,6 +137,10 @@ def _before_compiled_code(analysis: Analysis, missing: LeafSet) -> Iterator[Blam
 def _that_leave_only_a_penalty(analysis: Analysis) -> Iterator[Blame]:
     for blame in _upstream_of_a_loss(analysis, only_penalised(analysis)):
         yield replace(blame, is_penalised=True)
+    for mask, step, time in now_only_penalised(analysis):
+        new = (cut for cut in analysis.cuts if cut.first_loss > time)
+        for blame in cover({c: c.in_loss for c in new if c.kind is not CutKind.FROZEN}, mask):
+            yield replace(blame, is_penalised=True, since=step)
 
 
 def _before_a_crash(analysis: Analysis, wanted: LeafSet) -> Iterator[Blame]:
@@ -178,6 +182,19 @@ def only_penalised(analysis: Analysis) -> LeafSet:
     mask &= analysis.expected_to_train & analysis.reached
     # A single number may get its data as a Python float, as a Lagrange multiplier does.
     return mask if terms.learn_from_data and chain.matrices(analysis, mask) else 0
+
+
+def now_only_penalised(analysis: Analysis) -> Iterator[tuple[LeafSet, int, int]]:
+    """The leaves that used to learn from the data, with the step and time at which that ended."""
+    terms = analysis.section(TermFacts)
+    trained = terms.learn_from_data & analysis.expected_to_train
+    if not trained & ~union(list(terms.without_data.values())):
+        return  # no data is used any more, as in a last phase that only regularises
+    for (step, time), lapsed in list(terms.without_data.items()):
+        leaves = analysis.leaves(lapsed & trained & ~analysis.facts.grads.ever_assigned)
+        mask = union(leaf.bit for leaf in leaves if leaf.last_step - step + 1 >= chain.MANY)
+        if chain.matrices(analysis, mask):
+            yield mask, step, time
 
 
 def _begun_midway(analysis: Analysis) -> Iterator[Blame]:

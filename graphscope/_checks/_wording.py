@@ -102,6 +102,15 @@ def missing_grad(analysis: Analysis, mask: LeafSet, since: int | None = None) ->
     return f"{who} {'get' if many else 'gets'} no gradient"
 
 
+def only_a_penalty(since: int | None = None) -> str:
+    """The words that follow those of `missing_grad`, if a weight penalty still reaches them."""
+    return (
+        ", except that of a weight penalty"
+        if since
+        else " from the data, only that of a weight penalty"
+    )
+
+
 def label(cut: Cut) -> str:
     labels = {
         CutKind.NO_GRAD: "gradients are switched off here",

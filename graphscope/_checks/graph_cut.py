@@ -21,7 +21,7 @@ its value is used in a loss, and one of these things follows:
 
 - The backward pass raises an error.
 - A parameter before the cut gets no gradient, either in the whole trace or from some step on.
-- Such a parameter gets its gradient only from a weight penalty.
+- Such a parameter gets its gradient only from a weight penalty, always or from some step on.
 - The optimizer steps with no gradient at all to apply.
 
 `.sample()` is reported even if its parameters have another path to the loss, unless the program
@@ -147,7 +147,7 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     if blame.leaves & analysis.none_grad_crashed and any(analysis.incidents(UnfinishedReduction)):
         result += ", which DistributedDataParallel waits for"
     if blame.is_penalised:
-        result += " from the data, only that of a weight penalty"
+        result += _wording.only_a_penalty(blame.since)
     message = (
         f"{_wording.act(cut)}, {'and that is probably why' if blame.inferred else 'so'} {result}"
     )

@@ -5,8 +5,8 @@
 This check reports a trainable parameter that no backward pass in the trace reaches, when no cut
 explains why. It covers the parameters that an optimizer holds, or all trainable parameters if
 graphscope sees no optimizer. It also reports a parameter that got gradients at first, and then none
-for many steps until the end of the trace. The finding points at the definition of a layer that is
-never called, and at the call of a layer whose result is dropped.
+for many steps until the end of the trace, or only that of a weight penalty. The finding points at
+the definition of a layer that is never called, and at the call of a layer whose result is dropped.
 
 If a module is never called but other code reads its `.weight`, the finding points at the line that
 reads the weight. This happens, for example, when an attention layer bypasses its LoRA adapters.
@@ -68,12 +68,18 @@ from collections.abc import Iterator
 from graphscope._analysis import chain
 from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.mismatch import idle_in_optimizers
-from graphscope._analysis.missing_grads import cut_off, dead_ends, only_penalised
+from graphscope._analysis.missing_grads import (
+    cut_off,
+    dead_ends,
+    now_only_penalised,
+    only_penalised,
+)
 from graphscope._analysis.naming import definition, lineage
 from graphscope._analysis.unreached import Unreachable, Unreached, modules_that_ran, unreachable
 from graphscope._checks import _wording
 from graphscope._facts.flow import CutKind, LeafSet, Module, Op, union
 from graphscope._facts.incidents import UnfinishedReduction
+from graphscope._facts.losses import TermFacts
 from graphscope._facts.places import Site
 from graphscope._facts.training import Leaf
 from graphscope._report.claims import Claim, Harmless
@@ -81,6 +87,7 @@ from graphscope._report.finding import Kind, Severity
 from graphscope._source import construction, liveness
 
 KIND = Kind("unreachable-parameter", rank=50, may_clear=True)
+_IF_IT_STOPPED = "check what changes at that step; if its training is meant to end, freeze it then"
 _REDUCTION = "DistributedDataParallel waits for a gradient for every parameter"
 
 
@@ -89,6 +96,7 @@ def check(analysis: Analysis) -> Iterator[Claim]:
         yield _unreachable(analysis, each)
     yield from _only_decays(analysis)
     yield from _stopped(analysis)
+    yield from _now_only_decays(analysis)
     yield from _skipped_under_ddp(analysis)
     yield from _frozen(analysis)
     yield from _waiting(analysis)
@@ -171,7 +179,7 @@ def _only_decays(analysis: Analysis) -> Iterator[Claim]:
     for owner, mask in chain.whole_modules(analysis, unused).items():
         if isinstance(owner, Module) and not (owner.classes or analysis.facts.has_untraced_ops):
             claim = _unreachable(analysis, Unreachable(Unreached.NEVER_CALLED, owner, mask, None))
-            claim.message += " from the data, only that of a weight penalty"
+            claim.message += _wording.only_a_penalty()
             is_idle = chain.is_idle_member(analysis, mask, unused)
             claim.severity = Severity.NOTE if is_idle else Severity.WARNING
             yield claim
@@ -264,13 +272,35 @@ def _stopped(analysis: Analysis) -> Iterator[Claim]:
             "it no longer takes part in the loss",
             site=called or defined or analysis.facts.grads.last_backward,
             label="it used to be called here" if called else "defined here",
-            fix="check what changes at that step; if its training is meant to end, freeze it then",
+            fix=_IF_IT_STOPPED,
             spans=[(defined, "defined here")] if called else [],
             parameters=analysis.parameter_names(mask),
             count=streak.length,
             onset=streak.since,
             cause="no longer in the loss",
         )
+
+
+def _now_only_decays(analysis: Analysis) -> Iterator[Claim]:
+    """Find layers that have dropped out of the model, but still get a penalty's gradient."""
+    came_back = analysis.section(TermFacts).came_back
+    for lapsed, step, _ in now_only_penalised(analysis):
+        for owner, mask in chain.whole_modules(analysis, lapsed & ~cut_off(analysis)).items():
+            first = analysis.leaves(mask)[0]
+            steps, called = first.last_step - step + 1, first.module and first.module.called
+            by_chance = mask & came_back or steps <= chain.MANY
+            is_meant = by_chance or chain.is_idle_member(analysis, mask, lapsed)
+            yield Claim(
+                KIND,
+                Severity.NOTE if is_meant else Severity.WARNING,
+                _wording.missing_grad(analysis, mask, step) + _wording.only_a_penalty(step),
+                site=called or definition(owner)[0],
+                label="it used to be called here" if called else "defined here",
+                fix=_IF_IT_STOPPED,
+                parameters=analysis.parameter_names(mask),
+                count=steps,
+                onset=step,
+            )
 
 
 def _skipped_under_ddp(analysis: Analysis) -> Iterator[Claim]:

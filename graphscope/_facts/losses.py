@@ -214,3 +214,6 @@ class TermFacts:
     zeros: dict[TermKey, int] = field(default_factory=dict)
     learn_from_data: LeafSet = 0  # reached by a term that depends on a batch
     penalised: LeafSet = 0  # reached by one that does not
+    # The leaves that only such terms have reached since a step, by that step and its start time.
+    without_data: dict[tuple[int, int], LeafSet] = field(default_factory=dict)
+    came_back: LeafSet = 0  # were among those, and then got a gradient from the data

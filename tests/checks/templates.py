@@ -204,3 +204,16 @@ def alarms_of(training):
 
 def healthy_training(steps=5):
     return Training("a", "b").steps(steps, a=1, b=1)
+
+
+LATE_BESIDE_A_PENALTY = """
+    body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+    for step in range(1, 41):
+        x = torch.randn(8, 4)
+        {forward}  # <-
+        penalty = sum(weight.square().sum() for weight in body.parameters())
+        optimizer.zero_grad()
+        (1e-3 * penalty + head(h).square().mean()).backward()
+        optimizer.step()
+"""

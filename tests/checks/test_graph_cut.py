@@ -4,6 +4,7 @@ from templates import (
     BODY_AND_HEAD,
     CROSS_ENTROPY,
     ENCODER_AND_HEAD,
+    LATE_BESIDE_A_PENALTY,
     LINEAR_AND_DATA,
     alarms_of,
     healthy_training,
@@ -562,3 +563,38 @@ def test_a_custom_backward_that_fails_is_blamed_on_its_own_line(run, last):
     """)
     finding = result.assert_blames("graph-cut")
     assert "Double.apply" in finding.spans[0].source
+
+
+@pytest.mark.parametrize("onset", [2, 21])
+def test_a_late_cut_that_leaves_only_a_penalty(run, onset):
+    def train(condition):
+        forward = f"h = body(x).detach() if {condition} else body(x)"
+        return run(LATE_BESIDE_A_PENALTY.format(forward=forward))
+
+    assert f"since step {onset}," in train(f"step >= {onset}").assert_blames("graph-cut").message
+    train("False").assert_quiet()
+    train("step % 10 not in (1, 2)").assert_quiet()
+
+
+@pytest.mark.parametrize("onset", [0, 6, 12])
+def test_a_cut_that_leaves_a_scaler_with_no_gradient(run, onset):
+    result = run(f"""
+        make, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+        first, second = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (judge, make))
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        for step in range(12):
+            fake = make(torch.randn(8, 4))
+            first.zero_grad()
+            scaler.scale(judge(fake.detach()).square().mean()).backward()
+            scaler.step(first)
+            if step >= {onset}:
+                fake = fake.detach()  # <-
+            second.zero_grad()
+            scaler.scale(judge(fake).sin().mean()).backward()
+            scaler.step(second)
+            scaler.update()
+    """)
+    if onset < 12:
+        result.assert_blames("graph-cut")
+    else:
+        result.assert_quiet()

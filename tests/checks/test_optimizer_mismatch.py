@@ -184,6 +184,7 @@ CHANGED_MIDWAY = """
     ("change", "built"),
     [
         ("model = copy.deepcopy(model)  # <-", ""),
+        ("best = copy.deepcopy(model); model = copy.deepcopy(best)  # <-", ""),
         ("model[2] = copy.deepcopy(model[2])  # <-", ""),
         ("model[2] = nn.Linear(4, 1)  # <-", ""),
         ("model.append(nn.Linear(1, 1))  # <-", ""),

@@ -1,6 +1,7 @@
 import pytest
 from templates import (
     CROSS_ENTROPY,
+    LATE_BESIDE_A_PENALTY,
     TWO_STEPS,
     assert_noted,
     scheduled_loop,
@@ -261,3 +262,12 @@ def test_a_bare_parameter_that_is_only_used_under_no_grad(run):
         "with torch.no_grad(): self.size = (x @ self.gain).norm()",
     )
     assert run(net, TWO_STEPS).assert_blames("unreachable-parameter").parameters == ("gain",)
+
+
+def test_a_layer_that_drops_out_while_a_penalty_still_reaches_it(run):
+    def train(condition):
+        return run(LATE_BESIDE_A_PENALTY.format(forward=f"h = x if {condition} else body(x)"))
+
+    assert train("step >= 21").assert_blames("unreachable-parameter").count == 20
+    train("False").assert_quiet()
+    train("step % 10 not in (1, 2)").assert_quiet()

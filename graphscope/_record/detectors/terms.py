@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphscope._facts import operations
 from graphscope._facts.chain import Loss
-from graphscope._facts.flow import Op, union
+from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.losses import (
     TOO_MANY_TERMS,
     Addend,
@@ -67,6 +67,7 @@ class Terms(Detector):
         self._last_seen: dict[LossKey, tuple[LossKey, int]] = {}  # as which loss, in which step
         self._last_pass: dict[LossKey, int] = {}  # the time of each loss's latest backward
         self._keys: dict[int, str] = {}  # by the operation's id
+        self._with_data: tuple[int, LeafSet] = 0, 0  # the latest step, and what its data reached
 
     @on(events.OpInspected)
     def computed(self, event: events.OpInspected) -> None:
@@ -157,7 +158,7 @@ class Terms(Detector):
                 if addend.op and (term := detached_term(addend.op, adder)):
                     this.detached_terms.add(term)
             if addend.op:
-                self._note_reach(addend.op)
+                self._note_reach(addend.op, this.loss.step)
             found.append((addend, chain))
         readings = [
             reading
@@ -170,12 +171,24 @@ class Terms(Detector):
         )
         return [addend for addend, _ in found]
 
-    def _note_reach(self, addend: Op) -> None:
-        # A leaf that no optimizer holds may be an input.
-        if addend.sees_data or addend.leaves & ~(self.facts.grads.held or -1):
-            self._own.learn_from_data |= addend.leaves
+    def _note_reach(self, addend: Op, step: int) -> None:
+        own, leaves = self._own, addend.leaves
+        with_data = self._with_data[1] if self._with_data[0] == step else 0
+        # A leaf that no optimizer holds may be an input, even if it lies behind a cut.
+        behind = leaves | union(addend.detached_leaves.values())
+        if addend.sees_data or behind & ~(self.facts.grads.held or -1):
+            own.learn_from_data |= leaves
+            self._with_data = step, with_data | leaves
+            for start, mask in list(own.without_data.items()):
+                own.came_back |= mask & leaves if start[0] != step else 0
+                own.without_data[start] = mask & ~leaves
+                if not own.without_data[start]:
+                    del own.without_data[start]
         else:
-            self._own.penalised |= addend.leaves
+            own.penalised |= leaves
+            if new := leaves & ~with_data & ~union(own.without_data.values()):
+                start = step, self.state.clock.last_update
+                own.without_data[start] = own.without_data.get(start, 0) | new
 
     def _tree(self, loss: Part) -> list[_Step]:
         """Depth first, so that the addends come in the order in which they were written."""
