@@ -55,8 +55,9 @@ class Leaf:
         self.bit = 1 << self.index
 
     def got_gradient_in(self, step: int) -> None:
-        self.steps += self.last_step != step
-        self.first_gradient_in, self.last_step = self.first_gradient_in or step, step
+        if step > self.last_step:
+            self.steps += 1
+            self.first_gradient_in, self.last_step = self.first_gradient_in or step, step
 
 
 @dataclass(eq=False, slots=True)

@@ -360,7 +360,7 @@ class AfterUpdate(Struct):
 
 
 class UnrecordedBackward(Struct):
-    """A backward pass in a step that `every=` leaves out. It is taken to be like an earlier one."""
+    """A backward pass in a step that `every=` leaves out. Its lines are those of an earlier one."""
 
     loss: Loss
     filled: LeafSet

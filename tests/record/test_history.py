@@ -157,3 +157,53 @@ def test_a_long_history_is_thinned_at_the_same_steps_and_keeps_what_happened(mon
         assert {1, 1237, 3333, 5000} <= {step.number for step in kept}
     assert all(set(step.norms) == ({0, 1} if step.number < 3333 else {0}) for step in points)
     assert [step.number for step in steps if step.is_spike] == [1237]
+
+
+@pytest.mark.parametrize("every", [None, 20])
+def test_two_updates_of_one_model_are_one_step(run, every):
+    trace = run(
+        """
+        maker, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+        makes, judges = (torch.optim.Adam(net.parameters()) for net in (maker, judge))
+        for x in torch.randn(25, 8, 4):
+            judges.zero_grad(), F.softplus(-judge(x)).mean().backward(), judges.step()
+            judges.zero_grad(), F.softplus(judge(maker(x).detach())).mean().backward(), judges.step()
+            makes.zero_grad(), F.softplus(-judge(maker(x))).mean().backward(), makes.step()
+        """,
+        every=every,
+    ).trace
+    assert {len(trace.history), *(row.steps for row in trace.parameters)} == {25}
+
+
+@pytest.mark.parametrize("restores_last", [True, False])
+def test_an_update_that_is_put_back_is_found_behind_a_perturbation(run, restores_last):
+    """SAM must restore the weights before its update, and not after it."""
+    restore, update = "model.load_state_dict(kept)  # <-", "optimizer.step()"
+    result = run(f"""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for x in torch.randn(20, 8, 4):
+            optimizer.zero_grad(), model(x).square().mean().backward()
+            kept = copy.deepcopy(model.state_dict())
+            for weight in model.parameters():
+                weight.data.add_(0.01 * weight.grad)
+            optimizer.zero_grad(), model(x).square().mean().backward()
+            {update if restores_last else restore}
+            {restore if restores_last else update}
+    """)
+    if restores_last:
+        result.assert_blames("stalled-update")
+    else:
+        result.assert_quiet()
+
+
+def test_a_last_update_that_the_loop_skips_by_its_clipped_norm_is_no_alarm(run):
+    run("""
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(1, 11):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4) * (math.nan if step == 10 else 1)).mean().backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+                optimizer.step()
+    """).assert_quiet()

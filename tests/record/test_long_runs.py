@@ -165,8 +165,12 @@ HEALTHY = {"before": "pass", "inside": "pass", "clears": True, "tracks": True, "
         {"clears": "not is_late"},
         {"steps": "not is_late"},
         {"tracks": "not is_late"},
+        {"inside": "if is_late: early.zero_grad(), late.zero_grad()"},
+        {"inside": "if is_late: nn.Sequential(first, last).zero_grad()"},
         {"before": "if step == 37: first.requires_grad_(False)"},
         {"before": "if step == 37: last = nn.Linear(8, 1)"},
+        {"before": "if step == 37: last = copy.deepcopy(last)"},
+        {"before": "if step == 37: early = late"},
     ],
     ids=str,
 )
@@ -179,3 +183,24 @@ def test_a_lasting_change_of_the_loop_is_judged_as_without_every(run, fault):
     alarms, states = outcome()
     assert bool(alarms) == bool(fault)
     assert outcome(every=1000) == (alarms, states)
+
+
+def test_a_warm_up_is_weighed_against_the_steps_that_are_left_out_too(run):
+    warm_up = "for _ in range(8): last(torch.randn(4, 8)).sum().backward(), last.zero_grad()"
+    run(
+        LOOP.replace("seen = []", f"seen = []\n    {warm_up}").format("pass"), every=100
+    ).assert_quiet()
+
+
+def test_a_delayed_update_through_a_shared_helper_keeps_its_step(run):
+    program = """
+        actor, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+        acts, judges = (torch.optim.Adam(net.parameters()) for net in (actor, critic))
+        def update(optimizer, loss):
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+        for step in range(1, 41):
+            update(judges, critic(torch.randn(8, 4)).square().mean())
+            if step > 12 and step % 3 == 0:
+                update(acts, -critic(actor(torch.randn(8, 4))).mean())
+    """
+    assert list(run(program, every=100).trace.history) == list(run(program).trace.history)

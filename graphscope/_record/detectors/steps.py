@@ -51,6 +51,11 @@ class Steps(Detector):
             self._note_rebuild(update, update.fact)
             self._note_discarded(update, update.fact)
 
+    @on(events.UnrecordedUpdate)
+    def unrecorded(self, event: events.UnrecordedUpdate) -> None:
+        if event.update.fact and not event.update.unapplied:
+            self._own.empty[event.update.fact] += 1
+
     def _note_discarded(self, update: Update, fact: Optimizer) -> None:
         """Count updates whose leaves are built again before anything has used their new values."""
         if not update.is_first:

@@ -31,11 +31,11 @@ class Weights(Detector):
         self._own = self.facts.section(WeightFacts)
         self._history = self.facts.history
         self._written: LeafSet = 0  # since their update, with no backward pass between
-        self._usually_written: LeafSet = 0  # the same, as of their latest recorded update
         self._undone: LeafSet = 0  # their latest update was put back
         self._same_size: LeafSet = 0  # their latest update began at the norm of the one before
         self._sizes: dict[int, float] = {}  # those norms, of the leaves that then moved
-        self._earlier: dict[Leaf, Tensor] = {}  # the samples before the last update
+        self._earlier: dict[Leaf, Tensor] = {}  # the samples with which the last step began
+        self._rewritten: dict[Leaf, Tensor] = {}  # the samples after the writes of `_written`
 
     @on(events.Written)
     def written(self, event: events.Written) -> None:
@@ -45,11 +45,18 @@ class Weights(Detector):
             # An inner loop differentiates through its new weights before it puts the old ones back.
             if not event.leaf.waiting and clock.last_backward < clock.last_update:
                 self._written |= event.leaf.bit
+                self._note_values(event.leaf, event.tensor)
+
+    def _note_values(self, leaf: Leaf, tensor: Tensor) -> None:
+        """The step begins with these, even if it writes again before its update, as SAM does."""
+        self._rewritten.pop(leaf, None)
+        with compat.no_dispatch():
+            if tensor.shape == leaf.shape and (sample := samples.spread(tensor)) is not None:
+                self._rewritten[leaf] = sample.clone()
 
     @on(events.AfterUpdate)
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
-        self._usually_written = self._usually_written & ~update.leaves | self._written
         trainable = [
             sample
             for sample in update.samples.values()
@@ -63,17 +70,18 @@ class Weights(Detector):
 
     @on(events.UnrecordedUpdate)
     def unrecorded(self, event: events.UnrecordedUpdate) -> None:
-        """No write is seen in such a step, so the suspects come from the steps before it."""
+        """No write is seen in such a step, so the suspects are those whose norm has not changed."""
         update = event.update
-        self._written = (self._usually_written | self._same_size) & update.leaves
+        self._written = self._same_size & update.leaves
         self._same_size &= ~update.leaves
         self._compare_with_earlier(update.samples.values())
 
     def _compare_with_earlier(self, taken: Collection[events.WeightSample]) -> None:
         """An update that something puts back has moved nothing."""
         step, suspects = self.facts.clock.iterations, self._written | self._undone
-        for sample in taken if suspects else ():
-            leaf, now, distance = sample.leaf, sample.before, None
+        starts = {each.leaf: self._rewritten.pop(each.leaf, each.before) for each in taken}
+        for leaf, now in starts.items() if suspects else ():
+            distance = None
             if leaf.bit & self._written:
                 with compat.no_dispatch():
                     if (earlier := samples.spread_like(self._earlier.get(leaf), now)) is not None:
@@ -81,12 +89,12 @@ class Weights(Detector):
             if leaf.bit & suspects:
                 self.after_device_sync([distance], functools.partial(self._compared, leaf, step))
             self._written &= ~leaf.bit
-        self._earlier.update({sample.leaf: sample.before for sample in taken})
+        self._earlier |= starts
 
     def _compared(self, leaf: Leaf, step: int, distance: Numbers) -> None:
         is_undone = distance == [0]
         self._history.of[leaf.index].movement.undone.note(is_undone, step, 0)
-        if is_undone and not leaf.bit & self._usually_written:
+        if is_undone:
             self.examine_next_steps()  # only a full step shows the line that writes
         self._undone = self._undone | leaf.bit if is_undone else self._undone & ~leaf.bit
 
@@ -128,6 +136,7 @@ class Weights(Detector):
 
     def release(self) -> None:
         self._earlier.clear()
+        self._rewritten.clear()
 
 
 def _initial_rate(update: Update) -> float | None:

@@ -90,7 +90,7 @@ class Backwards:
         clock, scaling = self._state.clock, self._state.grads.last_scaled
         by_scaler = root.site is not None and "GradScaler." in root.site.via
         scaled = by_scaler or clock.last_backward < scaling < root.id
-        clock.backward_begins(root.leaves)
+        clock.backward_begins((site, root.site), root.leaves)
         return Backward(
             site,
             root,

@@ -50,7 +50,6 @@ class GradMeter:
     ) -> None:
         state, self._loss, self._unclipped = self._state, loss, None
         self._read.clear()
-        state.clock.note_loss(loss)
         state.schedule.note_call(loss.backward)
         state.scalars.is_capturing = any(map(norms.is_capturing, outputs))
         are_scalars = all(output.numel() == 1 for output in outputs)

@@ -55,6 +55,8 @@ class StepSampler:
         self._stepping: dict[int, Update] = {}  # by the optimizer's id
         self._passes = 0  # backward passes since the last update
         self._waiting: LeafSet = 0  # a gradient has arrived since their last update
+        self._arrived: LeafSet = 0  # the same, since the last update of any
+        self._running: events.UnrecordedBackward | None = None
         self._usual_passes = 1
         self._passes_before = 0  # in the trace, at the last update that was recorded in full
         self._known_passes: dict[Site, tuple[int, list[_Pass]]] = {}  # each line's, with their step
@@ -78,7 +80,7 @@ class StepSampler:
         """The schedule has been told of this update."""
         state, clock = self._state, self._state.facts.clock
         if self.is_on:
-            is_last = optimizer is self._last or state.clock.ends_iteration or not optimizer.steps
+            is_last = optimizer is self._last or state.clock.ends_iteration or optimizer.steps <= 1
             if is_last:
                 self._calls.clear()
             if is_last and not state.schedule.may_skip:
@@ -107,6 +109,9 @@ class StepSampler:
             patches.watch(torch.amp.GradScaler, "scale", guarded("reading a scale", self._scaling)),
             patches.watch(torch.amp.GradScaler, "unscale_", self._unscaling),
             patches.watch(*compat.CLIP_HELPER, guarded("measuring a clip", self._clipping)),
+            patches.watch(
+                torch.nn.Parameter, "__deepcopy__", guarded("following a copy", self.wake)
+            ),
             patches.watch(torch.nn.Module, "train", guarded("following eval()", self._switched)),
         ):
             self._patches.enter_context(patch)
@@ -124,7 +129,7 @@ class StepSampler:
         if was_usual and not schedule.may_skip:
             self.wake()
 
-    def wake(self) -> None:
+    def wake(self, *_: object) -> None:
         """The program is doing something other than its loop, such as building a layer."""
         if self.is_on:
             self._state.schedule.examine()
@@ -175,16 +180,29 @@ class StepSampler:
             # A scaler, or the program, may have dropped the gradients of the pass before.
             held = state.optimizers.all_held() if self._passes else ()
             cleared = union(leaf.bit for parameter, leaf in held if parameter.grad is None)
-            state.bus.emit(events.UnrecordedBackward(loss, like.filled, cleared))
+            self._running = events.UnrecordedBackward(loss, like.filled & self._unhooked, cleared)
         else:
             state.schedule.examine()
         self._calls[line] += 1
 
     def _backward_ran(self) -> None:
-        """Should the updates stop, as when a scaler skips them all, no step would ever call."""
+        state, event, self._running = self._state, self._running, None
+        arrived, state.leaves.arrived_while_paused = state.leaves.arrived_while_paused, 0
+        self._arrived |= arrived
+        self._waiting |= arrived
+        if event:
+            event.filled |= arrived
+            state.clock.note_loss(event.loss.lines, event.filled)
+            state.bus.emit(event)
+        # Should the updates stop, no step would ever end the steps that are left out.
         self._passes += 1
         if self._passes > 2 * self._usual_passes + 2:
             self.wake()
+
+    @property
+    def _unhooked(self) -> LeafSet:
+        """The parts of FSDP's flat parameters, whose gradients no tensor hook shows."""
+        return union(self._state.facts.leaves.flat.values())
 
     def before_step(self, update: Update, *, has_closure: bool) -> None:
         self._note_writes(update)
@@ -196,9 +214,7 @@ class StepSampler:
     def _measure_gradients(self, update: Update, *, is_over: bool) -> None:
         state, facts = self._state, self._state.facts
         state.clock.update_begins((update.fact, update.site))
-        # No hook shows a gradient that the program assigns, or that of a part of a flat parameter.
-        unseen = ~facts.grads.ever_filled | facts.grads.ever_assigned
-        unseen |= union(facts.leaves.flat.values())
+        unseen = ~facts.grads.ever_filled | facts.grads.ever_assigned | self._unhooked
         fresh = self._waiting | state.leaves.arrived_while_paused | unseen
         update.unapplied = fresh & union(leaf.bit for p, leaf in update.held if p.grad is not None)
         update.notes[self] = True
@@ -215,6 +231,7 @@ class StepSampler:
         self._passes, self._scale = 0, None
         self._note_arrivals(update)
         self._versions[id(optimizer)] = tensors.versions([p for p, _ in update.held])
+        update.fact.steps += 1
         update.fact.stepped_at = update.fact.stepped_at or update.site
         state.grads.unrecorded(update.unapplied)
         self._rows.after(update)
@@ -229,7 +246,8 @@ class StepSampler:
     def _note_arrivals(self, update: Update) -> None:
         """A leaf's first gradient may be one that no optimizer applies, so no row would show it."""
         state, facts = self._state, self._state.facts
-        arrived, state.leaves.arrived_while_paused = state.leaves.arrived_while_paused, 0
+        arrived = self._arrived | state.leaves.arrived_while_paused
+        self._arrived = state.leaves.arrived_while_paused = 0
         self._waiting = (self._waiting | arrived) & ~update.leaves
         for index in bits(arrived | update.unapplied):
             facts.leaves.all[index].got_gradient_in(state.clock.step)

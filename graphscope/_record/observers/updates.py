@@ -89,7 +89,8 @@ class Updates:
         """torch's `zero_grad` is about to set each `.grad` to None, which is one event."""
         variables, state = frame.f_locals, self._state  # the snapshot has no tensor in it yet
         optimizer, site, grads = variables["self"], state.frames.site(frame), state.grads
-        state.schedule.note_call(site)
+        fact = state.optimizers.fact(optimizer)
+        state.schedule.note_call(site, fact)
         if not (variables.get("set_to_none") and self._mode.suspend()):
             return
         held, mask = state.optimizers.held(optimizer), 0
@@ -98,7 +99,6 @@ class Updates:
                 self.notice_unseen(parameter, site)
             if parameter.grad is not None:
                 mask |= leaf.bit
-        fact = state.optimizers.fact(optimizer)
         if fact is None or not fact.cleared:
             state.optimizers.register(optimizer, active=True).cleared = True
         if mask:
@@ -144,7 +144,7 @@ class Updates:
         if has_new_leaves or not record.steps:
             state.optimizers.register(optimizer, active=True)
         site, unapplied = state.frames.site(frame).plain, mask & state.grads.unapplied
-        state.schedule.note_call(site)
+        state.schedule.note_call(site, record.fact)
         backwards, is_first = state.facts.clock.backwards, not record.steps
         return Update(site, mask, held, optimizer, record.fact, unapplied, backwards, is_first)
 
@@ -291,8 +291,9 @@ class Updates:
             self._rows.add(update.row)
         state.scalars.after_update()
         self._counted()
-        if not state.facts.clock.updates:
-            state.schedule.examine()  # the first updates are full steps, however late they come
+        # The first updates are full steps, however late they come. A second overflow is a symptom.
+        if not state.facts.clock.updates or state.clock.skipped_in_a_row == 2:
+            state.schedule.examine()
         if update and update.fact and self.sampler and self.sampler.is_on and state.guard.active:
             self.sampler.updated(update.fact, 0)
 

@@ -6,7 +6,6 @@ import itertools
 import math
 import threading
 
-from graphscope._facts.chain import Loss
 from graphscope._facts.flow import BEFORE_THE_TRACE, LeafSet
 from graphscope._facts.places import Site
 from graphscope._facts.record import ClockFacts
@@ -40,6 +39,7 @@ class Clock:
         self._turns: dict[Optimizer, int] = {}  # when each last stepped, or was skipped
         self._updaters: set[object] = set()  # that have had their turn in this step
         self._losses: set[object] = set()  # that those turns have followed
+        self._earlier_losses: set[object] = set()  # the same, of the step before
         self._loss: object = None  # of the latest backward since the last turn
         self._updater: object = None  # the latest
         self._closer: object = None  # the last of the previous iteration
@@ -87,13 +87,14 @@ class Clock:
         holders = [each for each in self._optimizers if each.held & leaves and each.active]
         return time < self.last_update and all(each.last_step > time for each in holders)
 
-    def backward_begins(self, leaves: LeafSet) -> None:
-        """It is part of the last update's step if it is for an optimizer whose turn is to come."""
+    def backward_begins(self, lines: object, leaves: LeafSet) -> None:
+        """It is part of the last update's step if it is for a turn that is still to come."""
         facts = self._facts
         self.running += 1
         facts.backwards += 1
         facts.overlapped |= self.running > 1
-        is_awaited = any(
+        self.note_loss(lines, leaves)
+        is_awaited = self._loss in self._earlier_losses - self._losses or any(
             each.held & leaves
             and self._turns.get(each, BEFORE_THE_TRACE) < self._step_began
             and (each in self._turns or facts.iterations == 1)
@@ -101,8 +102,8 @@ class Clock:
         )
         self.step = facts.iterations + (not is_awaited or self.ends_iteration)
 
-    def note_loss(self, loss: Loss) -> None:
-        self._loss = loss.lines, loss.root.leaves
+    def note_loss(self, lines: object, leaves: LeafSet) -> None:
+        self._loss = lines, leaves
 
     def backward_returns(self) -> None:
         self.running -= 1
@@ -175,7 +176,7 @@ class Clock:
         if self.step > self._facts.iterations:
             self._facts.iterations, self._step_began = self.step, time
             self._updaters.clear()
-            self._losses.clear()
+            self._earlier_losses, self._losses = self._losses, set()
             self._closer = self._updater
         self._updaters.add(updater)
         self._losses |= {self._loss} - {None}

@@ -112,6 +112,7 @@ class GradState:
 
     def clip(self, mask: LeafSet, site: Site) -> None:
         clip = self._facts.clips.setdefault(site, Clip())
+        self.inspected |= mask  # the call returns their norm, by which a loop may skip its update
         clip.leaves |= mask
         clip.given_nothing = 0 if mask else clip.given_nothing + (clip.turn != self._applications)
         clip.turn = self._applications

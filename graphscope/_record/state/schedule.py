@@ -6,6 +6,7 @@ import os
 
 from graphscope._facts.flow import LeafSet, Op, union
 from graphscope._facts.places import Site
+from graphscope._facts.training import Optimizer
 from graphscope._record.intercept.frames import CallSite
 from graphscope._record.state.clock import Clock
 
@@ -37,17 +38,18 @@ class Schedule:
         self._full_until = self._stretch
         self._passes = 0  # since the step began, or since something new was seen in it
         self._watched_until = 0  # the last step that `every=` is not to leave out
-        self._last_call: Site | None = None
-        self._sequences: set[tuple[Site | None, Site]] = set()  # of two calls in a row
+        self._last_call: object = None
+        self._sequences: set[tuple[object, object]] = set()  # of two calls in a row
 
     @property
     def may_skip(self) -> bool:
         """Whether `every=` leaves the step under way out, so that only its row is measured."""
         return bool(self._every) and not self.is_full_step and self._step > self._watched_until
 
-    def note_call(self, site: Site) -> None:
+    def note_call(self, site: Site, optimizer: Optimizer | None = None) -> None:
         """The order of calls such as `zero_grad`, `backward` and `step` is part of a structure."""
-        sequence, self._last_call = (self._last_call, site), site
+        call = site, optimizer
+        sequence, self._last_call = (self._last_call, call), call
         if sequence not in self._sequences:
             self._sequences.add(sequence)
             if self._step > FIRST_STEPS:  # which are there to learn the usual order
