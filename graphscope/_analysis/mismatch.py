@@ -289,7 +289,7 @@ def _explain(
     if leaf.made > optimizer.made:
         return MismatchKind.ADDED_LATE, made
     if leaf.thawed and leaf.thawed[0] > optimizer.made:
-        return MismatchKind.THAWED_LATE, leaf.thawed[1].plain
+        return MismatchKind.THAWED_LATE, leaf.thawed[1] and leaf.thawed[1].plain
     return MismatchKind.LEFT_OUT, None
 
 

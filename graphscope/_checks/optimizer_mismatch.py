@@ -173,6 +173,8 @@ def check(analysis: Analysis) -> Iterator[Claim]:
             (optimizer.created, "the optimizer is built here"),
             (optimizer.stepped_at, "the optimizer steps here"),
         )
+        if why is MismatchKind.THAWED_LATE and site is None:  # in a step that `every=` left out
+            label = "built while they were frozen"
         site = site or built_at(optimizer)
         since, steps = _steps_without_update(analysis, unheld, optimizer)
         claim = Claim(

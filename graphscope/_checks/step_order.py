@@ -4,7 +4,8 @@
 
 - The gradients are cleared before anything has read or applied them. Either the order is
   `backward`, `zero_grad`, `step`, or `zero_grad` runs between micro-batches.
-- The gradients are never cleared, so each step also applies all the earlier ones.
+- The gradients are never cleared, so each step also applies all the earlier ones. That
+  includes a closure of `LBFGS` that does not clear them.
 - The gradients are never applied, or stop being applied, or `step` runs before its `backward`.
 - The gradients of one loss stay in `.grad`, and another optimizer's step applies them.
 - Clipping is given no gradients, or runs before backward or after the step.
@@ -195,6 +196,8 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     fix = "call optimizer.zero_grad() once in each step, ahead of its backward"
     if is_called:
         fix = "the program does call zero_grad(): make sure that it runs between any two steps"
+    if has_closure := tally.leaves & analysis.section(StepFacts).with_closure:
+        fix = "call optimizer.zero_grad() inside the closure, which one step may call several times"
     return Claim(
         KIND,
         Severity.WARNING if is_usual or lasts else Severity.NOTE,
@@ -205,7 +208,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         spans=[(use.site, "applied here")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
-        hint=FixHint(Mistake.NEVER_CLEARED, step.own) if step else None,
+        hint=FixHint(Mistake.NEVER_CLEARED, step.own) if step and not has_closure else None,
     )
 
 

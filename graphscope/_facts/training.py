@@ -37,7 +37,7 @@ class Leaf:
     frozen_in: int = 0  # the first step that found it frozen, or 0 if that was not seen
     cast_at: Site | None = None  # to another dtype
     zeroed_at: Site | None = None
-    thawed: tuple[int, Site] | None = None
+    thawed: tuple[int, Site | None] | None = None  # when, and where if that was seen
     initialised: int = -1  # when it was last overwritten, or drawn afresh
     overwritten: int = -1  # when its whole value was last replaced
 
@@ -84,6 +84,7 @@ class StepFacts:
     """What each optimizer's steps had to work with. The detector `Steps` writes it."""
 
     empty: Counter[Optimizer] = field(default_factory=Counter)  # with no fresh gradient to apply
+    with_closure: LeafSet = 0  # a step of theirs has run several backward passes itself
     early: set[Optimizer] = field(default_factory=set)  # before any backward reached what it holds
     # What the backward before an empty step had filled, if that was none of its own.
     beside: dict[Optimizer, LeafSet] = field(default_factory=dict)

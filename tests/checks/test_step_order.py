@@ -373,3 +373,26 @@ def test_clearing_that_enters_an_accumulation_late_and_stays(run, when, lasts):
         result.assert_blames("step-order")
     else:
         result.assert_quiet()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "inside", "is_broken"),
+    [("LBFGS", "pass", True), ("LBFGS", "optimizer.zero_grad()", False), ("Adam", "pass", False)],
+)
+def test_a_closure_that_is_called_again_must_clear_the_gradients(run, optimizer, inside, is_broken):
+    result = run(f"""
+        model, x = nn.Linear(4, 1), torch.randn(16, 4)
+        optimizer = torch.optim.{optimizer}(model.parameters(), lr=0.01)
+        def closure():
+            {inside}
+            loss = (model(x) - 1).square().mean()
+            loss.backward()  # <-
+            return loss
+        for _ in range(3):
+            optimizer.zero_grad()
+            optimizer.step(closure)
+    """)
+    if is_broken:
+        assert "inside the closure" in result.assert_blames("step-order").fix
+    else:
+        result.assert_quiet()

@@ -204,3 +204,31 @@ def test_a_delayed_update_through_a_shared_helper_keeps_its_step(run):
                 update(acts, -critic(actor(torch.randn(8, 4))).mean())
     """
     assert list(run(program, every=100).trace.history) == list(run(program).trace.history)
+
+
+def test_a_layer_that_is_unfrozen_unseen_and_not_optimized(run):
+    program = """
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1))
+        optimizer = torch.optim.Adam(model[1].parameters())  # <-
+        for step in range(1, 41):
+            model[0].weight.requires_grad = step >= 24
+            optimizer.zero_grad(), model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    assert "unfrozen" in run(program, every=100).assert_blames("optimizer-mismatch").message
+
+
+@pytest.mark.parametrize("every", [None, 100])
+def test_a_nan_under_a_scaler_is_dated_from_the_first_skipped_step(run, every):
+    program = """
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        scaler = torch.amp.GradScaler("cpu", init_scale=8)
+        for step in range(1, 51):
+            loss = (model(torch.randn(8, 4)).square() * (step < 26)).sqrt().mean()  # <-
+            optimizer.zero_grad(), scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update()
+    """
+    assert (
+        "first in step 26" in run(program, every=every).assert_blames("non-finite-gradient").message
+    )

@@ -54,6 +54,7 @@ class NonFiniteValues(Detector):
         self._edit: Site | None = None
         self._latest: NonFinite | None = None
         self._length = 0  # steps in a row whose gradients were not finite, and were not applied
+        self._first_step = 0  # of those
         self._is_counted = False  # in that length: the step under way, which may have many passes
         self._is_nan = False  # the latest gradients that were not finite
         self._tested: Op | None = None
@@ -322,7 +323,12 @@ class NonFiniteValues(Detector):
 
     @on(events.UpdateSkipped)
     def skipped(self, event: events.UpdateSkipped) -> None:
+        """The gradients of a first overflow were not measured, so only the scaler tells of it."""
+        step = self.state.clock.step
+
         def next_step(_: Numbers) -> None:
+            if not (self._is_counted or self._length):
+                self._length, self._first_step = 1, step
             self._is_counted = False
 
         self.after_device_sync([], next_step)
@@ -359,11 +365,12 @@ class NonFiniteValues(Detector):
         if self._is_counted:
             return
         self._length, self._is_counted = self._length + 1, True
+        if self._length == 1:
+            self._first_step = latest.step
         if self._length >= self._own.run:
-            earlier = self._own.discarded if self._length > 1 else None
             self._own.run = self._length
-            self._own.discarded = latest._replace(step=earlier.step if earlier else latest.step)
-            if self._length in (1, 10):
+            self._own.discarded = latest._replace(step=self._first_step)
+            if self._length in (1, 2, 10):
                 self._draw(latest)
 
     def _draw(self, found: NonFinite) -> None:

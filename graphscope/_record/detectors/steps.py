@@ -46,6 +46,7 @@ class Steps(Detector):
     def after(self, event: events.AfterUpdate) -> None:
         update = event.update
         if update.fact:
+            self._own.with_closure |= update.leaves if update.backwards > 1 else 0
             if not update.unapplied:
                 self._empty(update, update.fact)
             self._note_rebuild(update, update.fact)

@@ -253,6 +253,8 @@ class StepSampler:
             facts.leaves.all[index].got_gradient_in(state.clock.step)
         if new := arrived & ~facts.paths.got_gradient:
             facts.paths.got_gradient |= new
+            for index in bits(new & ~facts.leaves.trainable_now):
+                facts.leaves.all[index].thawed = state.clock.tick(), None
             facts.leaves.trainable_now |= new
             state.schedule.examine()
 

@@ -160,6 +160,7 @@ class Updates:
     def optimizer_reads(self) -> None:
         """The gradients are now as it will use them. Afterwards, its momentum may be in them."""
         for update, versions in self._stepping.values():
+            self._state.grads.used_in_step(update.leaves)
             if versions is not None and self not in update.notes:
                 update.unapplied |= update.leaves & self._state.grads.unapplied
                 if update.unapplied:

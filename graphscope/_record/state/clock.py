@@ -12,6 +12,8 @@ from graphscope._facts.record import ClockFacts
 from graphscope._facts.training import Optimizer
 from graphscope._record.intercept import compat
 
+_Loss = tuple[object, LeafSet]  # its lines, and the leaves that it reaches
+
 
 class Clock:
     """Counts what has run, and knows when each thing last did. Only observers advance it.
@@ -38,9 +40,9 @@ class Clock:
         self._threads: set[int] = set()  # that have stepped an optimizer
         self._turns: dict[Optimizer, int] = {}  # when each last stepped, or was skipped
         self._updaters: set[object] = set()  # that have had their turn in this step
-        self._losses: set[object] = set()  # that those turns have followed
-        self._earlier_losses: set[object] = set()  # the same, of the step before
-        self._loss: object = None  # of the latest backward since the last turn
+        self._losses: set[_Loss] = set()  # that those turns have followed
+        self._earlier_losses: set[_Loss] = set()  # the same, of the step before
+        self._loss: _Loss | None = None  # of the latest backward since the last turn
         self._updater: object = None  # the latest
         self._closer: object = None  # the last of the previous iteration
         self._step_began = BEFORE_THE_TRACE  # the time of its first update
@@ -94,7 +96,7 @@ class Clock:
         facts.backwards += 1
         facts.overlapped |= self.running > 1
         self.note_loss(lines, leaves)
-        is_awaited = self._loss in self._earlier_losses - self._losses or any(
+        is_awaited = any(lines == each for each, _ in self._earlier_losses - self._losses) or any(
             each.held & leaves
             and self._turns.get(each, BEFORE_THE_TRACE) < self._step_began
             and (each in self._turns or facts.iterations == 1)
@@ -179,5 +181,5 @@ class Clock:
             self._earlier_losses, self._losses = self._losses, set()
             self._closer = self._updater
         self._updaters.add(updater)
-        self._losses |= {self._loss} - {None}
+        self._losses.update(filter(None, [self._loss]))
         self._updater, self._loss = updater, None

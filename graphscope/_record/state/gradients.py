@@ -125,6 +125,10 @@ class GradState:
     def begin_step(self, mask: LeafSet) -> None:
         self.stepping |= mask
 
+    def used_in_step(self, mask: LeafSet) -> None:
+        """An optimizer has read these. If it calls its closure again, that must clear them."""
+        self.applied |= mask & self.unapplied
+
     def apply(self, mask: LeafSet, site: Site) -> None:
         self._tally(self._facts.applied_again, site, self.accumulated_after_step & mask)
         for use, tally in self._facts.applied_again.items():
