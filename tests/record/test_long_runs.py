@@ -171,6 +171,7 @@ HEALTHY = {"before": "pass", "inside": "pass", "clears": True, "tracks": True, "
         {"before": "if step == 37: last = nn.Linear(8, 1)"},
         {"before": "if step == 37: last = copy.deepcopy(last)"},
         {"before": "if step == 37: early = late"},
+        {"before": "if is_late: late = torch.optim.AdamW(last.parameters())"},
     ],
     ids=str,
 )
@@ -178,7 +179,8 @@ def test_a_lasting_change_of_the_loop_is_judged_as_without_every(run, fault):
     def outcome(**options):
         result = run(TWO_PARTS.format(**HEALTHY | fault), **options)
         alarms = [(each.kind, each.severity, each.location.line) for each in result.alarms]
-        return alarms, [(row.state, row.since) for row in result.trace.parameters]
+        states = [(row.state, row.since) for row in result.trace.parameters]
+        return alarms, (states, len(result.trace.history))
 
     alarms, states = outcome()
     assert bool(alarms) == bool(fault)

@@ -101,6 +101,7 @@ class StepSampler:
         self._versions.clear()
         self._switch(on=True)
         guarded = state.guard.guarded
+        wake = guarded("following what the program builds", self.wake)
         for patch in (
             patches.watch_backward(
                 guarded("measuring a loss", self._backward_begins),
@@ -109,9 +110,8 @@ class StepSampler:
             patches.watch(torch.amp.GradScaler, "scale", guarded("reading a scale", self._scaling)),
             patches.watch(torch.amp.GradScaler, "unscale_", self._unscaling),
             patches.watch(*compat.CLIP_HELPER, guarded("measuring a clip", self._clipping)),
-            patches.watch(
-                torch.nn.Parameter, "__deepcopy__", guarded("following a copy", self.wake)
-            ),
+            patches.watch(torch.nn.Parameter, "__deepcopy__", wake),
+            patches.watch(torch.optim.Optimizer, "add_param_group", wake),
             patches.watch(torch.nn.Module, "train", guarded("following eval()", self._switched)),
         ):
             self._patches.enter_context(patch)
@@ -129,7 +129,7 @@ class StepSampler:
         if was_usual and not schedule.may_skip:
             self.wake()
 
-    def wake(self, *_: object) -> None:
+    def wake(self, *_: object, **__: object) -> None:
         """The program is doing something other than its loop, such as building a layer."""
         if self.is_on:
             self._state.schedule.examine()
