@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -74,7 +75,19 @@ def test_the_sample_of_each_format_opens_whole(tmp_path, number):
     assert "- features = features.detach()" in str(loaded)
     if number == 1:
         sample["edits"] = {"0": sample["edits"][0]}
+    if number >= 4:
+        del sample["first_steps"]  # each version of zlib compresses in its own way
     assert holds(json.loads(loaded.save(tmp_path / "again.json").read_bytes()), sample)
+
+
+@pytest.mark.parametrize("number", range(4, migrations.FORMAT + 1))
+def test_the_values_of_each_format_can_still_be_compared(tmp_path, monkeypatch, number):
+    monkeypatch.chdir(tmp_path)
+    with graphscope.trace(show=False, values=True) as trace:
+        runpy.run_path(str(FORMATS.parents[2] / "examples" / "frozen_encoder.py"))
+    loaded = graphscope.load(FORMATS / f"{number}.json")
+    assert loaded.graph["head"].value.norm == pytest.approx(trace.graph["head"].value.norm, 1e-4)
+    graphscope.diff(loaded, trace).assert_clean()
 
 
 @pytest.mark.parametrize(
