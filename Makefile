@@ -45,6 +45,7 @@ test-on: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --values $(if $(BESIDE),--beside $(BESIDE))
+	$(BIN)/python benchmarks/repeat.py
 	$(BIN)/python benchmarks/ways_in.py
 	$(BIN)/python benchmarks/device.py
 	$(BIN)/python benchmarks/scale.py

@@ -21,6 +21,7 @@ from graphscope._facts.gaps import OwnFault
 from graphscope._facts.places import is_installed
 from graphscope._facts.record import Facts
 from graphscope._fix.edits import suggest
+from graphscope._patching import collector_paused
 from graphscope._report import claims as claiming
 from graphscope._report.builders import first_steps, graph, parameters, peak, states, summary, terms
 from graphscope._report.claims import Claim
@@ -49,6 +50,7 @@ def alarms_so_far(facts: Facts, options: Options, fault: Fault) -> list[Told]:
     return [Told(each, analysis.named(each.parameters), facts.clock.iterations) for each in alarms]
 
 
+@collector_paused()
 def diagnose(facts: Facts, options: Options, fault: Fault, told: Iterable[Told] = ()) -> Report:
     analysis = _analyse(facts)
     found = _claims(analysis, fault)

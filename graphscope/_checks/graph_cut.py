@@ -70,13 +70,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphscope._analysis.analysis import Analysis
+from graphscope._analysis.analysis import Analysis, once
 from graphscope._analysis.chain import movement_of
 from graphscope._analysis.missing_grads import Blame, blames, is_estimator
 from graphscope._analysis.naming import cut_phrase, cut_site, root_of
 from graphscope._checks import _wording
 from graphscope._facts import operations
-from graphscope._facts.flow import CutKind, Op, union
+from graphscope._facts.flow import Cut, CutKind, Op, union
 from graphscope._facts.graph import OpGraph
 from graphscope._facts.incidents import (
     HookDropped,
@@ -179,19 +179,25 @@ def claim_for(analysis: Analysis, blame: Blame) -> Claim:
     )
 
 
+@once
+def _meetings(analysis: Analysis) -> dict[Cut, list[tuple[OpGraph, Op, Op]]]:
+    """For each cut, the operations on the graph that take a constant from behind it."""
+    found: dict[Cut, list[tuple[OpGraph, Op, Op]]] = {}
+    for graph in analysis.graphs:
+        for op in graph.upstream:
+            for target in graph.inputs(op) if op.leaves else ():
+                for cut in () if target.leaves else target.detached_leaves:
+                    found.setdefault(cut, []).append((graph, op, target))
+    return found
+
+
 def _is_teacher(analysis: Analysis, blame: Blame) -> bool:
     """Whether the network only computes the target for a trained network's output."""
     if blame.failed_at or blame.since or blame.cut.escapes or blame.cut.kind not in _FOR_TARGETS:
         return False
     if all(movement_of(analysis, leaf).written_at for leaf in analysis.leaves(blame.leaves)):
         return True  # the program moves these weights itself, as it does those of an average
-    meetings = [
-        (graph, op, target)
-        for graph in analysis.graphs
-        for op in graph.upstream
-        for target in graph.inputs(op)
-        if op.leaves and blame.cut in target.detached_leaves and not target.leaves
-    ]
+    meetings = _meetings(analysis).get(blame.cut, [])
     # If the trained network influenced the value, as when it selects a codebook's row, the value
     # belongs to that network and is not a teacher's.
     return bool(meetings) and all(

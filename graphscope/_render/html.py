@@ -137,7 +137,7 @@ def _table(headings: Iterable[str], rows: Iterable[str]) -> str:
 def sheet(sheet: Sheet) -> str:
     table = _table(sheet.headings, ("".join(map(_cell, row)) for row in sheet.rows))
     below = "".join(f"<p>{prose(remark)}</p>" for remark in sheet.remarks)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{below}</div>'
+    return (table or below) and f'<div class="tex2jax_ignore mathjax_ignore">{table}{below}</div>'
 
 
 def _cell(cell: Cell) -> str:
