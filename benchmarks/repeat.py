@@ -73,7 +73,7 @@ def main():
     for _, (name, way) in itertools.product(range(ROUNDS), ways.items()):
         with way():
             steps[name] += phases(workload)
-    bare, *others = ([*map(statistics.median, zip(*each))] for each in steps.values())
+    bare, *others = ([*map(statistics.median, zip(*each, strict=True))] for each in steps.values())
     print("| Phase |", *(f"{name} |" for name in ways))
     print("|---" * (1 + len(ways)) + "|")
     for at, phase in enumerate(PHASES):
