@@ -196,7 +196,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
     fix = "call optimizer.zero_grad() once in each step, ahead of its backward"
     if is_called:
         fix = "the program does call zero_grad(): make sure that it runs between any two steps"
-    if has_closure := tally.leaves & analysis.section(StepFacts).with_closure:
+    if tally.leaves & analysis.section(StepFacts).with_closure:
         fix = "call optimizer.zero_grad() inside the closure, which one step may call several times"
     return Claim(
         KIND,
@@ -208,7 +208,7 @@ def _never_cleared(analysis: Analysis, use: Use, tally: Tally) -> Claim:
         spans=[(use.site, "applied here")],
         parameters=analysis.parameter_names(tally.leaves),
         count=tally.count,
-        hint=FixHint(Mistake.NEVER_CLEARED, step.own) if step and not has_closure else None,
+        hint=FixHint(Mistake.NEVER_CLEARED, step.own) if step else None,
     )
 
 
