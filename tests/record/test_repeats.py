@@ -144,3 +144,18 @@ def test_what_a_loss_is_given_may_change_in_a_repeat(run, loss):
             optimizer.zero_grad(), {loss}.backward(), optimizer.step()
     """)
     assert [finding.kind for finding in result.trace.findings] == ["loss-input"]
+
+
+def test_data_that_is_filled_in_a_loop_is_summarised_as_it_is_used(run):
+    program = """
+        data = torch.zeros(200)
+        for index in range(200):
+            data[index] = index if index != 150 else {}
+        (nn.Parameter(torch.ones(200)) * data).sum().backward()
+    """
+    trace = run(program.format(150), values=True).trace
+    (product,) = (node for node in trace.graph if node.name == "mul")
+    (data,) = (node for node in product.inputs if node.name == "setitem")
+    assert (data.value.max, data.value.mean, data.location.line) == (199, 99.5, 4)
+    other = run(program.format(-150), values=True).trace
+    assert graphscope.diff(trace, other).findings[0].location.line == 4

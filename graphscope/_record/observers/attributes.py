@@ -63,7 +63,7 @@ class Attributes:
         elif context is not GradContext.ZERO_GRAD and gradient is not None:
             grads.read(leaf.bit)
             if leaf.bit & ~self._facts.grads.held and context is GradContext.NONE:
-                self._state.data.note_gradient(gradient, site)
+                self._state.data.note_written("grad", site, gradient)
             if leaf.bit & grads.unapplied & ~self._facts.grads.held:
                 self._meter.read(leaf, gradient)
 

@@ -181,7 +181,8 @@ class Repeats:
         No graph is waiting for its backward pass, so the call cannot overwrite a saved tensor.
         """
         clock = self._clock
-        if self._records_all or not self._is_on:
+        # A summary after each write to one element would take time quadratic in the tensor's size.
+        if not self._is_on or (self._records_all and not (operator.in_place and args)):
             return False
         if clock.graph_waits or self._escapes.pending or self._checkpoints:
             return False
@@ -201,6 +202,9 @@ class Repeats:
             record = self._storages.find(tensor)
             if record and not record.holds_only_data:
                 return False
+        if self._records_all:
+            for target in tensors.gather(args[:1]):
+                self._data.note_written(operator.name, call.site, target)
         return True
 
 

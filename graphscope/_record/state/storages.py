@@ -197,9 +197,9 @@ class DataValues:
             op = self._add("data", None, tensor, (op.id,) if op else ())
         return op
 
-    def note_gradient(self, gradient: Tensor, site: Site) -> None:
-        """The program has read a `.grad`, as it does to write its own update."""
-        self._add("grad", site, gradient, (), written=True)
+    def note_written(self, name: str, site: Site, tensor: Tensor) -> None:
+        """Its values come from this line, by a way that was not recorded, as a `.grad` does."""
+        self._add(name, site, tensor, (), written=True)
 
     def _add(
         self,
