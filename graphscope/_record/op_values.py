@@ -189,6 +189,16 @@ class OpValues(Detector):
         for end, output in zip(this.ends, this.outputs, strict=True):
             if end and end.id not in self.state.log.graph.values:
                 self._meet(end.id, output)
+        if self.facts.has_untraced_ops:
+            self._meet_weights(this)
+
+    def _meet_weights(self, this: events.Backward) -> None:
+        """Compiled code may use a weight without any call that a mode is shown."""
+        for own in this.graph(self.state.key).values():
+            for edge in (edge for node in own for edge in nodes.edges(node)):
+                op = self.state.op_of_edge(edge) if type(edge) is compat.AccumulateGrad else None
+                if op and op.id not in self.state.log.graph.values:
+                    self._meet(op.id, edge.variable)
 
     @on(events.GradientSeen)
     def gradient_seen(self, event: events.GradientSeen) -> None:
