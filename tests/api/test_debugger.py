@@ -12,7 +12,9 @@ import pytest
 
 import graphscope
 
+# It is seeded, because a weight near zero would hide a bad batch.
 LOOP = """
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     def train(steps):
@@ -99,8 +101,8 @@ RUN = ("-m", "graphscope", "run", "--pdb")
 def test_it_stops_on_the_blamed_line_once_and_can_step(script, terminal):
     screen = terminal(*RUN, script(CUT, "train(30)"))
     stop = screen.read()
-    assert "train.py:9: error[graph-cut]" in stop
-    assert re.search(r"train\.py\(9\)train\(\)\n-> h = h.detach\(\)", stop)
+    assert "train.py:10: error[graph-cut]" in stop
+    assert re.search(r"train\.py\(10\)train\(\)\n-> h = h.detach\(\)", stop)
     assert screen.value("h.grad_fn.name(), __trace__.verdict") == "('AddmmBackward0', 'problems')"
     assert "-> loss = " in screen.type("next")
     assert screen.value("h.grad_fn") == "None"
@@ -239,7 +241,7 @@ def test_the_magic_uses_ipythons_debugger(script, terminal):
             InteractiveShell.instance(colors="nocolor").run_cell(cell, store_history=True)
     """
     screen = terminal(script(shell))
-    assert "Cell In[1], line 9" in screen.read("ipdb> ")
+    assert "Cell In[1], line 10" in screen.read("ipdb> ")
     assert "AddmmBackward0" in screen.type("p h.grad_fn", prompt="ipdb> ")
     assert "finished 29" in screen.finish()[1]
 
