@@ -56,7 +56,7 @@ class LossFacts:
 
     # By the call's site, and that of the operation that made its input.
     calls: dict[tuple[Site | None, Site | None], LossCall] = field(default_factory=dict)
-    # Shapes that were crossed off the graph, or by a distribution's `broadcast_tensors`.
+    # Shapes that `broadcast_tensors` has crossed, as it does inside a distribution.
     crossed: dict[Site, tuple[Shape, Shape]] = field(default_factory=dict)
 
 

@@ -135,7 +135,7 @@ class NonFiniteValues(Detector):
     def singular(self, event: events.NodeMade) -> None:
         if _is_harmless(event.name, event.invocation):
             return
-        self.hook(event.node, functools.partial(self._passed, event.op))
+        self.hook(event.node, self._passed, event.op)
         # A loss that is known in time has its graph searched, but `where` can hide a NaN from it.
         in_time = event.output.is_cpu or self.state.scalars.may_wait
         if not (in_time and "Softmax" in event.name):
@@ -151,7 +151,7 @@ class NonFiniteValues(Detector):
 
     @on(events.FunctionApplied)
     def applied(self, event: events.FunctionApplied) -> None:
-        self.hook(event.node, functools.partial(self._passed, event.op))
+        self.hook(event.node, self._passed, event.op)
 
     def _passed(
         self,

@@ -162,7 +162,8 @@ def is_waiting(reading: DeferredScalar) -> bool:
 
 
 def any_waiting(readings: Sequence[DeferredScalar]) -> bool:
-    return not _ARRIVED.issuperset(map(type, readings))
+    """Nearly all readings are plain numbers, which need no call each."""
+    return not _ARRIVED.issuperset(map(type, readings)) and any(map(is_waiting, readings))
 
 
 def resolve(readings: Sequence[DeferredScalar]) -> list[float | None]:
